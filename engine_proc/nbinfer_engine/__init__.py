@@ -1,0 +1,1 @@
+"""The disposable engine process: scheduler, paged cache, model and sampler."""

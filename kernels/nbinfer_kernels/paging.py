@@ -1,0 +1,81 @@
+"""The geometry of the paged KV cache, and how one step's rows map onto it.
+
+A sequence is cut into pages of `PAGE` tokens, and a layer's cache is a pool of equal blocks. A plain cache keeps each
+page in one block. A quantized cache keeps a page unquantized, spread over several *raw* blocks, until its last token
+arrives; the page is then *sealed* into one block. A query reads its own page from the raw blocks, the first tokens of
+the sequence (the attention *sinks*) from their raw block, which is kept, and all else from sealed blocks. What a query
+sees thus depends on its position alone, never on how the sequence was cut into steps.
+
+A sealed block holds keys quantized per channel over the page (key outliers sit in fixed channels) and values quantized
+per token, each as `code * step + low` with `step` and `low` in float16. Page 0's key ranges leave out the sinks.
+
+The order of bytes within a block is private to a kernel set's `cache_write` and `attention`. Blocks are reused without
+being cleared, so unwritten bytes may be anything, NaN included.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+PAGE = 32
+HEAD_SIZE_MULTIPLE = 16
+MAX_HEAD_SIZE = 256
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    """One layer's cache is a uint8 tensor `[blocks, kv_heads, block_bytes]`, which may exceed 4 GiB."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    dtype: torch.dtype  # of unquantized keys and values; finite values beyond its range are clamped
+    bits: int = 0  # 8 or 4; 0 for a plain cache
+
+    @cached_property
+    def block_bytes(self) -> int:
+        if not self.bits:
+            return PAGE * self._raw_token_bytes
+        codes = 2 * PAGE * self.head_size * self.bits // 8
+        return codes + 4 * self.head_size + 4 * PAGE
+
+    @cached_property
+    def raw_tokens(self) -> int:
+        """Unquantized tokens in a block, and so the number of sinks. It divides `PAGE`."""
+        return PAGE * self.bits // (8 * self.dtype.itemsize) if self.bits else PAGE
+
+    @property
+    def qkv_width(self) -> int:
+        return (self.heads + 2 * self.kv_heads) * self.head_size
+
+    @property
+    def _raw_token_bytes(self) -> int:
+        return 2 * self.head_size * self.dtype.itemsize
+
+
+class Span(NamedTuple):
+    """Consecutive rows of a step that belong to one page of one sequence."""
+
+    row: int  # the first of them
+    rows: int  # 1 to PAGE; 0 marks padding, which kernels skip without reading the other fields
+    position: int  # of the first row, in its sequence
+    history: int  # page p is blocks[history + p]; the span's own page has an entry once it is full
+    raw: int  # token t of the span's own page is in blocks[raw + t // raw_tokens]
+    sinks: int  # the block (not an index into `blocks`) of the first raw_tokens tokens; unused in a plain cache
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Where a step's rows go. Rows that no span covers are padding, and their results are undefined.
+
+    Under a CUDA graph the tensors' contents change between replays, so launchers must not read them on the host.
+    """
+
+    spans: Tensor  # [spans, 6] int32, the fields of `Span`
+    blocks: Tensor  # [any] int32
+    decodes: int  # so many leading spans have at most one row; later ones have any number

@@ -1,0 +1,118 @@
+"""Seeded inputs for each kernel, shared by the start-up check and the tests.
+
+A trial runs one operation of a kernel set and returns all that it produced, so two sets can be compared.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import count
+
+import torch
+from torch import Tensor
+
+from nbinfer_kernels.interface import KernelSet
+from nbinfer_kernels.paging import PAGE, Batch, CacheLayout, Span
+from nbinfer_kernels.weights import FloatWeight, QuantWeight
+
+EPS = 1e-6
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """The worst row's distance from the expected one, relative to that row's length. NaN counts as infinite."""
+    error = (actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1).clamp_min(1e-12)
+    return float(error.nan_to_num(torch.inf).max())
+
+
+class Trials:
+    """Two instances with one seed draw the same inputs."""
+
+    def __init__(self, kernels: KernelSet, device: torch.device | str = "cpu", seed: int = 0) -> None:
+        self.kernels = kernels
+        self.device = device
+        self._random = torch.Generator().manual_seed(seed)
+
+    def normal(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.randn(shape, generator=self._random).to(self.device, dtype)
+
+    def activations(self, rows: int, width: int) -> Tensor:
+        return self.normal(rows, width, dtype=self.kernels.dtype)
+
+    def float_weight(self, outputs: int, inputs: int, dtype: torch.dtype, bias: bool = False) -> FloatWeight:
+        values = (self.normal(outputs, inputs) * inputs**-0.5).to(dtype)
+        return FloatWeight(values, self.normal(outputs) if bias else None)
+
+    def quant_weight(self, outputs: int, inputs: int, bits: int, group_size: int, bias: bool = False) -> QuantWeight:
+        groups = -(-inputs // group_size)
+        codes = torch.randint(2**bits, (outputs, inputs), generator=self._random, dtype=torch.uint8).to(self.device)
+        scales = (self.normal(outputs, groups) * 4 / 2**bits * inputs**-0.5).half()
+        zeros = (self.normal(outputs, groups) * 2 + 2 ** (bits - 1)).half()
+        return QuantWeight(codes, scales, zeros, bits, group_size, self.normal(outputs) if bias else None)
+
+    def add_norm(self, rows: int, width: int) -> Tensor:
+        residual = self.normal(rows, width)
+        normed = self.kernels.add_norm(self.activations(rows, width), residual, self.normal(width), EPS)
+        return torch.cat([normed.float(), residual])
+
+    def rope(self, rows: int, layout: CacheLayout, normed: bool) -> Tensor:
+        qkv = self.activations(rows, layout.qkv_width)
+        angles = self.normal(rows, layout.head_size // 2) * 3
+        norm = self.normal(layout.heads + layout.kv_heads, layout.head_size) if normed else None
+        self.kernels.rope(qkv, torch.cat([angles.cos(), angles.sin()], dim=1), layout, norm, EPS)
+        return qkv
+
+    def silu_mul(self, rows: int, width: int) -> Tensor:
+        return self.kernels.silu_mul(self.activations(rows, 2 * width) * 3)
+
+    def attention(self, layout: CacheLayout, steps: Sequence[Sequence[int]], window: int = 0) -> Tensor:
+        """Write and attend; `steps[i][s]` is the number of tokens that sequence `s` brings to step `i`."""
+        sequences = [self.activations(sum(counts), layout.qkv_width) for counts in zip(*steps, strict=True)]
+        return torch.cat(self.attend(layout, sequences, steps, window))
+
+    def attend(
+        self, layout: CacheLayout, sequences: Sequence[Tensor], steps: Sequence[Sequence[int]], window: int = 0
+    ) -> list[Tensor]:
+        """Each sequence's attention output, for the given rows of `qkv`."""
+        blocks, tables, used = _scatter_blocks(layout, [len(qkv) for qkv in sequences], self._random)
+        # All bits set is NaN in every float type, so a read of unwritten bytes shows.
+        cache = torch.full((used, layout.kv_heads, layout.block_bytes), 255, dtype=torch.uint8, device=self.device)
+        done = [0] * len(sequences)
+        outputs: list[list[Tensor]] = [[] for _ in sequences]
+        for counts in steps:
+            order = sorted((s for s, tokens in enumerate(counts) if tokens), key=lambda s: counts[s] > 1)
+            spans: list[Span] = []
+            row = 0
+            for s in order:
+                history, raw = tables[s]
+                position, end = done[s], done[s] + counts[s]
+                while position < end:
+                    rows = min(end - position, PAGE - position % PAGE)
+                    own = raw + position // PAGE * (PAGE // layout.raw_tokens)
+                    spans.append(Span(row, rows, position, history, own, blocks[raw]))
+                    row, position = row + rows, position + rows
+            qkv = torch.cat([sequences[s][done[s] : done[s] + counts[s]] for s in order])
+            batch = Batch(self._int32(spans), self._int32(blocks), decodes=list(counts).count(1))
+            self.kernels.cache_write(qkv, cache, layout, batch)
+            attended = self.kernels.attention(qkv, cache, layout, batch, window)
+            for s, part in zip(order, attended.split([counts[s] for s in order]), strict=True):
+                outputs[s].append(part)
+                done[s] += counts[s]
+        return [torch.cat(parts) for parts in outputs]
+
+    def _int32(self, values: Sequence[object]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+
+def _scatter_blocks(
+    layout: CacheLayout, lengths: Sequence[int], random: torch.Generator
+) -> tuple[list[int], list[tuple[int, int]], int]:
+    """A shuffled block table, each sequence's (history, raw) offsets into it, and the number of blocks."""
+    entries = count()
+    tables = []
+    for length in lengths:
+        pages = -(-length // PAGE)
+        history = [next(entries) for _ in range(pages)]
+        raw = [next(entries) for _ in range(pages * PAGE // layout.raw_tokens)] if layout.bits else history
+        tables.append((history[0], raw[0]))
+    used = next(entries)
+    return torch.randperm(used, generator=random).tolist(), tables, used
