@@ -1,0 +1,47 @@
+"""Kernels for NVIDIA cards, in Triton. Importing this package does not import Triton; `kernel_set` does."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+
+from nbinfer_kernels.cuda.card import Card, find_card
+from nbinfer_kernels.interface import KernelSet, KernelsUnavailable, Linear
+from nbinfer_kernels.weights import FloatWeight, Weight
+
+
+def kernel_set(*, dtype: torch.dtype, device: torch.device, deterministic: bool) -> KernelSet:
+    """The kernels for `device`, which becomes the current one. A CPU runs them under `TRITON_INTERPRET=1`.
+
+    Without `deterministic`, the last bits of a row's result may depend on the size of its batch.
+    """
+    return kernel_set_for(find_card(device), dtype, deterministic)
+
+
+def kernel_set_for(card: Card, dtype: torch.dtype, deterministic: bool) -> KernelSet:
+    """The kernels as configured for `card`, which need not be present: tests interpret and compile them for others."""
+    if dtype not in (torch.float16, torch.bfloat16, torch.float32):
+        raise KernelsUnavailable(f"The Triton kernels compute in float16, bfloat16 or float32, not in {dtype}.")
+    if dtype == torch.bfloat16 and not card.has_bfloat16:
+        lacking = "Triton's interpreter" if card.interpreted else f"This GPU ({card.name})"
+        raise KernelsUnavailable(f'{lacking} cannot compute in bfloat16. Use dtype="float16" or dtype="float32".')
+
+    from nbinfer_kernels.cuda import attention, cache_write, float_linear, quant_linear, rowwise
+
+    def linear(weight: Weight) -> Linear:
+        if isinstance(weight, FloatWeight):
+            return float_linear.FloatLinear(weight, card, dtype, deterministic)
+        return quant_linear.QuantLinear(weight, card, dtype, deterministic)
+
+    mode = "" if card.interpreted else ", deterministic" if deterministic else ", cuBLAS for large batches"
+    return KernelSet(
+        f"Triton kernels ({card.name}{mode})",
+        dtype,
+        linear,
+        rowwise.add_norm,
+        rowwise.rope,
+        rowwise.silu_mul,
+        cache_write.cache_write,
+        partial(attention.attention, card=card, deterministic=deterministic),
+    )

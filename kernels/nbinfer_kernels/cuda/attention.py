@@ -1,0 +1,248 @@
+"""Paged attention, straight from the plain or quantized cache. One kernel serves prefill and decode.
+
+A program takes a tile of one span's *queries* (its rows times the heads that share a key head) through the pages in a
+running softmax: the history in order, then the sinks, then the span's own page. A page that a query cannot see leaves
+its sums unchanged to the bit, so with one tile size and no splits a result depends only on the query's position.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nbinfer_kernels import paging
+from nbinfer_kernels.cuda.blocks import (
+    HISTORY,
+    PAGE,
+    POSITION,
+    RAW,
+    ROW,
+    ROWS,
+    SINKS,
+    SPAN_FIELDS,
+    block_constants,
+    load_plane,
+    sealed_planes,
+)
+from nbinfer_kernels.cuda.card import Card
+from nbinfer_kernels.cuda.checks import require_paged
+from nbinfer_kernels.paging import Batch, CacheLayout
+
+_MOST_SPLITS = 64
+_FEWEST_PAGES = tl.constexpr(2)  # in a split
+_NO_WINDOW = 2**30
+_NO_SCORE = tl.constexpr(-1e30)  # the peak before any token is seen; infinity would give inf - inf
+
+
+@dataclass(frozen=True)
+class _Tile:
+    queries: int
+    warps: int
+    stages: int
+
+
+def _choose_tile(layout: CacheLayout, tensor_cores: bool, rows: int) -> _Tile:
+    """The tile for spans of up to so many rows."""
+    queries = triton.next_power_of_2(rows * layout.heads // layout.kv_heads)
+    if not tensor_cores:
+        return _Tile(min(queries, 16), warps=4 if layout.head_size <= 64 else 8, stages=1)
+    if layout.head_size > 128:
+        return _Tile(16, warps=4, stages=2)
+    return _Tile(min(max(queries, 16), 64), warps=4, stages=3)
+
+
+def attention(
+    qkv: Tensor, cache: Tensor, layout: CacheLayout, batch: Batch, window: int, *, card: Card, deterministic: bool
+) -> Tensor:
+    require_paged(qkv, cache, layout, batch)
+    out = qkv.new_empty(len(qkv), layout.heads * layout.head_size)
+    group = layout.heads // layout.kv_heads
+    tensor_cores = card.has_tensor_cores_for(qkv.dtype)
+    decode_tile = _choose_tile(layout, tensor_cores, rows=1)
+    prefill_tile = _choose_tile(layout, tensor_cores, rows=paging.PAGE)
+    if deterministic:
+        decode_tile = prefill_tile = decode_tile if tensor_cores else prefill_tile
+
+    def launch(spans: range, rows: int, tile: _Tile, out: Tensor, masses: Tensor | None = None) -> None:
+        tiles = triton.cdiv(rows * group, tile.queries)
+        _attention_kernel[len(spans) * tiles, layout.kv_heads, 1 if masses is None else masses.shape[-1]](
+            qkv,
+            cache.view(layout.dtype),
+            batch.spans,
+            batch.blocks,
+            out,
+            masses,
+            spans.start,
+            tiles,
+            min(window or _NO_WINDOW, _NO_WINDOW),
+            GROUP=group,
+            SCALE=layout.head_size**-0.5 * math.log2(math.e),
+            QUERIES=tile.queries,
+            TENSOR_CORES=tensor_cores,
+            **block_constants(layout),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+            enable_fp_fusion=True,
+        )
+
+    if batch.decodes < len(batch.spans):
+        launch(range(batch.decodes, len(batch.spans)), paging.PAGE, prefill_tile, out)
+    if batch.decodes and deterministic:
+        launch(range(batch.decodes), 1, decode_tile, out)
+    elif batch.decodes:
+        # Flash decoding. A graph's grid cannot follow the context's length, so a short one leaves splits idle.
+        splits = min(card.splits_to_fill(batch.decodes * layout.kv_heads), _MOST_SPLITS)
+        masses = qkv.new_empty(batch.decodes, layout.heads, splits, dtype=torch.float32)
+        partial = masses.new_empty(*masses.shape, layout.head_size)
+        launch(range(batch.decodes), 1, decode_tile, partial, masses)
+        padded_head = triton.next_power_of_2(layout.head_size)
+        _merge_kernel[batch.decodes, layout.heads](
+            partial, masses, batch.spans, out, splits, layout.head_size, padded_head, _MOST_SPLITS, num_warps=8
+        )
+    return out
+
+
+@triton.jit(do_not_specialize=["first_span", "tiles", "window"])
+def _attention_kernel(
+    qkv,
+    cache,
+    spans,
+    blocks,
+    out,
+    masses,  # None, or [spans, heads, splits], for log2 of each softmax's denominator; `out` then has these axes too
+    first_span,
+    tiles,
+    window,
+    GROUP: tl.constexpr,
+    SCALE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    TENSOR_CORES: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD: tl.constexpr,
+    PADDED_HEAD: tl.constexpr,
+    BITS: tl.constexpr,
+    RAW_TOKENS: tl.constexpr,
+    BLOCK_ITEMS: tl.constexpr,
+):
+    HEADS: tl.constexpr = GROUP * KV_HEADS
+    span_index = first_span + tl.program_id(0) // tiles
+    span = spans + span_index * SPAN_FIELDS
+    rows = tl.load(span + ROWS)
+    first_query = tl.program_id(0) % tiles * QUERIES
+    if first_query >= rows * GROUP:
+        return
+    kv_head, split = tl.program_id(1), tl.program_id(2)
+    position = tl.load(span + POSITION)
+    own_page = position // PAGE
+
+    query = first_query + tl.arange(0, QUERIES)
+    real = query < rows * GROUP
+    row = (tl.load(span + ROW) + query // GROUP).to(tl.int64)
+    head = kv_head * GROUP + query % GROUP
+    newest = (position + query // GROUP)[:, None]
+    token = tl.arange(0, PAGE)
+    channel = tl.arange(0, PADDED_HEAD)[None, :]
+    inside = real[:, None] & (channel < HEAD)
+    q = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * HEAD + channel, inside, 0.0)
+    if not TENSOR_CORES:
+        q = q.to(tl.float32)
+
+    peak = tl.full((QUERIES,), _NO_SCORE, tl.float32)
+    mass = tl.full((QUERIES,), 0.0, tl.float32)
+    total = tl.full((QUERIES, PADDED_HEAD), 0.0, tl.float32)
+
+    oldest_page = tl.maximum(position - window + 1, 0) // PAGE
+    share = tl.maximum((own_page - oldest_page + tl.num_programs(2) - 1) // tl.num_programs(2), _FEWEST_PAGES)
+    first_page = oldest_page + split * share
+    history = blocks + tl.load(span + HISTORY)
+    for page in range(first_page, tl.minimum(first_page + share, own_page)):
+        block = cache + (tl.load(history + page).to(tl.int64) * KV_HEADS + kv_head) * BLOCK_ITEMS
+        seen = (token + page * PAGE)[None, :]
+        visible = seen > newest - window
+        if BITS == 0:
+            scores, values = _read_raw(q, block + token[:, None] * HEAD + channel, channel < HEAD, PAGE * HEAD)
+        else:
+            scores, values = _read_sealed(q, block, HEAD, BITS)
+            visible &= seen >= RAW_TOKENS
+        peak, mass, total = _absorb(scores * SCALE, visible, values, peak, mass, total)
+
+    # The last split, which has the fewest pages, also takes the raw tokens: the sinks (part 0) and the own page.
+    first_part = 1
+    if BITS != 0:
+        first_part = tl.where((own_page > 0) & (oldest_page == 0), 0, 1)
+    for part in tl.range(first_part, tl.where(split == tl.num_programs(2) - 1, 2, 0), num_stages=1):
+        written = token < tl.where(part == 0, RAW_TOKENS, position % PAGE + rows)
+        holder = tl.load(blocks + tl.load(span + RAW) + token // RAW_TOKENS, written, 0)
+        holder = tl.where(part == 0, tl.load(span + SINKS), holder).to(tl.int64)
+        at = cache + ((holder * KV_HEADS + kv_head) * BLOCK_ITEMS + token % RAW_TOKENS * HEAD)[:, None] + channel
+        scores, values = _read_raw(q, at, written[:, None] & (channel < HEAD), RAW_TOKENS * HEAD)
+        seen = (token + part * own_page * PAGE)[None, :]
+        visible = written[None, :] & (seen <= newest) & (seen > newest - window)
+        peak, mass, total = _absorb(scores * SCALE, visible, values, peak, mass, total)
+
+    mass = tl.where(mass == 0, 1.0, mass)  # an idle split gives zeros, and its peak gives them no weight
+    if masses is None:
+        slot = row * HEADS + head
+    else:
+        slot = (span_index * HEADS + head) * tl.num_programs(2) + split
+        tl.store(masses + slot, peak + tl.log2(mass), real)
+    tl.store(out + slot[:, None] * HEAD + channel, total / mass[:, None], inside)
+
+
+@triton.jit
+def _read_raw(q, at, inside, VALUES_OFFSET: tl.constexpr):
+    """Scores `[query, token]` and values `[token, channel]`, given pointers to the keys."""
+    keys = tl.load(at, inside, 0.0).to(q.dtype)
+    scores = tl.dot(q, tl.trans(keys), input_precision="ieee")
+    return scores, tl.load(at + VALUES_OFFSET, inside, 0.0).to(q.dtype)
+
+
+@triton.jit
+def _read_sealed(q, block, HEAD: tl.constexpr, BITS: tl.constexpr):
+    ARITHMETIC: tl.constexpr = tl.float16 if q.dtype == tl.float16 else tl.float32
+    key_plane, value_plane = sealed_planes(block, HEAD, BITS)
+    codes, step, low = load_plane(key_plane, PAGE, HEAD, PAGE, q.shape[1], BITS)
+    above_low = codes.to(ARITHMETIC) * step
+    if q.dtype == tl.float32:
+        scores = tl.dot(q, above_low + low, input_precision="ieee")
+    else:
+        # Rounding a key near 100 to 16 bits would lose more than quantizing it did, so its low is multiplied apart.
+        scores = tl.dot(q, tl.broadcast_to(low.to(q.dtype), above_low.shape))
+        scores = tl.dot(q, above_low.to(q.dtype), scores)
+    codes, step, low = load_plane(value_plane, HEAD, PAGE, q.shape[1], PAGE, BITS)
+    return scores, (codes.to(ARITHMETIC) * step + low).to(q.dtype)
+
+
+@triton.jit
+def _absorb(scores, visible, values, peak, mass, total):
+    """One page's turn in the running softmax. Scores are in units of log2."""
+    scores = tl.where(visible, scores, float("-inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    decay = tl.exp2(peak - new_peak)
+    weights = tl.exp2(scores - new_peak[:, None])
+    total = tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
+    return new_peak, mass * decay + tl.sum(weights, 1), total
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge_kernel(
+    partial, masses, spans, out, splits, HEAD: tl.constexpr, PADDED_HEAD: tl.constexpr, MOST_SPLITS: tl.constexpr
+):
+    span = spans + tl.program_id(0) * SPAN_FIELDS
+    if tl.load(span + ROWS) == 0:
+        return
+    head, heads = tl.program_id(1), tl.num_programs(1)
+    split = tl.arange(0, MOST_SPLITS)
+    channel = tl.arange(0, PADDED_HEAD)
+    slot = (tl.program_id(0) * heads + head) * splits + split
+    log_mass = tl.load(masses + slot, split < splits, float("-inf"))
+    weight = tl.exp2(log_mass - tl.max(log_mass))
+    inside = (split < splits)[:, None] & (channel < HEAD)[None, :]
+    parts = tl.load(partial + slot[:, None] * HEAD + channel[None, :], inside, 0.0)
+    merged = tl.sum(parts * weight[:, None], 0) / tl.sum(weight)
+    tl.store(out + (tl.load(span + ROW).to(tl.int64) * heads + head) * HEAD + channel, merged, channel < HEAD)

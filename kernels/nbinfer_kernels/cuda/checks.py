@@ -1,0 +1,33 @@
+"""Checks for launchers. A kernel trusts its pointers, and a stray access would poison the CUDA context."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from nbinfer_kernels.paging import HEAD_SIZE_MULTIPLE, MAX_HEAD_SIZE, Batch, CacheLayout, Span
+
+
+def require(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    if tensor.shape != shape or tensor.dtype != dtype or not tensor.is_contiguous():
+        raise ValueError(
+            f"{name} must be a contiguous {dtype} tensor of shape {shape}, "
+            f"not {tensor.dtype} of shape {tuple(tensor.shape)} with strides {tensor.stride()}"
+        )
+
+
+def require_paged(qkv: Tensor, cache: Tensor, layout: CacheLayout, batch: Batch) -> None:
+    if layout.head_size % HEAD_SIZE_MULTIPLE or layout.head_size > MAX_HEAD_SIZE:
+        raise ValueError(
+            f"head size must be a multiple of {HEAD_SIZE_MULTIPLE} up to {MAX_HEAD_SIZE}, not {layout.head_size}"
+        )
+    if layout.heads % layout.kv_heads:
+        raise ValueError(f"{layout.heads} query heads cannot share {layout.kv_heads} key heads evenly")
+    if layout.dtype != qkv.dtype and (qkv.dtype, layout.dtype) != (torch.float32, torch.float16):
+        raise ValueError(f"{qkv.dtype} activations cannot use a {layout.dtype} cache")
+    if not 0 <= batch.decodes <= len(batch.spans):
+        raise ValueError(f"a batch of {len(batch.spans)} spans cannot hold {batch.decodes} decodes")
+    require("qkv", qkv, (len(qkv), layout.qkv_width), qkv.dtype)
+    require("cache", cache, (len(cache), layout.kv_heads, layout.block_bytes), torch.uint8)
+    require("spans", batch.spans, (len(batch.spans), len(Span._fields)), torch.int32)
+    require("blocks", batch.blocks, (len(batch.blocks),), torch.int32)

@@ -1,0 +1,100 @@
+"""The fused operations between the matmuls. Each program works within one row, so batch mates cannot matter."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nbinfer_kernels.cuda.checks import require
+from nbinfer_kernels.paging import CacheLayout
+
+_ROPE_HEADS = 16
+_SILU_COLUMNS = 1024
+
+
+@triton.jit
+def _add_norm_kernel(x, residual, weight, out, eps, WIDTH: tl.constexpr, PADDED: tl.constexpr):
+    column = tl.arange(0, PADDED)
+    inside = column < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + column
+    total = tl.load(residual + at, inside, 0.0) + tl.load(x + at, inside, 0.0).to(tl.float32)
+    normed = total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * tl.load(weight + column, inside, 0.0)
+    tl.debug_barrier()  # several threads may load one element, and all must have done so before it is overwritten
+    tl.store(residual + at, total, inside)
+    tl.store(out + at, normed, inside)
+
+
+def add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    rows, width = x.shape
+    require("x", x, (rows, width), x.dtype)
+    require("residual", residual, (rows, width), torch.float32)
+    require("weight", weight, (width,), torch.float32)
+    out = torch.empty_like(x)
+    padded = triton.next_power_of_2(width)
+    warps = min(max(padded // 256, 1), 16)
+    _add_norm_kernel[(rows,)](x, residual, weight, out, float(eps), width, padded, num_warps=warps)
+    return out
+
+
+@triton.jit
+def _rope_kernel(
+    qkv,
+    rotation,
+    norm,
+    eps,
+    WIDTH: tl.constexpr,
+    ROTATED_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    PADDED_HALF: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
+):
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
+    pair = tl.arange(0, PADDED_HALF)[None, :]
+    inside = (head < ROTATED_HEADS) & (pair < HALF)
+    column = head * (2 * HALF) + pair
+    at = qkv + row * WIDTH + column
+    first = tl.load(at, inside, 0.0).to(tl.float32)
+    second = tl.load(at + HALF, inside, 0.0).to(tl.float32)
+    if norm is not None:
+        scale = tl.rsqrt(tl.sum(first * first + second * second, 1) / (2 * HALF) + eps)[:, None]
+        first = first * scale * tl.load(norm + column, inside, 0.0)
+        second = second * scale * tl.load(norm + column + HALF, inside, 0.0)
+    angle = rotation + row * (2 * HALF) + pair
+    cos = tl.load(angle, pair < HALF, 0.0)
+    sin = tl.load(angle + HALF, pair < HALF, 0.0)
+    tl.debug_barrier()  # as in add_norm
+    tl.store(at, first * cos - second * sin, inside)
+    tl.store(at + HALF, second * cos + first * sin, inside)
+
+
+def rope(qkv: Tensor, rotation: Tensor, layout: CacheLayout, norm: Tensor | None, eps: float) -> None:
+    rows, heads, half = len(qkv), layout.heads + layout.kv_heads, layout.head_size // 2
+    require("qkv", qkv, (rows, layout.qkv_width), qkv.dtype)
+    require("rotation", rotation, (rows, 2 * half), torch.float32)
+    if norm is not None:
+        require("norm", norm, (heads, 2 * half), torch.float32)
+    _rope_kernel[rows, triton.cdiv(heads, _ROPE_HEADS)](
+        qkv, rotation, norm, float(eps), layout.qkv_width, heads, half, triton.next_power_of_2(half), _ROPE_HEADS
+    )
+
+
+@triton.jit
+def _silu_mul_kernel(gate_up, out, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = column < WIDTH
+    at = gate_up + row * (2 * WIDTH) + column
+    gate = tl.load(at, inside, 0.0).to(tl.float32)
+    up = tl.load(at + WIDTH, inside, 0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + column, gate / (1 + tl.exp(-gate)) * up, inside)
+
+
+def silu_mul(gate_up: Tensor) -> Tensor:
+    rows, width = len(gate_up), gate_up.shape[-1] // 2
+    require("gate_up", gate_up, (rows, 2 * width), gate_up.dtype)
+    out = gate_up.new_empty(rows, width)
+    _silu_mul_kernel[rows, triton.cdiv(width, _SILU_COLUMNS)](gate_up, out, width, _SILU_COLUMNS)
+    return out
