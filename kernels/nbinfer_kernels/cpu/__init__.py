@@ -1,0 +1,30 @@
+"""The kernels in C, threaded, on the best instruction set that the processor has. The library loads on first use."""
+
+from __future__ import annotations
+
+import torch
+
+from nbinfer_kernels.cpu.launchers import Launchers
+from nbinfer_kernels.cpu.library import CContext, instruction_sets
+from nbinfer_kernels.interface import KernelSet, KernelsUnavailable
+
+__all__ = ["instruction_sets", "kernel_set"]
+
+
+def kernel_set(*, exact: bool, threads: int, isa: str | None = None) -> KernelSet:
+    """Unless `exact`, a quantized weight multiplies activations that are rounded to int8 in blocks of 32.
+
+    Results are the same to the bit for any number of `threads`, but not from one instruction set to another.
+    """
+    if threads < 1:
+        raise ValueError(f"threads must be 1 or more, not {threads}.")
+    runnable = instruction_sets()
+    if isa is None:
+        isa = runnable[0]
+    if isa not in runnable:
+        raise KernelsUnavailable(f"This processor cannot run the {isa!r} kernels. Choose from: {', '.join(runnable)}.")
+    run = Launchers(CContext(runnable.index(isa), threads, exact))
+    name = f"C kernels ({isa}, {'float32' if exact else 'int8'} activations, {threads} thread{'s' * (threads > 1)})"
+    return KernelSet(
+        name, torch.float32, run.linear, run.add_norm, run.rope, run.silu_mul, run.cache_write, run.attention
+    )

@@ -1,0 +1,147 @@
+/* Each entry point cuts its work into tasks for the pool. No cut runs through a sum, so none can change a result. */
+#include "common.h"
+
+enum {
+    /* In elements touched. Less than this is done sooner than another core could fetch its share. */
+    SHARED_WORK = 32 * 1024,
+    BAND_BYTES = 192 * 1024,
+    /* A multiple of every kernel's tile height. */
+    BAND_MULTIPLE = 12,
+};
+
+static int thread_count(const nb_context *context, int64_t work) {
+    return work < SHARED_WORK ? 1 : (int)smaller(context->threads, POOL_MAX_THREADS);
+}
+
+static nb_status run(int threads, pool_task *task, const void *job, int64_t count) {
+    if (!pool_acquire(0)) return NB_NO_MEMORY;
+    pool_run(threads, task, job, count, POOL_ANY_RUN);
+    pool_release();
+    return NB_OK;
+}
+
+const char *nb_instruction_set(int32_t index) {
+    const kernel_table *kernels = runnable_kernels(index);
+    return kernels ? kernels->name : NULL;
+}
+
+static int64_t panel_outputs(const nb_context *context, const nb_weight *weight) {
+    return weight->bits ? QUANT_PANEL_VECTORS * runnable_kernels(context->isa)->lanes : FLOAT_PANEL;
+}
+
+int64_t nb_packed_bytes(const nb_context *context, const nb_weight *weight) {
+    int64_t outputs = panel_outputs(context, weight);
+    return divide_up(weight->outputs, outputs) * panel_bytes(weight, outputs);
+}
+
+nb_status nb_pack(const nb_context *context, const nb_weight *weight, const uint8_t *codes, const uint16_t *scales,
+                  const uint16_t *zeros) {
+    pack_job job = {weight, codes, scales, zeros, panel_outputs(context, weight)};
+    int threads = thread_count(context, weight->outputs * weight->inputs);
+    return run(threads, pack_panel, &job, divide_up(weight->outputs, job.panel_outputs));
+}
+
+nb_status nb_linear(const nb_context *context, const nb_weight *weight, const float *x, float *y, int64_t rows) {
+    if (!rows) return NB_OK;
+    const kernel_table *kernels = runnable_kernels(context->isa);
+    bool rounded = weight->bits && !context->exact;
+    int64_t row_bytes = rounded ? weight->inputs / BLOCK * sizeof(int8_block) : weight->inputs * sizeof(float);
+    int64_t bands = divide_up(rows, round_up(divide_up(BAND_BYTES, row_bytes), BAND_MULTIPLE));
+    linear_job job = {
+        .weight = weight,
+        .x = x,
+        .rounded_x = pool_acquire(rounded ? rows * row_bytes : 0),
+        .y = y,
+        .rows = rows,
+        .band_rows = round_up(divide_up(rows, bands), BAND_MULTIPLE),
+        .panels = divide_up(weight->outputs, panel_outputs(context, weight)),
+    };
+    if (!job.rounded_x) return NB_NO_MEMORY;
+    if (rounded) pool_run(thread_count(context, rows * weight->inputs), kernels->round_rows, &job, rows, POOL_ANY_RUN);
+    pool_task *multiply = rounded ? kernels->int8_linear : weight->bits ? kernels->exact_linear : kernels->float_linear;
+    int threads = thread_count(context, rows * weight->outputs * weight->inputs);
+    pool_run(threads, multiply, &job, divide_up(rows, job.band_rows) * job.panels, POOL_ANY_RUN);
+    pool_release();
+    return NB_OK;
+}
+
+nb_status nb_add_norm(const nb_context *context, const float *x, float *residual, const float *weight, float *normed,
+                      int64_t rows, int64_t width, float eps) {
+    norm_job job = {x, weight, residual, normed, width, eps};
+    return run(thread_count(context, rows * width), runnable_kernels(context->isa)->add_norm, &job, rows);
+}
+
+nb_status nb_rope(const nb_context *context, const nb_layout *layout, float *qkv, const float *rotation,
+                  const float *norm, int64_t rows, float eps) {
+    rope_job job = {layout, qkv, rotation, norm, eps};
+    return run(thread_count(context, rows * qkv_width(layout)), runnable_kernels(context->isa)->rope, &job, rows);
+}
+
+nb_status nb_silu_mul(const nb_context *context, const float *gate_up, float *y, int64_t rows, int64_t width) {
+    silu_job job = {gate_up, y, width};
+    return run(thread_count(context, rows * width * 2), runnable_kernels(context->isa)->silu_mul, &job, rows);
+}
+
+static bool entries_exist(const nb_step *step, int64_t first, int64_t end) {
+    for (int64_t entry = first; entry < end; entry++) {
+        if (entry < 0 || entry >= step->block_count) return false;
+        if (step->blocks[entry] < 0 || step->blocks[entry] >= step->cache_blocks) return false;
+    }
+    return true;
+}
+
+/* A wrong table would otherwise corrupt memory, far from its cause. Only entries that the kernel uses are checked. */
+static bool span_fits(const nb_layout *layout, const nb_step *step, const nb_span *span, bool writing, int64_t window) {
+    if (!span->rows) return true;
+    if (span->rows < 0 || span->row < 0 || span->position < 0 || (int64_t)span->row + span->rows > step->rows)
+        return false;
+    int64_t page = span->position / PAGE, end = (int64_t)span->position % PAGE + span->rows;
+    if (end > PAGE || !entries_exist(step, span->raw, span->raw + divide_up(end, layout->raw_tokens))) return false;
+    if (writing) return !layout->bits || end < PAGE || entries_exist(step, span->history + page, span->history + page + 1);
+    int64_t first_page = window_start(span->position, window) / PAGE;
+    bool reads_sinks = layout->bits && page && !first_page;
+    if (reads_sinks && (span->sinks < 0 || span->sinks >= step->cache_blocks)) return false;
+    return entries_exist(step, span->history + first_page, span->history + page);
+}
+
+nb_status nb_cache_write(const nb_context *context, const nb_layout *layout, const nb_step *step) {
+    int64_t filled_pages = 0;
+    for (const nb_span *span = step->spans; span < step->spans + step->span_count; span++) {
+        if (!span_fits(layout, step, span, true, 0)) return NB_BAD_SPAN;
+        filled_pages += span->rows && span->position % PAGE + span->rows == PAGE;
+    }
+    const kernel_table *kernels = runnable_kernels(context->isa);
+    /* Narrowing an element costs several times what the other kernels spend on one. */
+    int64_t token_work = 8 * layout->kv_heads * layout->head_size, tasks = step->span_count * layout->kv_heads;
+    int seal_threads = thread_count(context, filled_pages * PAGE * token_work);
+    cache_job job = {.layout = layout, .step = step, .scratch_floats = cache_scratch_floats(layout, 0)};
+    job.scratch = pool_acquire(seal_threads * job.scratch_floats * sizeof(float));
+    if (!job.scratch) return NB_NO_MEMORY;
+    pool_run(thread_count(context, step->rows * token_work), kernels->store_tokens, &job, tasks, POOL_ANY_RUN);
+    if (layout->bits && filled_pages) pool_run(seal_threads, kernels->seal_page, &job, tasks, 1);
+    pool_release();
+    return NB_OK;
+}
+
+nb_status nb_attention(const nb_context *context, const nb_layout *layout, const nb_step *step, float *y,
+                       int64_t window) {
+    int64_t busy_spans = 0, most_rows = 0, scores = 0;
+    for (const nb_span *span = step->spans; span < step->spans + step->span_count; span++) {
+        if (!span_fits(layout, step, span, false, window)) return NB_BAD_SPAN;
+        if (!span->rows) continue;
+        busy_spans++;
+        most_rows = larger(most_rows, span->rows);
+        scores += span->rows * (span->position + (int64_t)PAGE - window_start(span->position, window));
+    }
+    if (!busy_spans) return NB_OK;
+    int threads = thread_count(context, scores * layout->heads * layout->head_size);
+    int64_t group = layout->heads / layout->kv_heads;
+    /* Each part widens the pages again, so heads are split only to feed threads that would stand idle. */
+    int64_t parts = smaller(group, larger(1, threads / (busy_spans * layout->kv_heads)));
+    cache_job job = {layout, step, y, window, parts, NULL, cache_scratch_floats(layout, most_rows * group)};
+    job.scratch = pool_acquire(threads * job.scratch_floats * sizeof(float));
+    if (!job.scratch) return NB_NO_MEMORY;
+    pool_run(threads, runnable_kernels(context->isa)->attention, &job, step->span_count * layout->kv_heads * parts, 1);
+    pool_release();
+    return NB_OK;
+}

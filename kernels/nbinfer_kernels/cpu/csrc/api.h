@@ -1,0 +1,65 @@
+/* The library's exports, mirrored by library.py. reference.py defines the results; the launchers check shapes. */
+#ifndef NB_API_H
+#define NB_API_H
+
+#include <stdint.h>
+
+#define NB_EXPORT __attribute__((visibility("default")))
+
+typedef enum { NB_OK, NB_NO_MEMORY, NB_BAD_SPAN } nb_status;
+typedef enum { NB_FLOAT32, NB_FLOAT16, NB_BFLOAT16 } nb_dtype;
+
+typedef struct {
+    int32_t isa; /* an index for which nb_instruction_set gives a name */
+    int32_t threads;
+    int32_t exact;
+} nb_context;
+
+typedef struct {
+    void *data;        /* row-major floats, or the panels that nb_pack fills */
+    const float *bias; /* may be NULL */
+    int64_t outputs, inputs;
+    int32_t dtype; /* of a float weight */
+    int32_t bits;  /* 0 for a float weight */
+    int64_t group_size;
+} nb_weight;
+
+typedef struct {
+    int64_t heads, kv_heads, head_size, raw_tokens, block_bytes;
+    int32_t dtype, bits;
+} nb_layout;
+
+typedef struct {
+    int32_t row, rows, position, history, raw, sinks;
+} nb_span;
+
+/* One layer's view of a step. */
+typedef struct {
+    const float *qkv;
+    int64_t rows;
+    uint8_t *cache;
+    int64_t cache_blocks;
+    const nb_span *spans;
+    int64_t span_count;
+    const int32_t *blocks;
+    int64_t block_count;
+} nb_step;
+
+/* The instruction sets that this processor can run, best first; NULL past the last. */
+NB_EXPORT const char *nb_instruction_set(int32_t index);
+
+NB_EXPORT int64_t nb_packed_bytes(const nb_context *context, const nb_weight *weight);
+NB_EXPORT nb_status nb_pack(const nb_context *context, const nb_weight *weight, const uint8_t *codes,
+                            const uint16_t *scales, const uint16_t *zeros);
+NB_EXPORT nb_status nb_linear(const nb_context *context, const nb_weight *weight, const float *x, float *y,
+                              int64_t rows);
+NB_EXPORT nb_status nb_add_norm(const nb_context *context, const float *x, float *residual, const float *weight,
+                                float *normed, int64_t rows, int64_t width, float eps);
+NB_EXPORT nb_status nb_rope(const nb_context *context, const nb_layout *layout, float *qkv, const float *rotation,
+                            const float *norm, int64_t rows, float eps);
+NB_EXPORT nb_status nb_silu_mul(const nb_context *context, const float *gate_up, float *y, int64_t rows, int64_t width);
+NB_EXPORT nb_status nb_cache_write(const nb_context *context, const nb_layout *layout, const nb_step *step);
+NB_EXPORT nb_status nb_attention(const nb_context *context, const nb_layout *layout, const nb_step *step, float *y,
+                                 int64_t window);
+
+#endif

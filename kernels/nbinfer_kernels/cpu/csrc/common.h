@@ -1,0 +1,142 @@
+/* What the entry points in api.c share with the kernels, which are compiled once for each instruction set. */
+#ifndef NB_COMMON_H
+#define NB_COMMON_H
+
+#include <float.h>
+#include <math.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <string.h>
+
+#include "api.h"
+#include "pool.h"
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "Packed weights assume a little-endian processor."
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define PRAGMA(...) _Pragma(#__VA_ARGS__)
+
+/* Targets are set in the source rather than by flags, so one command line builds every file on every architecture. */
+#ifdef __clang__
+#define TARGET_BEGIN(features) PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define TARGET_END PRAGMA(clang attribute pop)
+#define UNROLL PRAGMA(unroll)
+#else
+#define TARGET_BEGIN(features) PRAGMA(GCC push_options) PRAGMA(GCC target(features))
+#define TARGET_END PRAGMA(GCC pop_options)
+#define UNROLL PRAGMA(GCC unroll 8)
+#endif
+
+/* Before version 16, clang offers sdot only when the whole file is compiled for it. */
+#if defined(__aarch64__) && (defined(__ARM_FEATURE_DOTPROD) || !defined(__clang__) || __clang_major__ >= 16)
+#define HAVE_NEON_DOTPROD
+#endif
+
+enum {
+    PAGE = 32,
+    MAX_HEAD_SIZE = 256,
+    CACHE_LINE = 64,
+    BLOCK = 32,     /* inputs that share an activation scale; groups are whole blocks */
+    WORD_CODES = 8, /* 4-bit codes in a packed word */
+};
+
+/* A block of one row's activations, in int8. */
+typedef struct {
+    int8_t codes[BLOCK];
+    float scale;
+    float group_sum; /* in a group's first block: the sum of the group's rounded activations */
+} int8_block;
+
+typedef struct {
+    const nb_weight *weight;
+    const float *x;
+    int8_block *rounded_x; /* [rows, inputs / BLOCK] */
+    float *y;
+    int64_t rows;
+    int64_t band_rows; /* a task multiplies a band of so many rows, which stays in the L2 cache, by one panel */
+    int64_t panels;
+} linear_job;
+
+typedef struct {
+    const float *x, *weight;
+    float *residual, *normed;
+    int64_t width;
+    float eps;
+} norm_job;
+
+typedef struct {
+    const nb_layout *layout;
+    float *qkv;
+    const float *rotation, *norm;
+    float eps;
+} rope_job;
+
+typedef struct {
+    const float *gate_up;
+    float *y;
+    int64_t width;
+} silu_job;
+
+typedef struct {
+    const nb_layout *layout;
+    const nb_step *step;
+    float *y;
+    int64_t window;
+    int64_t parts;  /* tasks that share the query heads of one span and KV head */
+    float *scratch; /* scratch_floats for each worker */
+    int64_t scratch_floats;
+} cache_job;
+
+typedef struct {
+    const char *name;
+    int lanes;
+    pool_task *float_linear, *exact_linear, *int8_linear; /* a task for each band and panel */
+    pool_task *round_rows, *add_norm, *rope, *silu_mul;   /* for each row */
+    pool_task *store_tokens, *seal_page;                  /* for each span and KV head */
+    pool_task *attention;                                 /* for each span, KV head and part */
+} kernel_table;
+
+/* NULL past the last of those that this processor can run. */
+const kernel_table *runnable_kernels(int index);
+
+INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
+INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+INLINE int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
+INLINE int64_t dtype_bytes(int dtype) { return dtype == NB_FLOAT32 ? 4 : 2; }
+INLINE int64_t qkv_width(const nb_layout *layout) { return (layout->heads + 2 * layout->kv_heads) * layout->head_size; }
+
+/* The first token that a query at `position` sees. */
+INLINE int64_t window_start(int64_t position, int64_t window) { return window ? larger(0, position + 1 - window) : 0; }
+
+/* A panel is the outputs that a kernel computes together. */
+enum { FLOAT_PANEL = 4, QUANT_PANEL_VECTORS = 2 };
+
+/* A quantized panel is one stream, read front to back. For each group: the outputs' float16 scales, their zeros, then
+ * for each block one plane of 4-bit codes, or two for 8 bits (low halves first). A plane is [BLOCK / WORD_CODES,
+ * outputs] words. A word's low nibbles are four inputs and its high nibbles the next four, so a mask or a shift yields
+ * the operand of a four-way byte dot product, with an output in each lane and no horizontal sum to follow. */
+INLINE int64_t panel_bytes(const nb_weight *weight, int64_t panel_outputs) {
+    return panel_outputs * (4 * divide_up(weight->inputs, weight->group_size) + weight->inputs * weight->bits / 8);
+}
+
+typedef struct {
+    const nb_weight *weight;
+    const uint8_t *codes;
+    const uint16_t *scales, *zeros;
+    int64_t panel_outputs;
+} pack_job;
+
+pool_task pack_panel;
+
+/* Attention pads its rows to whole pairs of the widest vectors. */
+INLINE int64_t padded_head_size(const nb_layout *layout) { return round_up(layout->head_size, 32); }
+
+/* A page's keys and values in float32, then each query's vector, output, and two cache lines of softmax state. */
+INLINE int64_t cache_scratch_floats(const nb_layout *layout, int64_t queries) {
+    return 2 * (PAGE + queries) * padded_head_size(layout) + queries * 2 * CACHE_LINE / (int64_t)sizeof(float);
+}
+
+#endif

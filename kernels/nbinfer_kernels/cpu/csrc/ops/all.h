@@ -1,0 +1,14 @@
+/* The kernels, written once. Each file in simd/ includes this after defining what simd/types.h lists.
+ *
+ * Tiles come in several heights, but every output goes through the same operations in the same order in all of them.
+ * That, and building without contraction of floating-point expressions, keeps a row independent of its batch. */
+#include "vectors.h"
+
+#include "attention.h"
+#include "cache.h"
+#include "float_linear.h"
+#include "quant_linear.h"
+#include "rows.h"
+
+#define KERNEL_TABLE(name)                                                                                             \
+    {name, LANES, float_linear, exact_linear, int8_linear, round_row, add_norm, rope, silu_mul, store_tokens, seal_page, attention}

@@ -1,0 +1,162 @@
+/* Attention a page at a time, with a running softmax. Each page is widened once for all the queries that share it.
+ * A query's sums run over its pages and tokens in order, whether it comes as a prefill or as a decode. */
+#include "cache.h"
+
+enum { QUERY_TILE = 6, WIDE_QUERY_TILE = 3, QUERY_BATCH = 2 * QUERY_TILE };
+
+typedef struct {
+    vf weight; /* the softmax denominator, spread over the lanes */
+    float top; /* the highest score so far, to which `weight` and the output are relative */
+} softmax_state;
+
+/* A task's queries, ordered by row and then by head. */
+typedef struct {
+    float *vectors, *outputs; /* each [queries, stride of the page] */
+    softmax_state *states;
+    int64_t head_size;
+} query_set;
+
+typedef struct {
+    float *c;
+    const float *a, *b;
+    int64_t c_stride, a_stride, b_stride, depth;
+} product;
+
+INLINE void product_tile(product p, int64_t column, const int rows, const int vectors, const bool adding) {
+    vf sums[QUERY_TILE][4];
+    float *c = p.c + column;
+    const float *b = p.b + column;
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
+        sums[r][v] = adding ? load(c + r * p.c_stride + v * LANES) : (vf){0};
+    for (int64_t k = 0; k < p.depth; k++, b += p.b_stride) {
+        UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
+            sums[r][v] = fused(splat(p.a[r * p.a_stride + k]), load(b + v * LANES), sums[r][v]);
+    }
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
+        store(c + r * p.c_stride + v * LANES, sums[r][v]);
+}
+
+INLINE void product_rows(product p, int64_t columns, const int rows, const bool adding) {
+    int64_t column = 0;
+    if (rows <= WIDE_QUERY_TILE)
+        for (; column + 4 * LANES <= columns; column += 4 * LANES) product_tile(p, column, rows, 4, adding);
+    for (; column < columns; column += 2 * LANES) product_tile(p, column, rows, 2, adding);
+}
+
+/* c = a @ b, or c += a @ b. The rows of b and c are padded to a multiple of two vectors. */
+INLINE void multiply(product p, int64_t rows, int64_t columns, const bool adding) {
+    for (int64_t height; rows; rows -= height, p.a += height * p.a_stride, p.c += height * p.c_stride) {
+        height = tile_height(rows, QUERY_TILE);
+        WITH_HEIGHT(height, QUERY_TILE, product_rows(p, columns, ROWS, adding))
+    }
+}
+
+/* Turn a page's scores into weights, first rescaling what the query has gathered if they hold a new highest. */
+INLINE void weigh(float *scores, softmax_state *state, float *output, int64_t head_size) {
+    vf highest = load(scores);
+    UNROLL for (int t = LANES; t < PAGE; t += LANES) highest = maximum(highest, load(scores + t));
+    float top = lane_max(highest);
+    if (top > state->top) {
+        vf fade = exp_negative(splat(state->top - top));
+        for (int64_t i = 0; i < head_size; i += LANES) store(output + i, load(output + i) * fade);
+        *state = (softmax_state){state->weight * fade, top};
+    }
+    vf total = state->weight, shift = splat(state->top);
+    UNROLL for (int t = 0; t < PAGE; t += LANES) {
+        vf weights = exp_negative(load(scores + t) - shift);
+        store(scores + t, weights);
+        total += weights;
+    }
+    state->weight = total;
+}
+
+/* Queries `query` to `last - 1` take in the page's tokens `first` to `end - 1`. The other tokens may hold NaN, so a
+ * weight of zero would not be enough to keep them out. */
+static void attend(const query_set *set, int64_t query, int64_t last, wide_page page, int64_t first, int64_t end) {
+    const int64_t stride = page.stride, size = set->head_size;
+    _Alignas(CACHE_LINE) float scores[QUERY_BATCH * PAGE];
+    for (int64_t count; query < last; query += count) {
+        count = smaller(last - query, QUERY_BATCH);
+        float *outputs = set->outputs + query * stride;
+        multiply((product){scores, set->vectors + query * stride, page.keys, PAGE, stride, PAGE, size}, count, PAGE, false);
+        for (int64_t q = 0; q < count; q++) {
+            float *own = scores + q * PAGE;
+            for (int64_t t = 0; t < first; t++) own[t] = -INFINITY;
+            for (int64_t t = end; t < PAGE; t++) own[t] = -INFINITY;
+            weigh(own, set->states + query + q, outputs + q * stride, size);
+        }
+        const float *values = page.values + first * stride;
+        multiply((product){outputs, scores + first, values, stride, PAGE, stride, end - first}, count, size, true);
+    }
+}
+
+static void widen_page(wide_page page, const cache_job *job, const nb_span *span, int64_t kv_head, int64_t number) {
+    const nb_layout *layout = job->layout;
+    const int64_t own = span->position / PAGE;
+    if (number == own) {
+        widen_own(page, job, span, kv_head);
+        return;
+    }
+    const uint8_t *block = listed_block(job, span->history + number, kv_head);
+    if (layout->bits) {
+        widen_sealed(page, layout, block);
+        if (!number) widen_raw(page, layout, block_at(job, span->sinks, kv_head), 0);
+    } else {
+        widen_raw(page, layout, block, 0);
+    }
+    /* Blocks are scattered, so the hardware cannot guess the next one. */
+    const uint8_t *next = listed_block(job, number + 1 < own ? span->history + number + 1 : span->raw, kv_head);
+    for (int64_t line = 0; line < layout->block_bytes; line += CACHE_LINE) prefetch(next, line);
+}
+
+static void attend_pages(const query_set *set, int64_t heads, wide_page page, const cache_job *job, const nb_span *span,
+                         int64_t kv_head) {
+    const int64_t own = span->position / PAGE, last_position = (int64_t)span->position + span->rows - 1;
+    for (int64_t number = window_start(span->position, job->window) / PAGE; number <= own; number++) {
+        widen_page(page, job, span, kv_head, number);
+        const int64_t start = number * PAGE;
+        if (number < own && window_start(last_position, job->window) <= start) {
+            attend(set, 0, span->rows * heads, page, 0, PAGE);
+            continue;
+        }
+        for (int64_t r = 0; r < span->rows; r++) {
+            int64_t first = larger(0, window_start(span->position + r, job->window) - start);
+            int64_t end = smaller(PAGE, span->position + r + 1 - start);
+            if (first < end) attend(set, r * heads, (r + 1) * heads, page, first, end);
+        }
+    }
+}
+
+static void attention(const void *untyped, int64_t index, int worker) {
+    const cache_job *job = untyped;
+    const nb_layout *layout = job->layout;
+    const int64_t part = index % job->parts, kv_head = index / job->parts % layout->kv_heads;
+    /* Backwards, since later spans tend to cost more and cheap tasks are the best to finish on. */
+    const nb_span *span = job->step->spans + job->step->span_count - 1 - index / job->parts / layout->kv_heads;
+    if (!span->rows) return;
+    const int64_t size = layout->head_size, group = layout->heads / layout->kv_heads;
+    const int64_t skipped = group * part / job->parts, heads = group * (part + 1) / job->parts - skipped;
+    const int64_t first_head = kv_head * group + skipped, queries = span->rows * heads;
+
+    wide_page page = scratch_page(job, worker);
+    const int64_t stride = page.stride;
+    /* Lanes that reach no result should not hold leftovers either: subnormals among them would be slow. */
+    if (size < stride || span->position < PAGE) memset(page.keys, 0, 2 * PAGE * stride * sizeof(float));
+    float *vectors = page.values + PAGE * stride, *outputs = vectors + queries * stride;
+    query_set set = {vectors, outputs, (softmax_state *)(outputs + queries * stride), size};
+    memset(outputs, 0, queries * stride * sizeof(float));
+    const float scale = 1 / sqrtf((float)size);
+    for (int64_t q = 0; q < queries; q++) {
+        const float *from = job->step->qkv + (span->row + q / heads) * qkv_width(layout) + (first_head + q % heads) * size;
+        for (int64_t i = 0; i < size; i += LANES) store(vectors + q * stride + i, load(from + i) * scale);
+        set.states[q] = (softmax_state){{0}, -FLT_MAX};
+    }
+
+    attend_pages(&set, heads, page, job, span, kv_head);
+
+    for (int64_t q = 0; q < queries; q++) {
+        float *to = job->y + ((span->row + q / heads) * layout->heads + first_head + q % heads) * size;
+        float share = 1 / lane_sum(set.states[q].weight);
+        for (int64_t i = 0; i < size; i += LANES) store(to + i, load(outputs + q * stride + i) * share);
+    }
+}

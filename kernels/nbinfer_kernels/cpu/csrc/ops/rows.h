@@ -1,0 +1,50 @@
+/* The kernels that work on one row at a time. */
+
+/* `out` may be `x`. */
+static void rms_norm(float *out, const float *x, const float *weight, int64_t width, float eps) {
+    vf squares = {0};
+    for (int64_t i = 0; i < width; i += LANES) {
+        vf v = load_some(x + i, width - i);
+        squares = fused(v, v, squares);
+    }
+    float scale = 1 / sqrtf(lane_sum(squares) / (float)width + eps);
+    for (int64_t i = 0; i < width; i += LANES)
+        store_some(out + i, load_some(x + i, width - i) * scale * load_some(weight + i, width - i), width - i);
+}
+
+static void add_norm(const void *untyped, int64_t row, int worker) {
+    const norm_job *job = untyped;
+    const int64_t width = job->width;
+    const float *x = job->x + row * width;
+    float *residual = job->residual + row * width;
+    for (int64_t i = 0; i < width; i++) residual[i] += x[i];
+    rms_norm(job->normed + row * width, residual, job->weight, width, job->eps);
+}
+
+static void rope(const void *untyped, int64_t row, int worker) {
+    const rope_job *job = untyped;
+    const int64_t size = job->layout->head_size, half = size / 2;
+    const float *rotation = job->rotation + row * size;
+    float *head = job->qkv + row * qkv_width(job->layout);
+    for (int64_t h = 0; h < job->layout->heads + job->layout->kv_heads; h++, head += size) {
+        if (job->norm) rms_norm(head, head, job->norm + h * size, size, job->eps);
+        for (int64_t i = 0; i < half; i += LANES) {
+            vf first = load_some(head + i, half - i), second = load_some(head + half + i, half - i);
+            vf cosine = load_some(rotation + i, half - i), sine = load_some(rotation + half + i, half - i);
+            store_some(head + i, first * cosine - second * sine, half - i);
+            store_some(head + half + i, second * cosine + first * sine, half - i);
+        }
+    }
+}
+
+static void silu_mul(const void *untyped, int64_t row, int worker) {
+    const silu_job *job = untyped;
+    const int64_t width = job->width;
+    const float *gates = job->gate_up + row * 2 * width, *ups = gates + width;
+    float *y = job->y + row * width;
+    for (int64_t i = 0; i < width; i += LANES) {
+        vf gate = load_some(gates + i, width - i), decay = exp_negative(-magnitude(gate));
+        vf silu = choose(gate < 0.0f, gate * decay, gate) / (decay + 1.0f);
+        store_some(y + i, silu * load_some(ups + i, width - i), width - i);
+    }
+}

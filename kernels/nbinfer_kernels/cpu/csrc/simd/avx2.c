@@ -1,0 +1,49 @@
+#include "../common.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+TARGET_BEGIN("avx2,fma,f16c")
+
+#define LANES 8
+#define FLOAT_TILE_ROWS 3
+#include "types.h"
+
+INLINE vf fused(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vf maximum(vf a, vf b) { return _mm256_max_ps(a, b); }
+
+INLINE float lane_sum(vf v) {
+    __m128 four = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1), two = four + _mm_movehl_ps(four, four);
+    return two[0] + two[1];
+}
+
+INLINE float lane_max(vf v) {
+    __m128 four = _mm_max_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
+    __m128 two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+    return _mm_max_ss(two, _mm_movehdup_ps(two))[0];
+}
+
+INLINE vf load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
+INLINE vu load_u16(const void *from) { return (vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)); }
+INLINE vu load_u8(const void *from) { return (vu)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from)); }
+
+INLINE void store_i8(void *to, vi v) {
+    __m128i words = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
+    _mm_storel_epi64(to, _mm_packs_epi16(words, words));
+}
+
+/* 16 bits hold a block's sums: 16 products of at most 15 * 127. */
+typedef __m256i dots;
+
+INLINE dots add_dots(dots sum, vu codes, vu x) {
+    sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16((__m256i)codes, (__m256i)x));
+    /* Left free to reorder integer sums, compilers form all the products first and spill them. */
+    __asm__("" : "+x"(sum));
+    return sum;
+}
+
+INLINE vi dots_total(dots sum) { return (vi)_mm256_madd_epi16(sum, _mm256_set1_epi16(1)); }
+
+#include "../ops/all.h"
+TARGET_END
+const kernel_table avx2_kernels = KERNEL_TABLE("avx2");
+#endif

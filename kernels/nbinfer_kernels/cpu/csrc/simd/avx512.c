@@ -1,0 +1,20 @@
+#include "../common.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+TARGET_BEGIN("avx512f,avx512bw,avx512dq,fma")
+#include "avx512.h"
+
+/* 16 bits hold a block's sums: 16 products of at most 15 * 127. */
+typedef __m512i dots;
+
+INLINE dots add_dots(dots sum, vu codes, vu x) {
+    return _mm512_add_epi16(sum, _mm512_maddubs_epi16((__m512i)codes, (__m512i)x));
+}
+
+INLINE vi dots_total(dots sum) { return (vi)_mm512_madd_epi16(sum, _mm512_set1_epi16(1)); }
+
+#include "../ops/all.h"
+TARGET_END
+const kernel_table avx512_kernels = KERNEL_TABLE("avx512");
+#endif

@@ -1,0 +1,13 @@
+/* What AVX-512 offers with or without VNNI. */
+#define LANES 16
+#define FLOAT_TILE_ROWS 6
+#include "types.h"
+
+INLINE vf fused(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vf maximum(vf a, vf b) { return _mm512_max_ps(a, b); }
+INLINE float lane_sum(vf v) { return _mm512_reduce_add_ps(v); }
+INLINE float lane_max(vf v) { return _mm512_reduce_max_ps(v); }
+INLINE vf load_f16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
+INLINE vu load_u16(const void *from) { return (vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)); }
+INLINE vu load_u8(const void *from) { return (vu)_mm512_cvtepu8_epi32(_mm_loadu_si128(from)); }
+INLINE void store_i8(void *to, vi v) { _mm_storeu_si128(to, _mm512_cvtsepi32_epi8((__m512i)v)); }

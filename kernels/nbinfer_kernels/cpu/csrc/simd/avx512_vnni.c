@@ -1,0 +1,16 @@
+#include "../common.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+TARGET_BEGIN("avx512f,avx512bw,avx512dq,avx512vnni,fma")
+#include "avx512.h"
+
+typedef __m512i dots;
+
+INLINE dots add_dots(dots sum, vu codes, vu x) { return _mm512_dpbusd_epi32(sum, (__m512i)codes, (__m512i)x); }
+INLINE vi dots_total(dots sum) { return (vi)sum; }
+
+#include "../ops/all.h"
+TARGET_END
+const kernel_table avx512_vnni_kernels = KERNEL_TABLE("avx512-vnni");
+#endif

@@ -1,0 +1,23 @@
+/* What NEON offers with or without the dot-product extension. */
+#define LANES 4
+#define FLOAT_TILE_ROWS 6
+#include "types.h"
+
+INLINE vf fused(vf a, vf b, vf c) { return (vf)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
+INLINE vf maximum(vf a, vf b) { return (vf)vmaxq_f32((float32x4_t)a, (float32x4_t)b); }
+INLINE float lane_sum(vf v) { return vaddvq_f32((float32x4_t)v); }
+INLINE float lane_max(vf v) { return vmaxvq_f32((float32x4_t)v); }
+INLINE vf load_f16(const void *from) { return (vf)vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from))); }
+INLINE vu load_u16(const void *from) { return (vu)vmovl_u16(vreinterpret_u16_u8(vld1_u8(from))); }
+
+INLINE vu load_u8(const void *from) {
+    uint32_t word;
+    memcpy(&word, from, sizeof word);
+    return (vu)vmovl_u16(vget_low_u16(vmovl_u8(vreinterpret_u8_u32(vdup_n_u32(word)))));
+}
+
+INLINE void store_i8(void *to, vi v) {
+    int16x4_t halves = vmovn_s32((int32x4_t)v);
+    uint32_t word = vget_lane_u32(vreinterpret_u32_s8(vmovn_s16(vcombine_s16(halves, halves))), 0);
+    memcpy(to, &word, sizeof word);
+}

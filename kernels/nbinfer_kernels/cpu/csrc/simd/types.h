@@ -1,0 +1,16 @@
+/* Vectors of LANES 32-bit lanes, with the compiler's own operators. Beyond those, an instruction set defines:
+ *
+ *   vf fused(vf a, vf b, vf c)         a * b + c, rounded the same way at every call
+ *   vf maximum(vf a, vf b)             either one, if one is NaN
+ *   float lane_sum(vf), lane_max(vf)
+ *   vf load_f16(const void *)          LANES elements each, widened
+ *   vu load_u16(const void *), load_u8(const void *)
+ *   void store_i8(void *, vi)          LANES values within the range of int8
+ *   dots                               running dot products, one for each lane, good for BLOCK / 4 additions
+ *   dots add_dots(dots, vu codes, vu x)    of each lane's four bytes: codes 0 to 15, x -127 to 127
+ *   vi dots_total(dots)
+ *   FLOAT_TILE_ROWS                    as many as the registers hold
+ */
+typedef float vf __attribute__((vector_size(4 * LANES)));
+typedef int32_t vi __attribute__((vector_size(4 * LANES)));
+typedef uint32_t vu __attribute__((vector_size(4 * LANES)));

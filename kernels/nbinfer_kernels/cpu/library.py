@@ -1,0 +1,103 @@
+"""Finding and loading the compiled library, and the types of `csrc/api.h`."""
+
+from __future__ import annotations
+
+import ctypes
+from ctypes import POINTER, c_char_p, c_float, c_int, c_int32, c_int64, c_void_p
+from functools import cache
+from importlib.util import find_spec
+from itertools import count, takewhile
+
+import torch
+
+from nbinfer_kernels.interface import KernelsUnavailable
+
+DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+
+_NO_MEMORY = 1
+_WAY_OUT = (
+    "Install a C compiler (`apt install build-essential`, or `xcode-select --install` on macOS), then install nbinfer "
+    "again with `pip install --force-reinstall --no-deps --no-cache-dir`; add `-v` to see the compiler's messages."
+)
+
+
+class CContext(ctypes.Structure):
+    _fields_ = (("isa", c_int32), ("threads", c_int32), ("exact", c_int32))
+
+
+class CWeight(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("bias", c_void_p),
+        ("outputs", c_int64),
+        ("inputs", c_int64),
+        ("dtype", c_int32),
+        ("bits", c_int32),
+        ("group_size", c_int64),
+    )
+
+
+class CLayout(ctypes.Structure):
+    _fields_ = (
+        ("heads", c_int64),
+        ("kv_heads", c_int64),
+        ("head_size", c_int64),
+        ("raw_tokens", c_int64),
+        ("block_bytes", c_int64),
+        ("dtype", c_int32),
+        ("bits", c_int32),
+    )
+
+
+class CStep(ctypes.Structure):
+    _fields_ = (
+        ("qkv", c_void_p),
+        ("rows", c_int64),
+        ("cache", c_void_p),
+        ("cache_blocks", c_int64),
+        ("spans", c_void_p),
+        ("span_count", c_int64),
+        ("blocks", c_void_p),
+        ("block_count", c_int64),
+    )
+
+
+_CONTEXT, _WEIGHT, _LAYOUT, _STEP = POINTER(CContext), POINTER(CWeight), POINTER(CLayout), POINTER(CStep)
+_SIGNATURES: dict[str, tuple[type, list[type]]] = {
+    "nb_instruction_set": (c_char_p, [c_int32]),
+    "nb_packed_bytes": (c_int64, [_CONTEXT, _WEIGHT]),
+    "nb_pack": (c_int, [_CONTEXT, _WEIGHT, c_void_p, c_void_p, c_void_p]),
+    "nb_linear": (c_int, [_CONTEXT, _WEIGHT, c_void_p, c_void_p, c_int64]),
+    "nb_add_norm": (c_int, [_CONTEXT, c_void_p, c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_float]),
+    "nb_rope": (c_int, [_CONTEXT, _LAYOUT, c_void_p, c_void_p, c_void_p, c_int64, c_float]),
+    "nb_silu_mul": (c_int, [_CONTEXT, c_void_p, c_void_p, c_int64, c_int64]),
+    "nb_cache_write": (c_int, [_CONTEXT, _LAYOUT, _STEP]),
+    "nb_attention": (c_int, [_CONTEXT, _LAYOUT, _STEP, c_void_p, c_int64]),
+}
+
+
+@cache
+def load() -> ctypes.CDLL:
+    # It is built and named as an extension module, but it is plain C and cannot be imported.
+    spec = find_spec("nbinfer_kernels.cpu._native")
+    if spec is None or spec.origin is None:
+        raise KernelsUnavailable(f"The C kernels were not compiled when nbinfer was installed. {_WAY_OUT}")
+    try:
+        library = ctypes.CDLL(spec.origin)
+        for name, (result, arguments) in _SIGNATURES.items():
+            function = getattr(library, name)
+            function.restype, function.argtypes = result, arguments
+    except (OSError, AttributeError) as error:
+        raise KernelsUnavailable(f"The C kernels will not load ({error}). {_WAY_OUT}") from error
+    return library
+
+
+def instruction_sets() -> list[str]:
+    """Those that this processor can run, best first."""
+    return [name.decode() for name in takewhile(bool, map(load().nb_instruction_set, count()))]
+
+
+def failure(status: int) -> Exception:
+    if status == _NO_MEMORY:
+        return MemoryError("The C kernels could not allocate their scratch memory.")
+    return ValueError("A span of the batch points outside its page, the step's rows, the block table or the cache.")

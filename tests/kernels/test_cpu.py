@@ -1,0 +1,160 @@
+"""The C kernels against the reference, on every instruction set that this processor can run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import pytest
+import torch
+from torch import Tensor, bfloat16, float16, float32
+
+from nbinfer_kernels import cpu, reference
+from nbinfer_kernels.interface import KernelSet
+from nbinfer_kernels.paging import PAGE, CacheLayout
+from nbinfer_kernels.trials import Trials, relative_error
+from nbinfer_kernels.weights import FloatWeight, QuantWeight
+
+FLOAT32_ERROR = 5e-6
+INT8_ERROR = 0.015
+FLOATS = [float16, bfloat16, float32]
+# Prefills that start and end inside pages, beside decodes that fill and seal them.
+STEPS = [[70, 1, 31], [1, 40, 1], [1, 1, 1], [27, 0, 64]]
+
+pytestmark = pytest.mark.parametrize("isa", cpu.instruction_sets())
+
+
+def error(isa: str, trial: Callable[[Trials], Tensor], exact: bool = True) -> float:
+    kernels = cpu.kernel_set(exact=exact, threads=2, isa=isa)
+    return relative_error(trial(Trials(kernels)), trial(Trials(reference.kernel_set())))
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 130, 896), (7, 33, 100), (5, 19, 3), (61, 47, 4864)])
+def test_float_linear(isa: str, dtype: torch.dtype, rows: int, outputs: int, inputs: int) -> None:
+    def trial(t: Trials) -> Tensor:
+        return t.kernels.linear(t.float_weight(outputs, inputs, dtype, bias=rows > 1))(t.activations(rows, inputs))
+
+    assert error(isa, trial, exact=False) < FLOAT32_ERROR
+
+
+@pytest.mark.parametrize("dtype", [float16, bfloat16], ids=str)
+def test_every_16_bit_weight_widens_exactly(isa: str, dtype: torch.dtype) -> None:
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)[:, None]
+    y = cpu.kernel_set(exact=True, threads=1, isa=isa).linear(FloatWeight(values))(torch.ones(1, 1))
+    torch.testing.assert_close(y, values.float().T, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs", "group_size"),
+    [(1, 128, 896, 128), (6, 77, 576, 32), (3, 41, 160, 64), (9, 50, 96, 128), (61, 47, 4864, 128)],
+)
+def test_quant_linear(isa: str, exact: bool, bits: int, rows: int, outputs: int, inputs: int, group_size: int) -> None:
+    def trial(t: Trials) -> Tensor:
+        weight = t.quant_weight(outputs, inputs, bits, group_size, bias=rows % 2 == 0)
+        return t.kernels.linear(weight)(t.activations(rows, inputs))
+
+    assert error(isa, trial, exact) < (FLOAT32_ERROR if exact else INT8_ERROR)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_int8_mode_only_rounds_the_activations(isa: str, bits: int) -> None:
+    def trial(t: Trials) -> Tensor:
+        whole = (t.normal(5, 8, 32) * 40).round().clamp(-127, 127)
+        whole[..., 0] = 127
+        x = whole * 2 ** (t.normal(5, 8, 1) * 3).round()
+        return t.kernels.linear(t.quant_weight(70, 256, bits, 64))(x.flatten(1))
+
+    assert error(isa, trial, exact=False) < FLOAT32_ERROR
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_extreme_blocks_do_not_overflow(isa: str, bits: int) -> None:
+    codes = torch.full((3, 64), 2**bits - 1, dtype=torch.uint8)
+    weight = QuantWeight(codes, torch.ones(3, 1).half(), torch.zeros(3, 1).half(), bits, 64)
+    x = torch.tensor([1, -1, 1e30, 1e-30, 1e-42, 0])[:, None].repeat(1, 64)
+    y = cpu.kernel_set(exact=False, threads=1, isa=isa).linear(weight)(x)
+    torch.testing.assert_close(y, reference.linear(weight)(x), rtol=1e-5, atol=1e-36)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 896), (3, 37), (70, 576)])
+def test_add_norm_and_silu_mul(isa: str, rows: int, width: int) -> None:
+    assert error(isa, lambda t: t.add_norm(rows, width)) < FLOAT32_ERROR
+    assert error(isa, lambda t: t.silu_mul(rows, width)) < FLOAT32_ERROR
+
+
+def test_silu_is_accurate_over_its_whole_range(isa: str) -> None:
+    gates = torch.cat([torch.linspace(-120, 120, 4001), torch.tensor([-3e38, 3e38, -1e9, 1e9])])
+    gate_up = torch.cat([gates, torch.ones_like(gates)])[None]
+    y = cpu.kernel_set(exact=True, threads=1, isa=isa).silu_mul(gate_up)
+    torch.testing.assert_close(y, reference.silu_mul(gate_up), rtol=1e-6, atol=1e-24)
+
+
+@pytest.mark.parametrize("normed", [False, True])
+@pytest.mark.parametrize("head_size", [16, 64, 80, 256])
+def test_rope(isa: str, head_size: int, normed: bool) -> None:
+    assert error(isa, lambda t: t.rope(40, CacheLayout(6, 2, head_size, float16), normed)) < FLOAT32_ERROR
+
+
+@pytest.mark.parametrize("bits", [0, 8, 4])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size"),
+    [(13, 1, 16), (4, 4, 32), (14, 2, 64), (9, 3, 80), (5, 1, 96), (4, 2, 128), (2, 1, 256)],
+)
+def test_attention_shapes(isa: str, heads: int, kv_heads: int, head_size: int, bits: int) -> None:
+    layout = CacheLayout(heads, kv_heads, head_size, float16, bits)
+    assert error(isa, lambda t: t.attention(layout, STEPS)) < FLOAT32_ERROR
+
+
+@pytest.mark.parametrize("bits", [0, 8, 4])
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("window", [0, 1, 20, 65])
+def test_attention_cache_types_and_windows(isa: str, window: int, dtype: torch.dtype, bits: int) -> None:
+    layout = CacheLayout(6, 2, 48, dtype, bits)
+    assert error(isa, lambda t: t.attention(layout, STEPS, window)) < FLOAT32_ERROR
+
+
+@pytest.mark.parametrize("bits", [0, 8, 4])
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize(("spread", "offset"), [(1e5, 0), (1e-6, 0), (0, 0.1), (1e-4, 1000.3)])
+def test_awkward_values_are_stored_as_the_reference_does(
+    isa: str, spread: float, offset: float, dtype: torch.dtype, bits: int
+) -> None:
+    """Values beyond float16, among its subnormals, constant, and so close together that `low` rounds past them."""
+    layout = CacheLayout(1, 1, 32, dtype, bits)
+
+    def trial(t: Trials) -> Tensor:
+        qkv = t.normal(2 * PAGE + 5, layout.qkv_width) * spread + offset
+        qkv[:, :32] = t.normal(len(qkv), 32) / (spread + offset)
+        return t.attend(layout, [qkv], [[len(qkv)]])[0]
+
+    assert error(isa, trial) < FLOAT32_ERROR
+
+
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
+def test_a_poisoned_row_stays_poisoned_and_alone(isa: str, poison: float, exact: bool) -> None:
+    kernels: KernelSet = cpu.kernel_set(exact=exact, threads=2, isa=isa)
+    t = Trials(kernels)
+    weights = t.float_weight(40, 128, float16), t.quant_weight(40, 128, 4, 64), t.quant_weight(40, 128, 8, 32)
+    for column in (0, 45, 127):
+        x = t.activations(5, 128)
+        x[2, column] = poison
+        for weight in weights:
+            assert kernels.linear(weight)(x).isfinite().sum(dim=1).tolist() == [40, 40, 0, 40, 40]
+        for y in kernels.silu_mul(x), kernels.add_norm(x, torch.zeros_like(x), torch.ones(128), 1e-6):
+            assert y.isfinite().all(dim=1).tolist() == [True, True, False, True, True]
+
+
+@pytest.mark.parametrize("bits", [0, 8, 4])
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("part", ["query", "key", "value"])
+def test_nan_reaches_only_the_rows_that_see_it(isa: str, part: str, dtype: torch.dtype, bits: int) -> None:
+    layout = CacheLayout(1, 1, 32, dtype, bits)
+    t = Trials(cpu.kernel_set(exact=True, threads=2, isa=isa))
+    sick, well = t.activations(80, layout.qkv_width), t.activations(80, layout.qkv_width)
+    sick[40, 32 * ["query", "key", "value"].index(part) + 3] = torch.nan
+    from_sick, from_well = t.attend(layout, [sick, well], [[80, 80]])
+    assert from_sick.isnan().any(dim=1).nonzero().flatten().tolist() == list(range(40, 41 if part == "query" else 80))
+    assert from_well.isfinite().all()
