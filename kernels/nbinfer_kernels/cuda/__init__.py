@@ -10,13 +10,19 @@ from nbinfer_kernels.cuda.card import Card, find_card
 from nbinfer_kernels.interface import KernelSet, KernelsUnavailable, Linear
 from nbinfer_kernels.weights import FloatWeight, Weight
 
+WARM_UP_ROWS = (1, 4, 5, 17, 32, 256, 257)
+"""A linear layer that has run with each of these numbers of rows never compiles again."""
+
 
 def kernel_set(*, dtype: torch.dtype, device: torch.device, deterministic: bool) -> KernelSet:
     """The kernels for `device`, which becomes the current one. A CPU runs them under `TRITON_INTERPRET=1`.
 
     Without `deterministic`, the last bits of a row's result may depend on the size of its batch.
     """
-    return kernel_set_for(find_card(device), dtype, deterministic)
+    kernels = kernel_set_for(find_card(device), dtype, deterministic)
+    if dtype == torch.float32:
+        torch.set_float32_matmul_precision("highest")  # some containers make TF32 the default for cuBLAS
+    return kernels
 
 
 def kernel_set_for(card: Card, dtype: torch.dtype, deterministic: bool) -> KernelSet:
@@ -34,9 +40,9 @@ def kernel_set_for(card: Card, dtype: torch.dtype, deterministic: bool) -> Kerne
             return float_linear.FloatLinear(weight, card, dtype, deterministic)
         return quant_linear.QuantLinear(weight, card, dtype, deterministic)
 
-    mode = "" if card.interpreted else ", deterministic" if deterministic else ", cuBLAS for large batches"
+    uses = "deterministic" if deterministic else "cuBLAS for float weights and large batches"
     return KernelSet(
-        f"Triton kernels ({card.name}{mode})",
+        f"Triton kernels ({card.name})" if card.interpreted else f"Triton kernels ({card.name}, {uses})",
         dtype,
         linear,
         rowwise.add_norm,

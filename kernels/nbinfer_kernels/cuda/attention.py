@@ -50,9 +50,14 @@ def _choose_tile(layout: CacheLayout, tensor_cores: bool, rows: int) -> _Tile:
     """The tile for spans of up to so many rows."""
     queries = triton.next_power_of_2(rows * layout.heads // layout.kv_heads)
     if not tensor_cores:
-        return _Tile(min(queries, 16), warps=4 if layout.head_size <= 64 else 8, stages=1)
+        most = 16 if layout.head_size <= 128 else 8  # more would spill registers
+        return _Tile(min(queries, most), warps=4 if layout.head_size <= 64 else 8, stages=1)
     if layout.head_size > 128:
         return _Tile(16, warps=4, stages=2)
+    if layout.head_size > 64 and queries >= 128 and not layout.bits:
+        # With as many queries as channels, Triton gives each warp whole queries, and the softmax needs no barriers.
+        # Each warp would then also widen all of a sealed page, which costs more than it saves.
+        return _Tile(128, warps=8, stages=3)
     return _Tile(min(max(queries, 16), 64), warps=4, stages=3)
 
 
@@ -65,7 +70,7 @@ def attention(
     tensor_cores = card.has_tensor_cores_for(qkv.dtype)
     decode_tile = _choose_tile(layout, tensor_cores, rows=1)
     prefill_tile = _choose_tile(layout, tensor_cores, rows=paging.PAGE)
-    if deterministic:
+    if deterministic:  # one tile, since the compiler may order another's sums differently
         decode_tile = prefill_tile = decode_tile if tensor_cores else prefill_tile
 
     def launch(spans: range, rows: int, tile: _Tile, out: Tensor, masses: Tensor | None = None) -> None:
@@ -102,7 +107,16 @@ def attention(
         launch(range(batch.decodes), 1, decode_tile, partial, masses)
         padded_head = triton.next_power_of_2(layout.head_size)
         _merge_kernel[batch.decodes, layout.heads](
-            partial, masses, batch.spans, out, splits, layout.head_size, padded_head, _MOST_SPLITS, num_warps=8
+            partial,
+            masses,
+            batch.spans,
+            out,
+            splits,
+            layout.head_size,
+            padded_head,
+            _MOST_SPLITS,
+            num_warps=8,
+            enable_fp_fusion=True,
         )
     return out
 

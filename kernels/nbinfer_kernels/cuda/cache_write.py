@@ -36,6 +36,7 @@ def cache_write(qkv: Tensor, cache: Tensor, layout: CacheLayout, batch: Batch) -
         LIMIT=torch.finfo(layout.dtype).max,
         **block_constants(layout),
         num_warps=4 if layout.head_size <= 64 else 8,
+        enable_fp_fusion=False,
     )
 
 

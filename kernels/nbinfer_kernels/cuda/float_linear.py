@@ -52,6 +52,7 @@ class FloatLinear:
             TILE_ROWS=self._tile.rows,
             num_warps=self._tile.warps,
             num_stages=self._tile.stages,
+            enable_fp_fusion=True,
         )
 
 

@@ -63,7 +63,7 @@ class QuantLinear:
         if self._deterministic:  # one tile, since the compiler may order another's sums differently
             return _ANY_ROWS if tensor_cores else _PLAIN_CORES
         if not tensor_cores:
-            return _ONE_ROW if rows <= 16 else None
+            return _ONE_ROW if rows <= 4 else _PLAIN_CORES if rows <= 32 else None
         return _FEW_ROWS if rows <= 16 else _MANY_ROWS if rows <= 256 else None
 
     def _multiply_packed(self, x: Tensor, tile: Tile) -> Tensor:
@@ -99,7 +99,14 @@ class QuantLinear:
         for first in range(0, self._outputs, at_once):
             count = min(at_once, self._outputs - first)
             _widen_kernel[steps, triton.cdiv(count, _TILE_OUTPUTS)](
-                self._words, self._groups, widened, first, self._inputs, padded_outputs, **self._format
+                self._words,
+                self._groups,
+                widened,
+                first,
+                self._inputs,
+                padded_outputs,
+                **self._format,
+                enable_fp_fusion=True,
             )
             part = slice(first, first + count)
             if self._cublas_bias is None:
@@ -130,7 +137,7 @@ def _pack(weight: QuantWeight) -> tuple[Tensor, Tensor]:
 @triton.jit
 def _load_words(words, step, output, padded_outputs):
     line = words + tl.cast(step, tl.int64) * padded_outputs * _SLAB
-    return tl.load(line + output[:, None] * _SLAB + tl.arange(0, _SLAB)[None, :]).to(tl.uint16, bitcast=True)
+    return tl.load(line + output[:, None] * _SLAB + tl.arange(0, _SLAB)[None, :])
 
 
 @triton.jit

@@ -34,7 +34,9 @@ def add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
     out = torch.empty_like(x)
     padded = triton.next_power_of_2(width)
     warps = min(max(padded // 256, 1), 16)
-    _add_norm_kernel[(rows,)](x, residual, weight, out, float(eps), width, padded, num_warps=warps)
+    _add_norm_kernel[(rows,)](
+        x, residual, weight, out, float(eps), width, padded, num_warps=warps, enable_fp_fusion=True
+    )
     return out
 
 
@@ -77,7 +79,16 @@ def rope(qkv: Tensor, rotation: Tensor, layout: CacheLayout, norm: Tensor | None
     if norm is not None:
         require("norm", norm, (heads, 2 * half), torch.float32)
     _rope_kernel[rows, triton.cdiv(heads, _ROPE_HEADS)](
-        qkv, rotation, norm, float(eps), layout.qkv_width, heads, half, triton.next_power_of_2(half), _ROPE_HEADS
+        qkv,
+        rotation,
+        norm,
+        float(eps),
+        layout.qkv_width,
+        heads,
+        half,
+        triton.next_power_of_2(half),
+        _ROPE_HEADS,
+        enable_fp_fusion=True,
     )
 
 
@@ -96,5 +107,5 @@ def silu_mul(gate_up: Tensor) -> Tensor:
     rows, width = len(gate_up), gate_up.shape[-1] // 2
     require("gate_up", gate_up, (rows, 2 * width), gate_up.dtype)
     out = gate_up.new_empty(rows, width)
-    _silu_mul_kernel[rows, triton.cdiv(width, _SILU_COLUMNS)](gate_up, out, width, _SILU_COLUMNS)
+    _silu_mul_kernel[rows, triton.cdiv(width, _SILU_COLUMNS)](gate_up, out, width, _SILU_COLUMNS, enable_fp_fusion=True)
     return out

@@ -54,7 +54,9 @@ def multiply(
         partial = x.new_empty(splits, rows, outputs, dtype=torch.float32)
         launch((triton.cdiv(rows, tile.rows), output_tiles, splits), x[first : first + rows], partial, split_steps)
         size = rows * outputs
-        _sum_splits_kernel[(triton.cdiv(size, _SUMMED_COLUMNS),)](partial, out[first:], size, splits, _SUMMED_COLUMNS)
+        _sum_splits_kernel[(triton.cdiv(size, _SUMMED_COLUMNS),)](
+            partial, out[first:], size, splits, _SUMMED_COLUMNS, enable_fp_fusion=True
+        )
     return out
 
 

@@ -1,0 +1,74 @@
+"""What the interpreter cannot show: that the kernels compile for real cards, fit them, and use them well."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.slow
+
+SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
+MULTIPLYING = {"_quant_matmul_kernel", "_float_matmul_kernel", "_attention_kernel"}
+
+
+@pytest.fixture(scope="module", params=SHARED_BYTES, ids="sm_{}".format)
+def capability(request: pytest.FixtureRequest) -> int:
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def variants(capability: int) -> list[SimpleNamespace]:
+    """Each has the fields of `triton_compiler.Variant`."""
+    result = subprocess.run(
+        [sys.executable, "-m", "tests.kernels.triton_compiler", str(capability)],
+        cwd=Path(__file__).parents[2],
+        env={**os.environ, "TRITON_INTERPRET": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    found = [SimpleNamespace(**json.loads(line)) for line in result.stdout.splitlines()]
+    assert {"_quant_matmul_kernel", "_attention_kernel", "_cache_write_kernel"} <= {v.kernel for v in found}
+    return found
+
+
+def test_shared_memory_fits(variants: list[SimpleNamespace], capability: int) -> None:
+    assert [v for v in variants if v.shared_bytes > SHARED_BYTES[capability]] == []
+
+
+def test_registers_hardly_spill(variants: list[SimpleNamespace]) -> None:
+    def allowed(variant: SimpleNamespace) -> int:
+        return 256 if " 256 " in variant.workload and not variant.tensor_cores else 32  # the largest heads need more
+
+    assert [v for v in variants if v.spilled_bytes > allowed(v)] == []
+
+
+def test_16_bit_products_use_tensor_cores(variants: list[SimpleNamespace], capability: int) -> None:
+    if capability < 80:
+        pytest.skip("Triton does not use this card's tensor cores")
+    products = [v for v in variants if v.kernel in MULTIPLYING and "float32" not in v.workload]
+    assert [v for v in products if not v.tensor_cores] == []
+
+
+def test_nothing_is_rounded_to_tf32(variants: list[SimpleNamespace]) -> None:
+    assert [v for v in variants if v.tf32] == []
+
+
+def test_products_load_16_bytes_at_once(variants: list[SimpleNamespace]) -> None:
+    assert [v for v in variants if v.kernel in MULTIPLYING and not v.wide_loads] == []
+
+
+def test_nothing_compiles_after_the_warm_up(variants: list[SimpleNamespace]) -> None:
+    assert [v for v in variants if v.after_warm_up] == []
+
+
+def test_a_deterministic_product_is_one_program_for_any_batch(variants: list[SimpleNamespace]) -> None:
+    workloads = [v.workload for v in variants if v.kernel in MULTIPLYING and "deterministic" in v.workload]
+    assert len(workloads) == len(set(workloads))

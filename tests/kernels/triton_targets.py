@@ -1,0 +1,73 @@
+"""Where the Triton tests run: on the GPU if there is one, and otherwise in the interpreter."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from torch import Tensor
+
+from nbinfer_kernels import cuda, reference
+from nbinfer_kernels.cuda.card import find_card
+from nbinfer_kernels.trials import Trials, relative_error
+
+triton = pytest.importorskip("triton")
+
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+@dataclass(frozen=True)
+class Target:
+    device: str
+    dtype: torch.dtype
+    as_sm_75: bool = False  # take the paths of a card whose tensor cores Triton cannot use
+
+    def trials(self, deterministic: bool = False) -> Trials:
+        if triton.knobs.runtime.interpret != (self.device == "cpu"):
+            pytest.skip("a process runs Triton either in the interpreter or on the GPU")
+        card = find_card(torch.device(self.device))
+        if self.dtype == torch.bfloat16 and not card.has_bfloat16:
+            pytest.skip(f"{card.name} has no bfloat16")
+        card = replace(card, capability=75) if self.as_sm_75 else card
+        return Trials(cuda.kernel_set_for(card, self.dtype, deterministic), self.device)
+
+    def check(self, trial: Callable[[Trials], Tensor], deterministic: bool = False, floor: float = 0) -> None:
+        """The reference runs on the CPU: on a GPU torch divides by multiplying, which moves some cache codes."""
+        actual = trial(self.trials(deterministic)).cpu()
+        expected = trial(Trials(reference.kernel_set(self.dtype)))
+        assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+        error = relative_error(actual, expected)
+        assert error < max(TOLERANCES[self.dtype], floor), f"relative error {error:.2g}"
+
+
+@contextmanager
+def ordered_dots() -> Iterator[None]:
+    """The interpreter's `tl.dot` calls BLAS, which, unlike a GPU, orders a row's sum by where the row stands."""
+
+    def matmul(a: np.ndarray, b: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        return (a.astype(dtype)[:, :, None] * b.astype(dtype)).cumsum(axis=1)[:, -1]
+
+    with mock.patch.object(np, "matmul", matmul):
+        yield
+
+
+def _case(target: Target, *marks: pytest.MarkDecorator) -> object:
+    words = ["interpreter" if target.device == "cpu" else "gpu", str(target.dtype).removeprefix("torch.")]
+    return pytest.param(target, id="-".join(words + ["as-sm_75"] * target.as_sm_75), marks=marks)
+
+
+_GPU = [_case(Target("cuda", dtype), pytest.mark.gpu) for dtype in TOLERANCES]
+_GPU.append(_case(Target("cuda", torch.float16, as_sm_75=True), pytest.mark.gpu))
+_HALF = _case(Target("cpu", torch.float16))
+_EXACT = _case(Target("cpu", torch.float32), pytest.mark.slow)
+_OLD_CARD = _case(Target("cpu", torch.float16, as_sm_75=True), pytest.mark.slow)
+
+on_gpu = pytest.mark.parametrize("target", _GPU)
+on_every_target = pytest.mark.parametrize("target", [_HALF, _EXACT, _OLD_CARD, *_GPU])
+# For tests of indexing rather than arithmetic, which the interpreter would take too long to repeat.
+on_main_targets = pytest.mark.parametrize("target", [_HALF, *_GPU])
