@@ -7,7 +7,7 @@ from setuptools import Extension, setup
 SOURCES = Path("kernels/nbinfer_kernels/cpu/csrc")
 FLAGS = [
     "-std=gnu11",
-    "-O3",
+    "-O2",
     "-g0",
     "-pthread",
     "-fvisibility=hidden",

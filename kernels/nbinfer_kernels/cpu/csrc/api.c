@@ -57,7 +57,7 @@ nb_status nb_linear(const nb_context *context, const nb_weight *weight, const fl
         .panels = divide_up(weight->outputs, panel_outputs(context, weight)),
     };
     if (!job.rounded_x) return NB_NO_MEMORY;
-    if (rounded) pool_run(thread_count(context, rows * weight->inputs), kernels->round_rows, &job, rows, POOL_ANY_RUN);
+    if (rounded) pool_run(thread_count(context, rows * weight->inputs), kernels->round_row, &job, rows, POOL_ANY_RUN);
     pool_task *multiply = rounded ? kernels->int8_linear : weight->bits ? kernels->exact_linear : kernels->float_linear;
     int threads = thread_count(context, rows * weight->outputs * weight->inputs);
     pool_run(threads, multiply, &job, divide_up(rows, job.band_rows) * job.panels, POOL_ANY_RUN);
@@ -97,7 +97,8 @@ static bool span_fits(const nb_layout *layout, const nb_step *step, const nb_spa
         return false;
     int64_t page = span->position / PAGE, end = (int64_t)span->position % PAGE + span->rows;
     if (end > PAGE || !entries_exist(step, span->raw, span->raw + divide_up(end, layout->raw_tokens))) return false;
-    if (writing) return !layout->bits || end < PAGE || entries_exist(step, span->history + page, span->history + page + 1);
+    if (writing)
+        return !layout->bits || end < PAGE || entries_exist(step, span->history + page, span->history + page + 1);
     int64_t first_page = window_start(span->position, window) / PAGE;
     bool reads_sinks = layout->bits && page && !first_page;
     if (reads_sinks && (span->sinks < 0 || span->sinks >= step->cache_blocks)) return false;

@@ -16,6 +16,7 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
+#define OUT_OF_LINE static __attribute__((noinline)) /* spares build time where speed is not at stake */
 #define PRAGMA(...) _Pragma(#__VA_ARGS__)
 
 /* Targets are set in the source rather than by flags, so one command line builds every file on every architecture. */
@@ -23,10 +24,12 @@
 #define TARGET_BEGIN(features) PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define TARGET_END PRAGMA(clang attribute pop)
 #define UNROLL PRAGMA(unroll)
+#define NO_UNROLL PRAGMA(nounroll)
 #else
 #define TARGET_BEGIN(features) PRAGMA(GCC push_options) PRAGMA(GCC target(features))
 #define TARGET_END PRAGMA(GCC pop_options)
 #define UNROLL PRAGMA(GCC unroll 8)
+#define NO_UNROLL PRAGMA(GCC unroll 1)
 #endif
 
 /* Before version 16, clang offers sdot only when the whole file is compiled for it. */
@@ -93,7 +96,7 @@ typedef struct {
     const char *name;
     int lanes;
     pool_task *float_linear, *exact_linear, *int8_linear; /* a task for each band and panel */
-    pool_task *round_rows, *add_norm, *rope, *silu_mul;   /* for each row */
+    pool_task *round_row, *add_norm, *rope, *silu_mul;   /* for each row */
     pool_task *store_tokens, *seal_page;                  /* for each span and KV head */
     pool_task *attention;                                 /* for each span, KV head and part */
 } kernel_table;

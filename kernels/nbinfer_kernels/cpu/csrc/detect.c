@@ -24,14 +24,10 @@ static void add_vector_sets(void) {
     __asm__ volatile("xgetbv" : "=a"(saved_state), "=d"(edx) : "c"(0));
     if (!__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx)) return;
     if (!has_all(saved_state, YMM_STATE) || !has_all(ebx, bit_AVX2)) return;
-#ifdef NB_EMULATE_AVX512
-    bool avx512 = true, vnni = true;
-#else
-    bool avx512 = has_all(saved_state, ZMM_STATE) && has_all(ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ);
-    bool vnni = has_all(ecx, VNNI);
-#endif
-    if (avx512 && vnni) add(&avx512_vnni_kernels);
-    if (avx512) add(&avx512_kernels);
+    if (has_all(saved_state, ZMM_STATE) && has_all(ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ)) {
+        if (has_all(ecx, VNNI)) add(&avx512_vnni_kernels);
+        add(&avx512_kernels);
+    }
     add(&avx2_kernels);
 }
 

@@ -192,4 +192,6 @@ static void reset_in_child(void) {
     pool_release();
 }
 
-__attribute__((constructor)) static void watch_forks(void) { pthread_atfork(hold_for_fork, pool_release, reset_in_child); }
+__attribute__((constructor)) static void watch_forks(void) {
+    pthread_atfork(hold_for_fork, pool_release, reset_in_child);
+}

@@ -4,11 +4,13 @@
  * That, and building without contraction of floating-point expressions, keeps a row independent of its batch. */
 #include "vectors.h"
 
-#include "attention.h"
 #include "cache.h"
+
+#include "attention.h"
 #include "float_linear.h"
 #include "quant_linear.h"
 #include "rows.h"
 
 #define KERNEL_TABLE(name)                                                                                             \
-    {name, LANES, float_linear, exact_linear, int8_linear, round_row, add_norm, rope, silu_mul, store_tokens, seal_page, attention}
+    {name, LANES, float_linear, exact_linear, int8_linear, round_row, add_norm, rope, silu_mul,                        \
+     store_tokens, seal_page, attention}

@@ -1,6 +1,5 @@
 /* Attention a page at a time, with a running softmax. Each page is widened once for all the queries that share it.
  * A query's sums run over its pages and tokens in order, whether it comes as a prefill or as a decode. */
-#include "cache.h"
 
 enum { QUERY_TILE = 6, WIDE_QUERY_TILE = 3, QUERY_BATCH = 2 * QUERY_TILE };
 
@@ -77,8 +76,8 @@ static void attend(const query_set *set, int64_t query, int64_t last, wide_page 
     _Alignas(CACHE_LINE) float scores[QUERY_BATCH * PAGE];
     for (int64_t count; query < last; query += count) {
         count = smaller(last - query, QUERY_BATCH);
-        float *outputs = set->outputs + query * stride;
-        multiply((product){scores, set->vectors + query * stride, page.keys, PAGE, stride, PAGE, size}, count, PAGE, false);
+        float *vectors = set->vectors + query * stride, *outputs = set->outputs + query * stride;
+        multiply((product){scores, vectors, page.keys, PAGE, stride, PAGE, size}, count, PAGE, false);
         for (int64_t q = 0; q < count; q++) {
             float *own = scores + q * PAGE;
             for (int64_t t = 0; t < first; t++) own[t] = -INFINITY;
@@ -147,7 +146,8 @@ static void attention(const void *untyped, int64_t index, int worker) {
     memset(outputs, 0, queries * stride * sizeof(float));
     const float scale = 1 / sqrtf((float)size);
     for (int64_t q = 0; q < queries; q++) {
-        const float *from = job->step->qkv + (span->row + q / heads) * qkv_width(layout) + (first_head + q % heads) * size;
+        const float *row = job->step->qkv + (span->row + q / heads) * qkv_width(layout);
+        const float *from = row + (first_head + q % heads) * size;
         for (int64_t i = 0; i < size; i += LANES) store(vectors + q * stride + i, load(from + i) * scale);
         set.states[q] = (softmax_state){{0}, -FLT_MAX};
     }

@@ -4,8 +4,6 @@
  * quantization range. A raw block is keys [head_size, raw_tokens], then values [raw_tokens, head_size]. A sealed block
  * is keys [head_size, PAGE], then values [PAGE, head_size], each as codes, then its rows' steps, then their lows.
  * 4-bit codes pair two neighbouring rows in a byte. */
-#ifndef NB_CACHE_H
-#define NB_CACHE_H
 
 #define FLOAT16_MAX 65504.0f
 #define BFLOAT16_MAX 0x1.fep127f
@@ -79,11 +77,13 @@ static void store_tokens(const void *untyped, int64_t index, int worker) {
         uint8_t *block = listed_block(job, span->raw + token / layout->raw_tokens, kv_head);
         const float *key = job->step->qkv + (span->row + r) * qkv_width(layout) + (layout->heads + kv_head) * size;
         narrow(block + slot * bytes, layout->raw_tokens, key, size, layout->dtype);
-        narrow(block + (layout->raw_tokens + slot) * size * bytes, 1, key + layout->kv_heads * size, size, layout->dtype);
+        narrow(block + (layout->raw_tokens + slot) * size * bytes, 1, key + layout->kv_heads * size, size,
+               layout->dtype);
     }
 }
 
-INLINE void widen_matrix(float *to, int64_t stride, const uint8_t *from, int64_t rows, int64_t columns, const int dtype) {
+INLINE void widen_matrix(float *to, int64_t stride, const uint8_t *from, int64_t rows, int64_t columns,
+                         const int dtype) {
     const int64_t bytes = dtype_bytes(dtype);
     if (columns >= LANES) {
         for (int64_t r = 0; r < rows; r++, to += stride)
@@ -95,11 +95,13 @@ INLINE void widen_matrix(float *to, int64_t stride, const uint8_t *from, int64_t
         float wide[LANES];
         store(wide, load_as(dtype, from));
         for (int64_t lane = 0; lane < LANES; r++)
-            for (int64_t c = 0; c < columns; c += 4, lane += 4) memcpy(to + r * stride + c, wide + lane, 4 * sizeof(float));
+            for (int64_t c = 0; c < columns; c += 4, lane += 4)
+                memcpy(to + r * stride + c, wide + lane, 4 * sizeof(float));
     }
 }
 
-INLINE void widen_raw_as(wide_page page, const nb_layout *layout, const uint8_t *block, int64_t token, const int dtype) {
+INLINE void widen_raw_as(wide_page page, const nb_layout *layout, const uint8_t *block, int64_t token,
+                         const int dtype) {
     const int64_t size = layout->head_size, tokens = layout->raw_tokens;
     if (tokens == PAGE) /* a constant lets the compiler unroll the common case */
         widen_matrix(page.keys, PAGE, block, size, PAGE, dtype);
@@ -204,5 +206,3 @@ static void seal_page(const void *untyped, int64_t index, int worker) {
     seal_matrix(block, page.keys, PAGE, layout->head_size, PAGE, number ? 0 : layout->raw_tokens, layout->bits);
     seal_matrix(block + sealed_key_bytes(layout), page.values, page.stride, PAGE, layout->head_size, 0, layout->bits);
 }
-
-#endif

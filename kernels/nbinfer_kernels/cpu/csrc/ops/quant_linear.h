@@ -11,7 +11,8 @@ enum {
 };
 
 INLINE vf group_scales(const uint8_t *header, int vector) { return load_f16(header + 2 * vector * LANES); }
-INLINE vf group_zeros(const uint8_t *header, int vector) { return load_f16(header + 2 * (QUANT_PANEL + vector * LANES)); }
+INLINE vf group_zeros(const uint8_t *header, int vector) { return group_scales(header, VECTORS + vector); }
+
 INLINE vu plane_words(const uint8_t *plane, int step, int vector) {
     return (vu)load(plane + (step * VECTORS + vector) * sizeof(vu));
 }
@@ -20,18 +21,17 @@ INLINE void prefetch_ahead(const uint8_t *stream, const int bytes) {
     UNROLL for (int line = 0; line < bytes; line += CACHE_LINE) prefetch(stream, PREFETCH_BYTES + line);
 }
 
-INLINE void store_panel(const linear_job *job, int64_t row, int64_t output, vf sums[][VECTORS], const int rows) {
+OUT_OF_LINE void store_panel(const linear_job *job, int64_t row, int64_t output, vf sums[][VECTORS], int rows) {
     const nb_weight *weight = job->weight;
-    UNROLL for (int v = 0; v < VECTORS; v++) {
-        int64_t first = output + v * LANES, count = weight->outputs - first;
-        if (count <= 0) break;
-        vf bias = weight->bias ? load_some(weight->bias + first, count) : (vf){0};
-        UNROLL for (int r = 0; r < rows; r++)
-            store_some(job->y + (row + r) * weight->outputs + first, sums[r][v] + bias, count);
+    for (int v = 0; v < VECTORS && output < weight->outputs; v++, output += LANES) {
+        int64_t count = weight->outputs - output;
+        vf bias = weight->bias ? load_some(weight->bias + output, count) : (vf){0};
+        for (int r = 0; r < rows; r++)
+            store_some(job->y + (row + r) * weight->outputs + output, sums[r][v] + bias, count);
     }
 }
 
-/* Returns the sum of the rounded values. A block with NaN or infinity gets the scale NaN, which reaches every output. */
+/* Returns the sum of the rounded values. NaN or infinity makes the scale NaN, which reaches every output. */
 INLINE float round_block(const float *x, int8_block *block) {
     vf largest = {0}, zero_if_finite = {0}, total = {0};
     UNROLL for (int i = 0; i < BLOCK; i += LANES) {
@@ -42,7 +42,7 @@ INLINE float round_block(const float *x, int8_block *block) {
     /* The inverse of a smaller peak could overflow. */
     float inverse = peak > 0x1p-120f ? 127 / peak : 0;
     UNROLL for (int i = 0; i < BLOCK; i += LANES) {
-        vf shifted = fused(load(x + i), splat(inverse), splat(ROUNDER));
+        vf shifted = load(x + i) * inverse + ROUNDER;
         store_i8(block->codes + i, (vi)((vu)shifted - (vu)splat(ROUNDER)));
         total += shifted - ROUNDER;
     }
@@ -76,7 +76,8 @@ INLINE void add_plane(vf sums[][VECTORS], const uint8_t *plane, const int8_block
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < VECTORS; v++) products[r][v] = (dots){0};
     UNROLL for (int quad = 0; quad < 2 * STEPS; quad++) {
         vu codes[VECTORS];
-        UNROLL for (int v = 0; v < VECTORS; v++) codes[v] = plane_words(plane, quad / 2, v) >> (quad % 2 * 4) & 0x0f0f0f0f;
+        UNROLL for (int v = 0; v < VECTORS; v++)
+            codes[v] = plane_words(plane, quad / 2, v) >> (quad % 2 * 4) & 0x0f0f0f0f;
         UNROLL for (int r = 0; r < rows; r++) {
             vu inputs = splat_word(x[r * stride].codes + 4 * quad);
             UNROLL for (int v = 0; v < VECTORS; v++) products[r][v] = add_dots(products[r][v], codes[v], inputs);
@@ -84,7 +85,8 @@ INLINE void add_plane(vf sums[][VECTORS], const uint8_t *plane, const int8_block
     }
     UNROLL for (int r = 0; r < rows; r++) {
         vf scale = splat(x[r * stride].scale * place);
-        UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = fused(to_float(dots_total(products[r][v])), scale, sums[r][v]);
+        UNROLL for (int v = 0; v < VECTORS; v++)
+            sums[r][v] = fused(to_float(dots_total(products[r][v])), scale, sums[r][v]);
     }
 }
 
@@ -104,6 +106,8 @@ INLINE void int8_tile(const linear_job *job, const uint8_t *stream, int64_t row,
             group[r][v] = -group_zeros(header, v) * x[r * blocks].group_sum;
         for (const int8_block *end = x + smaller(left, group_blocks); x < end; x++) {
             UNROLL for (int plane = 0; plane < planes; plane++, stream += PLANE_BYTES) {
+                /* Reading the activations again beats keeping them for the second plane, which spills. */
+                if (plane) __asm__ volatile("" : : : "memory");
                 prefetch_ahead(stream, PLANE_BYTES);
                 add_plane(group, stream, x, blocks, plane ? 16 : 1, rows);
             }
@@ -115,8 +119,8 @@ INLINE void int8_tile(const linear_job *job, const uint8_t *stream, int64_t row,
 }
 
 /* The code of input `k`, of the WORD_CODES in a step. */
-INLINE vf exact_codes(const uint8_t *block, int step, int vector, const int k, const int planes) {
-    const int shift = k % 4 * 8 + k / 4 * 4;
+INLINE vf exact_codes(const uint8_t *block, int step, int vector, int k, const int planes) {
+    int shift = k % 4 * 8 + k / 4 * 4;
     vu codes = plane_words(block, step, vector) >> shift & 15;
     if (planes == 2) codes |= (plane_words(block + PLANE_BYTES, step, vector) >> shift & 15) << 4;
     return to_float((vi)codes);
@@ -139,7 +143,7 @@ INLINE void exact_tile(const linear_job *job, const uint8_t *stream, int64_t row
         }
         for (const float *end = x + smaller(left, group_size); x < end; stream += planes * PLANE_BYTES) {
             prefetch_ahead(stream, planes * PLANE_BYTES);
-            PRAGMA(GCC unroll 1) for (int step = 0; step < STEPS; step++, x += WORD_CODES) {
+            NO_UNROLL for (int step = 0; step < STEPS; step++, x += WORD_CODES) {
                 UNROLL for (int k = 0; k < WORD_CODES; k++) UNROLL for (int v = 0; v < VECTORS; v++) {
                     vf w = exact_codes(stream, step, v, k, planes) - zeros[v];
                     UNROLL for (int r = 0; r < rows; r++) group[r][v] = fused(w, splat(x[r * inputs + k]), group[r][v]);

@@ -17,7 +17,8 @@ static void add_norm(const void *untyped, int64_t row, int worker) {
     const int64_t width = job->width;
     const float *x = job->x + row * width;
     float *residual = job->residual + row * width;
-    for (int64_t i = 0; i < width; i++) residual[i] += x[i];
+    for (int64_t i = 0; i < width; i += LANES)
+        store_some(residual + i, load_some(residual + i, width - i) + load_some(x + i, width - i), width - i);
     rms_norm(job->normed + row * width, residual, job->weight, width, job->eps);
 }
 

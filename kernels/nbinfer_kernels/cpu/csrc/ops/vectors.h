@@ -20,24 +20,21 @@ INLINE vf load_as(int dtype, const void *from) {
     return dtype == NB_FLOAT32 ? load(from) : dtype == NB_FLOAT16 ? load_f16(from) : (vf)(load_u16(from) << 16);
 }
 
-/* Up to `count` elements, and zeros after them. */
-INLINE vf load_some_as(int dtype, const void *from, int64_t count) {
-    if (__builtin_expect(count >= LANES, 1)) return load_as(dtype, from);
+OUT_OF_LINE vf load_tail(int dtype, const void *from, int64_t count) {
     float padded[LANES] = {0};
     memcpy(padded, from, count * dtype_bytes(dtype));
     return load_as(dtype, padded);
 }
 
-INLINE vf load_some(const float *from, int64_t count) { return load_some_as(NB_FLOAT32, from, count); }
+OUT_OF_LINE void store_tail(float *to, vf v, int64_t count) { memcpy(to, &v, count * sizeof(float)); }
+
+/* Up to `count` elements, and zeros after them. */
+INLINE vf load_some(const float *from, int64_t count) {
+    return __builtin_expect(count >= LANES, 1) ? load(from) : load_tail(NB_FLOAT32, from, count);
+}
 
 INLINE void store_some(float *to, vf v, int64_t count) {
-    if (__builtin_expect(count >= LANES, 1)) {
-        store(to, v);
-    } else {
-        float all[LANES];
-        store(all, v);
-        memcpy(to, all, count * sizeof(float));
-    }
+    __builtin_expect(count >= LANES, 1) ? store(to, v) : store_tail(to, v, count);
 }
 
 /* The address may lie past the end of its array, which is harmless to a prefetch but not to pointer arithmetic. */

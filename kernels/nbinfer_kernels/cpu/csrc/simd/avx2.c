@@ -37,7 +37,7 @@ typedef __m256i dots;
 INLINE dots add_dots(dots sum, vu codes, vu x) {
     sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16((__m256i)codes, (__m256i)x));
     /* Left free to reorder integer sums, compilers form all the products first and spill them. */
-    __asm__("" : "+x"(sum));
+    __asm__ volatile("" : : "x"(sum));
     return sum;
 }
 

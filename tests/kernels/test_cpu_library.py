@@ -1,0 +1,192 @@
+"""Loading the C kernels, their thread pool, and what their launchers refuse."""
+
+from __future__ import annotations
+
+import gc
+import os
+import shutil
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from torch import float16
+
+import nbinfer_kernels
+from nbinfer_kernels import cpu
+from nbinfer_kernels.interface import KernelsUnavailable
+from nbinfer_kernels.paging import Batch, CacheLayout, Span
+from nbinfer_kernels.trials import EPS, Trials
+
+LAYOUT = CacheLayout(4, 2, 32, float16, 4)
+# The last row of page 1, whose history, raw blocks and sinks are all in use.
+SPAN = Span(row=0, rows=1, position=63, history=0, raw=2, sinks=6)
+
+
+@pytest.fixture
+def trials() -> Trials:
+    return Trials(cpu.kernel_set(exact=False, threads=2))
+
+
+def batch_of(*spans: Span) -> Batch:
+    return Batch(torch.tensor(spans, dtype=torch.int32), torch.arange(6, dtype=torch.int32), decodes=0)
+
+
+def empty_cache(blocks: int = 7) -> torch.Tensor:
+    return torch.zeros(blocks, LAYOUT.kv_heads, LAYOUT.block_bytes, dtype=torch.uint8)
+
+
+def test_the_name_says_what_runs() -> None:
+    best, *_ = sets = cpu.instruction_sets()
+    assert sets[-1] == "portable"
+    assert cpu.kernel_set(exact=False, threads=2).name == f"C kernels ({best}, int8 activations, 2 threads)"
+    plainest = cpu.kernel_set(exact=True, threads=1, isa="portable")
+    assert plainest.name == "C kernels (portable, float32 activations, 1 thread)"
+
+
+def test_impossible_settings_are_refused() -> None:
+    with pytest.raises(KernelsUnavailable, match=r"'mmx'.*portable"):
+        cpu.kernel_set(exact=True, threads=1, isa="mmx")
+    with pytest.raises(ValueError, match="threads"):
+        cpu.kernel_set(exact=True, threads=0)
+
+
+def test_a_missing_or_broken_library_is_explained(tmp_path: Path) -> None:
+    ignored = shutil.ignore_patterns("*.so", "csrc", "cuda", "__pycache__")
+    shutil.copytree(Path(nbinfer_kernels.__file__).parent, tmp_path / "nbinfer_kernels", ignore=ignored)
+    script = """
+import importlib, pathlib
+from nbinfer_kernels import cpu, interface
+
+for attempt in range(2):
+    try:
+        cpu.kernel_set(exact=True, threads=1)
+    except interface.KernelsUnavailable as error:
+        print(error)
+    pathlib.Path(cpu.__file__).with_name("_native.so").write_text("not a library")
+    importlib.invalidate_caches()
+"""
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    output = subprocess.check_output([sys.executable, "-P", "-c", script], env=environment, text=True, timeout=120)
+    missing, broken = output.splitlines()
+    assert "were not compiled" in missing and "Install a C compiler" in missing
+    assert "will not load" in broken and "_native.so" in broken
+
+
+def test_a_float_weight_is_used_in_place_and_kept_alive(trials: Trials) -> None:
+    weight, x = trials.float_weight(600, 512, float16, bias=True), trials.activations(2, 512)
+    linear = trials.kernels.linear(weight)
+    before = linear(x)
+    weight.values.neg_()
+    del weight
+    gc.collect()
+    assert torch.equal(linear(-x), before)
+
+
+def test_no_rows_give_no_rows(trials: Trials) -> None:
+    assert trials.kernels.linear(trials.quant_weight(5, 32, 4, 32))(torch.empty(0, 32)).shape == (0, 5)
+    assert trials.add_norm(0, 8).shape == trials.silu_mul(0, 8).shape == (0, 8)
+
+
+def test_callers_on_several_threads_take_turns(trials: Trials) -> None:
+    weight, inputs = trials.quant_weight(256, 512, 4, 128), [trials.activations(rows, 512) for rows in range(1, 9)]
+    expected = [trials.kernels.linear(weight)(x) for x in inputs]
+
+    def hammer(index: int) -> bool:
+        linear = cpu.kernel_set(exact=False, threads=1 + index).linear(weight)
+        return all(torch.equal(linear(inputs[index]), expected[index]) for _ in range(200))
+
+    with ThreadPoolExecutor(len(inputs)) as pool:
+        assert all(pool.map(hammer, range(len(inputs))))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads thread states from /proc")
+def test_idle_workers_sleep(trials: Trials) -> None:
+    trials.silu_mul(64, 1024)
+
+    def running_threads() -> int:
+        stats = [path.read_text() for path in Path("/proc/self/task").glob("*/stat")]
+        return sum(stat.rpartition(")")[2].split()[0] == "R" for stat in stats)
+
+    deadline = time.monotonic() + 30
+    while running_threads() > 1:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        torch.ones(2, 32),
+        torch.ones(2, 64).half(),
+        torch.ones(64, 2).T,
+        torch.ones(64),
+        torch.ones(2, 64, device="meta"),
+    ],
+    ids=["width", "dtype", "strides", "rank", "device"],
+)
+def test_unfit_activations_are_refused(trials: Trials, x: torch.Tensor) -> None:
+    with pytest.raises(ValueError, match=r"x must be a contiguous torch\.float32"):
+        trials.kernels.linear(trials.quant_weight(8, 64, 4, 32))(x)
+
+
+def test_unfit_weights_are_refused(trials: Trials) -> None:
+    weight = trials.quant_weight(8, 64, 4, 32)
+    for unfit, cause in [
+        (replace(weight, bits=3), "3 bits"),
+        (replace(weight, group_size=48), "groups of 48"),
+        (replace(weight, group_size=64), "scales"),
+        (replace(weight, zeros=weight.zeros.float()), "zeros"),
+        (replace(weight, bias=torch.ones(7)), "bias"),
+        (trials.float_weight(8, 64, torch.float64), "float64"),
+        (trials.float_weight(0, 64, float16), "empty"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            trials.kernels.linear(unfit)
+
+
+def test_other_unfit_arguments_are_refused(trials: Trials) -> None:
+    kernels, qkv = trials.kernels, trials.activations(1, LAYOUT.qkv_width)
+    with pytest.raises(ValueError, match="residual"):
+        kernels.add_norm(torch.ones(2, 8), torch.ones(1, 8), torch.ones(8), EPS)
+    with pytest.raises(ValueError, match="gate_up"):
+        kernels.silu_mul(torch.ones(2, 7))
+    with pytest.raises(ValueError, match="rotation"):
+        kernels.rope(qkv, torch.ones(1, 16), LAYOUT, None, EPS)
+    with pytest.raises(ValueError, match="cache"):
+        kernels.cache_write(qkv, empty_cache(), replace(LAYOUT, bits=8), batch_of(SPAN))
+    with pytest.raises(ValueError, match="head_size"):
+        kernels.attention(qkv, empty_cache(), replace(LAYOUT, head_size=40), batch_of(SPAN), 0)
+
+
+@pytest.mark.parametrize(
+    "change", [{"row": 1}, {"rows": -1}, {"position": -1}, {"history": 6}, {"history": -2}, {"raw": 3}], ids=str
+)
+def test_a_span_that_points_outside_is_refused(trials: Trials, change: dict[str, int]) -> None:
+    qkv, batch = trials.activations(1, LAYOUT.qkv_width), batch_of(SPAN._replace(**change))
+    with pytest.raises(ValueError, match="span"):
+        trials.kernels.cache_write(qkv, empty_cache(), LAYOUT, batch)
+    with pytest.raises(ValueError, match="span"):
+        trials.kernels.attention(qkv, empty_cache(), LAYOUT, batch, 0)
+
+
+def test_a_block_beyond_the_cache_is_refused(trials: Trials) -> None:
+    qkv = trials.activations(1, LAYOUT.qkv_width)
+    with pytest.raises(ValueError, match="span"):
+        trials.kernels.cache_write(qkv, empty_cache(5), LAYOUT, batch_of(SPAN))
+    with pytest.raises(ValueError, match="span"):
+        trials.kernels.attention(qkv, empty_cache(6), LAYOUT, batch_of(SPAN), 0)
+
+
+def test_padding_spans_are_skipped(trials: Trials) -> None:
+    qkv, padding = trials.activations(3, LAYOUT.qkv_width), Span(-5, 0, 2**30 + 32, -(2**31), 2**31 - 1, -1)
+    results = []
+    for batch in batch_of(SPAN), batch_of(padding, SPAN, padding):
+        cache = empty_cache()
+        trials.kernels.cache_write(qkv, cache, LAYOUT, batch)
+        results.append((cache, trials.kernels.attention(qkv, cache, LAYOUT, batch, 0)[0]))
+    assert all(map(torch.equal, *results))
