@@ -145,9 +145,9 @@ def test_blocks_beyond_four_gibibytes(target: Target) -> None:
 
     def attend(first_block: int) -> Tensor:
         trials = target.trials()
-        cache = torch.empty((first_block + 16, 2, layout.block_bytes), dtype=torch.uint8, device=target.device)
-        spans = [Span(0, PAGE, 0, 0, 1, first_block + 1), Span(PAGE, 2, PAGE, 0, 12, first_block + 1)]
-        batch = Batch(int32(trials, spans), int32(trials, range(first_block, first_block + 16)), decodes=0)
+        cache = torch.empty((first_block + 18, 2, layout.block_bytes), dtype=torch.uint8, device=target.device)
+        spans = [Span(0, PAGE, 0, 0, 1, first_block + 1), Span(PAGE, 2, PAGE, 0, 17, first_block + 1)]
+        batch = Batch(int32(trials, spans), int32(trials, range(first_block, first_block + 18)), decodes=0)
         qkv = trials.activations(PAGE + 2, layout.qkv_width)
         trials.kernels.cache_write(qkv, cache, layout, batch)
         return trials.kernels.attention(qkv, cache, layout, batch, 0)
