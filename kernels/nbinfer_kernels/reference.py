@@ -133,11 +133,12 @@ def _visible(cache: Tensor, layout: CacheLayout, blocks: Tensor, span: Span) -> 
     return torch.cat([past, own.flatten(0, 1)[: start + span.rows].float()])
 
 
-def _quantize(x: Tensor, low: Tensor, high: Tensor, bits: int) -> list[Tensor]:
+def _quantize(x: Tensor, bounds: tuple[Tensor, Tensor], bits: int) -> list[Tensor]:
     """The bytes of codes, steps and lows, each `[kv_heads, bytes]`."""
     top = 2**bits - 1
-    low = low.half()
-    step = ((high - low.float()) / top).half()
+    low, high = bounds[0].half(), bounds[1]
+    # On CUDA, torch divides by a plain number through its reciprocal, which rounds differently.
+    step = ((high - low.float()) / torch.full_like(high, top)).half()
     codes = ((x - low.float()) / step.float()).nan_to_num(0, 0, 0).round().clamp(0, top).to(torch.uint8)
     return [_pack(codes, bits).flatten(1), step.flatten(1).view(torch.uint8), low.flatten(1).view(torch.uint8)]
 
@@ -145,8 +146,8 @@ def _quantize(x: Tensor, low: Tensor, high: Tensor, bits: int) -> list[Tensor]:
 def _seal(page: Tensor, bits: int, sinks: int) -> Tensor:
     limit = torch.finfo(torch.float16).max
     keys, values = page.clamp(-limit, limit).permute(1, 2, 0, 3).contiguous()  # each [kv_heads, PAGE, head_size]
-    key_parts = _quantize(keys, *keys[:, sinks:].aminmax(dim=1, keepdim=True), bits=bits)
-    value_parts = _quantize(values, *values.aminmax(dim=2, keepdim=True), bits=bits)
+    key_parts = _quantize(keys, keys[:, sinks:].aminmax(dim=1, keepdim=True), bits)
+    value_parts = _quantize(values, values.aminmax(dim=2, keepdim=True), bits)
     return torch.cat(key_parts + value_parts, dim=1)
 
 
@@ -155,9 +156,9 @@ def _unseal(sealed: Tensor, layout: CacheLayout) -> Tensor:
     code_bytes = PAGE * size * layout.bits // 8
     parts = sealed.split([code_bytes, 2 * size, 2 * size, code_bytes, 2 * PAGE, 2 * PAGE], dim=2)
 
-    def widen(codes: Tensor, step: Tensor, low: Tensor, shared_along: int) -> Tensor:
+    def widen(shared_along: int, codes: Tensor, step: Tensor, low: Tensor) -> Tensor:
         step, low = (part.view(torch.float16).float().unsqueeze(shared_along) for part in (step, low))
         return _unpack(codes, layout.bits).unflatten(2, (PAGE, size)) * step + low
 
-    both = torch.stack([widen(*parts[:3], shared_along=2), widen(*parts[3:], shared_along=3)])
+    both = torch.stack([widen(2, *parts[:3]), widen(3, *parts[3:])])
     return both.permute(1, 3, 0, 2, 4).flatten(0, 1)  # from [2, pages, kv_heads, PAGE, head_size]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 GROUP_MULTIPLE = 32
@@ -42,8 +42,9 @@ class QuantWeight:
         return self.codes.shape[0], self.codes.shape[1]
 
     def dequantize(self) -> Tensor:
-        group = torch.arange(self.shape[1], device=self.codes.device) // self.group_size
-        return (self.codes.float() - self.zeros.float()[:, group]) * self.scales.float()[:, group]
+        inputs = self.shape[1]
+        codes = F.pad(self.codes, (0, -inputs % self.group_size)).unflatten(1, (-1, self.group_size))
+        return codes.float().sub_(self.zeros[..., None]).mul_(self.scales[..., None]).flatten(1)[:, :inputs]
 
 
 Weight = FloatWeight | QuantWeight

@@ -1,0 +1,47 @@
+"""python -m nbinfer_engine: started by a supervisor, as its engine or as a standby that has only imported."""
+
+from __future__ import annotations
+
+import os
+import sys
+import traceback
+from pathlib import Path
+
+import msgspec
+import zmq
+
+from nbinfer.crash.last_words import Death, LastWords
+from nbinfer.crash.scrub import without_secrets
+from nbinfer.crash.stacks import record_on_signals
+from nbinfer.protocol import EngineArguments, ToEngine
+from nbinfer.system.processes import make_disposable
+from nbinfer.transport import Channel
+from nbinfer_engine.failures import fatal_kind
+from nbinfer_engine.injector import Injector
+
+
+def main() -> None:
+    arguments = msgspec.json.decode(sys.argv[1], type=EngineArguments)
+    make_disposable(arguments.supervisor_pid)
+    record_on_signals(arguments.python_stack, arguments.native_stack)
+    # torch's threads spin by default, which makes loading several times slower when the cores are shared.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    words = LastWords(arguments.last_words)
+    try:
+        channel = Channel(zmq.Context(), Path(arguments.socket), ToEngine, bind=True)
+        injector = Injector(words, arguments.faults)
+        injector.reach("import")
+        from nbinfer_engine.loop import serve
+
+        serve(channel, words, injector)
+    except BaseException as error:
+        trace = without_secrets(traceback.format_exc())
+        words.death.set(
+            Death(fatal_kind(error) or "exception", f"{type(error).__name__}: {error}"[:2000], trace[-20000:])
+        )
+        # Tearing down in order can hang on a poisoned CUDA context.
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,145 @@
+"""Which cache blocks hold which tokens. `nbinfer_kernels.paging` describes raw blocks, sealed pages and sinks."""
+
+from __future__ import annotations
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from nbinfer_kernels.paging import PAGE, CacheLayout
+
+
+@dataclass(eq=False)
+class Page:
+    """A full page, which sequences with the same prefix may share."""
+
+    blocks: tuple[int, ...]  # its own; then, for a quantized first page, the sinks'
+    key: bytes  # a hash of all tokens up to its end
+    users: int = 1
+
+
+@dataclass
+class BlockTable:
+    length: int = 0  # tokens that are in the cache, or will be once the scheduled step has run
+    pages: list[Page] = field(default_factory=list)
+    history: array[int] = field(default_factory=lambda: array("i"))  # each page's own block
+    raw: list[int] = field(default_factory=list)  # the raw blocks of page `raw_page` and after
+    raw_page: int = 0
+
+
+class BlockPool:
+    """Hands out used blocks before untouched ones, since on a CPU an untouched block takes no memory."""
+
+    def __init__(self, blocks: int, layout: CacheLayout, reusable_blocks: int = 0) -> None:
+        """Up to `reusable_blocks` keep pages that nobody uses, for later prompts; 0 turns prefix caching off."""
+        self.blocks = blocks
+        self._layout = layout
+        self._reusable_blocks = reusable_blocks
+        self._free: list[int] = []
+        self._touched = 0
+        self._shared: dict[bytes, Page] = {}
+        self._idle: OrderedDict[bytes, Page] = OrderedDict()  # least recently used first
+        self._idle_blocks = 0
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + self.blocks - self._touched + self._idle_blocks
+
+    @property
+    def longest_sequence(self) -> int:
+        return max(0, self.blocks - self.open_page_blocks) * PAGE
+
+    @property
+    def open_page_blocks(self) -> int:
+        """What a sequence may hold beyond one block for each of its pages."""
+        return PAGE // self._layout.raw_tokens + 1 if self._layout.bits else 0
+
+    def needed(self, table: BlockTable, tokens: int) -> int:
+        """The blocks that `grow` would take."""
+        end = table.length + tokens
+        sealed = end // PAGE - len(table.pages) if self._layout.bits else 0
+        return self._raw_needed(table, end) + sealed
+
+    def reuse_prefix(self, table: BlockTable, tokens: list[int]) -> None:
+        """Fill an empty table with cached pages, always leaving a token to compute."""
+        while self._reusable_blocks and table.length + PAGE < len(tokens):
+            page = self._shared.get(self._key(table, tokens))
+            if page is None:
+                break
+            if not page.users:
+                self._idle_blocks -= len(self._idle.pop(page.key).blocks)
+            page.users += 1
+            self._append(table, page)
+            table.length += PAGE
+            table.raw_page += 1
+
+    def grow(self, table: BlockTable, tokens: list[int], count: int) -> None:
+        """Make room for the next `count` of `tokens`.
+
+        New pages can be shared at once: within a step, each layer writes all rows before any row attends.
+        """
+        table.length += count
+        table.raw += [self._take() for _ in range(self._raw_needed(table, table.length))]
+        while len(table.pages) < table.length // PAGE:
+            if not self._layout.bits:
+                blocks: tuple[int, ...] = (table.raw[len(table.pages) - table.raw_page],)
+            else:
+                blocks = (self._take(),) if table.pages else (self._take(), table.raw[0])
+            page = Page(blocks, self._key(table, tokens) if self._reusable_blocks else b"")
+            if page.key:
+                self._shared.setdefault(page.key, page)
+            self._append(table, page)
+
+    def settle(self, table: BlockTable) -> None:
+        """After a step, give up the raw blocks of the pages that it filled."""
+        filled = (len(table.pages) - table.raw_page) * (PAGE // self._layout.raw_tokens)
+        if self._layout.bits:
+            self._free += table.raw[0 if table.raw_page else 1 : filled]
+        del table.raw[:filled]
+        table.raw_page = len(table.pages)
+
+    def release(self, table: BlockTable) -> None:
+        """Empty a settled table."""
+        self._free += table.raw
+        for page in reversed(table.pages):  # so that a prefix is evicted from its end
+            page.users -= 1
+            if page.users:
+                continue
+            if self._shared.get(page.key) is page:
+                self._idle[page.key] = page
+                self._idle_blocks += len(page.blocks)
+            else:
+                self._free += page.blocks
+        while self._idle_blocks > self._reusable_blocks:
+            self._evict()
+        vars(table).update(vars(BlockTable()))
+
+    def _raw_needed(self, table: BlockTable, end: int) -> int:
+        return -(-(end - table.raw_page * PAGE) // self._layout.raw_tokens) - len(table.raw)
+
+    def _take(self) -> int:
+        if not self._free and self._touched < self.blocks:
+            self._touched += 1
+            return self._touched - 1
+        if not self._free:
+            self._evict()
+        return self._free.pop()
+
+    def _evict(self) -> None:
+        key, page = self._idle.popitem(last=False)
+        del self._shared[key]
+        self._idle_blocks -= len(page.blocks)
+        self._free += page.blocks
+
+    @staticmethod
+    def _append(table: BlockTable, page: Page) -> None:
+        table.pages.append(page)
+        table.history.append(page.blocks[0])
+
+    @staticmethod
+    def _key(table: BlockTable, tokens: list[int]) -> bytes:
+        """The key of the table's next page."""
+        start = len(table.pages) * PAGE
+        before = table.pages[-1].key if table.pages else b""
+        return hashlib.blake2b(before + array("i", tokens[start : start + PAGE]).tobytes(), digest_size=16).digest()

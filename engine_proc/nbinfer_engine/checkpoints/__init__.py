@@ -1,0 +1,1 @@
+"""Reading weights. Each quantized format is one file, named in `linears.FORMATS`."""

@@ -1,0 +1,83 @@
+"""Choosing the device and the float type."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+import nbinfer_kernels
+from nbinfer._version import __version__
+from nbinfer.config.engine import EngineConfig
+from nbinfer.crash.environment import gpu_used_bytes, processor_name
+from nbinfer.crash.last_words import Platform
+from nbinfer.errors import ConfigError
+from nbinfer.model.spec import ModelSpec
+
+
+def choose_device(config: EngineConfig, notify: Callable[[str], None]) -> torch.device:
+    if config.device == "cpu" or (config.device == "auto" and config.kernels == "cpu"):
+        return torch.device("cpu")
+    if config.kernels == "cpu":
+        raise ConfigError(f"kernels='cpu' cannot run on device={config.device!r}. Leave one of them at 'auto'.")
+    cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if config.device == "auto" and not cards:
+        if gpu_used_bytes() is not None:
+            notify(
+                f"This machine has an NVIDIA driver, but torch {torch.__version__} finds no GPU, so the model runs on "
+                "the CPU, which is slower. Install a CUDA build of torch and check CUDA_VISIBLE_DEVICES, or set "
+                "device='cpu'."
+            )
+        return torch.device("cpu")
+    index = int(config.device.partition(":")[2] or 0)
+    if index >= cards:
+        raise ConfigError(
+            f"device={config.device!r} does not exist: torch {torch.__version__} finds {cards} CUDA devices. "
+            "Choose another, or device='auto'."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def choose_dtype(
+    config: EngineConfig, spec: ModelSpec, device: torch.device, notify: Callable[[str], None]
+) -> torch.dtype:
+    has_bfloat16 = device.type == "cpu" or torch.cuda.get_device_capability(device) >= (8, 0)
+    if config.dtype == "bfloat16" and not has_bfloat16:
+        raise ConfigError(f"The {torch.cuda.get_device_name(device)} has no bfloat16. Use dtype='float16' or 'auto'.")
+    if config.dtype != "auto":
+        chosen: torch.dtype = getattr(torch, config.dtype)
+        return chosen
+    # A CPU computes in float32 and only stores in this type, so the finer float16 serves every model.
+    if device.type == "cpu" or spec.dtype != "bfloat16":
+        return torch.float16
+    if not has_bfloat16:
+        notify(
+            f"The {torch.cuda.get_device_name(device)} has no bfloat16, so this model runs in float16. If rows fail "
+            "with NaN, use dtype='float32'."
+        )
+    return torch.bfloat16 if has_bfloat16 else torch.float16
+
+
+def kernel_family(config: EngineConfig, device: torch.device) -> str:
+    return config.kernels if config.kernels != "auto" else "triton" if device.type == "cuda" else "cpu"
+
+
+def describe_platform(config: EngineConfig, device: torch.device) -> Platform:
+    """The key changes with anything that could cure a kernel: the device, a version, or the kernels' own files."""
+    family = kernel_family(config, device)
+    facts = {"device": processor_name()}
+    versions = f"nbinfer {__version__}, torch {torch.__version__}"
+    if device.type == "cuda":
+        capability = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+        facts = {"device": f"{torch.cuda.get_device_name(device)} ({capability})", "cuda": str(torch.version.cuda)}
+    if family == "triton":
+        versions += "".join(f", Triton {found.version}" for found in metadata.distributions(name="triton"))
+    digest = hashlib.sha256()
+    for path in sorted((Path(nbinfer_kernels.__file__).parent / ("cuda" if family == "triton" else "cpu")).iterdir()):
+        if path.suffix in (".py", ".so"):
+            digest.update(path.read_bytes())
+    return Platform(f"{facts['device']}; {versions}; {family} kernels, build {digest.hexdigest()[:8]}", facts)

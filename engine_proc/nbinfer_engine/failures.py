@@ -1,0 +1,36 @@
+"""Telling the exceptions that end an engine from those that fail one request."""
+
+from __future__ import annotations
+
+import errno
+import re
+
+# CUDA's errors reach Python as plain text, through torch or Triton. The first match wins.
+_PATTERNS = (
+    ("device_out_of_memory", r"(cuda|cublas).*(out of memory|alloc_failed)"),
+    ("host_out_of_memory", r"can't allocate memory|cannot allocate memory|std::bad_alloc"),
+    ("cuda_illegal_address", r"cuda.*(illegal memory access|misaligned address)"),
+    ("cuda_assert", r"device-side assert"),
+    (
+        "cuda_device_lost",
+        r"cuda.*(busy or unavailable|no cuda-capable device|unknown error|uncorrectable|shutting down)",
+    ),
+    ("cuda_launch_failure", r"cuda.*(launch|no kernel image|illegal instruction|invalid configuration)"),
+    ("cuda_error", r"cuda (driver )?error|triton error \[cuda\]|cublas_status"),
+)
+
+
+class BrokenKernel(Exception):
+    """One of our kernels would not load or run, or disagreed with the reference."""
+
+
+def fatal_kind(error: BaseException) -> str | None:
+    """The kind of crash that `error` amounts to, if the engine cannot go on after it."""
+    if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM):
+        return "host_out_of_memory"
+    if isinstance(error, BrokenKernel):
+        return "kernel_check"
+    if isinstance(error, RuntimeError):
+        first_line = str(error).strip().partition("\n")[0].lower()
+        return next((kind for kind, pattern in _PATTERNS if re.search(pattern, first_line)), None)
+    return None

@@ -1,0 +1,73 @@
+"""Decode steps as CUDA graphs: one launch in place of hundreds."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from nbinfer_engine.inputs import Inputs, Shape, pack, unpack
+from nbinfer_engine.scheduler import Chunk
+from nbinfer_kernels.paging import PAGE, CacheLayout
+
+Step = Callable[[], Tensor]
+Recorder = Callable[[Step], Step]
+
+_LARGEST_BATCH = 256  # beyond this, launches are a small part of a step
+
+
+def cuda_recorder() -> Recorder:
+    pool = torch.cuda.graph_pool_handle()
+
+    def record(step: Step) -> Step:
+        step()  # compiling and cuBLAS's set-up cannot be captured
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=pool):
+            result = step()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+    return record
+
+
+class DecodeGraphs:
+    """A graph for each of a few batch sizes, all reading one buffer. A step is padded to the next size."""
+
+    def __init__(
+        self,
+        forward: Callable[[Inputs], Tensor],
+        layout: CacheLayout,
+        max_sequences: int,
+        max_length: int,
+        device: torch.device,
+        record: Recorder,
+    ) -> None:
+        largest = min(max_sequences, _LARGEST_BATCH)
+        self._layout = layout
+        self._sizes = sorted({size for size in (1, 2, 4, 8, *range(16, largest, 16), largest) if size <= largest})
+        entries = largest * (-(-max_length // PAGE) + PAGE // layout.raw_tokens)
+        # All zeros is a step of nothing but padding, so recording leaves the cache alone.
+        self._buffer = torch.zeros(Shape(*[largest] * 3).offsets()[-1] + entries, dtype=torch.int32, device=device)
+
+        def step(size: int) -> Step:
+            inputs = unpack(self._buffer, Shape(size, size, size))
+            return lambda: forward(inputs)
+
+        # The largest first, so that the others fit in its memory.
+        self._replays = {size: record(step(size)) for size in reversed(self._sizes)}
+
+    def covers(self, chunks: list[Chunk]) -> bool:
+        return len(chunks) <= self._sizes[-1] and all(chunk.tokens == 1 for chunk in chunks)
+
+    def run(self, chunks: list[Chunk]) -> Tensor:
+        """The result is valid until the next run."""
+        size = self._sizes[bisect_left(self._sizes, len(chunks))]
+        packed, _ = pack(chunks, self._layout, padded_rows=size)
+        self._buffer[: len(packed)].copy_(packed)
+        return self._replays[size]()[: len(chunks)]

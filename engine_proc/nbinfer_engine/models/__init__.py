@@ -1,0 +1,1 @@
+"""Forward passes. They know nothing of weight formats or devices."""

@@ -1,0 +1,89 @@
+"""Drawing tokens by Gumbel-max. The noise is a function of (seed, sample, position, token), so there is no state."""
+
+from __future__ import annotations
+
+import hashlib
+import struct
+from collections import defaultdict
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nbinfer.config.generation import GenerationConfig
+from nbinfer_engine.sequence import Sequence
+
+# SplitMix64's constants, as signed integers.
+_INCREMENT, _FIRST_MIX, _SECOND_MIX = (n - 2**64 for n in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+
+
+class Filters(NamedTuple):
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+    @classmethod
+    def of(cls, config: GenerationConfig) -> Filters:
+        if not config.do_sample or config.top_k == 1:
+            return cls()
+        return cls(config.temperature, config.top_k, config.top_p, config.min_p)
+
+
+def choose_tokens(rows: dict[Sequence, Tensor], apart: bool) -> dict[Sequence, int]:
+    """Rows with equal filters are drawn together unless `apart`: torch may round or break ties by the batch's shape."""
+    groups: dict[tuple[Filters, int], list[Sequence]] = defaultdict(list)
+    for index, sequence in enumerate(rows):
+        groups[Filters.of(sequence.config), index * apart].append(sequence)
+    chosen: dict[Sequence, int] = {}
+    for (filters, _), members in groups.items():
+        logits = torch.stack([rows[member] for member in members]) if len(members) > 1 else rows[members[0]][None]
+        keys = [noise_key(member.task.seed, member.task.sample, member.generated) for member in members]
+        chosen.update(zip(members, draw(logits, filters, keys).tolist(), strict=True))
+    return chosen
+
+
+def noise_key(seed: int, sample: int, position: int) -> int:
+    digest = hashlib.blake2b(struct.pack("<3Q", seed, sample, position), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
+
+
+def draw(logits: Tensor, filters: Filters, keys: list[int]) -> Tensor:
+    """One token for each row of `logits`, after temperature, top_k, top_p and min_p in that order."""
+    if not filters.temperature:
+        return logits.argmax(dim=1)
+    vocabulary = logits.shape[1]
+    if 0 < filters.top_k < vocabulary:
+        logits, tokens = logits.topk(filters.top_k, dim=1)
+    elif filters.top_p < 1:
+        logits, tokens = logits.sort(dim=1, descending=True, stable=True)
+    else:
+        tokens = torch.arange(vocabulary, device=logits.device).expand_as(logits)
+    scores = (logits - logits.amax(dim=1, keepdim=True)).double() / filters.temperature
+    if filters.top_p < 1:
+        mass = scores.softmax(dim=1).cumsum(dim=1)
+        scores[:, 1:].masked_fill_(mass[:, :-1] >= filters.top_p, -torch.inf)  # the token that crosses top_p stays
+    if filters.min_p:
+        scores.masked_fill_(scores.exp() < filters.min_p, -torch.inf)
+    winners = (scores + _gumbel(torch.tensor(keys, device=logits.device), tokens)).argmax(dim=1, keepdim=True)
+    return tokens.gather(1, winners)[:, 0]
+
+
+def top_logprobs(logits: Tensor, count: int, chosen: int) -> dict[int, float]:
+    """The best `count` tokens and the chosen one, under the model's own distribution."""
+    logprobs = logits.log_softmax(dim=0)
+    values, tokens = logprobs.topk(min(count, len(logprobs)))
+    return dict(zip(tokens.tolist(), values.tolist(), strict=True)) | {chosen: float(logprobs[chosen])}
+
+
+def _gumbel(keys: Tensor, tokens: Tensor) -> Tensor:
+    bits = keys[:, None] + tokens * _INCREMENT
+    bits = (bits ^ _shift(bits, 30)) * _FIRST_MIX
+    bits = (bits ^ _shift(bits, 27)) * _SECOND_MIX
+    uniform = (_shift(bits ^ _shift(bits, 31), 12).double() + 0.5) * 2.0**-52
+    return -(-uniform.log()).log()
+
+
+def _shift(bits: Tensor, places: int) -> Tensor:
+    """A logical shift to the right; torch's own copies the sign."""
+    return (bits >> places) & (2 ** (64 - places) - 1)

@@ -1,0 +1,113 @@
+"""Which tokens of which sequences go into the next step. No tensors here."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from nbinfer_engine.blocks import BlockPool
+from nbinfer_engine.sequence import Sequence
+from nbinfer_kernels.paging import PAGE
+
+
+class Chunk(NamedTuple):
+    sequence: Sequence
+    start: int
+    tokens: int
+
+
+class Scheduler:
+    """First come, first served. When the cache is full the youngest sequence waits, and is later computed again.
+
+    The caller keeps each sequence within `pool.longest_sequence`, so the oldest one can always go on.
+    """
+
+    def __init__(self, pool: BlockPool, max_sequences: int, max_prefill_tokens: int) -> None:
+        self.pool = pool
+        self._max_sequences, self._max_prefill_tokens = max_sequences, max_prefill_tokens
+        self._waiting: deque[Sequence] = deque()
+        self._running: list[Sequence] = []  # oldest first
+        self._suspects_turn = False
+
+    def __bool__(self) -> bool:
+        return bool(self._waiting or self._running)
+
+    def add(self, sequence: Sequence) -> None:
+        self._waiting.append(sequence)
+
+    def remove(self, ids: set[int]) -> None:
+        for sequence in self._running:
+            if sequence.task.id in ids:
+                self.pool.release(sequence.table)
+        self._running = [sequence for sequence in self._running if sequence.task.id not in ids]
+        self._waiting = deque(sequence for sequence in self._waiting if sequence.task.id not in ids)
+
+    def schedule(self) -> list[Chunk]:
+        """The next step. Sequences that must run alone take turns with all the others."""
+        suspect = next((sequence for sequence in (*self._running, *self._waiting) if sequence.alone), None)
+        turns: list[Callable[[Sequence], bool]] = [lambda other: not other.alone, lambda other: other is suspect]
+        while self:  # a turn comes up empty only by preempting, or if the other turn has work
+            for eligible in reversed(turns) if self._suspects_turn else turns:
+                if chunks := self._plan(eligible):
+                    if any(not chunk.sequence.pending for chunk in chunks):
+                        self._suspects_turn = eligible is turns[0]
+                    return chunks
+            suspect = next((sequence for sequence in (*self._running, *self._waiting) if sequence.alone), None)
+        return []
+
+    def complete(self, chunks: list[Chunk], finished: set[int]) -> None:
+        for chunk in chunks:
+            self.pool.settle(chunk.sequence.table)
+        if finished:
+            self.remove(finished)
+
+    def _plan(self, eligible: Callable[[Sequence], bool]) -> list[Chunk]:
+        chunks = []
+        budget = self._max_prefill_tokens
+        index = 0
+        while index < len(self._running) or (budget > 0 and self._admit(eligible)):
+            sequence = self._running[index]
+            index += 1
+            decoding = sequence.pending == 1
+            if not eligible(sequence) or not (decoding or budget > 0):
+                continue
+            tokens = self._make_room(sequence, 1 if decoding else min(sequence.pending, budget))
+            if not tokens:
+                break
+            chunks.append(Chunk(sequence, sequence.table.length, tokens))
+            self.pool.grow(sequence.table, sequence.tokens, tokens)
+            budget -= 0 if decoding else tokens
+        return chunks
+
+    def _admit(self, eligible: Callable[[Sequence], bool]) -> bool:
+        if len(self._running) >= self._max_sequences:
+            return False
+        sequence = next(filter(eligible, self._waiting), None)
+        if sequence is None:
+            return False
+        if not sequence.scoring:  # a score needs the logits of every position
+            self.pool.reuse_prefix(sequence.table, sequence.tokens)
+        # Admitting a prompt that cannot be finished would only get it preempted.
+        wanted = -(-sequence.pending // PAGE) + self.pool.open_page_blocks + len(self._running)
+        if self._running and wanted > self.pool.available:
+            self.pool.release(sequence.table)
+            return False
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = min(sequence.table.length, len(sequence.task.prompt))
+        self._waiting.remove(sequence)
+        self._running.append(sequence)
+        return True
+
+    def _make_room(self, sequence: Sequence, tokens: int) -> int:
+        """How many of `tokens` fit, after preempting younger sequences if none does; 0 if this one was preempted."""
+        while self.pool.needed(sequence.table, tokens) > self.pool.available:
+            if tokens > 1:
+                tokens //= 2
+                continue
+            victim = self._running.pop()
+            self.pool.release(victim.table)
+            self._waiting.appendleft(victim)
+            if victim is sequence:
+                return 0
+        return tokens

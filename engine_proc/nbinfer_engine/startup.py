@@ -1,0 +1,107 @@
+"""From a Load message to an engine that is ready to step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from nbinfer.config.engine import EngineConfig
+from nbinfer.crash.last_words import LastWords
+from nbinfer.errors import ModelError
+from nbinfer.model.spec import ModelSpec, read_spec
+from nbinfer.protocol import Load, Ready
+from nbinfer.system.limits import cpu_threads
+from nbinfer_engine.checkpoints.linears import LinearLoader, read_weights
+from nbinfer_engine.checkpoints.on_load import QuantizeOnLoad
+from nbinfer_engine.checkpoints.reader import Checkpoint
+from nbinfer_engine.devices import choose_device, choose_dtype, describe_platform
+from nbinfer_engine.graphs import DecodeGraphs, cuda_recorder
+from nbinfer_engine.injector import Injector
+from nbinfer_engine.kernel_check import KernelCheck
+from nbinfer_engine.kernel_choice import choose_kernels
+from nbinfer_engine.kernel_monitor import KernelMonitor
+from nbinfer_engine.logit_rules import LogitRules
+from nbinfer_engine.memory import allocate_cache, plan_limits, require_room_for_weights
+from nbinfer_engine.models.llama import Llama
+from nbinfer_engine.runner import Runner
+from nbinfer_engine.scheduler import Scheduler
+from nbinfer_kernels.paging import HEAD_SIZE_MULTIPLE, MAX_HEAD_SIZE, PAGE, CacheLayout
+
+
+@dataclass
+class Engine:
+    scheduler: Scheduler
+    runner: Runner
+    monitor: KernelMonitor
+    ready: Ready
+
+
+def start(load: Load, words: LastWords, injector: Injector, notify: Callable[[str], None]) -> Engine:
+    config = EngineConfig(**load.config)
+    spec = read_spec(Path(load.folder), config.hf_overrides)
+    torch.set_num_threads(cpu_threads())
+    device = choose_device(config, notify)
+    dtype = choose_dtype(config, spec, device, notify)
+    layout = _cache_layout(spec, dtype, config.quant_policy)
+    platform = describe_platform(config, device)
+    words.platform.set(platform)
+    injector.device, injector.settings = str(device), load.config
+    injector.reach("load")
+
+    monitor = KernelMonitor(words, injector, device)
+    quarantines = [record for record in load.quarantines if record.platform == platform.key]
+    choice = choose_kernels(config, device, dtype, quarantines, monitor, notify)
+    kernels = monitor.watch(choice)
+    # An earlier engine of this pipeline has checked these very kernels, and a restart should be quick.
+    if load.checked_for != platform.key:
+        kernels = KernelCheck(kernels, choice, words, device).run(spec, layout)
+
+    checkpoint = Checkpoint(Path(load.folder), spec, device, dtype, kernels.dtype, on_read=words.mark)
+    require_room_for_weights(checkpoint, config)
+    weights = read_weights(checkpoint)
+    if config.quantization:
+        weights = QuantizeOnLoad(checkpoint, config.quantization, load.calibration, Path(load.scratch), notify)
+    session_len = config.session_len or spec.trained_length
+    model = Llama(checkpoint, kernels, LinearLoader(kernels, weights), layout, session_len)
+    checkpoint.report_unused(notify)
+    monitor.synchronize = False
+
+    limits = plan_limits(config, device, load.memory_pressure)
+    cache, pool = allocate_cache(spec, layout, device, config, limits, load.memory_pressure)
+    if pool.longest_sequence < session_len and not load.checked_for:
+        session_len = pool.longest_sequence
+        notify(
+            f"The cache has room for {session_len} tokens, so session_len is cut to that. For more, raise "
+            "cache_max_entry_count or set quant_policy=8 or 4."
+        )
+    runner = Runner(model, cache, LogitRules(words), sample_rows_apart=device.type == "cpu" or config.deterministic)
+    # The reference attention reads its tables on the host, which a graph cannot do.
+    if device.type == "cuda" and "attention" in choice.own and not (config.eager_mode or load.synchronous):
+        runner.graphs = DecodeGraphs(runner.forward, layout, limits.sequences, session_len, device, cuda_recorder())
+    if {"quant_linear", "float_linear"} <= choice.own:
+        torch.set_num_threads(1)  # torch's idle threads spin, and would take the cores from the kernels' pool
+
+    resolved = {
+        "device": str(device),
+        "dtype": str(dtype).removeprefix("torch."),
+        "backend": "native",
+        "kernels": choice.family,
+        "session_len": session_len,
+        "max_batch_size": limits.sequences,
+    }
+    token_bytes = cache[:, 0].nbytes // PAGE
+    ready = Ready(resolved, platform.key, choice.description, token_bytes, pool.longest_sequence)
+    return Engine(Scheduler(pool, limits.sequences, limits.prefill_tokens), runner, monitor, ready)
+
+
+def _cache_layout(spec: ModelSpec, dtype: torch.dtype, bits: int) -> CacheLayout:
+    if spec.head_size % HEAD_SIZE_MULTIPLE or not 0 < spec.head_size <= MAX_HEAD_SIZE:
+        raise ModelError(
+            f"This model's head size is {spec.head_size}, but nbinfer's attention takes only multiples of "
+            f"{HEAD_SIZE_MULTIPLE} up to {MAX_HEAD_SIZE}."
+        )
+    raw_dtype = torch.float16 if bits and dtype == torch.float32 else dtype
+    return CacheLayout(spec.heads, spec.kv_heads, spec.head_size, raw_dtype, bits)
