@@ -32,7 +32,8 @@ setup(
             extra_link_args=["-pthread"],
             # Without a compiler the install goes on, and the engine says that it runs on the reference kernels.
             optional=True,
-        )
+        ),
+        Extension("nbinfer.crash._native_trace", sources=["nbinfer/crash/native_trace.c"], optional=True),
     ],
     include_package_data=False,
 )

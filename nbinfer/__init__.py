@@ -1,0 +1,65 @@
+"""Run quantized language models from a notebook, in an engine whose crashes the notebook survives."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from nbinfer._version import __version__
+
+if TYPE_CHECKING:
+    from nbinfer.client.job import Job
+    from nbinfer.client.pipeline import Pipeline, pipeline
+    from nbinfer.client.session import Session
+    from nbinfer.config.chat_template import ChatTemplateConfig
+    from nbinfer.config.engine import EngineConfig, PytorchEngineConfig, TurbomindEngineConfig
+    from nbinfer.config.generation import GenerationConfig
+    from nbinfer.crash.report import CrashReport
+    from nbinfer.errors import ConfigError, EngineCrashed, ModelError, NbinferError, NbinferWarning, PromptError
+    from nbinfer.response import Response
+
+version_info = tuple(int(part) for part in __version__.split("."))
+
+# Loaded on first use: every child process imports this package too, and each start would pay for the client.
+_HOMES = {
+    "client.job": ["Job"],
+    "client.pipeline": ["Pipeline", "pipeline"],
+    "client.session": ["Session"],
+    "config.chat_template": ["ChatTemplateConfig"],
+    "config.engine": ["EngineConfig", "PytorchEngineConfig", "TurbomindEngineConfig"],
+    "config.generation": ["GenerationConfig"],
+    "crash.report": ["CrashReport"],
+    "errors": ["ConfigError", "EngineCrashed", "ModelError", "NbinferError", "NbinferWarning", "PromptError"],
+    "response": ["Response"],
+}
+
+__all__ = [
+    "ChatTemplateConfig",
+    "ConfigError",
+    "CrashReport",
+    "EngineConfig",
+    "EngineCrashed",
+    "GenerationConfig",
+    "Job",
+    "ModelError",
+    "NbinferError",
+    "NbinferWarning",
+    "Pipeline",
+    "PromptError",
+    "PytorchEngineConfig",
+    "Response",
+    "Session",
+    "TurbomindEngineConfig",
+    "__version__",
+    "pipeline",
+    "version_info",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"nbinfer.{module}"), name)
+    raise AttributeError(f"module 'nbinfer' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,143 @@
+"""Handles on work that is under way."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import time
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, suppress
+from queue import Empty
+from typing import Any
+
+from nbinfer.client.call import Call
+from nbinfer.client.connection import Connection
+from nbinfer.errors import EngineCrashed
+from nbinfer.response import Response
+
+_WAKE_EVERY = 0.1  # seconds; an interrupt that reaches another thread does not end a wait in this one
+
+
+def wait_for(
+    future: concurrent.futures.Future[None], timeout: float | None = None, tick: Callable[[], object] = int
+) -> None:
+    deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+    while not future.done():
+        if (left := deadline - time.monotonic()) <= 0:
+            raise TimeoutError(f"The job is not done after {timeout} s. It goes on; ask again, or cancel() it.")
+        with suppress(TimeoutError):
+            future.exception(min(left, _WAKE_EVERY))
+        tick()
+
+
+class Job:
+    """What `Pipeline.submit` returns. It can be awaited."""
+
+    def __init__(self, owner: object, connection: Connection, call: Call, is_batch: bool) -> None:
+        self._owner = owner  # keeps the pipeline from being collected, and so closed, under a running job
+        self._connection, self._call, self._is_batch = connection, call, is_batch
+        self._warned = False
+
+    @property
+    def responses(self) -> list[Response]:
+        """Each prompt's answer so far. An unfinished one has no `finish_reason`."""
+        return self._call.responses()
+
+    def done(self) -> bool:
+        return self._call.done.done()
+
+    def cancel(self) -> None:
+        """Stop now. Unfinished rows keep their text, and end as "abort"."""
+        self._connection.cancel(self._call)
+        wait_for(self._call.done)
+
+    def result(self, timeout: float | None = None) -> Any:
+        """What `pipe(...)` would return or raise. After `timeout` seconds, TimeoutError; the job goes on."""
+        wait_for(self._call.done, timeout)
+        self._conclude()
+        return self.responses if self._is_batch else self.responses[0]
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        import asyncio
+
+        with self._cancelled_if_interrupted():
+            yield from asyncio.wrap_future(self._call.done).__await__()
+        return self.result()
+
+    def __repr__(self) -> str:
+        rows = len(self._call.rows)
+        return f"<Job: {rows - self._call.unfinished} of {rows} rows done>"
+
+    def _start(self) -> None:
+        with self._cancelled_if_interrupted():
+            self._connection.submit(self._call)
+
+    def _run(self, use_tqdm: bool = False) -> Any:
+        """Start, and wait: nobody else has this job, so an interrupt cancels it."""
+        with self._cancelled_if_interrupted():
+            self._connection.submit(self._call)
+            if use_tqdm:
+                from tqdm.auto import tqdm
+
+                with tqdm(total=len(self._call.rows), unit="row") as bar:
+                    wait_for(
+                        self._call.done, tick=lambda: bar.update(len(self._call.rows) - self._call.unfinished - bar.n)
+                    )
+            return self.result()
+
+    @contextmanager
+    def _cancelled_if_interrupted(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._connection.cancel(self._call)
+            raise
+
+    def _conclude(self) -> None:
+        """Raise what ended the call or its lone prompt; else warn, once, of failed rows."""
+        failed = [row for row in self._call.rows.values() if row.error]
+        error = self._call.fatal or (failed[0].error if failed and not self._is_batch else None)
+        if error:
+            if isinstance(error, EngineCrashed):
+                error.responses = self.responses
+            self._connection.notices.say(with_crashes=not isinstance(error, EngineCrashed))
+            raise error.with_traceback(None)
+        summary = []
+        if failed and not self._warned:
+            self._warned = True
+            first = failed[0].response
+            summary.append(
+                f"{len(failed)} of {len(self._call.rows)} rows failed, and have finish_reason='error'. "
+                f"The first is row {first.index}: {first.error}"
+            )
+        self._connection.notices.say(*summary)
+
+
+class Stream(Iterator[Response]):
+    """The chunks of a started job. Closing it, dropping it or an interrupt cancels the job."""
+
+    def __init__(self, job: Job, whole_answers: bool) -> None:
+        self._job, self._whole_answers = job, whole_answers
+        self._ended = False
+        self._rows = {(row.response.index, row.response.sample): row.response for row in job._call.rows.values()}
+        self.close = weakref.finalize(self, job._connection.cancel, job._call)
+
+    def __next__(self) -> Response:
+        chunks = self._job._call.chunks
+        assert chunks is not None
+        with self._job._cancelled_if_interrupted():
+            while not self._ended:
+                try:
+                    chunk = chunks.get(timeout=_WAKE_EVERY)
+                except Empty:
+                    continue
+                if chunk is None:
+                    self._ended = True
+                    self._job._conclude()
+                elif chunk.error and not self._job._is_batch:
+                    continue  # a lone prompt raises instead
+                elif not self._whole_answers:
+                    return chunk
+                elif chunk.finish_reason:
+                    return self._rows[chunk.index, chunk.sample]
+        raise StopIteration

@@ -1,0 +1,50 @@
+"""What the user should hear. It is kept until a calling thread can say it, so that it lands in the right cell."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+
+from nbinfer.crash.report import CrashReport
+from nbinfer.errors import NbinferWarning
+
+_PACKAGE = str(Path(__file__).parents[1])
+
+
+class Notices:
+    def __init__(self) -> None:
+        self._known: set[str] = set()
+        self._unsaid: deque[str | CrashReport] = deque()
+
+    def add(self, text: str) -> None:
+        """Each text is said once in a pipeline's life."""
+        if text not in self._known:
+            self._known.add(text)
+            self._unsaid.append(text)
+
+    def add_crash(self, report: CrashReport) -> None:
+        self._unsaid.append(report)
+
+    def say(self, *also: str, with_crashes: bool = True) -> None:
+        """All that is unsaid, as one warning."""
+        items: list[str | CrashReport] = []
+        with suppress(IndexError):
+            while True:
+                items.append(self._unsaid.popleft())
+        lines = [*(item for item in items if isinstance(item, str)), *also]
+        reports = [item for item in items if isinstance(item, CrashReport)]
+        if with_crashes and reports and not any(report.id in line for report in reports for line in lines):
+            lead = f"There were {len(reports)} crashes. The last: " if len(reports) > 1 else ""
+            lines.append(f"{lead}{reports[-1].summary} {reports[-1].action} See pipe.crashes ({reports[-1].id}).")
+        if lines:
+            warnings.warn("\n".join(lines), NbinferWarning, stacklevel=_user_level())
+
+
+def _user_level() -> int:
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    return level

@@ -1,0 +1,230 @@
+"""The public face: a model, in an engine that this process survives."""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any, Self
+
+from nbinfer.client.connection import Connection
+from nbinfer.client.job import Job, Stream, wait_for
+from nbinfer.client.prompts import split_batch
+from nbinfer.client.requests import GenerationConfigs, generation_call, scoring_call
+from nbinfer.client.session import Session
+from nbinfer.client.settings import Opening, read_arguments
+from nbinfer.config.chat_template import ChatTemplateConfig
+from nbinfer.config.checked import with_fields
+from nbinfer.config.engine import EngineConfig
+from nbinfer.config.generation import GenerationConfig
+from nbinfer.crash.report import CrashReport
+from nbinfer.errors import ConfigError, ModelError, NbinferError, PromptError
+from nbinfer.protocol import Opened, Status
+from nbinfer.response import Response
+
+
+class Pipeline:
+    """Loads `model`, a folder or a hub id, and returns when it is ready. Keywords are fields of `EngineConfig`.
+
+    It owns its engine until it is closed or collected, and may be used from several threads.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | None = None,
+        backend_config: EngineConfig | None = None,
+        chat_template_config: ChatTemplateConfig | None = None,
+        log_level: str | int = "WARNING",
+        max_log_len: int | None = None,
+        **engine_fields: Any,
+    ) -> None:
+        self._open(read_arguments(model, backend_config, chat_template_config, log_level, max_log_len, **engine_fields))
+
+    def _open(self, opening: Opening) -> None:
+        self._model, self._config = opening.message.model, opening.config
+        self._connection = connection = Connection(opening.message)
+        weakref.finalize(self, connection.close)
+        for text in opening.notices:
+            connection.notices.add(text)
+        try:
+            connection.open()
+            wait_for(connection.started)
+            connection.started.result()
+            connection.notices.say()
+        except BaseException as error:
+            connection.close(wait=isinstance(error, Exception))
+            if isinstance(error, NbinferError):
+                raise error.with_traceback(None) from None
+            raise
+
+    def infer(
+        self,
+        prompts: Any,
+        gen_config: GenerationConfigs = None,
+        do_preprocess: bool = True,
+        adapter_name: str | None = None,
+        use_tqdm: bool = False,
+        **keywords: Any,
+    ) -> Any:
+        """A `Response` for one prompt; a list of them, in order, for a batch. Keywords are `GenerationConfig` fields.
+
+        A prompt is a string (one user turn), a list of messages or a list of token ids. A bad one raises if it is
+        alone; in a batch it fails only its own row.
+        """
+        return self._job(prompts, gen_config, do_preprocess, adapter_name=adapter_name, **keywords)._run(use_tqdm)
+
+    __call__ = batch_infer = infer
+
+    def submit(
+        self, prompts: Any, gen_config: GenerationConfigs = None, do_preprocess: bool = True, **keywords: Any
+    ) -> Job:
+        """Like a call, but returns at once."""
+        job = self._job(prompts, gen_config, do_preprocess, **keywords)
+        job._start()
+        return job
+
+    def stream_infer(
+        self,
+        prompts: Any,
+        sessions: Any = None,
+        gen_config: GenerationConfigs = None,
+        do_preprocess: bool = True,
+        adapter_name: str | None = None,
+        stream_response: bool = True,
+        **keywords: Any,
+    ) -> Iterator[Response]:
+        """Chunks of the answers as they come, told apart by `index`. The second argument may also be `gen_config`."""
+        if sessions is not None:
+            first = sessions[0] if isinstance(sessions, list) and sessions else sessions
+            if gen_config is not None or isinstance(first, Session | int):
+                raise ConfigError(
+                    "stream_infer takes no sessions. Use pipe.chat(prompt, session, stream_response=True)."
+                )
+            gen_config = sessions
+        job = self._job(prompts, gen_config, do_preprocess, True, adapter_name=adapter_name, **keywords)
+        stream = Stream(job, whole_answers=not stream_response)
+        job._start()
+        return stream
+
+    def chat(
+        self,
+        prompt: Any,
+        session: Session | None = None,
+        gen_config: GenerationConfig | None = None,
+        stream_response: bool = False,
+        adapter_name: str | None = None,
+        **keywords: Any,
+    ) -> Session:
+        """One turn of a conversation. Pass the returned session back for the next."""
+        if not isinstance(session, Session | None):
+            raise ConfigError(f"session must be what chat() returned, not {type(session).__name__}. Name gen_config=.")
+        session = session or self.session()
+        session._take_turn(self, prompt, gen_config, stream_response, {"adapter_name": adapter_name, **keywords})
+        return session
+
+    def session(self, gen_config: GenerationConfig | None = None) -> Session:
+        """An empty conversation, with settings for the turns that bring none."""
+        return Session(self, gen_config)
+
+    def score(self, text_or_ids: Any) -> list[float]:
+        """The log-probability of each token after the first. No chat template is applied."""
+        prompts, is_batch = split_batch(text_or_ids)
+        if is_batch and prompts:
+            raise PromptError("score() takes one string or one list of token ids. For several, use get_ppl().")
+        return self._scores(prompts or [[]])[0]
+
+    def get_ppl(self, input_ids: Any) -> list[float]:
+        """Each sequence's mean cross-entropy in nats. As in lmdeploy, the perplexity itself is `exp` of that."""
+        scores = self._scores(split_batch(input_ids)[0])
+        if not all(scores):
+            raise PromptError(f"Sequence {scores.index([])} has one token, and a perplexity needs at least two.")
+        return [-sum(each) / len(each) for each in scores]
+
+    def get_reward_score(self, input_ids: Any) -> list[float]:
+        """lmdeploy's call for reward models, which nbinfer does not run."""
+        raise ModelError("get_reward_score needs a reward model, and nbinfer runs only language models. See score().")
+
+    def status(self) -> Status:
+        return self._connection.status()
+
+    @property
+    def backend_config(self) -> EngineConfig:
+        """The settings in force, with each "auto" and None resolved."""
+        config: EngineConfig = with_fields(self._config, self._opened.config)
+        return config
+
+    @property
+    def crashes(self) -> list[CrashReport]:
+        """This pipeline's crash reports, oldest first."""
+        return list(self._connection.crashes.values())
+
+    def restart(self) -> None:
+        """Start over in a new engine, at the full batch size. Unfinished requests go on there."""
+        start = self._connection.restart()
+        wait_for(start)
+        start.result()
+        self._connection.notices.say()
+
+    def close(self) -> None:
+        """End the engine and free its memory. Unfinished rows end as "abort"."""
+        self._connection.close(wait=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        status = self.status()
+        return f"<Pipeline {self._model}: {status.state}, {status.kernels}>"
+
+    @property
+    def _opened(self) -> Opened:
+        assert self._connection.opened
+        return self._connection.opened
+
+    def _job(
+        self, prompts: Any, gen_config: GenerationConfigs, templated: bool, streaming: bool = False, /, **keywords: Any
+    ) -> Job:
+        items, is_batch = split_batch(prompts)
+        notices = self._connection.notices
+        call = generation_call(
+            items,
+            gen_config,
+            keywords,
+            templated=templated,
+            streaming=streaming,
+            model=self._opened,
+            notify=notices.add,
+        )
+        notices.say()
+        return Job(self, self._connection, call, is_batch)
+
+    def _scores(self, prompts: list[Any]) -> list[list[float]]:
+        call = scoring_call(prompts)
+        if prompts:
+            Job(self, self._connection, call, is_batch=False)._run()  # a list of floats has no place for a failed row
+        if any(row.scores is None for row in call.rows.values()):
+            raise NbinferError("The pipeline was closed before the scores were ready.")
+        return [row.scores or [] for row in call.rows.values()]
+
+
+_open_pipelines: weakref.WeakValueDictionary[str, Pipeline] = weakref.WeakValueDictionary()
+_opening_lock = threading.Lock()
+
+
+def pipeline(model: str | os.PathLike[str] | None = None, *args: Any, **keywords: Any) -> Pipeline:
+    """Takes `Pipeline`'s arguments, but reuses the open pipeline that it made for the same model and settings."""
+    opening = read_arguments(model, *args, **keywords)
+    message = opening.message
+    key = json.dumps([os.getpid(), message.model, message.config, message.chat_template], sort_keys=True)
+    with _opening_lock:
+        pipe = _open_pipelines.get(key)
+        if pipe is None or pipe.status().state in ("closed", "failed"):
+            pipe = Pipeline.__new__(Pipeline)
+            pipe._open(opening)
+            _open_pipelines[key] = pipe
+        return pipe

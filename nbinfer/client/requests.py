@@ -1,0 +1,126 @@
+"""From a call's arguments to its requests."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import sys
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import Any
+
+import msgspec
+
+from nbinfer.client.call import Call
+from nbinfer.client.prompts import encode
+from nbinfer.config.checked import changed_fields, with_fields
+from nbinfer.config.generation import GenerationConfig, idle_settings_notices
+from nbinfer.errors import ConfigError, PromptError
+from nbinfer.protocol import Delta, Failure, Opened, Request, Settings
+
+GenerationConfigs = GenerationConfig | Sequence[GenerationConfig | None] | None
+
+_TEMPLATE_KEYWORDS = ("tools", "enable_thinking", "reasoning_effort")
+_REFUSED_KEYWORDS = {
+    "adapter_name": "no adapters are loaded",
+    "media_io_kwargs": "this model reads only text",
+    "mm_processor_kwargs": "this model reads only text",
+}
+_ids = count()
+
+
+def generation_call(
+    prompts: list[Any],
+    gen_config: GenerationConfigs,
+    keywords: dict[str, Any],
+    *,
+    templated: bool,
+    streaming: bool,
+    model: Opened,
+    notify: Callable[[str], None],
+) -> Call:
+    fields = dict(keywords)
+    variables = _take_template_variables(fields)
+    if variables and not templated:
+        raise ConfigError(f"{', '.join(variables)} needs the chat template, which do_preprocess=False leaves out.")
+    for name in variables.keys() - model.template_variables:
+        notify(f"{name} has no effect: this model's chat template does not use it.")
+    given = list(gen_config) if isinstance(gen_config, list | tuple) else [gen_config]
+    if isinstance(gen_config, list | tuple) and len(given) != len(prompts):
+        raise ConfigError(f"There are {len(prompts)} prompts but {len(given)} configs. Give one config, or one each.")
+    places: dict[int, int] = {}  # rows often share one config, which is then checked and sent once
+    configs: list[GenerationConfig] = []
+    for config in given:
+        if places.setdefault(id(config), len(configs)) == len(configs):
+            configs.append(_checked(config, fields, model.vocab_size, notify))
+    call = Call([_in_transit(config) for config in configs], variables, streaming)
+    for index, prompt in enumerate(prompts):
+        place = places[id(given[index % len(given)])]
+        seed = secrets.randbits(64) if configs[place].random_seed is None else configs[place].random_seed
+        _add(call, index, prompt, templated, configs[place].n, settings=place, seed=seed)
+    return call
+
+
+def scoring_call(prompts: list[Any]) -> Call:
+    call = Call([], {}, streaming=False)
+    for index, prompt in enumerate(prompts):
+        _add(call, index, prompt, templated=False, samples=1)
+    return call
+
+
+def _add(call: Call, index: int, prompt: Any, templated: bool, samples: int, **fields: Any) -> None:
+    problem = None
+    try:
+        fields |= encode(prompt, templated)
+    except PromptError as error:
+        problem = error.with_traceback(None)
+    for sample in range(samples):
+        request = Request(next(_ids), sample=sample, **fields)
+        call.add(request, index)
+        if problem:
+            call.apply(Delta(request.id, finish_reason="error", failure=Failure.of(problem)), problem)
+
+
+def _take_template_variables(fields: dict[str, Any]) -> dict[str, Any]:
+    for name, reason in _REFUSED_KEYWORDS.items():
+        if (value := fields.pop(name, None)) is not None:
+            raise ConfigError(f"{name}={value!r} cannot be honoured: {reason}. Leave it out.")
+    named = {name: value for name in _TEMPLATE_KEYWORDS if (value := fields.pop(name, None)) is not None}
+    try:
+        variables = {**(fields.pop("chat_template_kwargs", None) or {}), **named}
+        return msgspec.json.decode(msgspec.json.encode(variables), type=dict[str, Any])
+    except (TypeError, ValueError, OverflowError, msgspec.MsgspecError) as error:
+        raise ConfigError(f"tools and chat_template_kwargs must be plain data, as in JSON: {error}") from None
+
+
+def _checked(
+    config: object, fields: dict[str, Any], vocab_size: int, notify: Callable[[str], None]
+) -> GenerationConfig:
+    if not isinstance(config, GenerationConfig | None):
+        raise ConfigError(
+            f"gen_config must be a GenerationConfig or a list of them, not {type(config).__name__}. Several prompts "
+            "go in a list, and single settings can be keywords: pipe(['a', 'b'], max_new_tokens=20)."
+        )
+    checked: GenerationConfig = with_fields(config or GenerationConfig(), fields)
+    for name in ("stop_token_ids", "bad_token_ids"):
+        if (token := max(getattr(checked, name) or [0])) >= vocab_size:
+            raise ConfigError(f"{name} holds {token}, which is outside the vocabulary (0 to {vocab_size - 1}).")
+    for text in idle_settings_notices(checked):
+        notify(text)
+    return checked
+
+
+def _in_transit(config: GenerationConfig) -> Settings:
+    fields = changed_fields(config)
+    if not (processors := fields.pop("logits_processors", None)):
+        return Settings(fields)
+    import cloudpickle
+
+    try:
+        pickled = cloudpickle.dumps(processors)
+    except Exception as error:  # pickling runs the objects' own code
+        raise ConfigError(
+            f"logits_processors cannot be sent to the engine: {error}. They run in another process, so they must not "
+            "refer to open files, locks or the pipeline."
+        ) from error
+    return Settings(fields, pickled, [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)])

@@ -1,0 +1,89 @@
+"""A conversation that is kept between calls."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Self
+
+from nbinfer.client import prompts
+from nbinfer.config.generation import GenerationConfig
+from nbinfer.errors import NbinferError, PromptError
+from nbinfer.response import Response
+
+if TYPE_CHECKING:
+    from nbinfer.client.pipeline import Pipeline
+
+
+class Session:
+    """What `Pipeline.chat` returns. After a streamed turn, iterate over it for the chunks.
+
+    A turn joins `history` only once its answer is whole, so one that fails or is interrupted leaves no trace.
+    """
+
+    def __init__(self, pipe: Pipeline, gen_config: GenerationConfig | None = None) -> None:
+        self.response: Response | None = None
+        self.history: list[tuple[Any, str]] = []
+        self.generator: Iterator[Response] = iter(())
+        self._pipe, self._gen_config = pipe, gen_config
+        self._closed = False
+
+    def __call__(
+        self, prompt: Any, gen_config: GenerationConfig | None = None, stream_response: bool = False, **keywords: Any
+    ) -> Any:
+        self._pipe.chat(prompt, self, gen_config, stream_response, **keywords)
+        return self.generator if stream_response else self.response
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Response:
+        return next(self.generator)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return "\n".join(f"USER:\n{prompt}\nASSISTANT:\n{text}" for prompt, text in self.history) or "<empty Session>"
+
+    def close(self) -> None:
+        self._closed = True
+        self.generator = iter(())  # dropping a stream cancels it
+
+    def _take_turn(
+        self, pipe: Pipeline, prompt: Any, gen_config: GenerationConfig | None, streamed: bool, keywords: dict[str, Any]
+    ) -> None:
+        if self._closed:
+            raise NbinferError("This session is closed. Start another with pipe.chat(prompt).")
+        self.generator = iter(())
+        messages: list[dict[str, Any]] = []
+        for asked, answer in self.history:
+            messages += [*_messages(asked), {"role": "assistant", "content": answer}]
+        messages += _messages(prompt)
+        gen_config = gen_config or self._gen_config
+        if streamed:
+            self.generator = self._relay(prompt, pipe.stream_infer(messages, gen_config=gen_config, **keywords))
+        else:
+            self._record(prompt, pipe(messages, gen_config, **keywords))
+
+    def _relay(self, prompt: Any, stream: Iterator[Response]) -> Iterator[Response]:
+        answer = Response("", 0, 0)
+        for chunk in stream:
+            if chunk.sample == 0:
+                answer.extend(chunk)
+            yield chunk
+        self._record(prompt, answer)
+
+    def _record(self, prompt: Any, response: Response) -> None:
+        self.response = response
+        if response.finish_reason != "abort":
+            self.history.append((prompt, response.text))
+
+
+def _messages(prompt: Any) -> list[dict[str, Any]]:
+    messages: list[dict[str, Any]] | None = prompts.encode(prompt, templated=True).get("messages")
+    if messages is None:
+        raise PromptError("A turn of a chat must be a string or a list of messages, not token ids.")
+    return messages

@@ -1,0 +1,61 @@
+"""From the arguments of `Pipeline(...)`, in our spelling or lmdeploy's, to the message that opens it."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+from nbinfer import faults
+from nbinfer.config.chat_template import ChatTemplateConfig
+from nbinfer.config.checked import idle_knobs, with_fields
+from nbinfer.config.engine import EngineConfig
+from nbinfer.errors import ConfigError
+from nbinfer.model.hub import locate
+from nbinfer.protocol import Open
+from nbinfer.system.processes import require_posix
+
+
+class Opening(NamedTuple):
+    message: Open
+    config: EngineConfig
+    notices: list[str]
+
+
+def read_arguments(
+    model: object = None,
+    backend_config: object = None,
+    chat_template_config: object = None,
+    log_level: object = "WARNING",
+    max_log_len: object = None,
+    *,
+    model_path: object = None,
+    trust_remote_code: bool = False,
+    speculative_config: object = None,
+    allowed_media_domains: object = None,
+    **engine_fields: Any,
+) -> Opening:
+    require_posix()
+    if model is not None and model_path is not None:
+        raise ConfigError("model_path is another name for model. Give only one of them.")
+    if speculative_config is not None:
+        raise ConfigError("speculative_config is not supported: nbinfer runs no draft model. Leave it out.")
+    for name, value, kind in (
+        ("backend_config", backend_config, EngineConfig),
+        ("chat_template_config", chat_template_config, ChatTemplateConfig),
+    ):
+        if not isinstance(value, kind | None):
+            raise ConfigError(
+                f"{name} must be nbinfer's {kind.__name__}, not {type(value).__module__}.{type(value).__name__}."
+            )
+    config = with_fields(backend_config or EngineConfig(), engine_fields)
+    given = {
+        "log_level": log_level != "WARNING",
+        "max_log_len": max_log_len is not None,
+        "trust_remote_code": trust_remote_code,
+        "allowed_media_domains": allowed_media_domains is not None,
+    }
+    idle = idle_knobs(config) + [name for name, is_given in given.items() if is_given]
+    notices = [f"These lmdeploy settings have no effect in nbinfer, whose results are the same: {', '.join(idle)}."]
+    template = asdict(chat_template_config) if isinstance(chat_template_config, ChatTemplateConfig) else None
+    message = Open(locate(model_path if model is None else model), asdict(config), template, faults.from_environment())
+    return Opening(message, config, notices if idle else [])

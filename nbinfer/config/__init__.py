@@ -1,0 +1,1 @@
+"""The settings that users write, checked as they are made."""

@@ -1,0 +1,145 @@
+"""Dataclasses that check each value as it is set, and answer an unknown name with the nearest known one."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import math
+import numbers
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+from nbinfer.errors import ConfigError
+
+
+class Rule(NamedTuple):
+    expected: str
+    convert: Callable[[Any], Any]  # to plain data; raises TypeError or ValueError on a value that is not allowed
+
+
+class Foreign(NamedTuple):
+    """An lmdeploy field that nbinfer has no use for."""
+
+    default: Any
+    refusal: str = ""  # why other values cannot be honoured; without one it is a knob with no effect on results
+
+
+def _given(condition: object, value: Any) -> Any:
+    if not condition:
+        raise ValueError
+    return value
+
+
+def _is_number(value: object, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
+
+def integer(low: int, high: int = 2**31 - 1) -> Rule:
+    expected = f"an integer from {low} " + ("up" if high == 2**31 - 1 else f"to {high}")
+    return Rule(
+        expected, lambda value: int(_given(_is_number(value, numbers.Integral) and low <= value <= high, value))
+    )
+
+
+def number(low: float, high: float) -> Rule:
+    return Rule(
+        f"a number from {low} to {high}",
+        lambda value: float(_given(_is_number(value, numbers.Real) and low <= value <= high, value)),
+    )
+
+
+def positive(below: float = math.inf) -> Rule:
+    return Rule(
+        "a number above 0" + (f" and below {below}" if below < math.inf else ""),
+        lambda value: float(_given(_is_number(value, numbers.Real) and 0 < value < below, value)),
+    )
+
+
+def one_of(*choices: object) -> Rule:
+    return Rule(" or ".join(map(repr, choices)), lambda value: choices[choices.index(value)])
+
+
+def optional(rule: Rule) -> Rule:
+    return Rule(f"{rule.expected}, or None", lambda value: None if value is None else rule.convert(value))
+
+
+def list_of(rule: Rule) -> Rule:
+    def convert(values: Any) -> list[Any]:
+        return [rule.convert(value) for value in _given(not isinstance(values, str | bytes | Mapping), values)]
+
+    return Rule(f"a list in which each item is {rule.expected}", convert)
+
+
+def satisfying(expected: str, test: Callable[[Any], object]) -> Rule:
+    return Rule(expected, lambda value: _given(test(value), value))
+
+
+FLAG = one_of(True, False)
+TEXT = Rule("a string", lambda value: str.encode(value).decode())
+WORD = Rule("a string that is not empty", lambda value: TEXT.convert(_given(value, value)))
+PATH = Rule("a path", lambda value: os.path.abspath(os.path.expanduser(WORD.convert(os.fspath(value)))))
+
+
+def setting(default: Any, rule: Rule) -> Any:
+    return dataclasses.field(default=default, metadata={"rule": rule})
+
+
+def unknown_name(name: str, owner: str, known: Iterable[str]) -> ConfigError:
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.4)
+    return ConfigError(f"{owner} has no setting {name!r}." + (f" Did you mean {nearest[0]!r}?" if nearest else ""))
+
+
+class _RoutesUnknownKeywords(type):
+    def __call__(cls, *args: Any, **keywords: Any) -> Any:
+        own = cls.__dataclass_fields__  # type: ignore[attr-defined]
+        made = super().__call__(*args, **{name: value for name, value in keywords.items() if name in own})
+        for name in keywords.keys() - own.keys():
+            setattr(made, name, keywords[name])
+        return made
+
+
+class Checked(metaclass=_RoutesUnknownKeywords):
+    """The base of a dataclass whose fields are each declared by `setting`."""
+
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+    _foreign: ClassVar[Mapping[str, Foreign]] = {}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._foreign:
+            default, refusal = self._foreign[name]
+            if refusal and value != default:
+                raise ConfigError(f"{name}={value!r} is not supported: {refusal}. Leave it at {default!r}.")
+        elif name in (fields := self._fields()):
+            rule = fields[name].metadata["rule"]
+            try:
+                value = rule.convert(value)
+            except (TypeError, ValueError):
+                raise ConfigError(f"{name}={value!r} is not allowed: it must be {rule.expected}.") from None
+        else:
+            raise unknown_name(name, type(self).__name__, [*fields, *self._foreign])
+        super().__setattr__(name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._foreign:
+            raise AttributeError(f"{type(self).__name__} has no setting {name!r}")
+        return self._foreign[name].default
+
+    @classmethod
+    def _fields(cls) -> dict[str, dataclasses.Field[Any]]:
+        return {name: field for name, field in cls.__dataclass_fields__.items() if "rule" in field.metadata}
+
+
+def changed_fields(config: Checked) -> dict[str, Any]:
+    """The fields that are not at their defaults."""
+    values = {name: (getattr(config, name), field.default) for name, field in config._fields().items()}
+    return {name: value for name, (value, default) in values.items() if value != default}
+
+
+def idle_knobs(config: Checked) -> list[str]:
+    return [name for name, field in config._foreign.items() if getattr(config, name) != field.default]
+
+
+def with_fields(config: Any, fields: Mapping[str, Any]) -> Any:
+    """A checked copy of `config` with `fields` laid over it, so that the caller's object never changes."""
+    return type(config)(**{**vars(config), **fields})

@@ -1,0 +1,65 @@
+"""Settings of an engine."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from nbinfer.config.checked import (
+    FLAG,
+    PATH,
+    WORD,
+    Checked,
+    Rule,
+    integer,
+    one_of,
+    optional,
+    positive,
+    satisfying,
+    setting,
+)
+from nbinfer.config.lmdeploy_fields import LMDEPLOY_ENGINE_FIELDS
+
+_DTYPES = one_of("auto", "float16", "bfloat16", "float32")
+_DTYPE = Rule(_DTYPES.expected, lambda value: _DTYPES.convert(str(value).removeprefix("torch.")))
+_DEVICES = satisfying("'auto', 'cpu', 'cuda' or 'cuda:N'", re.compile(r"auto|cpu|cuda(:\d+)?").fullmatch)
+_DEVICE = Rule(_DEVICES.expected, lambda value: _DEVICES.convert(str(value)))
+_JSON_OBJECT = Rule("a dict of JSON values", lambda value: json.loads(json.dumps({**value})))
+
+
+@dataclass(kw_only=True)
+class EngineConfig(Checked):
+    """How a model is loaded and run. docs/settings.md describes each field."""
+
+    _foreign = LMDEPLOY_ENGINE_FIELDS
+
+    device: str = setting("auto", _DEVICE)
+    dtype: str = setting("auto", _DTYPE)
+    quantization: str | None = setting(None, optional(one_of("int4", "int8")))
+    model_format: str | None = setting(None, optional(one_of("hf", "gptq", "awq")))
+    kernels: str = setting("auto", one_of("auto", "triton", "cpu", "reference"))
+    backend: str = setting("auto", one_of("auto", "native"))
+    session_len: int | None = setting(None, optional(integer(2, 2**22)))
+    max_batch_size: int | None = setting(None, optional(integer(1, 4096)))
+    max_prefill_token_num: int = setting(8192, integer(1))
+    cache_max_entry_count: float = setting(0.8, positive(below=1))
+    quant_policy: int = setting(0, one_of(0, 4, 8))
+    enable_prefix_caching: bool = setting(False, FLAG)
+    eager_mode: bool = setting(False, FLAG)
+    deterministic: bool = setting(False, FLAG)
+    hang_timeout: float = setting(120.0, positive())
+    logprobs_mode: str | None = setting(None, optional(one_of("raw_logprobs")))
+    download_dir: str | None = setting(None, optional(PATH))
+    revision: str | None = setting(None, optional(WORD))
+    hf_overrides: dict[str, Any] | None = setting(None, optional(_JSON_OBJECT))
+    name: str | None = setting(None, Rule("None: an engine cannot outlast its notebook kernel", one_of(None).convert))
+
+
+class TurbomindEngineConfig(EngineConfig):
+    """lmdeploy's spelling of `EngineConfig`."""
+
+
+class PytorchEngineConfig(EngineConfig):
+    """lmdeploy's other spelling of `EngineConfig`."""

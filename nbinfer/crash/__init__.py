@@ -1,0 +1,1 @@
+"""Evidence of crashes: gathering, explaining, storing and replaying it."""

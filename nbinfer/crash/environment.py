@@ -1,0 +1,79 @@
+"""Facts about this machine that bear on a crash, gathered without importing torch."""
+
+from __future__ import annotations
+
+import functools
+import platform
+import secrets
+from contextlib import suppress
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from nbinfer._version import __version__
+from nbinfer.crash.report import CrashReport
+
+_PACKAGES = ("torch", "triton", "numpy", "tokenizers", "safetensors", "pyzmq")
+
+
+def new_report(kind: str, **facts: Any) -> CrashReport:
+    now = datetime.now(UTC)
+    identity = f"{now:%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
+    return CrashReport(id=identity, time=now.isoformat(timespec="seconds"), kind=kind, environment=describe(), **facts)
+
+
+def describe() -> dict[str, str]:
+    return dict(_describe())
+
+
+def processor_name() -> str:
+    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()
+
+
+def gpu_used_bytes() -> int | None:
+    """Summed over the machine's cards; None without NVIDIA's driver."""
+    if nvml := _nvml():
+        with suppress(nvml.NVMLError):
+            return sum(nvml.nvmlDeviceGetMemoryInfo(card).used for card in _cards(nvml))
+    return None
+
+
+@functools.cache
+def _describe() -> dict[str, str]:
+    facts = {
+        "nbinfer": __version__,
+        "python": platform.python_version(),
+        "system": f"{platform.system()} {platform.release()} {platform.machine()}",
+        "processor": processor_name(),
+        "memory": f"{psutil.virtual_memory().total / 2**30:.1f} GiB",
+    }
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            facts[package] = metadata.version(package)
+    if nvml := _nvml():
+        with suppress(nvml.NVMLError):
+            facts["driver"] = str(nvml.nvmlSystemGetDriverVersion())
+            facts["gpus"] = ", ".join(str(nvml.nvmlDeviceGetName(card)) for card in _cards(nvml))
+    return facts
+
+
+@functools.cache
+def _nvml() -> Any:
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return None
+    return pynvml
+
+
+def _cards(nvml: Any) -> list[Any]:
+    return [nvml.nvmlDeviceGetHandleByIndex(index) for index in range(nvml.nvmlDeviceGetCount())]

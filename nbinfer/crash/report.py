@@ -1,0 +1,69 @@
+"""The crash report. Its JSON form is stored data: later versions must keep reading it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from msgspec import Struct
+
+FORMAT_VERSION = 1
+
+
+class KernelCall(Struct):
+    name: str
+    call: str  # the operation, with its shapes and types
+    own: bool  # False for a reference kernel
+    confirmed: bool  # False if launches were asynchronous, so that an earlier kernel may be the guilty one
+
+
+class Step(Struct):
+    number: int
+    phase: str  # "prefill" or "decode"
+    requests: int
+    tokens: int
+
+
+class MemorySample(Struct):
+    seconds_before: float
+    engine_bytes: int
+    available_bytes: int
+    gpu_used_bytes: int | None = None
+
+
+class CrashReport(Struct, kw_only=True):
+    """What happened when an engine or a supervisor died. It holds no prompts, outputs or secrets."""
+
+    format_version: int = FORMAT_VERSION
+    id: str
+    time: str  # ISO 8601, UTC
+    kind: str  # a key of diagnosis.KINDS
+    summary: str = ""
+    diagnosis: str = ""
+    next_steps: list[str] = []
+    action: str = ""  # what nbinfer did next
+    signal: str | None = None
+    exit_code: int | None = None
+    fault_address: str | None = None
+    from_outside: bool = False  # another process sent the signal, or stopped the engine
+    injected: bool = False
+    phase: str = ""  # "import", "load", "check", "idle", "prefill" or "decode"
+    kernel: KernelCall | None = None
+    user_function: str | None = None
+    error: str | None = None  # the message of the Python exception, if it was one
+    python_stack: str = ""
+    native_stack: str = ""
+    log_tail: str = ""
+    last_steps: list[Step] = []
+    memory: list[MemorySample] = []
+    environment: dict[str, str] = {}
+    model: str = ""
+    settings: dict[str, Any] = {}
+    path: str | None = None  # where it is stored; None if it could not be
+
+    def __str__(self) -> str:
+        steps = "".join(f"\n- {step}" for step in self.next_steps)
+        where = f"`nbinfer crash show {self.id}` has the details." if self.path else ""
+        return f"{self.summary}\n{self.diagnosis}\n{self.action}\nWhat to try:{steps}\n{where}".rstrip()
+
+    def __repr__(self) -> str:
+        return f"CrashReport(id={self.id!r}, kind={self.kind!r}, signal={self.signal!r}, summary={self.summary!r})"

@@ -1,0 +1,31 @@
+"""Keeping secrets, and on request home paths, out of text that may be shared."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+_REMOVED = "[removed]"
+_SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|KEY|APIKEY|CREDENTIALS?)(_|$)", re.IGNORECASE)
+_SECRETS = re.compile(
+    r"\b(?:hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[abp]-|AKIA)[A-Za-z0-9_-]{12,}"
+    r"|(?<=://)[^\s/@]+(?=@)"
+    r"|(?<=[Bb]earer )[\w.~+/=-]{8,}"
+)
+_ASSIGNED = re.compile(r"""((?:token|secret|password|api[_-]?key)["']?\s*[=:]\s*["']?)[^\s"'&,]{8,}""", re.IGNORECASE)
+_ANY_HOME = re.compile(r"(?:/mnt/[a-z])?/(?:home|Users)/[^/\s\"']+")
+
+
+def without_secrets(text: str) -> str:
+    for name, value in os.environ.items():
+        if len(value) >= 8 and _SECRET_NAME.search(name):
+            text = text.replace(value, _REMOVED)
+    return _ASSIGNED.sub(rf"\1{_REMOVED}", _SECRETS.sub(_REMOVED, text))
+
+
+def without_home(text: str) -> str:
+    own = str(Path.home())
+    if own != "/":
+        text = re.sub(rf"(?<![\w.-]){re.escape(own)}(?![\w.-])", "~", text)
+    return _ANY_HOME.sub("~", text)

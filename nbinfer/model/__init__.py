@@ -1,0 +1,1 @@
+"""Finding a model and reading what its files say about it, without torch."""

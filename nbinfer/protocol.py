@@ -1,0 +1,254 @@
+"""Every message between client, supervisor and engine. All are plain data; only the engine opens `processors`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from msgspec import Struct
+
+from nbinfer.crash.quarantine import Quarantine
+from nbinfer.crash.report import CrashReport
+from nbinfer.errors import ConfigError, EngineCrashed, ModelError, NbinferError, PromptError
+from nbinfer.faults import Fault
+
+
+class Message(Struct, tag=True, omit_defaults=True):
+    pass
+
+
+class Failure(Struct):
+    """Why a request or a start failed. `code` is `Response.error_code`, and picks the exception."""
+
+    code: str
+    message: str
+    report_id: str = ""
+
+    @classmethod
+    def of(cls, error: NbinferError) -> Failure:
+        return cls(next(code for code, kind in _EXCEPTIONS.items() if isinstance(error, kind)), str(error))
+
+    def exception(self, report: CrashReport | None = None) -> NbinferError:
+        if self.code == "engine_crashed":
+            return EngineCrashed(self.message, report)
+        return _EXCEPTIONS.get(self.code, NbinferError)(self.message)
+
+
+_EXCEPTIONS: dict[str, type[NbinferError]] = {
+    "invalid_request": PromptError,
+    "context_length_exceeded": PromptError,
+    "invalid_config": ConfigError,
+    "invalid_model": ModelError,
+    "internal_error": NbinferError,
+}
+
+
+class Settings(Struct):
+    """A `GenerationConfig` in transit."""
+
+    fields: dict[str, Any]  # those that differ from their defaults, except logits_processors
+    processors: bytes = b""  # a cloudpickled list of functions
+    import_path: list[str] = []  # the client's sys.path, to unpickle them
+
+
+# Client to supervisor.
+
+
+class Debugging(Struct):
+    """For replays: the first crash is final and is not stored, launches are synchronous, quarantines are ignored."""
+
+    wrapper: list[str] = []  # a command, such as a debugger, to start the engine under
+
+
+class Open(Message):
+    model: str  # an absolute path or a hub id
+    config: dict[str, Any]  # EngineConfig's fields
+    chat_template: dict[str, Any] | None = None  # ChatTemplateConfig's fields
+    faults: list[Fault] = []
+    debugging: Debugging | None = None
+    folder: str | None = None  # where an earlier supervisor found the model
+
+
+class Request(Struct, omit_defaults=True):
+    """One sample of one prompt, which is given as exactly one of `text` (used as is), `messages` and `tokens`."""
+
+    id: int
+    text: str | None = None
+    messages: list[dict[str, Any]] | None = None
+    tokens: list[int] | None = None
+    settings: int | None = None  # an index into Submit.settings; None scores the prompt instead
+    seed: int = 0
+    sample: int = 0
+    output: list[int] = []  # tokens that the client already holds
+
+
+class Submit(Message):
+    requests: list[Request]
+    settings: list[Settings]
+    template_variables: dict[str, Any] = {}
+
+
+class Cancel(Message):
+    """Also sent on to the engine."""
+
+    ids: list[int]
+
+
+class Arm(Message):
+    """Also sent on to the engine."""
+
+    faults: list[Fault]
+
+
+class Restart(Message):
+    pass
+
+
+ToSupervisor = Open | Submit | Cancel | Arm | Restart
+
+
+# Supervisor to client.
+
+
+class Loading(Struct):
+    stage: str  # "downloading", "importing" or "loading"
+    done_bytes: int = 0
+    total_bytes: int = 0  # 0 if it is not known
+
+
+class Status(Message):
+    """A snapshot of a pipeline."""
+
+    state: str = "starting"  # or "ready", "restarting", "unloaded", "failed", "closed"
+    model: str = ""
+    engine_pid: int | None = None
+    supervisor_pid: int | None = None
+    restarts: int = 0
+    backend: str = "native"
+    kernels: str = ""  # what really runs
+    kv_bytes_per_token: int = 0
+    cache_tokens: int = 0  # how many tokens the cache can hold
+    tokens_generated: int = 0
+    unfinished: int = 0  # requests, running or waiting
+    memory_bytes: int = 0  # the engine's main memory
+    gpu_bytes: int | None = None  # in use on this machine's cards, by all programs
+    loading: Loading | None = None  # while starting or restarting
+
+
+class Opened(Message):
+    """An engine is ready, for the first time or again."""
+
+    folder: str
+    config: dict[str, Any]  # the settings in force
+    vocab_size: int
+    template_variables: list[str]  # those that the chat template reads
+
+
+class Failed(Message):
+    """No engine runs, and every unfinished request has failed."""
+
+    failure: Failure
+
+
+class Delta(Struct, array_like=True):
+    id: int
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    text: str = ""
+    tokens: list[int] = []
+    logprobs: list[dict[int, float]] | None = None
+    finish_reason: str | None = None
+    failure: Failure | None = None
+    scores: list[float] | None = None
+
+
+class Progress(Message):
+    deltas: list[Delta]
+    tokens_generated: int = 0  # since the last Progress
+
+
+class Notice(Message):
+    """Also sent by the engine."""
+
+    text: str
+
+
+class Crashed(Message):
+    report: CrashReport
+
+
+ToClient = Status | Opened | Failed | Progress | Notice | Crashed
+
+
+# Supervisor to engine.
+
+
+class EngineArguments(Struct):
+    """The engine's command line. The three files are inherited descriptors."""
+
+    supervisor_pid: int
+    socket: str
+    last_words: int
+    python_stack: int
+    native_stack: int
+    faults: list[Fault]
+
+
+class Load(Message):
+    folder: str
+    config: dict[str, Any]
+    scratch: str  # a folder that outlasts the engine
+    calibration: list[int] = []  # sample text for quantizing on load
+    quarantines: list[Quarantine] = []
+    checked_for: str = ""  # the platform on which an earlier engine passed the start-up check
+    memory_pressure: int = 0  # how many times to halve the batch
+    synchronous: bool = False
+
+
+class Task(Struct, omit_defaults=True):
+    """A request in tokens. Resuming it is submitting it again with more `output`."""
+
+    id: int
+    prompt: list[int]
+    output: list[int] = []
+    settings: Settings | None = None
+    seed: int = 0
+    sample: int = 0
+    max_length: int = 0  # of prompt and output together
+    stop_ids: list[int] = []
+    banned: list[list[int]] = []  # the last token of each is never chosen after the ones before it
+    alone_until: int = 0  # it shares no step while it has fewer output tokens than this
+
+
+class Run(Message):
+    tasks: list[Task]
+
+
+ToEngine = Load | Run | Cancel | Arm
+
+
+# Engine to supervisor.
+
+
+class Ready(Message):
+    config: dict[str, Any]  # the settings that the engine resolved
+    platform: str
+    kernels: str
+    kv_bytes_per_token: int
+    cache_tokens: int
+
+
+class Output(Struct, array_like=True):
+    id: int
+    token: int | None = None
+    logprobs: dict[int, float] | None = None
+    cached_tokens: int = 0
+    finish_reason: str | None = None
+    failure: Failure | None = None
+    scores: list[float] | None = None
+
+
+class Stepped(Message):
+    outputs: list[Output]
+
+
+FromEngine = Ready | Failed | Stepped | Notice

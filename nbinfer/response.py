@@ -1,0 +1,54 @@
+"""The answer to one prompt, or a piece of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+_ALWAYS_SHOWN = ("text", "finish_reason", "input_token_len", "generate_token_len", "index", "token_ids")
+_SHOWN_IF_SET = ("logprobs", "cached_tokens", "sample", "error_code", "error")
+
+
+@dataclass(repr=False)
+class Response:
+    """In a stream, `text`, `token_ids` and `logprobs` are deltas, and `generate_token_len` is the running total."""
+
+    text: str
+    generate_token_len: int
+    input_token_len: int
+    finish_reason: str | None = None  # "stop", "length", "error" or "abort"; None until the answer ends
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[dict[int, float]] | None = None
+    index: int = field(default=0, kw_only=True)  # the prompt's place in its batch
+    sample: int = field(default=0, kw_only=True)  # which of the prompt's `n` samples this is
+    samples: list[Response] | None = field(default=None, kw_only=True)  # all of them, if `n` is above 1
+    cached_tokens: int = field(default=0, kw_only=True, compare=False)
+    error: str | None = field(default=None, kw_only=True)
+    error_code: str | None = field(default=None, kw_only=True)
+
+    # lmdeploy's fields for outputs that GenerationConfig refuses.
+    logits = last_hidden_state = routed_experts = None
+
+    @property
+    def error_message(self) -> str | None:
+        """lmdeploy's name for `error`."""
+        return self.error
+
+    def extend(self, chunk: Response) -> Response:
+        """Append a later chunk of the same answer, in place."""
+        self.text += chunk.text
+        self.token_ids += chunk.token_ids
+        if chunk.logprobs is not None:
+            self.logprobs = self.logprobs or []
+            self.logprobs += chunk.logprobs
+        self.generate_token_len, self.input_token_len = chunk.generate_token_len, chunk.input_token_len
+        self.cached_tokens, self.index, self.sample = chunk.cached_tokens, chunk.index, chunk.sample
+        self.error, self.error_code, self.finish_reason = chunk.error, chunk.error_code, chunk.finish_reason
+        return self
+
+    def __repr__(self) -> str:
+        names = [*_ALWAYS_SHOWN, *(name for name in _SHOWN_IF_SET if getattr(self, name))]
+        lines = [f"{name}={getattr(self, name)!r}" for name in names]
+        return "\n".join(lines + ([f"samples={[sample.text for sample in self.samples]!r}"] if self.samples else []))
+
+    def __str__(self) -> str:
+        return f"text={self.text}\n" + repr(self).partition("\n")[2]

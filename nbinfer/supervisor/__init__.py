@@ -1,0 +1,1 @@
+"""The process between notebook and engine: it tokenizes, keeps the journal, and outlives the engine's crashes."""

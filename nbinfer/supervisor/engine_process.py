@@ -1,0 +1,148 @@
+"""One engine process, from its start as a standby to the evidence that it leaves."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import zmq
+
+from nbinfer.crash.diagnosis import SIGNAL_KINDS
+from nbinfer.crash.environment import new_report
+from nbinfer.crash.last_words import Activity, LastWords
+from nbinfer.crash.report import CrashReport
+from nbinfer.crash.scrub import without_secrets
+from nbinfer.crash.stacks import parse_native
+from nbinfer.faults import Fault
+from nbinfer.protocol import EngineArguments, FromEngine
+from nbinfer.supervisor.log import log
+from nbinfer.supervisor.watchdog import Watchdog
+from nbinfer.system.limits import out_of_memory_kills
+from nbinfer.system.processes import anonymous_file, is_stopped, kill_group, python_command, read_end, signal_name
+from nbinfer.transport import Channel
+
+_TEXT_KEPT = 16_000  # bytes of each stack, and of the log's tail
+_DUMP_TIME = 0.3  # seconds for a hung engine to write its stacks
+_DEATH_TIME = 10.0  # a process stuck in a driver may outlast even SIGKILL
+_serials = count()
+
+
+class Evidence(NamedTuple):
+    report: CrashReport
+    requests: list[int]  # those in the fatal step
+    culprit: int | None  # the request whose own function was running
+    platform: str
+    fault: int | None  # which armed fault fired
+
+
+class EngineProcess:
+    def __init__(
+        self, context: zmq.Context[Any], folder: Path, faults: list[Fault], wrapper: list[str], hang_timeout: float
+    ) -> None:
+        """Raises OSError if the process cannot be started."""
+        self.ready = False
+        self._socket_path = folder / f"engine-{next(_serials)}"  # a fresh one, so that no stale message arrives
+        self._files = words, self._python_stack, self._native_stack = [anonymous_file() for _ in range(3)]
+        self._words = LastWords(words.fileno())
+        descriptors = words.fileno(), self._python_stack.fileno(), self._native_stack.fileno()
+        arguments = EngineArguments(os.getpid(), str(self._socket_path), *descriptors, faults)
+        self._process = subprocess.Popen(
+            [*wrapper, *python_command("nbinfer_engine", msgspec.json.encode(arguments).decode())],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            # Reports quote only stderr, as users' functions print to stdout. A debugger reports on either.
+            stderr=subprocess.PIPE,
+            pass_fds=descriptors,
+            start_new_session=True,
+        )
+        assert self._process.stdout and self._process.stderr
+        self.pid = self._process.pid
+        self.channel = Channel(context, self._socket_path, FromEngine, bind=False)
+        self.pipes = [self._process.stdout.fileno(), self._process.stderr.fileno()]
+        self._quoted = set(self.pipes if wrapper else self.pipes[1:])
+        for pipe in self.pipes:
+            os.set_blocking(pipe, False)
+        self._tail = b""
+        self._watchdog = Watchdog(self.pid, hang_timeout)
+        self.note_oom_kills()
+
+    def note_oom_kills(self) -> None:
+        """Only kills from now on can be this engine's."""
+        self._oom_kills = out_of_memory_kills()
+
+    def read_output(self) -> None:
+        for pipe in list(self.pipes):
+            with suppress(BlockingIOError):
+                if not (output := os.read(pipe, 1 << 16)):
+                    self.pipes.remove(pipe)
+                    continue
+                log.info("engine %d: %s", self.pid, output.decode(errors="replace").rstrip())
+                if pipe in self._quoted:
+                    self._tail = (self._tail + output)[-_TEXT_KEPT:]
+
+    def has_exited(self) -> bool:
+        return self._process.poll() is not None
+
+    def is_hung(self, has_work: bool) -> bool:
+        busy = has_work or not self.ready or (self._words.activity.get() or Activity()).phase != "idle"
+        return self._watchdog.is_hung(self._words.ticks(), busy, starting=not self.ready)
+
+    def examine(self) -> Evidence:
+        """What an engine that has exited or hung left behind. A hung one is asked for its stacks first."""
+        words, code = self._words, self._process.poll()
+        activity = words.activity.get() or Activity()
+        kernel, user_call = words.kernel(confirmed=activity.synchronous), words.user_call.get()
+        death, platform, fault = words.death.get(), words.platform.get(), words.injected.get()
+        stopped = code is None and is_stopped(self.pid)
+        if code is None:
+            for number in (signal.SIGUSR1, signal.SIGCONT):
+                self._process.send_signal(number)
+            time.sleep(_DUMP_TIME)
+        self.read_output()
+        native = parse_native(read_end(self._native_stack, _TEXT_KEPT))
+        name = signal_name(-code) if code is not None and code < 0 else None
+        if death:
+            kind = death.kind
+        elif name == "SIGKILL" and out_of_memory_kills() > self._oom_kills:
+            kind = "oom_killed"
+        else:
+            kind = "hang" if code is None else SIGNAL_KINDS.get(name, "killed") if name else "exit"
+        report = new_report(
+            kind,
+            signal=name,
+            exit_code=code if kind == "exit" else None,
+            fault_address=native.address,
+            from_outside=stopped or native.from_outside,
+            injected=fault is not None,
+            phase=activity.phase,
+            kernel=kernel,
+            user_function=user_call.function if user_call else None,
+            error=without_secrets(death.error) if death else None,
+            python_stack=without_secrets(death.traceback if death else read_end(self._python_stack, _TEXT_KEPT)),
+            native_stack=native.stack,
+            log_tail=without_secrets(self._tail.decode(errors="replace")),
+            last_steps=activity.steps,
+            memory=self._watchdog.memory(),
+        )
+        report.environment |= platform.facts if platform else {}
+        culprit = user_call.request if user_call else None
+        return Evidence(report, activity.requests, culprit, platform.key if platform else "", fault)
+
+    def close(self) -> None:
+        """An engine holds nothing worth a polite request. Its group holds whatever it started."""
+        kill_group(self.pid)
+        self.channel.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_DEATH_TIME)
+        self._words.close()
+        for file in (*self._files, self._process.stdout, self._process.stderr):
+            assert file
+            file.close()
+        self._socket_path.unlink(missing_ok=True)

@@ -1,0 +1,148 @@
+"""From a model's name to its folder and tokenizer, and from a client's request to the engine's task."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from functools import partial
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from nbinfer.config.chat_template import ChatTemplateConfig
+from nbinfer.config.engine import EngineConfig
+from nbinfer.config.generation import GenerationConfig
+from nbinfer.errors import ConfigError, PromptError
+from nbinfer.model.files import tensor_headers
+from nbinfer.model.hub import fetch
+from nbinfer.model.spec import read_spec
+from nbinfer.protocol import Open, Opened, Request, Submit, Task
+from nbinfer.text.stream import TextStream
+from nbinfer.text.template import ChatTemplate
+from nbinfer.text.tokenizer import Tokenizer
+
+_CALIBRATION_TOKENS = 192
+_CONTEXT_TOKENS = 4
+_LONGEST_TOKEN = 256  # characters; more than in any known vocabulary
+
+
+class PromptTooLong(PromptError):
+    def __init__(self, size: str, session_len: int, tokens: int = 0) -> None:
+        super().__init__(
+            f"The prompt is too long: it has {size}, but session_len allows {session_len} tokens for the prompt and "
+            "the answer together. Shorten the prompt, or raise session_len."
+        )
+        self.tokens = tokens
+
+
+@dataclass
+class Prepared:
+    task: Task
+    config: GenerationConfig
+    stream: TextStream
+
+
+class Intake:
+    """Making one finds all that is wrong with a model's files, short of loading its weights."""
+
+    def __init__(self, opening: Open) -> None:
+        config = EngineConfig(**opening.config)
+        self.folder = Path(opening.folder or fetch(opening.model, config.revision, config.download_dir))
+        self.spec = read_spec(self.folder, config.hf_overrides)
+        tensor_headers(self.folder)
+        self._check_format(config)
+        self._tokenizer = Tokenizer(self.folder)
+        self._template = ChatTemplate(self.folder, self._tokenizer, ChatTemplateConfig(**opening.chat_template or {}))
+        self.session_len = config.session_len or self.spec.trained_length
+        self.notices = list(self._template.notices)
+        if self.session_len > self.spec.trained_length:
+            self.notices.append(
+                f"session_len={self.session_len} is beyond the {self.spec.trained_length} tokens that this model was "
+                "trained on. Answers may degrade past that length."
+            )
+        if os.path.isabs(opening.model) and (config.revision or config.download_dir):
+            self.notices.append("revision and download_dir have no effect on a model in a local folder.")
+
+    def describe(self, config: dict[str, Any]) -> Opened:
+        return Opened(str(self.folder), config, self.spec.vocab_size, sorted(self._template.variables))
+
+    def calibration(self) -> list[int]:
+        text = files("nbinfer.text").joinpath("calibration.txt").read_text(encoding="utf-8")
+        tokens = self._tokenizer.encode(text, add_special_tokens=True)[:_CALIBRATION_TOKENS]
+        return [token for token in tokens if token < self.spec.vocab_size][: self.spec.trained_length]
+
+    def prepare(self, request: Request, submit: Submit) -> Prepared:
+        settings = None if request.settings is None else submit.settings[request.settings]
+        config = GenerationConfig(**settings.fields) if settings else GenerationConfig()
+        prompt, opens_turn = self._tokens(request, submit.template_variables)
+        if len(prompt) + bool(settings) > self.session_len:
+            raise PromptTooLong(f"{len(prompt)} tokens", self.session_len, len(prompt))
+        new_tokens = (config.max_new_tokens or self.session_len) if settings else 0
+        stop_ids, stop_strings = self._stops(config)
+        task = Task(
+            request.id,
+            prompt,
+            list(request.output),
+            settings,
+            request.seed,
+            request.sample,
+            max_length=min(len(prompt) + new_tokens, self.session_len),
+            stop_ids=stop_ids,
+            banned=self._banned(config),
+        )
+        decode = partial(self._tokenizer.decode, skip_special_tokens=config.skip_special_tokens)
+        context = [] if opens_turn else prompt[-_CONTEXT_TOKENS:]
+        stream = TextStream(decode, context, stop_strings, config.include_stop_str_in_output)
+        for token in request.output:
+            stream.push(token, may_stop=False)
+        stream.flush()
+        return Prepared(task, config, stream)
+
+    def _check_format(self, config: EngineConfig) -> None:
+        found = self.spec.format
+        if config.model_format not in (None, found):
+            raise ConfigError(
+                f"model_format={config.model_format!r}, but the checkpoint is {found!r}. Leave it at None."
+            )
+        if config.quantization and found != "hf":
+            raise ConfigError(
+                f"quantization={config.quantization!r} is for float checkpoints, and this one is already quantized "
+                f"({found}). Leave it at None."
+            )
+
+    def _tokens(self, request: Request, variables: dict[str, Any]) -> tuple[list[int], bool]:
+        tokens, opens_turn = request.tokens, False
+        if tokens is None:
+            text, has_special_tokens = request.text or "", False
+            if request.messages:
+                text, has_special_tokens, opens_turn = self._template.render(request.messages, variables)
+            if len(text) > self.session_len * _LONGEST_TOKEN:  # tokenizing it could take minutes
+                raise PromptTooLong(f"{len(text):,} characters", self.session_len)
+            tokens = self._tokenizer.encode(text, add_special_tokens=not has_special_tokens)
+        if not tokens:
+            raise PromptError("The prompt is empty: it comes to no tokens. Give some text.")
+        size = self.spec.vocab_size
+        if min(tokens) < 0 or max(tokens) >= size:
+            place, token = next((place, token) for place, token in enumerate(tokens) if not 0 <= token < size)
+            raise PromptError(
+                f"Token id {token}, at position {place}, is outside the model's vocabulary (0 to {size - 1}). "
+                "Use this model's own tokenizer."
+            )
+        return tokens, opens_turn
+
+    def _stops(self, config: GenerationConfig) -> tuple[list[int], list[str]]:
+        ids = set(config.stop_token_ids or ())
+        words = list(config.stop_words or ())
+        if not config.ignore_eos:
+            ids |= self._tokenizer.end_ids
+            words += self._template.stop_words
+        # Special tokens leave no text to match.
+        ids |= {token for word in words if (token := self._tokenizer.added_token_id(word)) is not None}
+        return sorted(token for token in ids if token < self.spec.vocab_size), words
+
+    def _banned(self, config: GenerationConfig) -> list[list[int]]:
+        banned: set[tuple[int, ...]] = {(token,) for token in config.bad_token_ids or ()}
+        for word in config.bad_words or ():
+            spellings = [word] if self._tokenizer.added_token_id(word) is not None else [word, f" {word}"]
+            banned |= {tuple(self._tokenizer.encode(text, add_special_tokens=False)) for text in spellings}
+        return sorted(list(tokens) for tokens in banned if tokens and max(tokens) < self.spec.vocab_size)

@@ -1,0 +1,38 @@
+"""A pipeline's log file. A full or read-only disk costs the log, and nothing else."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from contextlib import suppress
+from logging.handlers import RotatingFileHandler
+from pathlib import Path
+
+from nbinfer.system.folders import home, newest_first
+
+_FILE_BYTES = 4 << 20
+_FILES_KEPT = 40
+
+log = logging.getLogger("nbinfer.supervisor")
+
+
+def folder() -> Path:
+    return home() / "logs"
+
+
+def start_logging() -> Path:
+    """Raises OSError if the file cannot be made."""
+    logging.raiseExceptions = False
+    log.propagate = False
+    log.setLevel(logging.INFO)
+    log.addHandler(logging.NullHandler())
+    folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    path = folder() / f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.getpid()}.log"
+    handler = RotatingFileHandler(path, maxBytes=_FILE_BYTES, backupCount=1, encoding="utf-8")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    log.addHandler(handler)
+    for old in newest_first(folder(), "*.log*")[_FILES_KEPT:]:
+        with suppress(OSError):
+            old.unlink()
+    return path

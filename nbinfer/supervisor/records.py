@@ -1,0 +1,59 @@
+"""Files a pipeline's crash reports and quarantines, and tells the client. If the disk refuses, they live in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import msgspec
+
+from nbinfer.crash import quarantine, store
+from nbinfer.crash.quarantine import Quarantine
+from nbinfer.crash.report import CrashReport
+from nbinfer.faults import Fault
+from nbinfer.protocol import Crashed, Message, Notice, Open
+from nbinfer.supervisor.journal import Entry
+from nbinfer.supervisor.log import log
+from nbinfer.system.folders import unwritable_home_notice
+
+
+class Records:
+    def __init__(self, opening: Open, send: Callable[[Message], None]) -> None:
+        self._opening, self._send = opening, send
+        self._unsaved: list[Quarantine] = []
+
+    def quarantines(self) -> list[Quarantine]:
+        """Read afresh for each engine: another pipeline may have added one, or the user cleared it."""
+        if self._opening.debugging:
+            return []
+        records, problems = quarantine.load_all()
+        for problem in problems:
+            self._send(Notice(problem))
+        return records + self._unsaved
+
+    def forget_unsaved(self) -> None:
+        self._unsaved = []
+
+    def file_report(
+        self, report: CrashReport, entries: list[Entry] | None = None, faults: list[Fault] | None = None
+    ) -> None:
+        """Without `entries`, this updates a report and leaves its replay file alone."""
+        log.info("crash %s: %s %s", report.id, report.summary, report.action)
+        replay = None
+        if entries is not None:
+            opening = msgspec.structs.replace(self._opening, faults=faults or [])
+            replay = store.Replay(opening, [entry.on_its_own() for entry in entries])
+        try:
+            if not self._opening.debugging:
+                store.save(report, replay)
+        except OSError as error:
+            self._send(Notice(unwritable_home_notice(error)))
+        self._send(Crashed(report))
+
+    def file_quarantine(self, record: Quarantine, injected: bool) -> None:
+        self._send(Notice(record.notice()))
+        try:
+            if not injected:
+                return quarantine.save(record)
+        except OSError as error:
+            self._send(Notice(unwritable_home_notice(error)))
+        self._unsaved.append(record)

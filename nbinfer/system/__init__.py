@@ -1,0 +1,1 @@
+"""Every call whose form depends on the operating system."""

@@ -1,0 +1,77 @@
+"""A model's tokenizer, straight from tokenizer.json: importing transformers would cost seconds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from nbinfer.errors import ModelError
+from nbinfer.model.files import read_json
+
+_SPECIAL_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token")
+_ADDED_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        self.config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+        self._backend = _load(folder / "tokenizer.json")
+        for _, entry in sorted(self.config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
+            if self.token_id(entry["content"]) is None:
+                options = {name: entry[name] for name in _ADDED_OPTIONS if name in entry}
+                self._backend.add_tokens([tokenizers.AddedToken(entry["content"], **options)])
+        self.special_tokens = {name: text for name in _SPECIAL_NAMES if (text := _content(self.config.get(name)))}
+        self._added = {token.content: number for number, token in self._backend.get_added_tokens_decoder().items()}
+        self._bos = self.token_id(self.special_tokens.get("bos_token", ""))
+        self.end_ids = self._find_end_ids(folder)
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        ids: list[int] = self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+        if add_special_tokens and self._bos is not None:
+            if ids[:2] == [self._bos, self._bos]:
+                return ids[1:]
+            if self.config.get("add_bos_token") and ids[:1] != [self._bos]:
+                return [self._bos, *ids]
+        return ids
+
+    def decode(self, ids: Sequence[int], *, skip_special_tokens: bool) -> str:
+        return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
+
+    def token_id(self, token: str) -> int | None:
+        number: int | None = self._backend.token_to_id(token)
+        return number
+
+    def added_token_id(self, text: str) -> int | None:
+        return self._added.get(text)
+
+    def _find_end_ids(self, folder: Path) -> set[int]:
+        """Models often name different end tokens in different files, and each of them ends an answer."""
+        ids = {self.token_id(self.special_tokens.get("eos_token", ""))}
+        for name in ("generation_config.json", "config.json"):
+            listed = read_json(folder / name).get("eos_token_id")
+            ids.update(listed if isinstance(listed, list) else [listed])
+        return {number for number in ids if isinstance(number, int) and number >= 0}
+
+
+def _load(path: Path) -> Any:
+    if not path.exists():
+        raise ModelError(
+            f"{path.parent} has no tokenizer.json. Copy it from the model that this one was made from, or write it "
+            "with transformers: AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
+        )
+    try:
+        backend = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise ModelError(f"{path} cannot be read: {error}. Download it again, or upgrade `tokenizers`.") from None
+    # A file saved after training or calibration may still cut or pad every prompt.
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+def _content(token: Any) -> str | None:
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else None

@@ -1,0 +1,56 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from nbinfer import Pipeline
+from tests.support import GPTQ, SMOLLM2
+
+# Triton reads this as it is imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m picks tests by their marks
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if "smollm2" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _keep_out_of_the_real_home(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NBINFER_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """An NBINFER_HOME of the test's own."""
+    monkeypatch.setenv("NBINFER_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def pipe(_keep_out_of_the_real_home):
+    """For tests that crash nothing. Its cache is 4-bit, where a change of batch or chunking would show first."""
+    with Pipeline(GPTQ, device="cpu", quant_policy=4, enable_prefix_caching=True, session_len=512) as shared:
+        yield shared
+
+
+@pytest.fixture
+def model_copy(tmp_path):
+    """A checkpoint that the test may damage."""
+    return Path(shutil.copytree(GPTQ, tmp_path / "model"))
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    from nbinfer.model.hub import fetch
+
+    return fetch(SMOLLM2, None, None)
