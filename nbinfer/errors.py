@@ -12,6 +12,11 @@ if TYPE_CHECKING:
 class NbinferError(Exception):
     """The base of all of nbinfer's errors."""
 
+    def _render_traceback_(self) -> list[str]:
+        from nbinfer.notebook.tracebacks import render
+
+        return render(self)
+
 
 class ConfigError(NbinferError, ValueError):
     """A setting is unknown, out of range or cannot be honoured."""

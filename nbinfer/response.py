@@ -1,8 +1,9 @@
-"""The answer to one prompt, or a piece of it."""
+"""The answer to one prompt, or a piece of it, and the answers to a batch."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 _ALWAYS_SHOWN = ("text", "finish_reason", "input_token_len", "generate_token_len", "index", "token_ids")
 _SHOWN_IF_SET = ("logprobs", "cached_tokens", "sample", "error_code", "error")
@@ -52,3 +53,34 @@ class Response:
 
     def __str__(self) -> str:
         return f"text={self.text}\n" + repr(self).partition("\n")[2]
+
+    def _repr_html_(self) -> str:
+        from nbinfer.notebook.display import response_html
+
+        return response_html(self)
+
+
+class Batch(list[Response]):
+    """A list in every way, except that a notebook shows only some of its rows."""
+
+    def __getitem__(self, place: Any) -> Any:
+        found = super().__getitem__(place)
+        return Batch(found) if isinstance(place, slice) else found
+
+    def _repr_html_(self) -> str | None:
+        from nbinfer.notebook.display import batch_html
+
+        return batch_html(self) if self._holds_only_responses() else None
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        from nbinfer.notebook.display import batch_text
+
+        if self._holds_only_responses():
+            printer.text(batch_text(self))
+        elif cycle:
+            printer.text("[...]")
+        else:
+            printer.pretty(list(self))
+
+    def _holds_only_responses(self) -> bool:
+        return all(isinstance(item, Response) for item in self)

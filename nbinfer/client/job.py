@@ -6,16 +6,18 @@ import concurrent.futures
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from queue import Empty
 from typing import Any
 
 from nbinfer.client.call import Call
 from nbinfer.client.connection import Connection
 from nbinfer.errors import EngineCrashed
-from nbinfer.response import Response
+from nbinfer.notebook import progress, tracebacks
+from nbinfer.response import Batch, Response
 
 _WAKE_EVERY = 0.1  # seconds; an interrupt that reaches another thread does not end a wait in this one
+_STOPPED = "stopped; the finished rows are in pipe.last_job"
 
 
 def wait_for(
@@ -41,7 +43,7 @@ class Job:
     @property
     def responses(self) -> list[Response]:
         """Each prompt's answer so far. An unfinished one has no `finish_reason`."""
-        return self._call.responses()
+        return Batch(self._call.responses())
 
     def done(self) -> bool:
         return self._call.done.done()
@@ -53,44 +55,57 @@ class Job:
 
     def result(self, timeout: float | None = None) -> Any:
         """What `pipe(...)` would return or raise. After `timeout` seconds, TimeoutError; the job goes on."""
-        wait_for(self._call.done, timeout)
-        self._conclude()
-        return self.responses if self._is_batch else self.responses[0]
+        # A loop that polls with a timeout would leave a bar for each turn.
+        with self._progress(None if timeout is None else False, "the job goes on") as tick:
+            wait_for(self._call.done, timeout, tick)
+        return self._outcome()
 
     def __await__(self) -> Generator[Any, None, Any]:
         import asyncio
 
-        with self._cancelled_if_interrupted():
-            yield from asyncio.wrap_future(self._call.done).__await__()
-        return self.result()
+        done = asyncio.wrap_future(self._call.done)
+        # Lone prompts are often awaited by the hundred.
+        with self._progress(None if self._is_batch else False, "stopped") as tick, self._cancelled_if_interrupted():
+            while not done.done():
+                yield from asyncio.wait([done], timeout=_WAKE_EVERY).__await__()
+                tick()
+        return self._outcome()
 
     def __repr__(self) -> str:
         rows = len(self._call.rows)
         return f"<Job: {rows - self._call.unfinished} of {rows} rows done>"
 
+    def _repr_html_(self) -> str:
+        from nbinfer.notebook.display import job_html
+
+        return job_html(self.responses)
+
     def _start(self) -> None:
         with self._cancelled_if_interrupted():
             self._connection.submit(self._call)
 
-    def _run(self, use_tqdm: bool = False) -> Any:
+    def _run(self, use_tqdm: bool | None = None) -> Any:
         """Start, and wait: nobody else has this job, so an interrupt cancels it."""
-        with self._cancelled_if_interrupted():
+        with self._progress(use_tqdm, _STOPPED) as tick, self._cancelled_if_interrupted():
             self._connection.submit(self._call)
-            if use_tqdm:
-                from tqdm.auto import tqdm
+            tick()
+            wait_for(self._call.done, tick=tick)
+        return self._outcome()
 
-                with tqdm(total=len(self._call.rows), unit="row") as bar:
-                    wait_for(
-                        self._call.done, tick=lambda: bar.update(len(self._call.rows) - self._call.unfinished - bar.n)
-                    )
-            return self.result()
+    def _progress(self, wanted: bool | None, if_stopped: str) -> AbstractContextManager[Callable[[], None]]:
+        return progress.running(self._call, self._connection.status, wanted, if_stopped)
+
+    def _outcome(self) -> Any:
+        self._conclude()
+        return self.responses if self._is_batch else self.responses[0]
 
     @contextmanager
     def _cancelled_if_interrupted(self) -> Iterator[None]:
         try:
             yield
-        except BaseException:
+        except BaseException as error:
             self._connection.cancel(self._call)
+            tracebacks.shorten(error)
             raise
 
     def _conclude(self) -> None:
@@ -119,6 +134,7 @@ class Stream(Iterator[Response]):
     def __init__(self, job: Job, whole_answers: bool) -> None:
         self._job, self._whole_answers = job, whole_answers
         self._ended = False
+        self._while_waiting: Callable[[], object] = int
         self._rows = {(row.response.index, row.response.sample): row.response for row in job._call.rows.values()}
         self.close = weakref.finalize(self, job._connection.cancel, job._call)
 
@@ -130,6 +146,7 @@ class Stream(Iterator[Response]):
                 try:
                     chunk = chunks.get(timeout=_WAKE_EVERY)
                 except Empty:
+                    self._while_waiting()
                     continue
                 if chunk is None:
                     self._ended = True

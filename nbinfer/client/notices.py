@@ -10,6 +10,7 @@ from pathlib import Path
 
 from nbinfer.crash.report import CrashReport
 from nbinfer.errors import NbinferWarning
+from nbinfer.notebook import crash_card
 
 _PACKAGE = str(Path(__file__).parents[1])
 
@@ -29,18 +30,31 @@ class Notices:
         self._unsaid.append(report)
 
     def say(self, *also: str, with_crashes: bool = True) -> None:
-        """All that is unsaid, as one warning."""
+        """All that is unsaid, as one warning. In a notebook, crashes get a card, to which the warning only points."""
         items: list[str | CrashReport] = []
         with suppress(IndexError):
             while True:
                 items.append(self._unsaid.popleft())
         lines = [*(item for item in items if isinstance(item, str)), *also]
         reports = [item for item in items if isinstance(item, CrashReport)]
-        if with_crashes and reports and not any(report.id in line for report in reports for line in lines):
-            lead = f"There were {len(reports)} crashes. The last: " if len(reports) > 1 else ""
-            lines.append(f"{lead}{reports[-1].summary} {reports[-1].action} See pipe.crashes ({reports[-1].id}).")
+        if with_crashes and reports:
+            last, has_card = reports[-1], crash_card.show(reports, recovered=True)
+            if has_card:
+                lines = [_without(reports, line) for line in lines]
+            if not any(report.id in line for report in reports for line in lines):
+                lead = f"There were {len(reports)} crashes. The last: " if len(reports) > 1 else ""
+                told = "The engine was restarted." if has_card else f"{lead}{last.summary} {last.action}"
+                lines.append(f"{told} See pipe.crashes ({last.id}).")
         if lines:
-            warnings.warn("\n".join(lines), NbinferWarning, stacklevel=_user_level())
+            with suppress(ValueError):  # stderr is closed
+                warnings.warn("\n".join(lines), NbinferWarning, stacklevel=_user_level())
+
+
+def _without(reports: list[CrashReport], line: str) -> str:
+    """A failed row's error is the whole text of its report."""
+    for report in reports:
+        line = line.replace(str(report), f"it crashed the engine. See pipe.crashes ({report.id}).")
+    return line
 
 
 def _user_level() -> int:

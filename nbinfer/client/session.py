@@ -21,6 +21,7 @@ class Session:
     """
 
     def __init__(self, pipe: Pipeline, gen_config: GenerationConfig | None = None) -> None:
+        self.system: str | None = None  # the system message of the turns to come
         self.response: Response | None = None
         self.history: list[tuple[Any, str]] = []
         self.generator: Iterator[Response] = iter(())
@@ -48,6 +49,11 @@ class Session:
     def __repr__(self) -> str:
         return "\n".join(f"USER:\n{prompt}\nASSISTANT:\n{text}" for prompt, text in self.history) or "<empty Session>"
 
+    def _repr_html_(self) -> str:
+        from nbinfer.notebook.display import session_html
+
+        return session_html(self.system, self.history)
+
     def close(self) -> None:
         self._closed = True
         self.generator = iter(())  # dropping a stream cancels it
@@ -55,18 +61,21 @@ class Session:
     def _take_turn(
         self, pipe: Pipeline, prompt: Any, gen_config: GenerationConfig | None, streamed: bool, keywords: dict[str, Any]
     ) -> None:
-        if self._closed:
-            raise NbinferError("This session is closed. Start another with pipe.chat(prompt).")
         self.generator = iter(())
-        messages: list[dict[str, Any]] = []
-        for asked, answer in self.history:
-            messages += [*_messages(asked), {"role": "assistant", "content": answer}]
-        messages += _messages(prompt)
+        messages = self._conversation(prompt)
         gen_config = gen_config or self._gen_config
         if streamed:
             self.generator = self._relay(prompt, pipe.stream_infer(messages, gen_config=gen_config, **keywords))
         else:
             self._record(prompt, pipe(messages, gen_config, **keywords))
+
+    def _conversation(self, prompt: Any) -> list[dict[str, Any]]:
+        if self._closed:
+            raise NbinferError("This session is closed. Start another with pipe.chat(prompt).")
+        messages: list[dict[str, Any]] = [{"role": "system", "content": self.system}] if self.system else []
+        for asked, answer in self.history:
+            messages += [*_messages(asked), {"role": "assistant", "content": answer}]
+        return messages + _messages(prompt)
 
     def _relay(self, prompt: Any, stream: Iterator[Response]) -> Iterator[Response]:
         answer = Response("", 0, 0)

@@ -67,3 +67,8 @@ class CrashReport(Struct, kw_only=True):
 
     def __repr__(self) -> str:
         return f"CrashReport(id={self.id!r}, kind={self.kind!r}, signal={self.signal!r}, summary={self.summary!r})"
+
+    def _repr_html_(self) -> str:
+        from nbinfer.notebook.crash_card import card_html
+
+        return card_html([self])

@@ -1,0 +1,163 @@
+"""The rich forms of pipelines, answers, batches, jobs and conversations. Each has a bounded size."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from nbinfer.notebook import markup
+from nbinfer.notebook.markup import AMBER, BLUE, GREEN, GREY, RED, Html
+from nbinfer.notebook.wording import clipped, count, joined, model_name, size
+
+if TYPE_CHECKING:
+    from nbinfer.client.pipeline import Pipeline
+    from nbinfer.protocol import Status
+    from nbinfer.response import Response
+
+STATE_COLOURS = {"ready": GREEN, "starting": AMBER, "restarting": AMBER, "failed": RED}
+_FINISH_COLOURS = {"stop": GREEN, "length": GREY, "abort": AMBER, "error": RED, None: BLUE}
+_EDGE_ROWS = 5  # shown at each end of a long batch
+_FAILED_ROWS = 3  # shown too, wherever they are
+_ROW_CHARACTERS, _ANSWER_CHARACTERS = 300, 20_000
+_SAMPLES, _TURNS = 8, 10
+
+
+def pipeline_html(pipe: Pipeline) -> Html:
+    status = pipe.status()
+    config = pipe.backend_config
+    settings = joined(
+        config.device,
+        config.dtype,
+        config.quantization or (config.model_format != "hf" and config.model_format),
+        config.session_len and f"context of {config.session_len:,}",
+        config.name and f"named {config.name!r}",
+    )
+    cache = joined(
+        status.cache_tokens and count(status.cache_tokens, "token"),
+        config.quant_policy and f"{config.quant_policy}-bit",
+        config.enable_prefix_caching and "shares prefixes",
+    )
+    crashes = pipe.crashes
+    facts = [
+        ("Model", settings),
+        ("Kernels", status.kernels),
+        ("Cache", cache),
+        ("Engine", engine_line(status)),
+        ("Last crash", clipped(crashes[-1].summary, _ROW_CHARACTERS) if crashes else ""),
+    ]
+    return markup.card(STATE_COLOURS.get(status.state, GREY), heading(status), markup.facts(facts))
+
+
+def heading(status: Status) -> Html:
+    state = markup.badge(status.state, STATE_COLOURS.get(status.state, GREY))
+    return markup.line(markup.bold(model_name(status.model)), " ", state)
+
+
+def engine_line(status: Status) -> str:
+    return joined(
+        status.engine_pid and f"pid {status.engine_pid}",
+        status.engine_pid and status.memory_bytes and size(status.memory_bytes),
+        f"{count(status.tokens_generated, 'token')} generated",
+        status.unfinished and f"{count(status.unfinished, 'request')} unfinished",
+        status.restarts and count(status.restarts, "restart"),
+    )
+
+
+def response_html(response: Response, *notes: object) -> Html:
+    samples = response.samples or [response]
+    parts: list[str] = []
+    for sample in samples[:_SAMPLES]:
+        usage = joined(
+            len(samples) > 1 and f"sample {sample.sample + 1} of {len(samples)}",
+            count(sample.generate_token_len, "token"),
+            sample.input_token_len and f"prompt of {sample.input_token_len:,}",
+            sample.cached_tokens and f"{sample.cached_tokens:,} cached",
+            _ending(sample),
+            *notes,
+        )
+        parts += [_answer(sample, _ANSWER_CHARACTERS // len(samples[:_SAMPLES])), markup.footnote(usage)]
+    return markup.card(_FINISH_COLOURS.get(response.finish_reason, GREY), *parts)
+
+
+def _ending(response: Response) -> str | None:
+    words = {"stop": None, "length": "cut off at the token limit", "abort": "stopped", "error": "failed"}
+    return words.get(response.finish_reason or "")
+
+
+def _answer(response: Response, limit: int) -> Html:
+    text = markup.prose(clipped(response.text, limit))
+    return markup.join(text, markup.faint(clipped(response.error, _ROW_CHARACTERS)) if response.error else "")
+
+
+def batch_html(responses: Sequence[Response]) -> Html:
+    return markup.root(_rows(responses), markup.footnote(_totals(responses)))
+
+
+def batch_text(responses: Sequence[Response]) -> str:
+    lines = [f"[{_totals(responses)}]"]
+    for place in _shown_places(responses):
+        if place is None:
+            lines.append("…")
+        else:
+            row = responses[place]
+            words = clipped(row.error or row.text, _ROW_CHARACTERS)
+            lines.append(f"{row.index}  {row.finish_reason or 'unfinished'}  {words!r}")
+    return "\n".join(lines)
+
+
+def _totals(responses: Sequence[Response]) -> str:
+    endings = Counter(response.finish_reason for response in responses)
+    tokens = sum(sample.generate_token_len for response in responses for sample in response.samples or [response])
+    labels = {"error": "failed", "abort": "stopped", "length": "cut off at the token limit", None: "unfinished"}
+    unusual = (f"{endings[reason]:,} {label}" for reason, label in labels.items() if endings[reason])
+    return joined(count(len(responses), "row"), count(tokens, "token"), *unusual)
+
+
+def _shown_places(responses: Sequence[Response]) -> list[int | None]:
+    """Both ends and the first failures, with None for each gap."""
+    everything = range(len(responses))
+    failed = [place for place in everything if responses[place].error][:_FAILED_ROWS]
+    places: list[int | None] = []
+    previous = -1
+    for place in sorted({*everything[:_EDGE_ROWS], *everything[-_EDGE_ROWS:], *failed}):
+        places += [place] if place == previous + 1 else [None, place]
+        previous = place
+    return places
+
+
+def _rows(responses: Sequence[Response]) -> Html:
+    def cells(row: Response) -> list[str]:
+        ending = markup.badge(row.finish_reason or "unfinished", _FINISH_COLOURS.get(row.finish_reason, GREY))
+        others = markup.footnote(f"and {count(len(row.samples) - 1, 'other sample')}") if row.samples else ""
+        answer = markup.tag("div", "max-width:50em;max-height:7.5em;overflow:auto", _answer(row, _ROW_CHARACTERS))
+        return [str(row.index), markup.join(answer, others), f"{row.generate_token_len:,}", ending]
+
+    rows = [["…", "", "", ""] if place is None else cells(responses[place]) for place in _shown_places(responses)]
+    return markup.table(["", "text", "tokens", "finish"], rows) if rows else Html()
+
+
+def job_html(responses: Sequence[Response]) -> Html:
+    endings = Counter(response.finish_reason for response in responses)
+    state, colour = ("running", BLUE) if endings[None] else ("stopped", AMBER) if endings["abort"] else ("done", GREEN)
+    finished = len(responses) - endings[None] - endings["abort"]
+    progress = markup.bar(finished / len(responses) if responses else 1, colour)
+    return markup.card(
+        colour,
+        markup.line(markup.bold("Job"), " ", markup.badge(state, colour)),
+        markup.line(progress, _totals(responses)),
+        markup.folded("Rows", _rows(responses)),
+    )
+
+
+def session_html(system: str | None, history: Sequence[tuple[Any, str]]) -> Html:
+    said = [("system", system)] if system else []
+    if len(history) > _TURNS:
+        said.append(("…", count(len(history) - _TURNS, "earlier turn")))
+    for prompt, answer in history[-_TURNS:]:
+        is_messages = isinstance(prompt, list) and all(isinstance(message, dict) for message in prompt)
+        messages = prompt[-_TURNS:] if is_messages else [{"role": "user", "content": prompt}]
+        said += [(str(message.get("role")), str(message.get("content"))) for message in messages]
+        said.append(("assistant", answer))
+    turns = markup.facts((role, markup.prose(clipped(text, _ANSWER_CHARACTERS // _TURNS))) for role, text in said)
+    return markup.card(GREY, turns if said else markup.faint("An empty conversation"))

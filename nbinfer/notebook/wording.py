@@ -1,0 +1,38 @@
+"""Numbers and names as people read them."""
+
+from __future__ import annotations
+
+import os
+
+
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def size(byte_count: float) -> str:
+    return f"{byte_count / 1e9:.1f} GB" if byte_count >= 1e9 else f"{byte_count / 1e6:.0f} MB"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def speed(tokens_per_second: float) -> str:
+    return f"{tokens_per_second:,.{0 if tokens_per_second >= 10 or not tokens_per_second else 1}f} tokens/s"
+
+
+def model_name(model: str) -> str:
+    """A hub id, or a folder without its parents: notebooks get shared."""
+    return os.path.basename(model) if os.path.isabs(model) else model
+
+
+def clipped(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def joined(*parts: object) -> str:
+    """The parts that are not empty, as one line."""
+    return " · ".join(str(part) for part in parts if part)
