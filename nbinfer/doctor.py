@@ -121,7 +121,9 @@ def describe(result: Examination) -> str:
         sections[f"Last output of the {kernel} trial"] = output.splitlines()
     failed = [each.kernel for each in result.kernels if each.status != "ok"]
     verdict = "All kernels agree with their reference."
-    if failed:
+    if any(each.status == "unavailable" for each in result.kernels):
+        verdict = "Failed: the kernels cannot run here. The notices say why."
+    elif failed:
         verdict = (
             f"Failed: {', '.join(failed)}. Reinstall nbinfer on this machine, so that its kernels are built afresh. "
             "Until then, kernels='reference' does without them."

@@ -1,0 +1,28 @@
+"""How a command is declared."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+
+
+class Commands:
+    """The subcommands of `parser`."""
+
+    def __init__(self, parser: ArgumentParser) -> None:
+        self._choices = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def add(self, name: str, run: Callable[[Namespace], int], *aliases: str, json: bool = True) -> ArgumentParser:
+        """`run` returns the exit status, and its docstring is the command's help."""
+        parser = self._parser(name, run.__doc__ or "", aliases)
+        parser.set_defaults(run=run)
+        if json:
+            parser.add_argument("--json", action="store_true", help="print JSON")
+        return parser
+
+    def group(self, name: str, description: str) -> Commands:
+        return Commands(self._parser(name, description, ()))
+
+    def _parser(self, name: str, description: str, aliases: tuple[str, ...]) -> ArgumentParser:
+        summary = description.partition("\n")[0]
+        return self._choices.add_parser(name, aliases=aliases, help=summary, description=description)

@@ -1,0 +1,45 @@
+"""From a command line to a command, and from its end to an exit status."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from nbinfer._version import __version__
+from nbinfer.cli import crashes, generate, health, pipelines
+from nbinfer.cli.commands import Commands
+from nbinfer.cli.flags import FlagParser
+from nbinfer.cli.output import remark, warn
+from nbinfer.errors import ConfigError, NbinferError, NbinferWarning
+from nbinfer.system.processes import require_posix
+
+_FAILED, _MISUSED = 1, 2
+_INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
+
+
+def dispatch(arguments: Sequence[str] | None) -> int:
+    parser = FlagParser(prog="nbinfer", description="Run language models, and look into their engines' crashes.")
+    parser.add_argument("--version", action="version", version=f"nbinfer {__version__}")
+    commands = Commands(parser)
+    for module in (generate, pipelines, crashes, health):
+        module.declare(commands)
+    options = parser.parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the locale cannot encode
+    try:
+        with warnings.catch_warnings(action="always", category=NbinferWarning):
+            warnings.showwarning = lambda message, *details, **more: warn(message)
+            require_posix()
+            return int(options.run(options))
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it once more as it exits
+        return _PIPE_CLOSED
+    except (NbinferError, OSError) as error:
+        remark(f"nbinfer: error: {error}")
+        return _MISUSED if isinstance(error, ConfigError) else _FAILED
+    except KeyboardInterrupt:
+        remark("")
+        return _INTERRUPTED

@@ -1,0 +1,66 @@
+"""nbinfer doctor, and nbinfer quarantine list and clear."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+from nbinfer import doctor
+from nbinfer.cli.commands import Commands
+from nbinfer.cli.output import say, say_json, say_table, warn
+from nbinfer.crash import quarantine
+
+
+def declare(commands: Commands) -> None:
+    group = commands.group("quarantine", "List or clear the kernels that are barred on this machine.")
+    group.add("list", _list)
+    kernels = [*quarantine.KERNELS, "all"]
+    group.add("clear", _clear).add_argument(
+        "kernel",
+        metavar="KERNEL",
+        nargs="?",
+        choices=kernels,
+        default="all",
+        help=f"{', '.join(kernels)} (the default)",
+    )
+    parser = commands.add("doctor", _doctor, "check_env")
+    parser.add_argument("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
+    parser.add_argument("--kernels", default="auto", choices=["auto", "triton", "cpu"], help="which set to try")
+    parser.add_argument("--timeout", type=float, default=120.0, metavar="SECONDS", help="for one trial (default: 120)")
+
+
+def _doctor(options: Namespace) -> int:
+    """Show the environment, and try each kernel in a throwaway process.
+
+    The exit status is 1 if any kernel fails.
+    """
+    result = doctor.examine(options.device, options.kernels, options.timeout)
+    if options.json:
+        say_json(result)
+    else:
+        say(doctor.describe(result))
+    return 0 if result.ok else 1
+
+
+def _list(options: Namespace) -> int:
+    """List the quarantined kernels, newest first."""
+    records, problems = quarantine.load_all()
+    for problem in problems:
+        warn(problem)
+    if options.json:
+        say_json(records)
+    elif records:
+        rows = [[record.kernel, record.report_id, record.platform, record.reason] for record in records]
+        say_table(["KERNEL", "REPORT", "PLATFORM", "REASON"], rows)
+    else:
+        say("No kernel is quarantined.")
+    return 0
+
+
+def _clear(options: Namespace) -> int:
+    """Let engines that start from now on use quarantined kernels again."""
+    cleared = quarantine.clear(None if options.kernel == "all" else options.kernel)
+    if options.json:
+        say_json({"cleared": cleared})
+    else:
+        say(f"Cleared {cleared} quarantine{'s' * (cleared != 1)}.")
+    return 0

@@ -1,0 +1,143 @@
+"""nbinfer ps, stop and logs."""
+
+from __future__ import annotations
+
+import os
+import time
+from argparse import ArgumentTypeError, Namespace
+from collections import deque
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import TextIO
+
+import psutil
+
+from nbinfer.cli.commands import Commands
+from nbinfer.cli.output import say, say_json, say_table
+from nbinfer.errors import NbinferError
+from nbinfer.supervisor import log, registry
+from nbinfer.supervisor.registry import Running
+from nbinfer.system.folders import newest_first
+from nbinfer.system.processes import STOP_SIGNAL, wait_until_gone
+
+_NAME_HELP = "a name as `nbinfer ps` shows it, or a supervisor's pid"
+_STOP_TIME = 30.0
+_FOLLOW_EVERY = 0.2
+
+
+def declare(commands: Commands) -> None:
+    commands.add("ps", _ps)
+    commands.add("stop", _stop, json=False).add_argument("name", metavar="NAME", help=_NAME_HELP)
+    logs = commands.add("logs", _logs, json=False)
+    logs.add_argument("name", metavar="NAME", nargs="?", help=f"{_NAME_HELP} (default: the latest log)")
+    logs.add_argument("-n", "--lines", type=_line_count, metavar="N", help="only the last N lines")
+    form = logs.add_mutually_exclusive_group()
+    form.add_argument("-f", "--follow", action="store_true", help="go on printing until the pipeline ends")
+    form.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _ps(options: Namespace) -> int:
+    """List the running pipelines, newest first."""
+    running = registry.running()
+    if options.json:
+        say_json(running)
+    elif running:
+        heading = ["NAME", "STATE", "UP", "RESTARTS", "OWNER", "SUPERVISOR", "ENGINE", "MODEL"]
+        say_table(heading, [_row(entry) for entry in running])
+    else:
+        say("No pipeline is running.")
+    return 0
+
+
+def _row(entry: Running) -> list[object]:
+    status, up = entry.status, timedelta(seconds=max(0, round(time.time() - entry.started)))
+    pids = entry.owner_pid, entry.supervisor_pid, status.engine_pid
+    return [entry.name, status.state, up, status.restarts, *pids, entry.model]
+
+
+def _stop(options: Namespace) -> int:
+    """Close a pipeline, and wait until its processes are gone."""
+    entry = _find(options.name)
+    if entry is None:
+        raise NbinferError(f"No running pipeline is called {options.name!r}. `nbinfer ps` shows the names.")
+    try:
+        supervisor = psutil.Process(entry.supervisor_pid)
+        supervisor.send_signal(STOP_SIGNAL)
+        supervisor.resume()  # a suspended process would never see the signal
+        if not wait_until_gone(supervisor, _STOP_TIME):
+            raise NbinferError(
+                f"{entry.name} has not stopped after {_STOP_TIME:.0f} s. `kill -9 {supervisor.pid}` forces it, though "
+                "a notebook that still has it open will then start it again."
+            )
+    except psutil.NoSuchProcess:
+        pass
+    except psutil.AccessDenied:
+        raise NbinferError(f"{entry.name} belongs to another user. Stop it as that user.") from None
+    say(f"Stopped {entry.name}.")
+    return 0
+
+
+def _logs(options: Namespace) -> int:
+    """Print a pipeline's log, which has its engine's output too."""
+    path = _log_of(options.name)
+    lines: deque[str] = deque(maxlen=options.lines)
+    with suppress(FileNotFoundError), _open(Path(f"{path}.1")) as older:
+        lines.extend(older)
+    with _open(path) as file:
+        lines.extend(file)
+        if options.json:
+            say_json({"path": str(path), "lines": [line.removesuffix("\n") for line in lines]})
+        else:
+            say("".join(lines), end="")
+        goes_on = options.follow and _follow(file, path)
+    while goes_on:
+        with _open(path) as file:
+            goes_on = _follow(file, path)
+    return 0
+
+
+def _follow(file: TextIO, path: Path) -> bool:
+    """Print what is added until the pipeline ends. True if, before that, the log goes on in a new file."""
+    while True:
+        ended = not any(entry.log == str(path) for entry in registry.running())
+        rotated = False
+        with suppress(FileNotFoundError):
+            rotated = not os.path.samestat(os.fstat(file.fileno()), path.stat())
+        say(file.read(), end="")
+        if rotated or ended:
+            return rotated
+        time.sleep(_FOLLOW_EVERY)
+
+
+def _log_of(name: str | None) -> Path:
+    logs = newest_first(log.folder(), "*.log")
+    if name is None:
+        if not logs:
+            raise NbinferError(f"There is no log in {log.folder()}. Each pipeline writes one as it starts.")
+        return logs[0]
+    if entry := _find(name):
+        if entry.log is None or not os.path.exists(entry.log):
+            raise NbinferError(f"{entry.name} has no log in {log.folder()}. `nbinfer doctor` checks that folder.")
+        return Path(entry.log)
+    # A pipeline that has ended is still known by its supervisor's pid, in which its default name ends.
+    for path in logs:
+        if path.stem.rpartition("-")[2] == name.rpartition("-")[2]:
+            return path
+    raise NbinferError(f"There is no log of {name!r}. `nbinfer ps` shows the names, and {log.folder()} has all logs.")
+
+
+def _find(name: str) -> Running | None:
+    running = registry.running()
+    named = [entry for entry in running if entry.name == name]
+    return next(iter(named or [entry for entry in running if str(entry.supervisor_pid) == name]), None)
+
+
+def _open(path: Path) -> TextIO:
+    return path.open(encoding="utf-8", errors="replace", newline="\n")
+
+
+def _line_count(text: str) -> int:
+    if not text.isdecimal() or len(text) > 9:
+        raise ArgumentTypeError(f"{text!r} is not allowed: it must be a number of lines, 0 or more")
+    return int(text)
