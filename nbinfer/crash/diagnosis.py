@@ -53,6 +53,21 @@ KINDS = {
     "supervisor_died": Kind("lost its supervisor", "The process that watches the engine ended, and took the engine "
                             "with it.", "If nobody killed it, the log's end says why."),
 }
+
+ISOLATED = "isolated"  # the phase of a crash under %%isolate or @isolated, whose `user_function` names the user's line
+# The meaning and the remedy there, where the code is not ours and has no settings, log or replay.
+_ISOLATED_KINDS = {
+    "segfault": (KINDS["segfault"].meaning, "Check the pointers, sizes and indices that native code is given."),
+    "abort": ("Native code found itself in a bad state.", "Read the last output before the crash: it often says why."),
+    "bus_error": (KINDS["bus_error"].meaning,
+                  "Check that nothing rewrites the mapped files, and that /dev/shm and the disk have room."),
+    "illegal_instruction": (KINDS["illegal_instruction"].meaning, "Reinstall or rebuild the library on this machine."),
+    "arithmetic_fault": (KINDS["arithmetic_fault"].meaning, "Check for a size or a divisor of zero."),
+    "oom_killed": ("The system ran out of memory, and ended this process rather than your notebook.",
+                   "Work on less data at a time. The variables that go in are copied, and so take memory twice."),
+    "exit": ("Code in it ended the process before the work was done.",
+             "Read the last output, and look for a call to exit() in your code or in a library."),
+}
 # fmt: on
 
 SIGNAL_KINDS = {
@@ -79,6 +94,8 @@ def explain(report: CrashReport) -> None:
     """Fill in the summary, the diagnosis and the next steps from the report's facts."""
     kind = KINDS[report.kind]
     cause = report.signal or (None if report.exit_code is None else f"exit code {report.exit_code}")
+    if report.phase == ISOLATED:
+        return _explain_isolated(report, kind, cause)
     parts = ["The engine", kind.happened, cause and f"({cause})", _PHASES.get(report.phase), _place(report)]
     report.summary = " ".join(filter(None, parts)) + (f": {report.error.splitlines()[0]}" if report.error else ".")
     report.diagnosis, report.next_steps = kind.meaning, [kind.remedy]
@@ -95,6 +112,17 @@ def explain(report: CrashReport) -> None:
         )
     if report.injected:
         report.diagnosis += " This fault was injected on purpose, by nbinfer.faults."
+
+
+def _explain_isolated(report: CrashReport, kind: Kind, cause: str | None) -> None:
+    place = f" at {report.user_function}" if report.user_function else ""
+    report.summary = f"The isolated process {kind.happened} ({cause}){place}."
+    meaning, remedy = _ISOLATED_KINDS.get(report.kind, (kind.meaning, kind.remedy))
+    if report.from_outside:
+        meaning, remedy = "Another process sent the signal, so your code is not at fault.", KINDS["killed"].remedy
+    report.diagnosis, report.next_steps = meaning, [remedy]
+    if report.native_stack and not report.from_outside:
+        report.next_steps.append("The report's native stack names the library. Send it to that library's authors.")
 
 
 def _place(report: CrashReport) -> str | None:

@@ -1,0 +1,1 @@
+"""Running any cell or function in a throwaway process."""

@@ -1,0 +1,106 @@
+"""In the isolated process: running a cell, and finding what it changed."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import importlib
+import inspect
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+from nbinfer.isolation.messages import RESULT, Namespace
+from nbinfer.isolation.outbox import Outbox
+from nbinfer.isolation.parcels import remember_source
+
+
+@dataclass
+class Cell:
+    filename: str
+    lines: list[str]
+    future_flags: int  # the notebook's `from __future__` imports
+    variables: list[str]  # the inputs' names
+    assigned: set[str]
+    submodules: list[str]  # importing a package need not import these
+
+    def __call__(self, inputs: dict[str, Any], namespace: Namespace, outbox: Outbox) -> None:
+        remember_source(self.filename, self.lines)
+        namespace.update(zip(self.variables, inputs.values(), strict=True))
+        vars(builtins)["display"] = _display
+        for name in self.submodules:
+            with suppress(ImportError):
+                importlib.import_module(name)
+        before = self._variables(namespace)
+        fingerprints = {name: outbox.fingerprint(value) for name, value in before.items()}
+        result = None
+        try:
+            for code in self.compile():
+                result = _evaluate(code, namespace)
+            if result is not None:
+                outbox.reply.shown = _representations(result)
+        except SystemExit:
+            raise
+        except BaseException as error:
+            outbox.send_error(error)  # as in any cell, what was assigned before the error stays
+        after = self._variables(namespace)
+        kept = {name: value for name, value in after.items() if name in before and value is before[name]}
+        unchanged = {name: value for name, value in kept.items() if outbox.fingerprint(value) == fingerprints[name]}
+        changed = {name: value for name, value in after.items() if name not in unchanged}
+        outbox.reply.deleted = [name for name in before if name not in namespace]
+        edited = [value for name, value in kept.items() if name in changed]
+        outbox.send(changed if result is None else changed | {RESULT: result}, unchanged, edited)
+
+    def compile(self) -> list[CodeType]:
+        """The statements, and then the last expression if it is to be displayed."""
+        source = "".join(self.lines)
+        tree = ast.parse(source, self.filename)
+        flags = self.future_flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        last = tree.body[-1] if tree.body else None
+        if not isinstance(last, ast.Expr) or self._ends_in_semicolon(last):
+            return [compile(tree, self.filename, "exec", flags, dont_inherit=True)]
+        tree.body.pop()
+        return [
+            compile(tree, self.filename, "exec", flags, dont_inherit=True),
+            compile(ast.Expression(last.value), self.filename, "eval", flags, dont_inherit=True),
+        ]
+
+    def _ends_in_semicolon(self, statement: ast.stmt) -> bool:
+        assert statement.end_lineno
+        return self.lines[statement.end_lineno - 1].encode()[statement.end_col_offset :].lstrip().startswith(b";")
+
+    def _variables(self, namespace: Namespace) -> Namespace:
+        # Triton's interpreter copies its own globals into those of each kernel that it runs.
+        interpreter = sys.modules.get("triton.runtime.interpreter")
+        litter = vars(interpreter) if interpreter else {}
+        return {
+            name: value
+            for name, value in namespace.copy().items()
+            if name in self.assigned or not (name.startswith("__") or (name in litter and litter[name] is value))
+        }
+
+
+def _evaluate(code: CodeType, namespace: Namespace) -> Any:
+    result = eval(code, namespace)
+    if code.co_flags & inspect.CO_COROUTINE:
+        import asyncio
+
+        return asyncio.run(result)
+    return result
+
+
+def _representations(value: Any) -> dict[str, str]:
+    """What to display if the value itself cannot go back."""
+    shown = {"text/plain": object.__repr__(value)}
+    for mime_type, method in (("text/plain", "__repr__"), ("text/html", "_repr_html_")):
+        with suppress(Exception):
+            if isinstance(text := getattr(type(value), method)(value), str):
+                shown[mime_type] = str(text)
+    return shown
+
+
+def _display(*values: Any, **options: Any) -> None:
+    for value in values:
+        print(repr(value))

@@ -1,0 +1,96 @@
+"""The caller's side: sending a task with its inputs, and taking in what comes back."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from nbinfer.errors import NbinferError
+from nbinfer.isolation.crashes import crash_error
+from nbinfer.isolation.messages import Namespace, Parcel, Reply, Request
+from nbinfer.isolation.parcels import Known, Packer, Sealed, describe, pack, unpack, unpack_one
+from nbinfer.isolation.process import run_process
+
+
+class IsolatedTraceback(Exception):
+    """The traceback in the isolated process, as the cause of the exception that is raised again in the caller."""
+
+
+@dataclass
+class Outcome:
+    reply: Reply
+    namespace: Namespace
+    known: Known
+
+    def deliver(self, target: dict[str, Any]) -> None:
+        """Put the values in `target` one by one, since unpickling one may need another. Failures join `reply.lost`."""
+        for name, (parcel, needs) in self.reply.sealed.items():
+            target[name] = Sealed(parcel, needs, self.namespace, self.known)
+        waiting = list(self.reply.values.labels)
+        try:
+            for name, value in unpack(self.reply.values, self.namespace, self.known):
+                target[name] = value
+                del waiting[0]
+        except Exception as error:
+            self.reply.lost |= dict.fromkeys(waiting, f"it was pickled together with {waiting[0]}")
+            self.reply.lost[waiting[0]] = describe(error)
+
+    def error(self) -> BaseException | None:
+        if not self.reply.traceback:
+            return None
+        error: BaseException
+        try:
+            assert self.reply.error
+            error = unpack_one(self.reply.error, self.namespace, self.known)
+        except Exception as failure:
+            error = NbinferError(f"The isolated code raised the error above, which was lost ({describe(failure)}).")
+        error.__cause__ = IsolatedTraceback(f"\n{self.reply.traceback}")
+        return error
+
+
+def exchange(task: Callable[..., None], inputs: Mapping[str, Any], namespace: Namespace, filename: str) -> Outcome:
+    """Run `task`, whose code is in `filename`. The keys of `inputs` are what errors call them."""
+    __tracebackhide__ = True
+    parcel, definitions = _pack_inputs(inputs, namespace)
+    cuda = sys.modules.get("torch.cuda")
+    reply = run_process(Request(task, parcel, frozenset(sys.modules), bool(cuda and cuda.is_initialized())))
+    if not isinstance(reply, Reply):
+        raise crash_error(reply, filename, parcel.sources)
+    return Outcome(reply, namespace, {**namespace, **dict(enumerate(definitions))})
+
+
+def _pack_inputs(inputs: Mapping[str, Any], namespace: Namespace) -> tuple[Parcel, list[Any]]:
+    __tracebackhide__ = True
+    packer = Packer(namespace, {}, with_globals=True)
+    for label, value in inputs.items():
+        try:
+            packer.add(label, value)
+        except Exception as error:
+            culprit = _unpicklable_global(value, namespace, set())
+            what = f"the variable {culprit}, which {label} uses" if culprit else label
+            raise NbinferError(
+                f"The isolated process needs {what}, but it cannot be pickled ({describe(error)}). "
+                "Create it inside the isolated code instead."
+            ) from None
+    definitions = list(packer.definitions)
+    packer.add("its functions and classes", definitions)
+    return packer.finish(), definitions
+
+
+def _unpicklable_global(value: Any, namespace: Namespace, seen: set[str]) -> str | None:
+    """Which of the globals that the functions in `value` use is to blame, if any is."""
+    try:
+        names = pack({"": value}, namespace, {}).global_names - seen
+    except Exception:
+        return None
+    seen |= names
+    for name in sorted(names):
+        try:
+            pack({"": namespace[name]}, namespace, {})
+        except Exception:
+            return name
+        if culprit := _unpicklable_global(namespace[name], namespace, seen):
+            return culprit
+    return None

@@ -1,0 +1,47 @@
+"""What a caller and its isolated process tell each other. The user's objects stay in parcels until they are wanted."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+Namespace = dict[str, Any]
+# Stands for an object that the caller has already: a variable by its name, or a function or class by its number.
+Reference = int | str
+
+RESULT = "the result"  # not an identifier, so that no variable has this name
+
+
+@dataclass
+class Parcel:
+    """Labelled pickles in one stream, so that objects which they share stay shared."""
+
+    labels: list[str] = field(default_factory=list)
+    data: bytes = b""
+    references: set[Reference] = field(default_factory=set)
+    imports: set[str] = field(default_factory=set)  # what unpickling may import
+    devices: set[str] = field(default_factory=set)  # where its tensors are, other than the CPU
+    libraries: set[str] = field(default_factory=set)  # what unpickling loads with ctypes
+    global_names: set[str] = field(default_factory=set)  # used by its functions, and left out
+    sources: dict[str, list[str]] = field(default_factory=dict)  # of cells, which are in no file
+
+
+@dataclass
+class Request:
+    task: Callable[..., None]  # called with the inputs, the namespace and an Outbox
+    inputs: Parcel
+    caller_modules: frozenset[str]
+    caller_uses_cuda: bool
+
+
+@dataclass
+class Reply:
+    values: Parcel = field(default_factory=Parcel)
+    sealed: dict[str, tuple[Parcel, str]] = field(default_factory=dict)  # each with what opening it would load
+    lost: dict[str, str] = field(default_factory=dict)  # each with the reason
+    definitions: set[str] = field(default_factory=set)  # the names that hold code rather than data
+    deleted: list[str] = field(default_factory=list)
+    shown: dict[str, str] = field(default_factory=dict)  # a cell's last expression, by MIME type
+    error: Parcel | None = None
+    traceback: str = ""

@@ -1,0 +1,165 @@
+"""Packing and unpacking the user's objects.
+
+The notebook's functions stay bound to the namespace on either side, where cloudpickle alone would give each a frozen
+copy of its globals.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import io
+import linecache
+import pickle
+import sys
+from collections.abc import Iterator, Mapping
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NoReturn
+
+import cloudpickle
+
+from nbinfer.errors import NbinferError
+from nbinfer.isolation.messages import Namespace, Parcel, Reference
+from nbinfer.isolation.reducers import reduce_native
+
+_NAMESPACE = -1
+Known = Mapping[Reference, Any]
+
+
+class Sealed:
+    """A value from an isolated process, left pickled because it would load a library here. Isolated code can use it."""
+
+    def __init__(self, parcel: Parcel, needs: str, namespace: Namespace, known: Known) -> None:
+        self._parcel, self._needs, self._namespace = parcel, needs, namespace
+        self._known = {reference: known[reference] for reference in parcel.references}
+
+    def unseal(self) -> Any:
+        """The value itself. This loads its libraries into the calling process."""
+        return unpack_one(self._parcel, self._namespace, self._known)
+
+    def __repr__(self) -> str:
+        return f"<sealed value that needs {self._needs}; use it in isolated code, or call .unseal()>"
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(name if name.startswith("_") else self._refusal())
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise NbinferError(self._refusal())
+
+    __getitem__ = __call__
+
+    def _refusal(self) -> str:
+        return (
+            f"This value came from an isolated process and is sealed, because it needs {self._needs}. "
+            "Use it under %%isolate or @isolated, or call its .unseal() to load that here."
+        )
+
+
+class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    """Objects in `known` travel as references. Functions take their globals along only `with_globals`."""
+
+    def __init__(self, namespace: Namespace, known: Known, with_globals: bool = False) -> None:
+        self._stream = io.BytesIO()
+        super().__init__(self._stream)
+        self._namespace, self._with_globals = namespace, with_globals
+        self._references = {id(value): reference for reference, value in known.items()}
+        self._parcel = Parcel()
+        self.definitions: list[Any] = []  # the functions, classes and native handles that were copied
+        self.globals_ref[id(namespace)] = namespace
+
+    def add(self, label: str, value: Any) -> None:
+        self.dump(value)
+        self._parcel.labels.append(label)
+
+    def finish(self) -> Parcel:
+        self._parcel.data = self._stream.getvalue()
+        return self._parcel
+
+    def persistent_id(self, value: Any) -> Reference | None:
+        if value is self._namespace:
+            return _NAMESPACE
+        if (reference := self._references.get(id(value))) is not None:
+            self._parcel.references.add(reference)
+        return reference
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is Sealed:
+            return self._reduce_sealed(value)
+        self._note_needs(value)
+        reduced = reduce_native(value) or super().reducer_override(value)
+        if reduced is not NotImplemented:
+            self.definitions.append(value)
+            if type(value) is FunctionType and value.__globals__ is self._namespace and not self._with_globals:
+                _, slots = reduced[2]
+                self._parcel.global_names.update(slots["__globals__"])
+                slots.update(__globals__={}, _cloudpickle_submodules=[])
+        return reduced
+
+    def _reduce_sealed(self, sealed: Sealed) -> tuple[Any, ...]:
+        namespace = self._namespace
+        self._parcel.sources |= sealed._parcel.sources
+        used = {name: namespace[name] for name in sealed._parcel.global_names if name in namespace}
+        # As state, which is pickled last: a function may be among its own globals.
+        return unpack_one, (sealed._parcel, namespace, sealed._known), (namespace, used), None, None, _add_globals
+
+    def _note_needs(self, value: Any) -> None:
+        kind, parcel, torch = type(value), self._parcel, sys.modules.get("torch")
+        if issubclass(kind, ModuleType):
+            parcel.imports.add(value.__name__)
+        elif issubclass(kind, ctypes.CDLL):
+            parcel.libraries.add(str(value._name))
+        elif kind is CodeType:
+            parcel.sources |= cell_source(value.co_filename)
+        else:
+            homes = kind.__module__, getattr(value, "__module__", None) if callable(value) else None
+            parcel.imports.update(home for home in homes if isinstance(home, str) and home in sys.modules)
+            if torch and issubclass(kind, getattr(torch, "Tensor", ())) and value.device.type != "cpu":
+                parcel.devices.add(value.device.type)
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, data: bytes, known: Known) -> None:
+        super().__init__(io.BytesIO(data))
+        self._known = known
+
+    def persistent_load(self, reference: Reference) -> Any:
+        return self._known[reference]
+
+
+def pack(values: Mapping[str, Any], namespace: Namespace, known: Known) -> Parcel:
+    packer = Packer(namespace, known)
+    for label, value in values.items():
+        packer.add(label, value)
+    return packer.finish()
+
+
+def unpack(parcel: Parcel, namespace: Namespace, known: Known) -> Iterator[tuple[str, Any]]:
+    for filename, lines in parcel.sources.items():
+        remember_source(filename, lines)
+    unpacker = _Unpacker(parcel.data, {**known, _NAMESPACE: namespace})
+    for label in parcel.labels:
+        yield label, unpacker.load()
+
+
+def unpack_one(parcel: Parcel, namespace: Namespace, known: Known) -> Any:
+    return next(unpack(parcel, namespace, known))[1]
+
+
+def remember_source(filename: str, lines: list[str]) -> None:
+    """For tracebacks and for `inspect`, by which Triton reads a kernel. An entry without a time never goes stale."""
+    linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
+
+
+def cell_source(filename: str) -> dict[str, list[str]]:
+    match linecache.cache.get(filename):
+        case (_, None, list() as lines, _):
+            return {filename: lines}
+    return {}
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def _add_globals(_: Any, state: tuple[Namespace, Namespace]) -> None:
+    namespace, used = state
+    namespace.update(used)

@@ -1,0 +1,135 @@
+"""One isolated process, from its start to its reply or its death."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import pickle
+import selectors
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, suppress
+from typing import IO
+
+from nbinfer.crash.death import report_death
+from nbinfer.crash.report import CrashReport
+from nbinfer.errors import NbinferError
+from nbinfer.isolation.messages import Reply, Request
+from nbinfer.system.limits import out_of_memory_kills
+from nbinfer.system.processes import anonymous_file, child_environment, kill_group, python_command, require_posix
+
+_TICK = 0.05  # seconds between flushes, each of which is a message to the notebook
+_DEATH_TIME = 10.0  # a process stuck in a driver may outlast even SIGKILL
+_PIPE_BYTES = 1 << 20  # the most that a pipe holds
+# The process dies with its caller, but what it started would not. This shell's input ends when the caller does.
+_GUARD = 'read line; kill -s KILL -- "-$0"'
+
+
+def run_process(request: Request) -> Reply | CrashReport:
+    """However this ends, the process and its group are gone."""
+    require_posix()
+    with ExitStack() as cleanup:
+        files = [cleanup.enter_context(anonymous_file()) for _ in range(4)]
+        request_file, reply_file, python_stack, native_stack = files
+        # An interrupt inside Popen leaves a process whose id nobody knows. It must find nothing to run.
+        cleanup.callback(request_file.truncate, 0)
+        oom_kills = out_of_memory_kills()
+        try:
+            _write_request(request, request_file)
+            process = _start([file.fileno() for file in files], cleanup)
+        except OSError as error:
+            raise NbinferError(
+                f"The isolated process cannot be started ({error}). Check the limits on memory, processes and files."
+            ) from error
+        _relay_output(process)
+        return _read_reply(reply_file) or report_death(process.returncode, oom_kills, python_stack, native_stack)
+
+
+def _write_request(request: Request, file: IO[bytes]) -> None:
+    with open(file.fileno(), "wb", closefd=False) as buffered:
+        pickle.dump((sys.path, sys.argv), buffered)
+        pickle.dump(request, buffered, pickle.HIGHEST_PROTOCOL)
+    file.seek(0)
+
+
+def _read_reply(file: IO[bytes]) -> Reply | None:
+    file.seek(0)
+    with open(file.fileno(), "rb", closefd=False) as buffered, suppress(EOFError, pickle.UnpicklingError):
+        return pickle.load(buffered)
+    return None
+
+
+def _start(descriptors: list[int], cleanup: ExitStack) -> subprocess.Popen[bytes]:
+    environment = child_environment()
+    del environment["TOKENIZERS_PARALLELISM"]  # nbinfer's choice for its own processes, not for the user's code
+    process = subprocess.Popen(
+        python_command("nbinfer.isolation", os.getpid(), *descriptors),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        env={name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | environment,
+        pass_fds=descriptors,
+        start_new_session=True,
+    )
+    cleanup.callback(_end, process)
+    guard = subprocess.Popen(
+        ["/bin/sh", "-c", _GUARD, str(process.pid)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    cleanup.callback(_end, guard)
+    return process
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    kill_group(process.pid)
+    for pipe in filter(None, (process.stdin, process.stdout, process.stderr)):
+        pipe.close()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(_DEATH_TIME)
+
+
+def _relay_output(process: subprocess.Popen[bytes]) -> None:
+    """Until the process exits. The pipes' ends say nothing: it may close them, or its children keep them open."""
+    assert process.stdout and process.stderr
+    relays = {process.stdout: _Relay("stdout"), process.stderr: _Relay("stderr")}
+    with selectors.DefaultSelector() as selector:
+        for pipe, relay in relays.items():
+            selector.register(pipe, selectors.EVENT_READ, relay)
+        while True:
+            exited = process.poll() is not None
+            for key, _ in selector.select(0 if exited else _TICK if selector.get_map() else _TICK / 10):
+                if output := os.read(key.fd, _PIPE_BYTES):
+                    key.data.write(output)
+                else:
+                    selector.unregister(key.fd)
+            for relay in relays.values():
+                relay.flush(final=exited)
+            if exited:
+                return
+
+
+class _Relay:
+    """Copies a pipe to whatever sys.stdout or sys.stderr is now."""
+
+    def __init__(self, name: str) -> None:
+        self._stream = getattr(sys, name)
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._flushed_at, self._unflushed = 0.0, False
+
+    def write(self, output: bytes, final: bool = False) -> None:
+        if (text := self._decoder.decode(output, final)) and self._stream is not None:
+            try:
+                self._stream.write(text)
+            except UnicodeEncodeError:
+                self._stream.write(text.encode("ascii", "backslashreplace").decode())
+            self._unflushed = True
+
+    def flush(self, final: bool) -> None:
+        self.write(b"", final)
+        if self._unflushed and (final or time.monotonic() - self._flushed_at >= _TICK):
+            self._stream.flush()
+            self._flushed_at, self._unflushed = time.monotonic(), False

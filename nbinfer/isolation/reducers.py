@@ -1,0 +1,51 @@
+"""Pickling for handles on native code, which cloudpickle refuses or copies into dangling pointers."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Callable
+from typing import Any
+
+_JIT_OPTIONS = (
+    "version",
+    "do_not_specialize",
+    "do_not_specialize_on_alignment",
+    "debug",
+    "noinline",
+    "launch_metadata",
+)
+_PLAIN_SIGNATURE = (None, ctypes.c_int, None)
+
+
+def reduce_native(value: Any) -> tuple[Any, ...] | None:
+    """A recipe that makes `value` afresh in another process, if it is such a handle."""
+    kind = type(value)
+    if issubclass(kind, ctypes.CDLL):
+        functions = {name: item for name, item in vars(value).items() if isinstance(item, value._FuncPtr)}
+        signatures = {name: (item.argtypes, item.restype, item.errcheck) for name, item in functions.items()}
+        declared = {name: signature for name, signature in signatures.items() if signature != _PLAIN_SIGNATURE}
+        return _load_library, (kind, value._name, declared)
+    if kind is type(ctypes._Pointer) and hasattr(value, "_type_"):
+        return ctypes.POINTER, (value._type_,)
+    match kind.__module__, kind.__name__:
+        case "triton.runtime.jit", "JITFunction":
+            options = {name: getattr(value, name) for name in _JIT_OPTIONS if hasattr(value, name)}
+            return _decorate, (sys.modules["triton"].jit, value.fn, options | {"repr": value._repr})
+        case "triton.runtime.interpreter", "InterpretedFunction":
+            return _decorate, (sys.modules["triton"].jit, value.fn, value.rewriter.kwargs)
+    return None
+
+
+def _load_library(kind: type[ctypes.CDLL], name: str, signatures: dict[str, tuple[Any, Any, Any]]) -> ctypes.CDLL:
+    library = kind(name)
+    for function_name, (argtypes, restype, errcheck) in signatures.items():
+        function = getattr(library, function_name)
+        function.argtypes, function.restype = argtypes, restype
+        if errcheck:
+            function.errcheck = errcheck
+    return library
+
+
+def _decorate(decorator: Callable[..., Any], function: Callable[..., Any], options: dict[str, Any]) -> Any:
+    return decorator(function, **options)
