@@ -122,7 +122,7 @@ def _explain_isolated(report: CrashReport, kind: Kind, cause: str | None) -> Non
         meaning, remedy = "Another process sent the signal, so your code is not at fault.", KINDS["killed"].remedy
     report.diagnosis, report.next_steps = meaning, [remedy]
     if report.native_stack and not report.from_outside:
-        report.next_steps.append("The report's native stack names the library. Send it to that library's authors.")
+        report.next_steps.append("The report's native stack shows in which library it happened.")
 
 
 def _place(report: CrashReport) -> str | None:

@@ -54,11 +54,12 @@ def exchange(task: Callable[..., None], inputs: Mapping[str, Any], namespace: Na
     """Run `task`, whose code is in `filename`. The keys of `inputs` are what errors call them."""
     __tracebackhide__ = True
     parcel, definitions = _pack_inputs(inputs, namespace)
+    known = {**namespace, **dict(enumerate(definitions))}  # as sent: another thread may rebind a name meanwhile
     cuda = sys.modules.get("torch.cuda")
     reply = run_process(Request(task, parcel, frozenset(sys.modules), bool(cuda and cuda.is_initialized())))
     if not isinstance(reply, Reply):
         raise crash_error(reply, filename, parcel.sources)
-    return Outcome(reply, namespace, {**namespace, **dict(enumerate(definitions))})
+    return Outcome(reply, namespace, known)
 
 
 def _pack_inputs(inputs: Mapping[str, Any], namespace: Namespace) -> tuple[Parcel, list[Any]]:

@@ -65,6 +65,8 @@ def _run(shell: Any, text: str) -> Any:
     if notice := _notice(reply):
         warnings.warn_explicit(notice, NbinferWarning, "%%isolate", 1)  # no registry: it is news on each run
     if (error := outcome.error()) is not None:
+        # IPython shows this in place of the traceback here, which has none of the user's lines.
+        vars(error)["_render_traceback_"] = reply.traceback.splitlines
         raise error
     return _Shown(reply.shown) if RESULT in reply.lost or RESULT in reply.sealed else result
 

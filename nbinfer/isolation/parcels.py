@@ -11,7 +11,7 @@ import io
 import linecache
 import pickle
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NoReturn
 
@@ -84,6 +84,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Sealed:
             return self._reduce_sealed(value)
+        if type(value) is CodeType:
+            return self._reduce_code(value)
         self._note_needs(value)
         reduced = reduce_native(value) or super().reducer_override(value)
         if reduced is not NotImplemented:
@@ -93,6 +95,11 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
                 self._parcel.global_names.update(slots["__globals__"])
                 slots.update(__globals__={}, _cloudpickle_submodules=[])
         return reduced
+
+    def _reduce_code(self, code: CodeType) -> tuple[Any, ...]:
+        """Newer cloudpickles drop the file's name, by which tracebacks and Triton find the source."""
+        self._parcel.sources |= cell_source(code.co_filename)
+        return _make_code, (*self.dispatch_table[CodeType](code), code.co_filename)
 
     def _reduce_sealed(self, sealed: Sealed) -> tuple[Any, ...]:
         namespace = self._namespace
@@ -107,8 +114,6 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             parcel.imports.add(value.__name__)
         elif issubclass(kind, ctypes.CDLL):
             parcel.libraries.add(str(value._name))
-        elif kind is CodeType:
-            parcel.sources |= cell_source(value.co_filename)
         else:
             homes = kind.__module__, getattr(value, "__module__", None) if callable(value) else None
             parcel.imports.update(home for home in homes if isinstance(home, str) and home in sys.modules)
@@ -158,6 +163,10 @@ def cell_source(filename: str) -> dict[str, list[str]]:
 
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
+
+
+def _make_code(make: Callable[..., CodeType], arguments: tuple[Any, ...], filename: str) -> CodeType:
+    return make(*arguments).replace(co_filename=filename)
 
 
 def _add_globals(_: Any, state: tuple[Namespace, Namespace]) -> None:
