@@ -43,7 +43,7 @@ class Notices:
                 lines = [_without(reports, line) for line in lines]
             if not any(report.id in line for report in reports for line in lines):
                 lead = f"There were {len(reports)} crashes. The last: " if len(reports) > 1 else ""
-                told = "The engine was restarted." if has_card else f"{lead}{last.summary} {last.action}"
+                told = "The card above describes a crash." if has_card else f"{lead}{last.summary} {last.action}"
                 lines.append(f"{told} See pipe.crashes ({last.id}).")
         if lines:
             with suppress(ValueError):  # stderr is closed

@@ -8,6 +8,8 @@ import threading
 from contextlib import suppress
 from typing import Any
 
+_WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+
 
 def shell() -> Any:
     """The running IPython shell, or None. If there is one, IPython is imported already."""
@@ -35,17 +37,26 @@ def in_terminal() -> bool:
         return False
 
 
+def show(text: str, html: str) -> None:
+    if in_notebook():
+        CellOutput().show(text, html)
+    else:
+        print(text)
+
+
 class CellOutput:
     """One output of a cell. It appears on the first `show`, and later ones replace it."""
 
     def __init__(self) -> None:
         self._handle: Any = None
 
-    def show(self, text: str, html: str) -> bool:
+    def show(self, text: str, html: str, widget_id: str | None = None) -> bool:
         """False if it could not be shown."""
         from IPython import display
 
-        bundle = {"text/plain": text, "text/html": html}
+        bundle: dict[str, Any] = {"text/plain": text, "text/html": html}
+        if widget_id:
+            bundle[_WIDGET_VIEW] = {"version_major": 2, "version_minor": 0, "model_id": widget_id}
         publish: Any = display.display
         try:
             if self._handle:

@@ -30,7 +30,8 @@ def render(error: BaseException) -> list[str]:
         return list(formatter.structured_traceback(type(error), error, error.__traceback__))
     message = str(error)
     if isinstance(error, EngineCrashed) and error.report and crash_card.show([error.report], recovered=False):
-        message = f"See the card above. This error's .report holds the rest ({error.report.id})."
+        on_card = {*str(error.report).splitlines(), *error.report.log_tail.splitlines()}
+        message = "\n".join(["See the card above.", *(line for line in message.splitlines() if line not in on_card)])
     # A stand-in, since IPython would also print the error's causes, with our frames in them.
     kind = type(error) if isinstance(error, NbinferError) else KeyboardInterrupt
     stand_in = kind.__new__(kind, *filter(None, [message]))

@@ -1,0 +1,115 @@
+"""The magics' lines: their grammar, which is also their help and their tab completion."""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+import keyword
+import shlex
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from IPython.core.error import UsageError
+
+from nbinfer.cli.flags import FlagParser, add_flags
+from nbinfer.config.engine import EngineConfig
+from nbinfer.config.generation import GenerationConfig
+from nbinfer.notebook.variables import fill_word
+
+_FILLING = "{name} is filled from your variables, and other braces stay as typed."
+_WHICH_PIPELINE = "a variable that holds the pipeline (default: the latest one)"
+
+
+class _HelpWasShown(Exception):
+    pass
+
+
+class Parser(FlagParser):
+    """Fails with one line, and never exits."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+        self.commands: Mapping[str, Parser] = {}
+
+    def read(self, line: str, variables: Mapping[str, Any]) -> argparse.Namespace | None:
+        """None if the line only asked for help."""
+        try:
+            words = shlex.split(line)
+        except ValueError as error:
+            self.error(f"{error}. Put text with spaces or apostrophes in double quotes")
+        try:
+            # Filled word by word, so that a value's own spaces and quotes mean nothing.
+            arguments: argparse.Namespace
+            arguments, unknown = self.parse_known_args([fill_word(word, variables) for word in words])
+        except _HelpWasShown:
+            return None
+        if unknown:
+            parser = self.commands.get(words[0], self)
+            nearest = difflib.get_close_matches(unknown[0].partition("=")[0], parser.flags(), n=1)
+            parser.error(f"{unknown[0]!r} is not understood" + (f". Did you mean {nearest[0]}?" if nearest else ""))
+        return arguments
+
+    def flags(self) -> list[str]:
+        listed = (action for action in self._actions if action.help != argparse.SUPPRESS)
+        return [name for action in listed for name in action.option_strings if name.startswith("--")]
+
+    def error(self, message: str) -> NoReturn:
+        stop = "" if message.endswith((".", "?")) else "."
+        raise UsageError(f"{message}{stop} See {self.prog} --help.") from None
+
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        raise _HelpWasShown
+
+
+def _variable(name: str) -> str:
+    if not name.isidentifier() or keyword.iskeyword(name):
+        raise argparse.ArgumentTypeError(f"{name!r} cannot be a variable's name")
+    return name
+
+
+def nbinfer_parser() -> Parser:
+    parser = Parser(prog="%nbinfer", description="Load a model, and look after its engine.")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", prog="%nbinfer")
+    parser.commands = commands.choices
+
+    def add(name: str, summary: str, on_a_pipeline: bool = True) -> Parser:
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        if on_a_pipeline:
+            command.add_argument("pipe", nargs="?", metavar="NAME", help=_WHICH_PIPELINE)
+        return command
+
+    load = add("load", "load a model, or reuse its engine, and put the Pipeline in a variable", on_a_pipeline=False)
+    load.usage = "%(prog)s MODEL [--as NAME] [--FIELD VALUE ...]"
+    load.add_argument("model", metavar="MODEL", help="a folder or a hub id")
+    load.add_argument("--as", dest="variable", type=_variable, default="pipe", metavar="NAME", help="(default: pipe)")
+    add_flags(load, EngineConfig)
+    add("status", "show the engine's state and settings")
+    add("restart", "start over in a new engine, where unfinished requests go on")
+    add("stop", "close the pipeline, and free its memory")
+    logs = add("logs", "show the end of the engine's log")
+    logs.add_argument("-n", "--lines", type=int, default=40, metavar="N", help="(default: 40)")
+    add("crashes", "show the pipeline's crashes, or the stored ones if none is open")
+    add("doctor", "check the installation, and try each kernel", on_a_pipeline=False)
+    add("dashboard", "show live state, plots and crashes, with restart and stop buttons")
+    return parser
+
+
+def generate_parser() -> Parser:
+    return _prompt_parser("%%generate", f"Stream the answer to this cell. {_FILLING}")
+
+
+def chat_parser() -> Parser:
+    summary = f"Say this cell in a conversation that is kept. {_FILLING} An empty cell shows the conversation."
+    parser = _prompt_parser("%%chat", summary)
+    parser.add_argument("--reset", action="store_true", help="forget the conversation and its system message first")
+    parser.add_argument("--system", metavar="TEXT", help="the system message from now on")
+    return parser
+
+
+def _prompt_parser(name: str, summary: str) -> Parser:
+    parser = Parser(prog=name, description=summary, usage="%(prog)s [--out NAME] [--FIELD VALUE ...]")
+    parser.add_argument("--out", type=_variable, metavar="NAME", help="store the Response in this variable")
+    parser.add_argument("--pipe", metavar="NAME", help=_WHICH_PIPELINE)
+    parser.add_argument("--verbatim", action="store_true", help="fill no {name} in the cell")
+    add_flags(parser, GenerationConfig)
+    return parser

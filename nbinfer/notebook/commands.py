@@ -1,0 +1,100 @@
+"""What `%nbinfer COMMAND` does."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from IPython.core.error import UsageError
+
+from nbinfer.cli.flags import read_flags
+from nbinfer.client.pipeline import Pipeline, latest, pipeline
+from nbinfer.config.engine import EngineConfig
+from nbinfer.crash import store
+from nbinfer.crash.report import CrashReport
+from nbinfer.errors import NbinferError
+from nbinfer.notebook import frontend
+from nbinfer.notebook.crash_card import card_html
+from nbinfer.notebook.display import pipeline_html
+from nbinfer.notebook.wording import model_name
+
+_STORED_CRASHES = 9
+
+
+def chosen_pipeline(name: str | None, variables: Mapping[str, Any]) -> Pipeline:
+    pipe = latest() if name is None else variables.get(name)
+    if isinstance(pipe, Pipeline):
+        return pipe
+    if name is None:
+        raise UsageError("No model is loaded. Run %nbinfer load MODEL, or pipe = nbinfer.pipeline(MODEL).")
+    raise UsageError(f"{name} is not a variable that holds a Pipeline. Run %nbinfer load MODEL --as {name}.")
+
+
+def run(arguments: Namespace, variables: dict[str, Any]) -> None:
+    """Results are shown and not returned, since `Out` would keep a pipeline and its engine alive."""
+    match arguments.command:
+        case "load":
+            pipe = pipeline(arguments.model, **read_flags(arguments, EngineConfig))
+            variables[arguments.variable] = pipe
+            frontend.show(repr(pipe), pipeline_html(pipe))
+        case "doctor":
+            from nbinfer import doctor
+
+            print(doctor.describe(doctor.examine()))
+        case "crashes" if arguments.pipe is None and latest() is None:
+            _show_crashes(_stored_crashes(), "No crash is on record.")
+        case _:
+            _run_on(chosen_pipeline(arguments.pipe, variables), arguments)
+
+
+def _run_on(pipe: Pipeline, arguments: Namespace) -> None:
+    match arguments.command:
+        case "status":
+            frontend.show(repr(pipe), pipeline_html(pipe))
+        case "restart":
+            pipe.restart()
+            frontend.show(repr(pipe), pipeline_html(pipe))
+        case "stop":
+            pipe.close()
+            print(f"Closed {model_name(pipe.status().model)}, and freed its memory.")
+        case "logs":
+            print(_log_tail(pipe, arguments.lines), end="")
+        case "crashes":
+            _show_crashes(pipe.crashes, "This pipeline has had no crash.")
+        case "dashboard" if frontend.in_notebook():
+            from nbinfer.notebook import dashboard
+
+            dashboard.show(pipe)
+        case "dashboard":
+            raise UsageError("The dashboard needs a notebook. Here, use %nbinfer status.")
+
+
+def _show_crashes(reports: list[CrashReport], if_none: str) -> None:
+    if reports:
+        earlier = "".join(f"{report.id}  {report.summary}\n" for report in reports[:-1])
+        frontend.show(f"{earlier}{reports[-1].id}  {reports[-1]}", card_html(reports))
+    else:
+        print(if_none)
+
+
+def _stored_crashes() -> list[CrashReport]:
+    reports = []
+    for report_id in reversed(store.ids()[:_STORED_CRASHES]):
+        with suppress(NbinferError):  # `nbinfer crash list` names the damaged ones
+            reports.append(store.load(report_id))
+    return reports
+
+
+def _log_tail(pipe: Pipeline, lines: int) -> str:
+    if lines < 1:
+        raise UsageError(f"--lines must be 1 or more, not {lines}.")
+    if (path := pipe._log_path) is None:
+        raise UsageError("This pipeline has no log: it is closed, or NBINFER_HOME cannot be written to.")
+    try:
+        with path.open(encoding="utf-8", errors="replace") as log:
+            return "".join(deque(log, maxlen=lines))
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}.") from None

@@ -1,0 +1,127 @@
+"""What `%load_ext nbinfer` adds to IPython."""
+
+from __future__ import annotations
+
+import re
+from argparse import Namespace
+from collections.abc import Callable
+from typing import Any
+
+from IPython.core import inputtransformer2
+from IPython.core.error import UsageError
+from IPython.core.magic import MAGIC_NO_VAR_EXPAND_ATTR
+
+from nbinfer.cli.flags import read_flags
+from nbinfer.client.pipeline import Pipeline
+from nbinfer.config.generation import GenerationConfig
+from nbinfer.isolation import magic as isolation
+from nbinfer.notebook import commands, completion, frontend, tracebacks
+from nbinfer.notebook.arguments import Parser, chat_parser, generate_parser, nbinfer_parser
+from nbinfer.notebook.display import session_html
+from nbinfer.notebook.live_answer import LiveAnswer
+from nbinfer.notebook.variables import fill
+from nbinfer.response import Response
+
+_PROMPT_CELL = re.compile(r"%%(generate|chat)(\s|$)")
+
+
+def register(shell: Any) -> None:
+    magics = _Magics(shell)
+    magics.add("nbinfer", "line", magics.nbinfer_parser, magics.nbinfer)
+    magics.add("generate", "cell", generate_parser(), magics.generate)
+    magics.add("chat", "cell", chat_parser(), magics.chat)
+    if _keep_prompt_as_typed not in shell.input_transformers_cleanup:
+        shell.input_transformers_cleanup.insert(0, _keep_prompt_as_typed)
+    isolation.register(shell)
+
+
+def _keep_prompt_as_typed(lines: list[str]) -> list[str]:
+    """Turns the cell into its call before IPython can strip `>>>` and `In [1]:` from it, or refuse an empty one."""
+    start = next((place for place, line in enumerate(lines) if line.strip()), 0)
+    if not (lines and _PROMPT_CELL.match(lines[start])):
+        return lines
+    to_call: Callable[[list[str]], list[str]] = inputtransformer2.cell_magic
+    return to_call([lines[start], *(lines[start + 1 :] or ["\n"])])
+
+
+# Keeps it out of a terminal's test for whether the user has finished typing.
+vars(_keep_prompt_as_typed)["has_side_effects"] = True
+
+
+class _Magics:
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self.nbinfer_parser = nbinfer_parser()
+        # Not a Session, which would keep its pipeline's engine alive.
+        self._system: str | None = None
+        self._history: list[tuple[Any, str]] = []
+
+    def add(self, name: str, kind: str, parser: Parser, action: Callable[[Namespace, str], None]) -> None:
+        def magic(line: str, cell: str = "") -> None:
+            try:
+                if arguments := parser.read(line, self._variables()):
+                    action(arguments, cell)
+            except KeyboardInterrupt:
+                tracebacks.shorten()
+                raise
+
+        def complete(_shell: Any, event: Any) -> list[str]:
+            line = event.text_until_cursor.rpartition("\n")[2]
+            words = completion.candidates(parser, line, self._shell.user_ns)
+            # IPython replaces only `symbol`, which may be just the end of the word.
+            typed = "" if line[-1:].isspace() else line.split()[-1]
+            return [word[len(typed) - len(event.symbol) :] for word in words]
+
+        magic.__doc__ = parser.format_help()
+        setattr(magic, MAGIC_NO_VAR_EXPAND_ATTR, True)
+        self._shell.register_magic_function(magic, kind, name)
+        self._shell.set_hook("complete_command", complete, str_key=parser.prog)
+
+    def nbinfer(self, arguments: Namespace, cell: str) -> None:
+        if arguments.command:
+            commands.run(arguments, self._shell.user_ns)
+        else:
+            self.nbinfer_parser.print_help()
+
+    def generate(self, arguments: Namespace, cell: str) -> None:
+        if not cell.strip():
+            raise UsageError("Write the prompt on the lines below %%generate.")
+        pipe = commands.chosen_pipeline(arguments.pipe, self._shell.user_ns)
+        self._answer(pipe, self._prompt(arguments, cell), arguments)
+
+    def chat(self, arguments: Namespace, cell: str) -> None:
+        if arguments.reset:
+            self._system, self._history = None, []
+        if arguments.system is not None:
+            self._system = arguments.system
+        if not cell.strip():
+            return self._show_conversation()
+        pipe = commands.chosen_pipeline(arguments.pipe, self._shell.user_ns)
+        session, prompt = pipe.session(), self._prompt(arguments, cell)
+        session.system, session.history = self._system, self._history
+        session._record(prompt, self._answer(pipe, session._conversation(prompt), arguments))
+
+    def _show_conversation(self) -> None:
+        turns = (f"USER:\n{prompt}\nASSISTANT:\n{answer}" for prompt, answer in self._history)
+        text = "\n".join(turns) or "An empty conversation"
+        frontend.show(text, session_html(self._system, self._history))
+
+    def _answer(self, pipe: Pipeline, prompt: Any, arguments: Namespace) -> Response:
+        answer = LiveAnswer(pipe)
+        stream = pipe.stream_infer(prompt, **read_flags(arguments, GenerationConfig))
+        try:
+            answer.follow(stream)
+        finally:
+            if arguments.out:
+                self._shell.user_ns[arguments.out] = answer.response
+        return answer.response
+
+    def _prompt(self, arguments: Namespace, cell: str) -> str:
+        text = cell.strip("\n")
+        return text if arguments.verbatim else fill(text, self._variables())
+
+    def _variables(self) -> dict[str, Any]:
+        """The user's own, without those that IPython put there, such as `In`, `_` and `exit`."""
+        hidden = self._shell.user_ns_hidden
+        everything = self._shell.user_ns.items()
+        return {name: value for name, value in everything if name not in hidden or hidden[name] is not value}
