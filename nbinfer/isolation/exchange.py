@@ -10,8 +10,9 @@ from typing import Any
 from nbinfer.errors import NbinferError
 from nbinfer.isolation.crashes import crash_error
 from nbinfer.isolation.messages import Namespace, Parcel, Reply, Request
-from nbinfer.isolation.parcels import Known, Packer, Sealed, describe, pack, unpack, unpack_one
+from nbinfer.isolation.parcels import Known, Packer, Sealed, describe, pack_one, unpack, unpack_one
 from nbinfer.isolation.process import run_process
+from nbinfer.notebook.tracebacks import shorten
 
 
 class IsolatedTraceback(Exception):
@@ -54,9 +55,14 @@ def exchange(task: Callable[..., None], inputs: Mapping[str, Any], namespace: Na
     """Run `task`, whose code is in `filename`. The keys of `inputs` are what errors call them."""
     __tracebackhide__ = True
     parcel, definitions = _pack_inputs(inputs, namespace)
-    known = {**namespace, **dict(enumerate(definitions))}  # as sent: another thread may rebind a name meanwhile
+    # The variables as they were sent: another thread may rebind a name meanwhile.
+    known: Known = dict([*namespace.items(), *enumerate(definitions)])
     cuda = sys.modules.get("torch.cuda")
-    reply = run_process(Request(task, parcel, frozenset(sys.modules), bool(cuda and cuda.is_initialized())))
+    try:
+        reply = run_process(Request(task, parcel, frozenset(sys.modules), bool(cuda and cuda.is_initialized())))
+    except KeyboardInterrupt as interrupt:
+        shorten(interrupt)
+        raise
     if not isinstance(reply, Reply):
         raise crash_error(reply, filename, parcel.sources)
     return Outcome(reply, namespace, known)
@@ -83,13 +89,13 @@ def _pack_inputs(inputs: Mapping[str, Any], namespace: Namespace) -> tuple[Parce
 def _unpicklable_global(value: Any, namespace: Namespace, seen: set[str]) -> str | None:
     """Which of the globals that the functions in `value` use is to blame, if any is."""
     try:
-        names = pack({"": value}, namespace, {}).global_names - seen
+        names = pack_one(value, namespace, {}).global_names - seen
     except Exception:
         return None
     seen |= names
     for name in sorted(names):
         try:
-            pack({"": namespace[name]}, namespace, {})
+            pack_one(namespace[name], namespace, {})
         except Exception:
             return name
         if culprit := _unpicklable_global(namespace[name], namespace, seen):

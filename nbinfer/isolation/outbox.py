@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from nbinfer.isolation.messages import Namespace, Parcel, Reference, Reply, Request
-from nbinfer.isolation.parcels import describe, pack, unpack_one
+from nbinfer.isolation.parcels import describe, pack, pack_one, unpack_one
 
 _ALWAYS_SAFE = sys.stdlib_module_names | {"cloudpickle", "nbinfer", "numpy"}
 _OWN_FOLDER = str(Path(__file__).parent)
@@ -27,7 +27,7 @@ class Outbox:
     def fingerprint(self, value: Any) -> bytes | None:
         """Differs after a change in place."""
         try:
-            return hashlib.sha256(pack({"": value}, self._namespace, self._known_except([value])).data).digest()
+            return hashlib.sha256(pack_one(value, self._namespace, self._known_except([value])).data).digest()
         except Exception:
             return None
 
@@ -47,7 +47,8 @@ class Outbox:
                     self.reply.sealed[name] = parcel, needs
                 else:
                     safe[name] = values[name]
-        self.reply.values = pack(safe, self._namespace, {**known, **unchanged})
+        known.update(unchanged.items())
+        self.reply.values = pack(safe, self._namespace, known)
 
     def send_error(self, error: BaseException) -> None:
         trace = error.__traceback__
@@ -81,7 +82,7 @@ class Outbox:
 
     def _rehearse(self, value: Any, known: Mapping[Reference, Any]) -> tuple[Parcel, Any]:
         """Whatever fails or crashes as it is unpickled does so here first, and not in the caller."""
-        parcel = pack({"": value}, self._namespace, known)
+        parcel = pack_one(value, self._namespace, known)
         return parcel, unpack_one(parcel, self._namespace, known)
 
     def _needs(self, parcel: Parcel) -> str:

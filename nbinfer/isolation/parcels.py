@@ -12,6 +12,7 @@ import linecache
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NoReturn
 
@@ -116,9 +117,16 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             parcel.libraries.add(str(value._name))
         else:
             homes = kind.__module__, getattr(value, "__module__", None) if callable(value) else None
-            parcel.imports.update(home for home in homes if isinstance(home, str) and home in sys.modules)
+            parcel.imports.update(home for home in homes if isinstance(home, str) and _is_importable(home))
             if torch and issubclass(kind, getattr(torch, "Tensor", ())) and value.device.type != "cpu":
                 parcel.devices.add(value.device.type)
+
+
+class _PlainPickler(pickle.Pickler):
+    """Takes only numbers, strings and built-in containers, and so never has to call Python code."""
+
+    def reducer_override(self, value: Any) -> NoReturn:
+        raise pickle.PicklingError
 
 
 class _Unpacker(pickle.Unpickler):
@@ -135,6 +143,13 @@ def pack(values: Mapping[str, Any], namespace: Namespace, known: Known) -> Parce
     for label, value in values.items():
         packer.add(label, value)
     return packer.finish()
+
+
+def pack_one(value: Any, namespace: Namespace, known: Known) -> Parcel:
+    with suppress(pickle.PicklingError):  # a Packer looks at each item of a long list, and is many times slower
+        _PlainPickler(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+        return Parcel([""], stream.getvalue())
+    return pack({"": value}, namespace, known)
 
 
 def unpack(parcel: Parcel, namespace: Namespace, known: Known) -> Iterator[tuple[str, Any]]:
@@ -163,6 +178,11 @@ def cell_source(filename: str) -> dict[str, list[str]]:
 
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
+
+
+def _is_importable(name: str) -> bool:
+    """Not so the module that Cython makes up as a home for its types."""
+    return getattr(sys.modules.get(name), "__spec__", None) is not None
 
 
 def _make_code(make: Callable[..., CodeType], arguments: tuple[Any, ...], filename: str) -> CodeType:

@@ -1,0 +1,205 @@
+"""%%isolate, in a real ipykernel."""
+
+import ast
+import re
+
+import psutil
+import pytest
+
+from nbinfer.isolation.names import Names
+from tests.support import all_gone, jupyter_kernel, wait_until
+
+
+@pytest.fixture(scope="module")
+def shared_kernel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("notebook")
+    (folder / "risky.py").write_text("class Thing:\n    size = 5\n")
+    with jupyter_kernel(folder) as kernel:
+        kernel.run("%load_ext nbinfer")
+        yield kernel
+
+
+@pytest.fixture
+def kernel(shared_kernel):
+    shared_kernel.run("%reset -f")
+    return shared_kernel
+
+
+def isolate(kernel, code):
+    """The cell's stderr, and what it displayed."""
+    reply, messages = kernel.outputs(f"%%isolate\n{code}")
+    assert reply["status"] == "ok", "\n".join(reply["traceback"])
+    contents = [message["content"] for message in messages]
+    shown = next((content["data"] for content in contents if "data" in content), None)
+    return "".join(content["text"] for content in contents if content.get("name") == "stderr"), shown
+
+
+def failure(kernel, code):
+    reply, _ = kernel.outputs(code)
+    assert reply["status"] == "error"
+    return reply["ename"], reply["evalue"], re.sub(r"\x1b\[[\d;]*m", "", "\n".join(reply["traceback"]))
+
+
+def test_a_segfault_leaves_the_kernel_and_its_variables_alive(kernel):
+    kernel.run("import ctypes\nrows = [1]")
+    name, message, traceback = failure(kernel, "%%isolate\nrows.append(2)\nfresh = 1\nctypes.string_at(0)")
+    assert name == "EngineCrashed"
+    assert "(SIGSEGV) at line 4 of the cell.\n    ctypes.string_at(0)" in message
+    assert "ctypes.string_at(0)" in traceback
+    assert kernel.value("[rows, 'fresh' in globals()]") == [[1], False]
+    kernel.run("def peek():\n    ctypes.string_at(0)")
+    assert "line 2 of an earlier cell, in peek" in failure(kernel, "%%isolate\npeek()")[1]
+
+
+def test_variables_go_in_and_changes_come_back(kernel):
+    kernel.run("""
+import dataclasses, threading, xml.dom.minidom
+import numpy as np
+@dataclasses.dataclass
+class Point:
+    x: int
+def count():
+    global calls
+    calls += step
+calls, step, point, array, same, gone, replaced = 0, 5, Point(1), np.zeros(2), [7], threading.Lock(), threading.Lock()
+original = same
+""")
+    code = """
+count()
+point.x += 1
+array[0] = 3
+other, alias, replaced = Point(9), same, 1
+left = right = [replaced]
+del gone
+import math
+def scaled(number):
+    return math.floor(number * step)
+xml.dom.minidom.parseString("<a/>").firstChild.tagName
+"""
+    assert isolate(kernel, code) == ("", {"text/plain": "'a'"})
+    assert kernel.value("[calls, point.x, array.tolist(), replaced, _]") == [5, 2, [3, 0], 1, "a"]
+    assert kernel.value("[type(other) is Point, alias is same is original, left is right]") == [True] * 3
+    assert not kernel.value("'gone' in globals()")
+    kernel.run("step = 100")
+    assert kernel.value("scaled(2)") == 200
+
+
+def test_a_variable_that_cannot_be_pickled_is_named(kernel):
+    kernel.run("import threading\nlock = threading.Lock()\ndef locked():\n    return lock.locked()")
+    assert "the variable lock, but it cannot be pickled" in failure(kernel, "%%isolate\nlock.locked()")[1]
+    assert "lock, which the variable locked uses" in failure(kernel, "%%isolate\nlocked()")[1]
+    code = """
+class Brittle:
+    def __reduce__(self):
+        return int, ("no",)
+before, numbers, brittle, after = 1, (n for n in [1]), Brittle(), 2
+numbers
+"""
+    warning, shown = isolate(kernel, code)
+    assert "numbers did not come back" in warning
+    assert "brittle did not come back" in warning
+    assert shown["text/plain"].startswith("<generator")
+    assert kernel.value("[before, after, 'numbers' in globals()]") == [1, 2, False]
+
+
+def test_a_library_imported_in_the_cell_stays_out_of_the_kernel(kernel):
+    warning, _ = isolate(kernel, "import risky\nthing = risky.Thing()\ndef make():\n    return risky.Thing()")
+    assert "thing (needs risky)" in warning
+    assert "risky (" not in warning
+    assert "is sealed, because it needs risky" in failure(kernel, "make()")[1]
+    assert isolate(kernel, "thing.size + make().size") == ("", {"text/plain": "10"})
+    assert not kernel.value("'risky' in __import__('sys').modules")
+
+
+def test_a_ctypes_library_is_loaded_afresh_and_never_comes_back_as_a_pointer(kernel):
+    kernel.run("""
+import ctypes, ctypes.util
+libm = ctypes.CDLL(ctypes.util.find_library("m"))
+libm.modf.argtypes, libm.modf.restype = [ctypes.c_double, ctypes.POINTER(ctypes.c_double)], ctypes.c_double
+""")
+    warning, shown = isolate(kernel, "own = ctypes.CDLL(libm._name)\nlibm.modf(2.5, ctypes.pointer(ctypes.c_double()))")
+    assert shown == {"text/plain": "0.5"}
+    assert "own (needs " in warning
+    assert kernel.value("type(libm).__name__") == "CDLL"
+
+
+def test_an_exception_shows_the_cells_lines_and_keeps_earlier_assignments(kernel):
+    kernel.run("class Mine(Exception): pass\ndef fail():\n    raise Mine('no')")
+    name, message, traceback = failure(kernel, "%%isolate\nreached = True\nfail()  # the call")
+    assert (name, message) == ("Mine", "no")
+    assert "fail()  # the call" in traceback
+    assert "raise Mine('no')" in traceback
+    assert kernel.value("[reached, type(__import__('sys').last_value) is Mine]") == [True, True]
+
+
+def test_notebook_syntax(kernel):
+    assert "runs plain Python, but line 3 is not: !ls" in failure(kernel, "%%isolate\nx = 1\n!ls")[1]
+    assert failure(kernel, "%%isolate\nx = = 1")[0] == "SyntaxError"
+    assert "takes no arguments" in failure(kernel, "%%isolate --fast\nx = 1")[1]
+    assert kernel.run("%%isolate\nimport asyncio\ndisplay(await asyncio.sleep(0, 'woke'))") == "'woke'\n"
+    assert isolate(kernel, "1 + 1;  # quiet") == ("", None)
+
+
+def test_stop_ends_the_process_and_its_children(kernel):
+    kernel.run("import ctypes, subprocess\nstate = 'before'")
+    process, family = psutil.Process(kernel.manager.provisioner.pid), []
+
+    def stop_once_started(message):
+        if message["msg_type"] == "stream" and not family:
+            family.extend(process.children(recursive=True))
+            kernel.manager.interrupt_kernel()
+
+    code = "%%isolate\nstate = 'after'\nsubprocess.Popen(['sleep', '600'])\nprint('go')\nctypes.PyDLL(None).sleep(600)"
+    reply = kernel.client.execute_interactive(code, timeout=120, output_hook=stop_once_started)
+    assert reply["content"]["ename"] == "KeyboardInterrupt"
+    assert "nbinfer" not in "".join(reply["content"]["traceback"])
+    assert len(family) == 3
+    assert process.children() == []
+    wait_until(lambda: all_gone(family))
+    assert kernel.value("state") == "before"
+
+
+def test_triton_kernels_from_plain_and_isolated_cells(tmp_path, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    isolated_definition = """
+import triton, triton.language as tl
+@triton.jit
+def double(x):
+    return x * 2
+"""
+    plain_definition = """
+import os, triton, triton.language as tl
+double = double.unseal()
+@triton.jit
+def fill(pointer, SIZE: tl.constexpr):
+    tl.store(pointer + tl.arange(0, SIZE), double(tl.arange(0, SIZE)))
+os.environ["TRITON_INTERPRET"] = "1"
+time = "mine"
+"""
+    with jupyter_kernel(tmp_path) as kernel:
+        kernel.run("%load_ext nbinfer")
+        assert isolate(kernel, isolated_definition) == ("", None)
+        assert not kernel.value("'triton' in __import__('sys').modules")
+        kernel.run(plain_definition)
+        assert isolate(kernel, "import torch\nx = torch.zeros(4)\nfill[(1,)](x, 4)\nx = x.tolist()") == ("", None)
+        assert kernel.value("[x, time, 'InterpretedFunction' in globals()]") == [[0, 2, 4, 6], "mine", False]
+
+
+@pytest.mark.parametrize(
+    ("code", "read"),
+    [
+        ("a = b; a.c", "b"),
+        ("a = a + 1; b += 1", "a b"),
+        ("with a as f:\n  f.read()", "a"),
+        ("for f in a:\n  f.read()", "a"),
+        ("for f in a:\n  pass\nf", "a f"),
+        ("if a:\n  b = c = 1\nelse:\n  b = 2\nb, c", "a c"),
+        ("try:\n  import a\nexcept E as e:\n  e\na", "E a"),
+        ("[a for a in b]; a", "b a"),
+        ("def f(a, b=c):\n  d = a\n  return d + e + f()", "c e"),
+        ("class A:\n  b = 1\n  def f(self):\n    return b", "b"),
+    ],
+)
+def test_only_names_read_before_they_are_assigned_go_in(code, read):
+    assert list(Names(ast.parse(code)).read) == read.split()
