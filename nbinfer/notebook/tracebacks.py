@@ -7,6 +7,7 @@ import sys
 from functools import partial
 from types import TracebackType
 
+from nbinfer.crash.report import CrashReport
 from nbinfer.errors import EngineCrashed, NbinferError
 from nbinfer.notebook import crash_card, frontend
 
@@ -29,7 +30,7 @@ def render(error: BaseException) -> list[str]:
     if formatter.mode == "Verbose":
         return list(formatter.structured_traceback(type(error), error, error.__traceback__))
     message = str(error)
-    if isinstance(error, EngineCrashed) and error.report and crash_card.show([error.report], recovered=False):
+    if isinstance(error, EngineCrashed) and error.report and _has_card(error, error.report):
         on_card = {*str(error.report).splitlines(), *error.report.log_tail.splitlines()}
         message = "\n".join(["See the card above.", *(line for line in message.splitlines() if line not in on_card)])
     # A stand-in, since IPython would also print the error's causes, with our frames in them.
@@ -39,6 +40,13 @@ def render(error: BaseException) -> list[str]:
     if frames := _users_frames(error.__traceback__):
         return list(formatter.structured_traceback(kind, stand_in.with_traceback(frames), frames, tb_offset=0))
     return [line.rstrip("\n") for line in formatter.get_exception_only(kind, stand_in)]
+
+
+def _has_card(error: EngineCrashed, report: CrashReport) -> bool:
+    """Shows it only once: IPython asks for the traceback again, for its history."""
+    notes = vars(error)
+    notes["_has_card"] = notes.get("_has_card") or crash_card.show([report], recovered=False)
+    return bool(notes["_has_card"])
 
 
 def _users_frames(entry: TracebackType | None) -> TracebackType | None:

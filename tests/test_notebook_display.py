@@ -1,0 +1,153 @@
+"""Displays and progress, without an engine."""
+
+import io
+import pickle
+import subprocess
+import sys
+from html.parser import HTMLParser
+
+import pytest
+from IPython.lib.pretty import pretty
+
+from nbinfer import CrashReport, NbinferWarning, Response, Session
+from nbinfer.client.call import Call
+from nbinfer.client.notices import Notices
+from nbinfer.notebook import display, progress
+from nbinfer.notebook.variables import fill, fill_word
+from nbinfer.protocol import Delta, Failure, Loading, Request, Status
+from nbinfer.response import Batch
+
+HOSTILE = "<script>alert(1)</script><img src=x> `<i>` $x$ \ud800"
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def tags(html):
+    found = set()
+    parser = HTMLParser()
+    parser.handle_starttag = lambda name, attributes: found.add(name)
+    parser.feed(html)
+    return found
+
+
+def batch(rows, text="text"):
+    return Batch(Response(text, 1, 1, "stop", [1], index=index) for index in range(rows))
+
+
+def report(text):
+    texts = ["id", "time", "kind", "summary", "diagnosis", "action", "signal", "python_stack", "log_tail", "model"]
+    return CrashReport(**dict.fromkeys(texts, text), next_steps=[text], environment={text: text}, settings={text: text})
+
+
+def call_of(rows):
+    call = Call([], {}, streaming=False)
+    for number in range(rows):
+        call.add(Request(number), number)
+    return call
+
+
+def test_no_text_becomes_markup():
+    failed = Response(HOSTILE, 1, 1, "error", error=HOSTILE)
+    session = Session(None)
+    session.system, session.history = HOSTILE, [(HOSTILE, HOSTILE), ([{"role": HOSTILE, "content": HOSTILE}], "")]
+    pages = [each._repr_html_() for each in (failed, Batch([failed]), session, report(HOSTILE))]
+    for html in [*pages, display.job_html([failed])]:
+        assert "&lt;script&gt;" in html
+        assert not tags(html) & {"script", "img", "i", "style"}
+        assert html.startswith('<div class="tex2jax_ignore mathjax_ignore"')
+        html.encode()
+
+
+def test_a_batch_is_a_list():
+    rows = batch(3)
+    assert rows == list(rows)
+    assert (repr(rows), str(rows)) == (repr(list(rows)), str(list(rows)))
+    assert pickle.loads(pickle.dumps(rows)) == rows
+    assert isinstance(rows[1:], Batch)
+    rows.append("anything")
+    assert rows._repr_html_() is None
+    assert "anything" in pretty(rows)
+
+
+def test_a_long_batch_shows_its_ends_and_its_first_failures():
+    rows = batch(50_000, "long " * 1000)
+    rows[777] = Response("", 0, 0, "error", index=777, error="too long")
+    for form in (rows._repr_html_(), pretty(rows)):
+        assert len(form) < 20_000
+        assert all(part in form for part in ("50,000 rows", "1 failed", "777", "too long", "49999"))
+    assert "0 rows" in Batch()._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("typed", "filled"),
+    [
+        ("{x} and {x}", "1 and 1"),
+        ('{"a": {x}}', '{"a": 1}'),
+        ("{answer}", "Yes {x}"),
+        *((text, text) for text in ["{y}", "{{x}}", "${x}", "$x", "{x + 1}", "{ x }", "{}", "{x"]),
+    ],
+)
+def test_filling(typed, filled):
+    assert fill(typed, {"x": 1, "answer": Response("Yes {x}", 1, 1)}) == filled
+
+
+def test_a_whole_word_of_a_line_may_be_a_dollar_name():
+    assert [fill_word(word, {"x": 1}) for word in ("$x", "$y", "a$x")] == ["1", "$y", "a$x"]
+
+
+@pytest.mark.parametrize(
+    ("stream", "wanted", "quiet_seconds", "draws"),
+    [
+        (Terminal, None, 0, True),
+        (Terminal, None, 1e6, False),
+        (Terminal, False, 0, False),
+        (io.StringIO, None, 0, False),
+        (io.StringIO, True, 1e6, True),
+    ],
+)
+def test_when_a_terminal_gets_progress(monkeypatch, stream, wanted, quiet_seconds, draws):
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", quiet_seconds)
+    monkeypatch.setattr(sys, "stderr", stream())
+    call = call_of(3)
+    with progress.running(call, lambda: Status(state="ready"), wanted, "stopped") as tick:
+        call.apply(Delta(0, tokens=[1], finish_reason="stop"))
+        call.apply(Delta(1, finish_reason="error", failure=Failure("invalid_request", "")))
+        tick()
+    written = sys.stderr.getvalue()
+    assert all(part in written for part in ("2/3 rows", "1 failed", "tokens/s", "left")) if draws else not written
+
+
+def test_a_download_shows_its_bytes(monkeypatch):
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(sys, "stderr", Terminal())
+    status = Status(model="org/name", loading=Loading("downloading", 250_000_000, 2_000_000_000))
+    with progress.loading(lambda: status) as tick:
+        tick()
+        status.state = "ready"
+    assert "Downloading org/name · 250 MB of 2.0 GB" in sys.stderr.getvalue()
+    assert "Loaded org/name" in sys.stderr.getvalue()
+
+
+@pytest.mark.parametrize("missing", [True, False])
+def test_progress_survives_a_missing_or_closed_stderr(monkeypatch, missing):
+    closed = Terminal()
+    closed.close()
+    monkeypatch.setattr(sys, "stderr", None if missing else closed)
+    for wanted in (None, True):
+        with progress.running(call_of(2), Status, wanted, "stopped") as tick:
+            tick()
+
+
+def test_outside_a_notebook_the_warning_describes_the_crash():
+    notices = Notices()
+    notices.add_crash(CrashReport(id="1", time="", kind="segfault", summary="It crashed.", action="It went on."))
+    with pytest.warns(NbinferWarning, match=r"It crashed\. It went on\."):
+        notices.say()
+
+
+def test_the_client_loads_no_display_library():
+    code = "import sys; from nbinfer import Pipeline; print({'IPython', 'ipywidgets', 'tqdm'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

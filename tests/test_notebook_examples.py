@@ -1,0 +1,26 @@
+"""The shipped notebooks run from top to bottom."""
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from tests.support import ROOT
+
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_notebook_runs(path, smollm2, home, tmp_path):
+    notebook = nbformat.read(path, as_version=4)
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": str(tmp_path)}}).execute()
+    nbformat.write(notebook, tmp_path / path.name)
+    results = [
+        output.get("data", {}).get("text/plain") for cell in notebook.cells for output in cell.get("outputs", [])
+    ]
+    assert "False" not in results  # the notebooks show their claims as comparisons
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_notebook_is_stored_without_outputs(path):
+    """Stacks and warnings would carry the paths of whoever ran it."""
+    assert not any(cell.get("outputs") for cell in nbformat.read(path, as_version=4).cells)

@@ -1,0 +1,262 @@
+"""The magics and what a cell shows, in one real kernel with one pipeline."""
+
+import json
+import re
+
+import pytest
+
+from tests.support import GPTQ, jupyter_kernel, wait_until
+
+LOAD = f"%nbinfer load {GPTQ} --device cpu --session-len 60000"
+SETUP = """
+import io, os, sys, threading, time
+import nbinfer
+from nbinfer import faults
+
+def last_messages():
+    return next(iter(pipe.last_job._call.rows.values())).request.messages
+
+def segfault(input_ids, logits):
+    import ctypes
+    ctypes.string_at(0)
+"""
+
+
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    with jupyter_kernel(tmp_path_factory.mktemp("kernel")) as kernel:
+        kernel.run(SETUP)
+        kernel.run("%load_ext nbinfer")
+        assert "No model is loaded" in stderr(kernel.outputs("%%generate\nHi")[1])
+        kernel.run(LOAD)
+        yield kernel
+
+
+def displays(messages, mime="text/html"):
+    return [message["content"]["data"].get(mime, "") for message in messages if "data" in message["content"]]
+
+
+def shown(kernel, code):
+    reply, messages = kernel.outputs(code)
+    assert reply["status"] == "ok", reply
+    return displays([message for message in messages if not message["msg_type"].startswith("comm")])[-1]
+
+
+def stderr(messages):
+    return "".join(message["content"]["text"] for message in messages if message["content"].get("name") == "stderr")
+
+
+def traceback(reply):
+    return re.sub(r"\x1b\[[\d;]*m", "", "\n".join(reply["traceback"]))
+
+
+def interrupted(kernel, code, once):
+    """Runs a cell, and presses stop when it has displayed something that matches `once`."""
+    messages, pressed = [], []
+
+    def watch(message):
+        messages.append(message)
+        if not pressed and re.search(once, "".join(displays([message]))):
+            pressed.append(kernel.manager.interrupt_kernel())
+
+    return kernel.client.execute_interactive(code, timeout=300, output_hook=watch)["content"], messages
+
+
+def test_loading_again_reuses_the_engine(kernel):
+    assert "ready" in shown(kernel, f"{LOAD} --as other")
+    assert kernel.value("other is pipe")
+    kernel.run("del other")
+
+
+def test_generate_streams_fills_and_stores(kernel):
+    kernel.run("city, limit = 'Lisbon', 6")
+    html = shown(kernel, "%%generate --max-new-tokens {limit} --ignore-eos --out answer\nAbout {city}?")
+    assert "6 tokens" in html
+    assert kernel.value("answer == pipe('About Lisbon?', max_new_tokens=6, ignore_eos=True)")
+
+
+def test_a_prompt_arrives_as_typed(kernel):
+    kernel.run("city = 'Lisbon'")
+    prompt = '>>> f({1+1}, {unknown}, {In})\n... {"a": {"b": 1}} $city ${city} {{city}}\n  indented?'
+    kernel.run(f"%%generate --max-new-tokens 1\n{prompt}")
+    assert kernel.value("last_messages()") == [{"role": "user", "content": prompt}]
+    kernel.run("%%generate --max-new-tokens 1 --verbatim\n{city}")
+    assert kernel.value("last_messages()[0]['content']") == "{city}"
+
+
+def test_chat_keeps_the_conversation_until_reset(kernel):
+    kernel.run('persona = "Don\'t $shout"')
+    kernel.run("%%chat --reset --system {persona} --max-new-tokens 3 --out first\nOne")
+    kernel.run("%%chat --max-new-tokens 3\nTwo")
+    said = [message["content"] for message in kernel.value("last_messages()")]
+    assert said == ["Don't $shout", "One", kernel.value("first.text"), "Two"]
+    assert "Two" in shown(kernel, "%%chat")
+    assert "empty conversation" in shown(kernel, "%%chat --reset")
+    kernel.run("%%chat --max-new-tokens 1\nThree")
+    assert kernel.value("last_messages()") == [{"role": "user", "content": "Three"}]
+
+
+def test_stop_cancels_a_stream_and_keeps_its_text(kernel):
+    code = "%%chat --reset --max-new-tokens 50000 --ignore-eos --out part\nGo on"
+    reply, messages = interrupted(kernel, code, once=r"\d\d tokens")
+    assert traceback(reply).strip() == "KeyboardInterrupt"
+    assert "stopped" in displays(messages)[-1]
+    assert kernel.value("[part.finish_reason, part.generate_token_len > 0]") == ["abort", True]
+    wait_until(lambda: kernel.value("pipe.status().unfinished") == 0)
+    assert "empty conversation" in shown(kernel, "%%chat")
+
+
+def test_stop_in_a_batch_says_where_the_rows_are(kernel):
+    reply, messages = interrupted(kernel, "pipe(['a'] * 500, max_new_tokens=5000, ignore_eos=True)", once="/500 rows")
+    assert "pipe.last_job" in displays(messages)[-1]
+    assert "500/500" not in displays(messages)[-1]
+    assert "pipe(['a']" in traceback(reply)
+    assert ".py" not in traceback(reply)
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("%nbinfer lode x", "invalid choice"),
+        ("%nbinfer load", "MODEL"),
+        ("%nbinfer load x --sesion-len 5", "Did you mean --session-len?"),
+        ("%nbinfer load x --as 1st", "cannot be a variable's name"),
+        ("%nbinfer status nothing", "not a variable that holds a Pipeline"),
+        ("%nbinfer logs -n 0", "1 or more"),
+        ("%%generate --temperature hot\nHi", "a number from 0 to 2"),
+        ("%%generate", "Write the prompt"),
+        ("%%chat --system Don't\nHi", "double quotes"),
+    ],
+)
+def test_usage_errors_are_one_line(kernel, code, message):
+    reply, messages = kernel.outputs(code)
+    assert reply["status"] == "error"
+    assert message in stderr(messages)
+    assert stderr(messages).count("\n") == 1
+
+
+def test_help(kernel):
+    assert "dashboard" in kernel.run("%nbinfer")
+    assert "--quant-policy" in kernel.run("%nbinfer load --help")
+    assert "--top-p" in kernel.run("%%generate --help")
+    assert "--system" in kernel.outputs("%%chat?")[0]["payload"][0]["data"]["text/plain"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "completed"),
+    [
+        ("%nbinfer da", "%nbinfer dashboard"),
+        ("%nbinfer status pi", "%nbinfer status pipe"),
+        ("%nbinfer load x --quant-p", "%nbinfer load x --quant-policy"),
+        (f"%nbinfer load {str(GPTQ)[:-4]}", f"%nbinfer load {GPTQ}/"),
+        ("%%generate --max-n", "%%generate --max-new-tokens"),
+        ("%%chat --res", "%%chat --reset"),
+    ],
+)
+def test_tab_completion(kernel, typed, completed):
+    reply = kernel.client.complete(typed, reply=True, timeout=120)["content"]
+    assert completed in [typed[: reply["cursor_start"]] + match for match in reply["matches"]]
+
+
+def test_status_logs_and_crashes(kernel):
+    assert f"pid {kernel.value('pipe.status().engine_pid')}" in shown(kernel, "%nbinfer status")
+    assert len(kernel.run("%nbinfer logs -n 1").splitlines()) == 1
+    assert kernel.outputs("%nbinfer crashes")[0]["status"] == "ok"
+
+
+def test_a_traceback_ends_at_the_users_line(kernel):
+    reply, _ = kernel.outputs("def ask():\n    pipe('Hi', top_q=1)\nask()")
+    assert "top_q=1" in traceback(reply)
+    assert "Did you mean" in traceback(reply)
+    assert ".py" not in traceback(reply)
+    reply, _ = kernel.outputs("%nbinfer load ./no/such/folder")
+    assert traceback(reply).startswith("ModelError")
+
+
+def test_a_recovery_shows_one_card_and_one_short_warning(kernel):
+    reply, messages = kernel.outputs("faults.inject(pipe, faults.Fault('segfault')); _ = pipe('Hi', max_new_tokens=4)")
+    assert reply["status"] == "ok"
+    (card,) = [html for html in displays(messages) if "What nbinfer did" in html]
+    assert "SIGSEGV" in card
+    assert stderr(messages).count("NbinferWarning") == 1
+    assert "SIGSEGV" not in stderr(messages)
+
+
+def test_engine_crashed_shows_the_card_in_place_of_its_text(kernel):
+    reply, messages = kernel.outputs("pipe('Hi', logits_processors=[segfault])")
+    assert reply["ename"] == "EngineCrashed"
+    assert "SIGSEGV" in reply["evalue"]
+    (card,) = [html for html in displays(messages) if "What nbinfer did" in html]
+    assert "Fix segfault" in card
+    assert "SIGSEGV" not in traceback(reply)
+    assert "SIGSEGV" in shown(kernel, "%nbinfer crashes")
+
+
+def test_other_threads_draw_nothing(kernel):
+    code = """
+def slow(input_ids, logits):
+    time.sleep(0.4)
+    return logits
+thread = threading.Thread(target=lambda: pipe(['a', 'b'], max_new_tokens=2, logits_processors=[slow]))
+thread.start()
+thread.join()
+"""
+    assert kernel.outputs(code)[1] == []
+
+
+def test_calls_survive_closed_streams(kernel):
+    kernel.run("""
+streams = sys.stdout, sys.stderr
+sys.stdout = sys.stderr = open(os.devnull, 'w')
+sys.stdout.close()
+try:
+    rows = pipe(['a', []], max_new_tokens=2, use_tqdm=True)
+finally:
+    sys.stdout, sys.stderr = streams
+""")
+    assert kernel.value("[row.finish_reason for row in rows]") == ["length", "error"]
+
+
+def test_await(kernel):
+    assert "2 rows" in shown(kernel, "await pipe.submit(['a', 'b'], max_new_tokens=2)")
+
+
+@pytest.mark.slow
+def test_a_huge_batch_shows_progress_and_leaves_little(kernel):
+    reply, messages = kernel.outputs("pipe([[1 + row % 100] for row in range(50_000)], max_new_tokens=1)", timeout=900)
+    assert reply["status"] == "ok"
+    assert [message["msg_type"] for message in messages].count("display_data") == 1
+    first, *_, last, result = displays(messages, "text/plain")
+    assert "/50,000 rows" in first
+    assert not first.startswith("50,000")
+    assert last.startswith("50,000/50,000 rows")
+    assert result.startswith("[50,000 rows")
+    assert len(json.dumps([message["content"] for message in messages])) < 100_000
+
+
+def test_the_dashboard_is_static_without_ipywidgets(kernel):
+    kernel.run("from unittest import mock")
+    html = shown(kernel, "with mock.patch.dict(sys.modules, ipywidgets=None):\n    %nbinfer dashboard")
+    assert "queue empty" in html
+    assert "pip install ipywidgets" in html
+
+
+def test_the_dashboard_ends_with_its_pipeline_and_does_not_hold_it(kernel):
+    threads = "sum(thread.name == 'nbinfer dashboard' for thread in threading.enumerate())"
+    kernel.run(f"%nbinfer load {GPTQ} --device cpu --session-len 64 --as brief")
+    kernel.run("%%chat --reset --max-new-tokens 1\nHi")
+    assert "queue empty" in shown(kernel, "%nbinfer dashboard")  # the snapshot, for the saved notebook
+    kernel.run("%nbinfer dashboard brief")
+    assert kernel.value(threads) == 1
+    kernel.run("import weakref; gone = weakref.ref(brief); del brief")
+    wait_until(lambda: kernel.value(threads) == 0)
+    assert kernel.value("gone() is None")
+
+
+def test_restart_and_stop(kernel):
+    before = kernel.value("pipe.status().engine_pid")
+    assert "ready" in shown(kernel, "%nbinfer restart")
+    assert kernel.value("pipe.status().engine_pid") != before
+    assert "Closed" in kernel.run("%nbinfer stop")
+    assert kernel.value("pipe.status().state") == "closed"
+    kernel.run(LOAD)
