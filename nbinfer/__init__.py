@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from nbinfer.config.generation import GenerationConfig
     from nbinfer.crash.report import CrashReport
     from nbinfer.errors import ConfigError, EngineCrashed, ModelError, NbinferError, NbinferWarning, PromptError
+    from nbinfer.isolation.decorator import isolated
     from nbinfer.response import Response
 
 version_info = tuple(int(part) for part in __version__.split("."))
@@ -28,6 +29,7 @@ _HOMES = {
     "config.generation": ["GenerationConfig"],
     "crash.report": ["CrashReport"],
     "errors": ["ConfigError", "EngineCrashed", "ModelError", "NbinferError", "NbinferWarning", "PromptError"],
+    "isolation.decorator": ["isolated"],
     "response": ["Response"],
 }
 
@@ -49,9 +51,17 @@ __all__ = [
     "Session",
     "TurbomindEngineConfig",
     "__version__",
+    "isolated",
     "pipeline",
     "version_info",
 ]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """What `%load_ext nbinfer` runs."""
+    from nbinfer.notebook.magics import register
+
+    register(shell)
 
 
 def __getattr__(name: str) -> Any:

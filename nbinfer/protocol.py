@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 from typing import Any
 
 from msgspec import Struct
@@ -10,6 +12,8 @@ from nbinfer.crash.quarantine import Quarantine
 from nbinfer.crash.report import CrashReport
 from nbinfer.errors import ConfigError, EngineCrashed, ModelError, NbinferError, PromptError
 from nbinfer.faults import Fault
+
+JOBS_KEPT = 100  # finished ones, in `Pipeline.jobs`
 
 
 class Message(Struct, tag=True, omit_defaults=True):
@@ -50,6 +54,20 @@ class Settings(Struct):
     import_path: list[str] = []  # the client's sys.path, to unpickle them
 
 
+class Delta(Struct, array_like=True):
+    """More of a request's answer."""
+
+    id: int
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    text: str = ""
+    tokens: list[int] = []
+    logprobs: list[dict[int, float]] | None = None
+    finish_reason: str | None = None
+    failure: Failure | None = None
+    scores: list[float] | None = None
+
+
 # Client to supervisor.
 
 
@@ -66,6 +84,13 @@ class Open(Message):
     faults: list[Fault] = []
     debugging: Debugging | None = None
     folder: str | None = None  # where an earlier supervisor found the model
+    client_pid: int = 0
+
+    def key(self) -> str:
+        """Equal for pipelines of the same model and settings."""
+        return hashlib.sha256(
+            json.dumps([self.model, self.config, self.chat_template], sort_keys=True).encode()
+        ).hexdigest()
 
 
 class Request(Struct, omit_defaults=True):
@@ -103,7 +128,30 @@ class Restart(Message):
     pass
 
 
-ToSupervisor = Open | Submit | Cancel | Arm | Restart
+class Keep(Message):
+    """A job that outlasts its client. The supervisor runs what is unfinished, and sends it to clients that attach."""
+
+    submit: Submit  # of all its requests
+    answers: list[Delta]  # for each request, all that it has got so far
+    indexes: list[int]  # for each request, its prompt's place in the batch
+    is_batch: bool
+
+
+class Unload(Message):
+    """End the engine if it is idle; the next request starts another."""
+
+
+class Room(Message):
+    """The answer to NeedsRoom. Also sent on to the engine."""
+
+    freed: bool
+
+
+class Detach(Message):
+    pass
+
+
+ToSupervisor = Open | Submit | Keep | Cancel | Arm | Restart | Unload | Room | Detach
 
 
 # Supervisor to client.
@@ -149,21 +197,9 @@ class Failed(Message):
     failure: Failure
 
 
-class Delta(Struct, array_like=True):
-    id: int
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    text: str = ""
-    tokens: list[int] = []
-    logprobs: list[dict[int, float]] | None = None
-    finish_reason: str | None = None
-    failure: Failure | None = None
-    scores: list[float] | None = None
-
-
 class Progress(Message):
     deltas: list[Delta]
-    tokens_generated: int = 0  # since the last Progress
+    tokens_generated: int  # in this supervisor's life
 
 
 class Notice(Message):
@@ -176,7 +212,13 @@ class Crashed(Message):
     report: CrashReport
 
 
-ToClient = Status | Opened | Failed | Progress | Notice | Crashed
+class NeedsRoom(Message):
+    """The engine is short of memory, and waits for Room. Also sent by the engine."""
+
+    device: str
+
+
+ToClient = Status | Opened | Failed | Progress | Notice | Crashed | Keep | NeedsRoom
 
 
 # Supervisor to engine.
@@ -223,7 +265,7 @@ class Run(Message):
     tasks: list[Task]
 
 
-ToEngine = Load | Run | Cancel | Arm
+ToEngine = Load | Run | Cancel | Arm | Room
 
 
 # Engine to supervisor.
@@ -251,4 +293,4 @@ class Stepped(Message):
     outputs: list[Output]
 
 
-FromEngine = Ready | Failed | Stepped | Notice
+FromEngine = Ready | Failed | Stepped | Notice | NeedsRoom

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,19 +13,33 @@ import zmq
 from nbinfer.protocol import Message
 
 
-class Channel:
-    """One end of a link between two processes, used by one thread. Sending never blocks and never drops.
+class _Endpoint:
+    """Used by one thread. Sending never blocks, and drops nothing while the peer lives."""
 
-    The end that starts the other process connects, so that its messages wait in the socket until that one binds.
-    """
-
-    def __init__(self, context: zmq.Context[Any], path: Path, receives: Any, *, bind: bool) -> None:
-        self.socket: zmq.Socket[bytes] = context.socket(zmq.DEALER)
+    def __init__(self, context: zmq.Context[Any], kind: int, path: Path, receives: Any, bind: bool) -> None:
+        self.socket: zmq.Socket[bytes] = context.socket(kind)
         self.socket.sndhwm = self.socket.rcvhwm = 0
         self.socket.linger = 0
         self.socket.reconnect_ivl = 10
         (self.socket.bind if bind else self.socket.connect)(f"ipc://{path}")
         self._decoder = msgspec.msgpack.Decoder(receives)
+
+    def close(self, linger: float = 0) -> None:
+        """What is still unsent after `linger` seconds is dropped."""
+        self.socket.close(int(linger * 1000))
+
+    def _frames(self, timeout: float | None) -> Iterator[list[bytes]]:
+        if timeout != 0:
+            self.socket.poll(None if timeout is None else int(timeout * 1000))
+        while not self.socket.closed and int(self.socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN:
+            yield self.socket.recv_multipart()
+
+
+class Channel(_Endpoint):
+    """One end of a link. The process that starts the other connects, so that its messages wait until that one binds."""
+
+    def __init__(self, context: zmq.Context[Any], path: Path, receives: Any, *, bind: bool) -> None:
+        super().__init__(context, zmq.DEALER, path, receives, bind)
 
     def send(self, message: Message) -> None:
         # Only the binding end can find no peer, and then its peer is dead.
@@ -34,11 +48,19 @@ class Channel:
 
     def receive(self, timeout: float | None = 0) -> Iterator[Any]:
         """The messages that have arrived, after waiting up to `timeout` seconds for the first."""
-        if timeout != 0:
-            self.socket.poll(None if timeout is None else int(timeout * 1000))
-        while not self.socket.closed and int(self.socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN:
-            yield self._decoder.decode(self.socket.recv())
+        return (self._decoder.decode(body) for (body,) in self._frames(timeout))
 
-    def close(self, linger: float = 0) -> None:
-        """What is still unsent after `linger` seconds is dropped."""
-        self.socket.close(int(linger * 1000))
+
+class Hub(_Endpoint):
+    """The end that several channels connect to."""
+
+    def __init__(self, context: zmq.Context[Any], path: Path, receives: Any) -> None:
+        super().__init__(context, zmq.ROUTER, path, receives, bind=True)
+
+    def send(self, peers: Iterable[bytes], message: Message) -> None:
+        body = msgspec.msgpack.encode(message)
+        for peer in peers:
+            self.socket.send_multipart([peer, body])
+
+    def receive(self, timeout: float = 0) -> Iterator[tuple[bytes, Any]]:
+        return ((peer, self._decoder.decode(body)) for peer, body in self._frames(timeout))

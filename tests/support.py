@@ -39,6 +39,16 @@ def token_ids(responses):
     return [response.token_ids for response in responses]
 
 
+def paced(seconds=0.01):
+    """A logits processor that changes nothing, but keeps a tiny model busy long enough to be disturbed."""
+
+    def pace(input_ids, logits):
+        time.sleep(seconds)
+        return logits
+
+    return pace
+
+
 def wait_until(condition, timeout=120):
     """The timeout only keeps a broken test from hanging."""
     deadline = time.monotonic() + timeout

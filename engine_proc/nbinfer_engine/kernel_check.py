@@ -19,7 +19,7 @@ from nbinfer_kernels.trials import Trials, relative_error
 from nbinfer_kernels.weights import QuantWeight, Weight
 
 # Rounding stays several times below these limits, and a wrong index or a lost term goes far above them.
-_EXACT_LIMIT = 2e-3
+_EXACT_LIMIT = 1e-3
 _ROUNDED_LIMIT = 6e-2
 # Two sequences: prefill across a page's end, a mixed step, then decoding that fills and seals a page.
 _ATTENTION_STEPS = ((62, 3), (1, 30), (1, 1), (1, 1))

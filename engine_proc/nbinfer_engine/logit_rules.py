@@ -103,7 +103,7 @@ class LogitRules:
                 raise
             self._words.user_call.set(None)
             frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
-            where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+            where = f" (line {frames[-1].lineno}, in {frames[-1].name})" if frames else ""
             message = f"Your logits processor {name} failed: {type(error).__name__}: {error}{where}"
             raise RowFailed("logits_processor_failed", message.encode(errors="replace").decode()) from None
         self._words.user_call.set(None)

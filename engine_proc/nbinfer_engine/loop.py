@@ -3,31 +3,45 @@
 from __future__ import annotations
 
 from itertools import count
+from typing import TypeVar
 
 import torch
 
 from nbinfer.crash.last_words import LastWords
 from nbinfer.crash.report import Step
 from nbinfer.errors import ConfigError, ModelError
-from nbinfer.protocol import Arm, Cancel, Failed, Failure, Load, Notice, Output, Run, Stepped
+from nbinfer.protocol import Arm, Cancel, Failed, Failure, Load, NeedsRoom, Notice, Output, Room, Run, Stepped
 from nbinfer.transport import Channel
 from nbinfer_engine.injector import Injector
 from nbinfer_engine.sequence import Sequence
 from nbinfer_engine.startup import Engine, start
 
+Expected = TypeVar("Expected")
+
 
 @torch.inference_mode()
 def serve(channel: Channel, words: LastWords, injector: Injector) -> None:
+    def wait_for(kind: type[Expected]) -> Expected:
+        while True:
+            for message in channel.receive(timeout=None):
+                if isinstance(message, kind):
+                    return message
+                if isinstance(message, Arm):
+                    injector.arm(message.faults)
+
+    def ask_for_room(device: torch.device) -> bool:
+        channel.send(NeedsRoom(str(device)))
+        return wait_for(Room).freed
+
     words.enter("idle")
-    while not isinstance(load := next(channel.receive(timeout=None)), Load):
-        injector.arm(load.faults)
+    load = wait_for(Load)
     words.enter("load")
     try:
-        engine = start(load, words, injector, notify=lambda text: channel.send(Notice(text)))
+        engine = start(load, words, injector, lambda text: channel.send(Notice(text)), ask_for_room)
     except (ConfigError, ModelError) as error:
         channel.send(Failed(Failure.of(error)))
         while True:  # exiting could lose the message, so wait to be killed
-            list(channel.receive(timeout=None))
+            wait_for(Load)
     words.enter("idle")
     channel.send(engine.ready)
     for number in count(1):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import mmap
 import sys
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,8 @@ from nbinfer.system.limits import available_memory
 from nbinfer_engine.blocks import BlockPool
 from nbinfer_engine.checkpoints.reader import Checkpoint
 from nbinfer_kernels.paging import PAGE, CacheLayout
+
+AskForRoom = Callable[[torch.device], bool]  # True if an engine was freed
 
 _DEFAULT_SEQUENCES = {"cpu": 64, "cuda": 128}
 _CPU_PREFILL_TOKENS = 512  # a longer step is no faster there, but takes memory and delays a cancel
@@ -44,9 +47,17 @@ def free_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0]
 
 
-def require_room_for_weights(checkpoint: Checkpoint, config: EngineConfig) -> None:
+def make_room(
+    checkpoint: Checkpoint, layout: CacheLayout, config: EngineConfig, limits: Limits, ask_for_room: AskForRoom
+) -> None:
+    """Have the notebook's idle engines freed until the weights and one whole sequence fit. The weights must."""
+    spec, device = checkpoint.spec, checkpoint.device
     needed = checkpoint.loaded_bytes(int(config.quantization[3:]) if config.quantization else None)
-    if needed > (free := free_memory(checkpoint.device)):
+    cache = _one_sequence(spec, layout, config) * spec.layers * layout.kv_heads * layout.block_bytes
+    wanted = needed + _working_bytes(spec, layout, limits, device) + cache / config.cache_max_entry_count
+    while (free := free_memory(device)) < wanted and ask_for_room(device):
+        pass
+    if needed > free:
         way_out = "" if config.quantization or checkpoint.spec.format != "hf" else ", set quantization='int4'"
         raise ModelError(
             f"The weights need {_gib(needed)}, but only {_gib(free)} is free on {checkpoint.device}. "
@@ -59,11 +70,11 @@ def allocate_cache(
 ) -> tuple[Tensor, BlockPool]:
     """The cache, `[layers, blocks, kv_heads, block_bytes]`, and the pool that hands out its blocks."""
     free = free_memory(device)
-    spare = max(0, free - _working_bytes(spec, layout, limits, 2 if device.type == "cuda" else 4))
+    spare = max(0, free - _working_bytes(spec, layout, limits, device))
     block_bytes = spec.layers * layout.kv_heads * layout.block_bytes
     blocks = int(spare * config.cache_max_entry_count) // block_bytes
     # Memory pressure shrinks the cache, but not below the one sequence that was promised to fit.
-    one_sequence = (config.session_len or spec.trained_length) // PAGE + 2 + PAGE // layout.raw_tokens
+    one_sequence = _one_sequence(spec, layout, config)
     blocks = min(blocks, max(one_sequence, int(blocks * _CACHE_KEPT_PER_HALVING**pressure)))
     # A CPU's memory is shared with the notebook, so most of it is not given to prefixes that nobody uses.
     reusable = blocks if device.type == "cuda" else min(blocks, max(blocks // 4, one_sequence))
@@ -82,8 +93,14 @@ def allocate_cache(
     return torch.frombuffer(mapping, dtype=torch.uint8).view(shape), pool
 
 
-def _working_bytes(spec: ModelSpec, layout: CacheLayout, limits: Limits, itemsize: int) -> int:
+def _one_sequence(spec: ModelSpec, layout: CacheLayout, config: EngineConfig) -> int:
+    """The blocks that a sequence of the greatest length takes."""
+    return (config.session_len or spec.trained_length) // PAGE + 2 + PAGE // layout.raw_tokens
+
+
+def _working_bytes(spec: ModelSpec, layout: CacheLayout, limits: Limits, device: torch.device) -> int:
     """An estimate for the largest step: activations, logits with the sampler's copies, and one widened weight."""
+    itemsize = 2 if device.type == "cuda" else 4
     row = (3 * spec.intermediate_size + 6 * spec.hidden_size + 2 * layout.qkv_width) * itemsize
     logits = limits.sequences * spec.vocab_size * 12
     widened = 2 * spec.intermediate_size * spec.hidden_size * 2

@@ -24,7 +24,7 @@ from nbinfer_engine.kernel_check import KernelCheck
 from nbinfer_engine.kernel_choice import choose_kernels
 from nbinfer_engine.kernel_monitor import KernelMonitor
 from nbinfer_engine.logit_rules import LogitRules
-from nbinfer_engine.memory import allocate_cache, plan_limits, require_room_for_weights
+from nbinfer_engine.memory import AskForRoom, allocate_cache, make_room, plan_limits
 from nbinfer_engine.models.llama import Llama
 from nbinfer_engine.runner import Runner
 from nbinfer_engine.scheduler import Scheduler
@@ -39,7 +39,9 @@ class Engine:
     ready: Ready
 
 
-def start(load: Load, words: LastWords, injector: Injector, notify: Callable[[str], None]) -> Engine:
+def start(
+    load: Load, words: LastWords, injector: Injector, notify: Callable[[str], None], ask_for_room: AskForRoom
+) -> Engine:
     config = EngineConfig(**load.config)
     spec = read_spec(Path(load.folder), config.hf_overrides)
     torch.set_num_threads(cpu_threads())
@@ -59,8 +61,15 @@ def start(load: Load, words: LastWords, injector: Injector, notify: Callable[[st
     if load.checked_for != platform.key:
         kernels = KernelCheck(kernels, choice, words, device).run(spec, layout)
 
-    checkpoint = Checkpoint(Path(load.folder), spec, device, dtype, kernels.dtype, on_read=words.mark)
-    require_room_for_weights(checkpoint, config)
+    passes = 2 if config.quantization == "int4" else 1  # calibration reads the weights too
+
+    def on_read(done: int, total: int) -> None:
+        words.loaded.set((min(done // passes, total), total))
+        words.mark()
+
+    checkpoint = Checkpoint(Path(load.folder), spec, device, dtype, kernels.dtype, on_read)
+    limits = plan_limits(config, device, load.memory_pressure)
+    make_room(checkpoint, layout, config, limits, ask_for_room)
     weights = read_weights(checkpoint)
     if config.quantization:
         weights = QuantizeOnLoad(checkpoint, config.quantization, load.calibration, Path(load.scratch), notify)
@@ -69,7 +78,6 @@ def start(load: Load, words: LastWords, injector: Injector, notify: Callable[[st
     checkpoint.report_unused(notify)
     monitor.synchronize = False
 
-    limits = plan_limits(config, device, load.memory_pressure)
     cache, pool = allocate_cache(spec, layout, device, config, limits, load.memory_pressure)
     if pool.longest_sequence < session_len and not load.checked_for:
         session_len = pool.longest_sequence

@@ -2,37 +2,75 @@
 
 from __future__ import annotations
 
+import secrets
 import threading
+from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from itertools import count
 from queue import SimpleQueue
 from typing import Any
 
 import msgspec
 
+from nbinfer.crash.report import CrashReport
 from nbinfer.errors import NbinferError
-from nbinfer.protocol import Delta, Request, Settings, Submit
+from nbinfer.protocol import Delta, Failure, Keep, Request, Settings, Submit
 from nbinfer.response import Response
+
+# Clients of one named pipeline must not collide.
+new_id = count(secrets.randbits(62)).__next__
 
 
 @dataclass(slots=True)
 class Row:
     request: Request
     response: Response
-    error: NbinferError | None = None
+    failure: Failure | None = None
+    report: CrashReport | None = None
     scores: list[float] | None = None
+
+    @property
+    def error(self) -> NbinferError | None:
+        """A new one each time: a stored exception's traceback would keep the pipeline from being collected."""
+        return self.failure.exception(self.report) if self.failure else None
 
 
 class Call:
     def __init__(self, settings: list[Settings], template_variables: dict[str, Any], streaming: bool) -> None:
         self.rows: dict[int, Row] = {}
         self.unfinished = self.failed = self.tokens = 0
-        self.fatal: NbinferError | None = None  # what ended the whole call
+        self.is_batch, self.is_job = True, False  # a job is listed in `Pipeline.jobs`
+        self.ended_by: tuple[Failure, CrashReport | None] | None = None
         self.done: Future[None] = Future()
         self.done.set_running_or_notify_cancel()
         self.chunks: SimpleQueue[Response | None] | None = SimpleQueue() if streaming else None  # None ends it
         self._settings, self._template_variables = settings, template_variables
         self._lock = threading.Lock()
+
+    @classmethod
+    def from_kept(cls, kept: Keep, reports: Mapping[str, CrashReport]) -> Call:
+        call = cls(kept.submit.settings, kept.submit.template_variables, streaming=False)
+        call.is_batch, call.is_job = kept.is_batch, True
+        for request, answer, index in zip(kept.submit.requests, kept.answers, kept.indexes, strict=True):
+            call.add(request, index)
+            call.apply(answer, reports.get(answer.failure.report_id) if answer.failure else None)
+        return call
+
+    def to_keep(self) -> Keep:
+        rows = self.rows.values()
+        submit = Submit([row.request for row in rows], self._settings, self._template_variables)
+        return Keep(submit, [_answer(row) for row in rows], [row.response.index for row in rows], self.is_batch)
+
+    @property
+    def fatal(self) -> NbinferError | None:
+        """What ended the whole call."""
+        return self.ended_by[0].exception(self.ended_by[1]) if self.ended_by else None
+
+    def renumber(self) -> None:
+        for row in self.rows.values():
+            row.request.id = new_id()
+        self.rows = {row.request.id: row for row in self.rows.values()}
 
     def add(self, request: Request, index: int) -> None:
         self.rows[request.id] = Row(request, Response("", 0, 0, index=index, sample=request.sample))
@@ -47,7 +85,7 @@ class Call:
         requests = [msgspec.structs.replace(row.request, output=row.response.token_ids) for row in rows]
         return Submit(requests, self._settings, self._template_variables)
 
-    def apply(self, delta: Delta, error: NbinferError | None = None) -> None:
+    def apply(self, delta: Delta, report: CrashReport | None = None) -> None:
         row = self.rows[delta.id]
         whole = row.response
         chunk = Response(
@@ -66,7 +104,7 @@ class Call:
         )
         with self._lock:
             whole.extend(chunk)
-            row.error, row.scores = error, delta.scores
+            row.failure, row.report, row.scores = delta.failure, report, delta.scores
         self.unfinished -= delta.finish_reason is not None
         self.failed += delta.failure is not None
         self.tokens += len(delta.tokens)
@@ -93,3 +131,9 @@ class Call:
 
 def _snapshot(response: Response) -> Response:
     return response if response.finish_reason else Response("", 0, 0).extend(response)
+
+
+def _answer(row: Row) -> Delta:
+    whole = row.response
+    counts = whole.input_token_len, whole.cached_tokens
+    return Delta(row.request.id, *counts, whole.text, whole.token_ids, whole.logprobs, whole.finish_reason, row.failure)

@@ -11,12 +11,15 @@ from concurrent.futures import Future
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-import msgspec
 import zmq
+from msgspec.structs import replace
 
+from nbinfer import protocol
+from nbinfer.client import residents
 from nbinfer.client.call import Call
+from nbinfer.client.ledger import Ledger
 from nbinfer.client.notices import Notices
-from nbinfer.client.supervisor_process import SupervisorProcess
+from nbinfer.client.supervisor_process import SupervisorProcess, find_or_start
 from nbinfer.config.checked import changed_fields
 from nbinfer.config.engine import EngineConfig
 from nbinfer.crash import store
@@ -25,42 +28,30 @@ from nbinfer.crash.environment import new_report
 from nbinfer.crash.report import CrashReport
 from nbinfer.errors import NbinferError
 from nbinfer.faults import Fault
-from nbinfer.protocol import (
-    Arm,
-    Cancel,
-    Crashed,
-    Delta,
-    Failed,
-    Failure,
-    Message,
-    Notice,
-    Open,
-    Opened,
-    Progress,
-    Restart,
-    Status,
-)
+from nbinfer.protocol import Failure, Open, Opened, Status
 from nbinfer.system.folders import unwritable_home_notice
 from nbinfer.system.processes import child_environment, is_stopped
 
 _TICK = 0.1  # seconds between looks at the supervisor
 _SUPERVISOR_DEATHS = 5  # in a row, with no output between them
+_CLOSED = Failure("internal_error", "This pipeline is closed. Open a new one with Pipeline(...).")
 
 
 class Connection:
     def __init__(self, opening: Open) -> None:
         self.notices = Notices()
-        self.crashes: dict[str, CrashReport] = {}
         self.opened: Opened | None = None
         self.started: Future[None] = Future()  # done when the first engine is ready, or cannot be
-        self._opening, self._environment, self._owner = opening, child_environment(), os.getpid()
-        self._reported = Status()
-        self._tokens = self._earlier_restarts = self._deaths = 0
+        self.used_at = time.monotonic()
+        self._opening, self._environment = replace(opening, client_pid=os.getpid()), child_environment()
+        self._config = EngineConfig(**opening.config)
+        self._ledger = Ledger()
+        self._reported = Status(model=opening.model)
+        self._earlier_tokens = self._earlier_restarts = self._deaths = 0  # under earlier supervisors
         self._stopped_for = 0.0
         self._failure: Failure | None = None
-        self._closing = False
+        self._closing = self._detaching = False
         self._starts = [self.started]
-        self._calls: dict[int, Call] = {}  # by the id of each unfinished request
         self._actions: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._bell, self._ear = socket.socketpair()
         self._bell.setblocking(False)
@@ -69,44 +60,72 @@ class Connection:
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._run, name="nbinfer connection", daemon=True)
 
+    @property
+    def crashes(self) -> dict[str, CrashReport]:
+        return self._ledger.crashes
+
+    @property
+    def jobs(self) -> list[Call]:
+        return self._ledger.jobs
+
     def open(self) -> None:
+        residents.add(self)
         self._thread.start()
 
     def status(self) -> Status:
-        state = "closed" if self._closing else self._reported.state
-        restarts = self._earlier_restarts + self._reported.restarts
-        return msgspec.structs.replace(self._reported, state=state, restarts=restarts, tokens_generated=self._tokens)
+        reported = self._reported
+        return replace(
+            reported,
+            state="closed" if self._closing else reported.state,
+            restarts=self._earlier_restarts + reported.restarts,
+            tokens_generated=self._earlier_tokens + reported.tokens_generated,
+            unfinished=len(self._ledger),
+        )
 
     def submit(self, call: Call) -> None:
+        self.used_at = time.monotonic()
         self._post_checked(lambda: self._submit(call))
 
     def cancel(self, call: Call) -> None:
         self._post(lambda: self._cancel(call))
 
     def arm(self, faults: list[Fault]) -> None:
-        self._post_checked(lambda: self._send(Arm(faults)))
+        self._post_checked(lambda: self._send(protocol.Arm(faults)))
+
+    def unload(self) -> None:
+        self._post(lambda: self._send(protocol.Unload()))
 
     def restart(self) -> Future[None]:
         start: Future[None] = Future()
         self._post_checked(lambda: self._restart(start))
         return start
 
+    def flush(self) -> None:
+        """Wait until all that was posted has been done."""
+        done = threading.Event()
+        self._post(done.set)
+        while not (done.wait(_TICK) or self._ended.is_set()):
+            pass
+
+    def release(self) -> None:
+        """Close, but leave a named pipeline running. It takes no lock, so the garbage collector may call it."""
+        self._detaching = self._config.name is not None and not self._closing
+        self.close()
+
     def close(self, wait: bool = False) -> None:
-        """Without `wait` this takes no lock, so the garbage collector may call it from any thread."""
-        if os.getpid() == self._owner:
+        if os.getpid() == self._opening.client_pid:
             self._closing = True
             self._post(lambda: None)
             while wait and self._thread.is_alive() and not self._ended.wait(_TICK):
                 pass
 
     def _post_checked(self, action: Callable[[], None]) -> None:
-        if os.getpid() != self._owner:
+        if os.getpid() != self._opening.client_pid:
             raise NbinferError("A pipeline cannot be used from a forked process. Use threads, or open one there.")
-        self._post(action)
-        if self._closing:
-            self._ended.wait()
-            self._act()  # the thread may have ended before it saw this action
-            raise _closed().exception()
+        if not self._closing:
+            self._post(action)
+        if self._closing:  # asked again, since the thread may have ended before it saw the action
+            raise _CLOSED.exception()
 
     def _post(self, action: Callable[[], None]) -> None:
         self._actions.put(action)
@@ -117,14 +136,14 @@ class Connection:
 
     def _run(self) -> None:
         try:
-            self._start_supervisor()
+            self._connect()
             next_look = 0.0
             while not self._closing:
                 self._wait()
                 self._act()
                 self._listen()
                 if self._supervisor and time.monotonic() > next_look:
-                    next_look = time.monotonic() + _TICK / 2
+                    next_look = time.monotonic() + _TICK * 0.9
                     self._look_at(self._supervisor)
         except BaseException as error:
             self._fail(Failure("internal_error", f"nbinfer's connection failed: {error!r}. Open a new pipeline."))
@@ -149,112 +168,103 @@ class Connection:
     def _listen(self) -> None:
         for message in self._supervisor.channel.receive() if self._supervisor else ():
             match message:
-                case Progress():
-                    self._tokens += message.tokens_generated
-                    self._deaths = 0
+                case protocol.Progress():
+                    self._reported.tokens_generated, self._deaths = message.tokens_generated, 0
                     for delta in message.deltas:
-                        self._apply(delta)
+                        self._ledger.apply(delta)
                 case Status(state="closed"):
                     self._closing = True
                 case Status():
                     self._reported = message
                 case Opened():
                     self.opened = message
-                    self._deaths *= bool(self._calls)
+                    self._deaths = self._deaths if self._ledger else 0
                     while self._starts:
                         self._starts.pop().set_result(None)
-                case Notice():
+                case protocol.Notice():
                     self.notices.add(message.text)
-                case Crashed():
+                case protocol.Crashed():
                     self._keep(message.report)
-                case Failed():
+                case protocol.Failed():
                     self._fail(message.failure)
+                case protocol.Keep():
+                    self._ledger.add(Call.from_kept(message, self.crashes))
+                case protocol.NeedsRoom():
+                    self._send(protocol.Room(residents.free_one_for(self, message.device)))
 
-    def _send(self, message: Message) -> None:
+    def _send(self, message: protocol.Message) -> None:
         if self._supervisor:
             self._supervisor.channel.send(message)
 
+    def _send_call(self, call: Call) -> None:
+        self._send(call.to_keep() if call.is_job and self._config.name else call.submission())
+
     def _submit(self, call: Call) -> None:
-        if not call.unfinished:
-            return call.close()
-        self._calls.update(dict.fromkeys(call.open_ids(), call))
+        self._ledger.add(call)
         if self._failure or self._closing:
-            return self._end(call, self._failure)
-        self._send(call.submission())
+            self._ledger.end(call, self._failure)
+        else:
+            self._send_call(call)
 
     def _cancel(self, call: Call) -> None:
         if ids := call.open_ids():
-            self._send(Cancel(ids))
-            self._end(call, None)
+            self._send(protocol.Cancel(ids))
+            self._ledger.end(call, None)
 
     def _restart(self, start: Future[None]) -> None:
         if self._closing:
-            return start.set_exception(_closed().exception())
+            return start.set_exception(_CLOSED.exception())
         self._failure, self._deaths = None, 0
         self._starts.append(start)
         if self._supervisor:
-            self._send(Restart())
+            self._send(protocol.Restart())
         else:
-            self._start_supervisor()
-
-    def _apply(self, delta: Delta) -> None:
-        if call := self._calls.get(delta.id):
-            call.apply(delta, self._exception(delta.failure) if delta.failure else None)
-            if delta.finish_reason:
-                del self._calls[delta.id]
-                if not call.unfinished:
-                    call.close()
-
-    def _end(self, call: Call, failure: Failure | None) -> None:
-        """End a call's unfinished rows: by `failure`, or else as aborted."""
-        call.fatal = self._exception(failure) if failure else None
-        for number in call.open_ids():
-            self._apply(Delta(number, finish_reason="error" if failure else "abort", failure=failure))
-
-    def _exception(self, failure: Failure) -> NbinferError:
-        return failure.exception(self.crashes.get(failure.report_id))
+            self._connect()
 
     def _fail(self, failure: Failure) -> None:
         self._failure = failure
-        self._reported = msgspec.structs.replace(self._reported, state="failed", engine_pid=None)
-        for call in set(self._calls.values()):
-            self._end(call, failure)
+        self._reported = replace(self._reported, state="failed", engine_pid=None, loading=None)
+        self._end_all(failure, failure)
+
+    def _end_all(self, of_calls: Failure | None, of_starts: Failure) -> None:
+        for call in self._ledger.unfinished():
+            self._ledger.end(call, of_calls)
         while self._starts:
-            self._starts.pop().set_exception(self._exception(failure))
+            self._starts.pop().set_exception(of_starts.exception(self.crashes.get(of_starts.report_id)))
 
     def _keep(self, report: CrashReport) -> None:
         if report.id not in self.crashes:
             self.notices.add_crash(report)
-        self.crashes = self.crashes | {report.id: report}  # a new dict, since other threads may be reading the old
+        self._ledger.add_crash(report)
 
-    def _start_supervisor(self) -> None:
+    def _connect(self) -> None:
         try:
-            self._supervisor = SupervisorProcess(self._context, self._environment)
+            self._supervisor = find_or_start(self._context, self._opening, self._environment)
         except NbinferError as error:
             return self._fail(Failure.of(error))
-        self._reported = msgspec.structs.replace(self._reported, supervisor_pid=self._supervisor.pid)
-        self._send(msgspec.structs.replace(self._opening, folder=self.opened.folder if self.opened else None))
-        for call in dict.fromkeys(self._calls.values()):
-            self._send(call.submission())
+        self._reported = replace(self._reported, supervisor_pid=self._supervisor.pid)
+        self._send(replace(self._opening, folder=self.opened.folder if self.opened else None))
+        self._ledger.renumber()
+        for call in self._ledger.unfinished():
+            self._send_call(call)
 
     def _look_at(self, supervisor: SupervisorProcess) -> None:
-        config = self._opening.config
         self._stopped_for = self._stopped_for + _TICK if is_stopped(supervisor.pid) else 0.0
-        if supervisor.is_alive() and self._stopped_for <= config["hang_timeout"]:
-            return
-        self._listen()
-        if self._closing:
-            return
+        if not supervisor.is_alive() or self._stopped_for > self._config.hang_timeout:
+            self._listen()
+            if not self._closing:
+                self._replace(supervisor)
+
+    def _replace(self, supervisor: SupervisorProcess) -> None:
         report = new_report("supervisor_died", log_tail=supervisor.output(), model=self._opening.model)
-        report.settings = changed_fields(EngineConfig(**config))
+        report.settings = changed_fields(self._config)
         explain(report)
-        self._supervisor = None
-        supervisor.close(self._reported.engine_pid, gently=False)
+        last, self._supervisor = self._reported, None
+        self._reported = Status("restarting", last.model, kernels=last.kernels)
+        self._earlier_tokens += last.tokens_generated
+        self._earlier_restarts += last.restarts + 1
         self._deaths += 1
-        self._earlier_restarts += self._reported.restarts + 1
-        self._reported = msgspec.structs.replace(
-            self._reported, state="restarting", engine_pid=None, supervisor_pid=None, restarts=0
-        )
+        supervisor.stop(last.engine_pid, gently=False)
         gives_up = self._failure or self._deaths >= _SUPERVISOR_DEATHS
         report.action = "nbinfer stopped. pipe.restart() starts over." if gives_up else "nbinfer started another."
         try:
@@ -264,27 +274,21 @@ class Connection:
         self._keep(report)
         if gives_up:
             return self._fail(self._failure or Failure("engine_crashed", f"{report}\n{report.log_tail}", report.id))
-        lasting = [fault for fault in self._opening.faults if fault.times is None]
-        self._opening = msgspec.structs.replace(self._opening, faults=lasting)
-        self._start_supervisor()
+        self._opening.faults = [fault for fault in self._opening.faults if fault.times is None]
+        self._connect()
 
     def _shut_down(self) -> None:
         supervisor, self._supervisor = self._supervisor, None
         try:
-            for call in set(self._calls.values()):
-                self._end(call, None)
-            while self._starts:
-                self._starts.pop().set_exception(_closed().exception())
-            if supervisor:
-                supervisor.close(self._reported.engine_pid)
-            self._reported = msgspec.structs.replace(self._reported, engine_pid=None, supervisor_pid=None)
+            self._end_all(None, _CLOSED)
+            if supervisor and self._detaching:
+                supervisor.detach()
+            elif supervisor:
+                supervisor.stop(self._reported.engine_pid)
+            self._reported = replace(self._reported, engine_pid=None, supervisor_pid=None, memory_bytes=0, loading=None)
             self._act()
             self._context.term()
             self._bell.close()
             self._ear.close()
         finally:
             self._ended.set()
-
-
-def _closed() -> Failure:
-    return Failure("internal_error", "This pipeline is closed. Open a new one with Pipeline(...).")

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-import json
 import os
 import threading
 import weakref
 from collections.abc import Iterator
+from concurrent.futures import Future
+from pathlib import Path
 from typing import Any, Self
 
+from nbinfer.client import residents
+from nbinfer.client.call import Call
 from nbinfer.client.connection import Connection
 from nbinfer.client.job import Job, Stream, wait_for
 from nbinfer.client.prompts import split_batch
@@ -21,8 +24,10 @@ from nbinfer.config.engine import EngineConfig
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.crash.report import CrashReport
 from nbinfer.errors import ConfigError, ModelError, NbinferError, PromptError
+from nbinfer.notebook import progress, tracebacks
 from nbinfer.protocol import Opened, Status
 from nbinfer.response import Response
+from nbinfer.supervisor import registry
 
 
 class Pipeline:
@@ -43,21 +48,34 @@ class Pipeline:
         self._open(read_arguments(model, backend_config, chat_template_config, log_level, max_log_len, **engine_fields))
 
     def _open(self, opening: Opening) -> None:
-        self._model, self._config = opening.message.model, opening.config
+        self._config = opening.config
         self._connection = connection = Connection(opening.message)
-        weakref.finalize(self, connection.close)
+        # Jobs keep their pipeline alive, so it holds only their calls: a cycle would delay freeing the engine.
+        self._last_call: Call | None = None
+        self._handles: weakref.WeakValueDictionary[int, Job] = weakref.WeakValueDictionary()
+        weakref.finalize(self, connection.release)
         for text in opening.notices:
             connection.notices.add(text)
         try:
             connection.open()
-            wait_for(connection.started)
-            connection.started.result()
+            self._wait_until_ready(connection.started)
+            if pile := residents.pile_notice(connection):
+                connection.notices.add(pile)
             connection.notices.say()
         except BaseException as error:
-            connection.close(wait=isinstance(error, Exception))
+            connection.release()
             if isinstance(error, NbinferError):
+                connection.close(wait=True)
                 raise error.with_traceback(None) from None
             raise
+        _note_latest(self)
+
+    def _wait_until_ready(self, start: Future[None]) -> None:
+        with progress.loading(self._connection.status) as tick:
+            wait_for(start, tick=tick)
+        if start.exception():
+            tracebacks.shorten()
+        start.result()
 
     def infer(
         self,
@@ -65,7 +83,7 @@ class Pipeline:
         gen_config: GenerationConfigs = None,
         do_preprocess: bool = True,
         adapter_name: str | None = None,
-        use_tqdm: bool = False,
+        use_tqdm: bool | None = None,
         **keywords: Any,
     ) -> Any:
         """A `Response` for one prompt; a list of them, in order, for a batch. Keywords are `GenerationConfig` fields.
@@ -82,7 +100,9 @@ class Pipeline:
     ) -> Job:
         """Like a call, but returns at once."""
         job = self._job(prompts, gen_config, do_preprocess, **keywords)
+        job._call.is_job = True
         job._start()
+        self._connection.flush()  # so that it is in `jobs`, and under way should the kernel die next
         return job
 
     def stream_infer(
@@ -160,11 +180,19 @@ class Pipeline:
         """This pipeline's crash reports, oldest first."""
         return list(self._connection.crashes.values())
 
+    @property
+    def last_job(self) -> Job | None:
+        """The latest call's job. After an interrupt, its `responses` hold the rows that had finished."""
+        return self._handle(self._last_call) if self._last_call else None
+
+    @property
+    def jobs(self) -> list[Job]:
+        """The submitted jobs, oldest first; for a named pipeline, those of earlier kernels too."""
+        return [self._handle(call) for call in self._connection.jobs]
+
     def restart(self) -> None:
         """Start over in a new engine, at the full batch size. Unfinished requests go on there."""
-        start = self._connection.restart()
-        wait_for(start)
-        start.result()
+        self._wait_until_ready(self._connection.restart())
         self._connection.notices.say()
 
     def close(self) -> None:
@@ -179,7 +207,19 @@ class Pipeline:
 
     def __repr__(self) -> str:
         status = self.status()
-        return f"<Pipeline {self._model}: {status.state}, {status.kernels}>"
+        return f"<Pipeline {status.model}: {status.state}, {status.kernels}>"
+
+    def _repr_html_(self) -> str:
+        from nbinfer.notebook.display import pipeline_html
+
+        return pipeline_html(self)
+
+    @property
+    def _log_path(self) -> Path | None:
+        pid = self.status().supervisor_pid
+        return next(
+            (Path(entry.log) for entry in registry.running() if entry.supervisor_pid == pid and entry.log), None
+        )
 
     @property
     def _opened(self) -> Opened:
@@ -201,7 +241,14 @@ class Pipeline:
             notify=notices.add,
         )
         notices.say()
-        return Job(self, self._connection, call, is_batch)
+        call.is_batch, self._last_call = is_batch, call
+        return self._handle(call)
+
+    def _handle(self, call: Call) -> Job:
+        job = self._handles.get(id(call))
+        if job is None:
+            job = self._handles[id(call)] = Job(self, self._connection, call, call.is_batch)
+        return job
 
     def _scores(self, prompts: list[Any]) -> list[list[float]]:
         call = scoring_call(prompts)
@@ -212,19 +259,30 @@ class Pipeline:
         return [row.scores or [] for row in call.rows.values()]
 
 
-_open_pipelines: weakref.WeakValueDictionary[str, Pipeline] = weakref.WeakValueDictionary()
+_open_pipelines: weakref.WeakValueDictionary[tuple[int, str], Pipeline] = weakref.WeakValueDictionary()
 _opening_lock = threading.Lock()
+_recent: list[weakref.ref[Pipeline]] = []
+
+
+def latest() -> Pipeline | None:
+    """The open pipeline that was last made, or returned by `pipeline`."""
+    pipes = (ref() for ref in reversed(_recent))
+    return next((pipe for pipe in pipes if pipe and pipe.status().state != "closed"), None)
+
+
+def _note_latest(pipe: Pipeline) -> None:
+    _recent[:] = [*(ref for ref in _recent if ref() not in (None, pipe)), weakref.ref(pipe)]
 
 
 def pipeline(model: str | os.PathLike[str] | None = None, *args: Any, **keywords: Any) -> Pipeline:
     """Takes `Pipeline`'s arguments, but reuses the open pipeline that it made for the same model and settings."""
     opening = read_arguments(model, *args, **keywords)
-    message = opening.message
-    key = json.dumps([os.getpid(), message.model, message.config, message.chat_template], sort_keys=True)
+    key = os.getpid(), opening.message.key()
     with _opening_lock:
         pipe = _open_pipelines.get(key)
         if pipe is None or pipe.status().state in ("closed", "failed"):
             pipe = Pipeline.__new__(Pipeline)
             pipe._open(opening)
             _open_pipelines[key] = pipe
+        _note_latest(pipe)
         return pipe

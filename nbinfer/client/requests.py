@@ -6,12 +6,11 @@ import os
 import secrets
 import sys
 from collections.abc import Callable, Sequence
-from itertools import count
 from typing import Any
 
 import msgspec
 
-from nbinfer.client.call import Call
+from nbinfer.client.call import Call, new_id
 from nbinfer.client.prompts import encode
 from nbinfer.config.checked import changed_fields, with_fields
 from nbinfer.config.generation import GenerationConfig, idle_settings_notices
@@ -26,7 +25,6 @@ _REFUSED_KEYWORDS = {
     "media_io_kwargs": "this model reads only text",
     "mm_processor_kwargs": "this model reads only text",
 }
-_ids = count()
 
 
 def generation_call(
@@ -73,12 +71,12 @@ def _add(call: Call, index: int, prompt: Any, templated: bool, samples: int, **f
     try:
         fields |= encode(prompt, templated)
     except PromptError as error:
-        problem = error.with_traceback(None)
+        problem = Failure.of(error)
     for sample in range(samples):
-        request = Request(next(_ids), sample=sample, **fields)
+        request = Request(new_id(), sample=sample, **fields)
         call.add(request, index)
         if problem:
-            call.apply(Delta(request.id, finish_reason="error", failure=Failure.of(problem)), problem)
+            call.apply(Delta(request.id, finish_reason="error", failure=problem))
 
 
 def _take_template_variables(fields: dict[str, Any]) -> dict[str, Any]:

@@ -55,7 +55,13 @@ def read_arguments(
         "allowed_media_domains": allowed_media_domains is not None,
     }
     idle = idle_knobs(config) + [name for name, is_given in given.items() if is_given]
-    notices = [f"These lmdeploy settings have no effect in nbinfer, whose results are the same: {', '.join(idle)}."]
+    notices = []
+    if idle:
+        notices.append(
+            f"These lmdeploy settings have no effect in nbinfer, whose results are the same: {', '.join(idle)}."
+        )
+    if config.name is None and config.idle_timeout != EngineConfig.idle_timeout:
+        notices.append("idle_timeout has no effect without a name: this engine lasts as long as its pipeline.")
     template = asdict(chat_template_config) if isinstance(chat_template_config, ChatTemplateConfig) else None
     message = Open(locate(model_path if model is None else model), asdict(config), template, faults.from_environment())
-    return Opening(message, config, notices if idle else [])
+    return Opening(message, config, notices)

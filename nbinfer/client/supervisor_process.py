@@ -1,19 +1,23 @@
-"""One supervisor process, as its client sees it."""
+"""One supervisor process, as a client sees it: one that it starts, or a named one that is already running."""
 
 from __future__ import annotations
 
 import os
+import shutil
 import subprocess
 from contextlib import ExitStack, suppress
-from typing import Any
+from pathlib import Path
+from typing import IO, Any
 
 import psutil
 import zmq
 
+from nbinfer._version import __version__
 from nbinfer.crash.scrub import without_secrets
-from nbinfer.errors import NbinferError
-from nbinfer.protocol import ToClient
-from nbinfer.system.folders import RunFolder
+from nbinfer.errors import ConfigError, NbinferError
+from nbinfer.protocol import Detach, Open, Status, ToClient
+from nbinfer.supervisor import registry
+from nbinfer.system.folders import RunFolder, home
 from nbinfer.system.processes import (
     STOP_SIGNAL,
     anonymous_file,
@@ -30,50 +34,96 @@ _OUTPUT_KEPT = 16_000
 
 
 class SupervisorProcess:
-    def __init__(self, context: zmq.Context[Any], environment: dict[str, str]) -> None:
-        with ExitStack() as resources:
-            folder = RunFolder()
-            resources.callback(folder.remove)
-            self._output = resources.enter_context(anonymous_file())
-            self.channel = Channel(context, folder.path / "client", ToClient, bind=False)
-            resources.callback(self.channel.close)
-            try:
-                launcher = subprocess.run(
-                    python_command("nbinfer.supervisor", folder.path, os.getpid()),
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.PIPE,
-                    stderr=self._output,
-                    env=environment,
-                    start_new_session=True,  # Jupyter interrupts the kernel's whole process group
-                )
-                self.pid = int(launcher.stdout.split()[-1])
-            except (OSError, ValueError, IndexError) as error:
-                raise NbinferError(
-                    f"nbinfer could not start its supervisor: {self.output().strip() or error}\n"
-                    "Install nbinfer with pip, in the environment that this kernel runs in."
-                ) from None
-            self._process: psutil.Process | None = None
-            with suppress(psutil.NoSuchProcess):
-                self._process = psutil.Process(self.pid)
-            self._resources = resources.pop_all()
+    def __init__(self, context: zmq.Context[Any], pid: int, folder: Path, output: IO[bytes] | None = None) -> None:
+        self.pid, self.folder, self._output = pid, folder, output
+        self.channel = Channel(context, folder / "client", ToClient, bind=False)
+        self._process: psutil.Process | None = None
+        with suppress(psutil.NoSuchProcess):
+            self._process = psutil.Process(pid)
 
     def is_alive(self) -> bool:
         return self._process is not None and is_alive(self._process)
 
     def output(self) -> str:
-        return without_secrets(read_end(self._output, _OUTPUT_KEPT))
+        return without_secrets(read_end(self._output, _OUTPUT_KEPT)) if self._output else ""
 
-    def close(self, engine_pid: int | None, gently: bool = True) -> None:
+    def detach(self) -> None:
+        self.channel.send(Detach())
+        self._let_go(linger=0.5)
+
+    def stop(self, engine_pid: int | None, gently: bool = True) -> None:
         if self._process is not None:
             with suppress(psutil.NoSuchProcess):
                 if gently:
                     self._process.send_signal(STOP_SIGNAL)
-                if not gently or not wait_until_gone(self._process, _STOP_TIME):
-                    gently = False
+                    gently = wait_until_gone(self._process, _STOP_TIME)
+                if not gently:
                     self._process.kill()
         # An engine dies with its supervisor, but what it started does not, and its memory is needed at once.
         if engine_pid and not gently:
             kill_group(engine_pid)
             with suppress(psutil.NoSuchProcess):
                 wait_until_gone(psutil.Process(engine_pid), _STOP_TIME)
-        self._resources.close()
+        registry.withdraw(self.pid)
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self._let_go()
+
+    def _let_go(self, linger: float = 0) -> None:
+        self.channel.close(linger)
+        if self._output:
+            self._output.close()
+
+
+def find_or_start(context: zmq.Context[Any], opening: Open, environment: dict[str, str]) -> SupervisorProcess:
+    if (name := opening.config.get("name")) is None:
+        return _start(context, environment)
+    try:
+        with registry.claiming(name) as found, ExitStack() as on_error:
+            if found:
+                return _attach(context, opening, found)
+            supervisor = _start(context, environment)
+            on_error.callback(supervisor.stop, None)
+            registry.publish(opening, supervisor.pid, supervisor.folder, Status(model=opening.model))
+            on_error.pop_all()
+            return supervisor
+    except (OSError, psutil.Error) as error:
+        raise ConfigError(
+            f"name={name!r} needs an entry in {home()}, which cannot be written ({error}). Set NBINFER_HOME to a "
+            "writable folder, or leave the name out."
+        ) from None
+
+
+def _attach(context: zmq.Context[Any], opening: Open, found: registry.Running) -> SupervisorProcess:
+    way_out = f"Choose another name, or end it with `nbinfer stop {found.name}`, which also drops its jobs."
+    if found.version != __version__:
+        raise ConfigError(f"The pipeline named {found.name!r} was started by nbinfer {found.version}. {way_out}")
+    if found.key != opening.key():
+        difference = "with other settings" if found.model == opening.model else f"another model, {found.model}"
+        raise ConfigError(f"The pipeline named {found.name!r} is running {difference}. {way_out}")
+    if not os.path.isdir(found.folder) or os.lstat(found.folder).st_uid != os.getuid():
+        raise ConfigError(f"The pipeline named {found.name!r} is another user's, or has lost its folder. {way_out}")
+    return SupervisorProcess(context, found.supervisor_pid, Path(found.folder))
+
+
+def _start(context: zmq.Context[Any], environment: dict[str, str]) -> SupervisorProcess:
+    folder, output = RunFolder(), anonymous_file()
+    try:
+        launcher = subprocess.run(
+            python_command("nbinfer.supervisor", folder.path, os.getpid()),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=output,
+            env=environment,
+            pass_fds=[] if folder.lock is None else [folder.lock],
+            start_new_session=True,  # Jupyter interrupts the kernel's whole process group
+        )
+        return SupervisorProcess(context, int(launcher.stdout.split()[-1]), folder.path, output)
+    except (OSError, ValueError, IndexError) as error:
+        shutil.rmtree(folder.path, ignore_errors=True)
+        with output:
+            raise NbinferError(
+                f"nbinfer could not start its supervisor: {read_end(output, _OUTPUT_KEPT).strip() or error}\n"
+                "Install nbinfer with pip, in the environment that this kernel runs in."
+            ) from None
+    finally:
+        folder.unlock()  # the supervisor holds it now

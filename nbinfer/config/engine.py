@@ -26,6 +26,10 @@ _DTYPES = one_of("auto", "float16", "bfloat16", "float32")
 _DTYPE = Rule(_DTYPES.expected, lambda value: _DTYPES.convert(str(value).removeprefix("torch.")))
 _DEVICES = satisfying("'auto', 'cpu', 'cuda' or 'cuda:N'", re.compile(r"auto|cpu|cuda(:\d+)?").fullmatch)
 _DEVICE = Rule(_DEVICES.expected, lambda value: _DEVICES.convert(str(value)))
+_NAME = satisfying(
+    "up to 64 letters, digits, dots, dashes and underscores, the first a letter",
+    re.compile(r"[A-Za-z][\w.-]{0,63}").fullmatch,
+)
 _JSON_OBJECT = Rule("a dict of JSON values", lambda value: json.loads(json.dumps({**value})))
 
 
@@ -54,7 +58,8 @@ class EngineConfig(Checked):
     download_dir: str | None = setting(None, optional(PATH))
     revision: str | None = setting(None, optional(WORD))
     hf_overrides: dict[str, Any] | None = setting(None, optional(_JSON_OBJECT))
-    name: str | None = setting(None, Rule("None: an engine cannot outlast its notebook kernel", one_of(None).convert))
+    name: str | None = setting(None, optional(_NAME))
+    idle_timeout: float = setting(1800.0, positive())
 
 
 class TurbomindEngineConfig(EngineConfig):

@@ -83,7 +83,8 @@ class LastWords:
         self._memory = memory = mmap.mmap(descriptor, _SIZE)
         self._ticks = 0
         self._steps: list[Step] = []
-        self.injected: _Slot[int] = _Slot(memory, 512, 512, int)  # the index of the armed fault that fired
+        self.injected: _Slot[int] = _Slot(memory, 512, 256, int)  # the index of the armed fault that fired
+        self.loaded: _Slot[tuple[int, int]] = _Slot(memory, 768, 256, tuple[int, int])  # bytes read, and in all
         self.user_call: _Slot[UserCall] = _Slot(memory, 1024, 3072, UserCall)
         self.platform: _Slot[Platform] = _Slot(memory, 4096, 4096, Platform)
         self.death: _Slot[Death] = _Slot(memory, 8192, _SIZE // 2 - 8192, Death)

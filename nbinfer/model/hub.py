@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import difflib
+import io
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from nbinfer.errors import ConfigError, ModelError
+
+OnProgress = Callable[[int, int], None]  # bytes downloaded, and in all (0 if that is not known)
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _WANTED = ["*.json", "*.safetensors", "*.jinja"]
@@ -29,7 +34,9 @@ def locate(model: object) -> str:
     raise ModelError(f"There is no folder {path}.{_nearest_folder(path)} Give a model's folder, or a hub id.")
 
 
-def fetch(model: str, revision: str | None, download_dir: str | None) -> Path:
+def fetch(
+    model: str, revision: str | None, download_dir: str | None, on_progress: OnProgress = lambda done, total: None
+) -> Path:
     """The folder of a located model, which is downloaded unless a whole copy is at hand."""
     if os.path.isabs(model):
         return Path(model)
@@ -37,7 +44,7 @@ def fetch(model: str, revision: str | None, download_dir: str | None) -> Path:
         raise ConfigError("LMDEPLOY_USE_OPENMIND_HUB is set, but nbinfer cannot use that hub. Give a local folder.")
     modelscope = _switched_on("LMDEPLOY_USE_MODELSCOPE")
     try:
-        return (_from_modelscope if modelscope else _from_hugging_face)(model, revision, download_dir)
+        return (_from_modelscope if modelscope else _from_hugging_face)(model, revision, download_dir, on_progress)
     except ModelError:
         raise
     except Exception as error:  # each hub and HTTP library has errors of its own
@@ -48,10 +55,21 @@ def fetch(model: str, revision: str | None, download_dir: str | None) -> Path:
         ) from None
 
 
-def _from_hugging_face(model: str, revision: str | None, download_dir: str | None) -> Path:
+def _from_hugging_face(model: str, revision: str | None, download_dir: str | None, on_progress: OnProgress) -> Path:
     from huggingface_hub import snapshot_download
+    from tqdm.asyncio import tqdm_asyncio
 
     from nbinfer.model.files import weight_files
+
+    class Bar(tqdm_asyncio):  # type: ignore[type-arg]
+        def __init__(self, *args: Any, **options: Any) -> None:
+            options.pop("name", None)
+            options.update(disable=False, file=io.StringIO())
+            super().__init__(*args, **options)
+
+        def display(self, *args: Any, **options: Any) -> None:
+            if self.unit == "B":  # another bar counts files
+                on_progress(int(self.n), int(self.total or 0))
 
     def snapshot(local_files_only: bool) -> Path:
         folder = snapshot_download(
@@ -61,6 +79,7 @@ def _from_hugging_face(model: str, revision: str | None, download_dir: str | Non
             allow_patterns=_WANTED,
             ignore_patterns=_UNWANTED,
             local_files_only=local_files_only,
+            tqdm_class=Bar,
         )
         return Path(folder)
 
@@ -72,10 +91,12 @@ def _from_hugging_face(model: str, revision: str | None, download_dir: str | Non
         indexed = any(cached.glob("*.index.json")) or not any("-of-" in file.name for file in weights)
         if weights and indexed and all(file.exists() for file in needed + weights):
             return cached
+    on_progress(0, 0)
     return snapshot(local_files_only=False)
 
 
-def _from_modelscope(model: str, revision: str | None, download_dir: str | None) -> Path:
+def _from_modelscope(model: str, revision: str | None, download_dir: str | None, on_progress: OnProgress) -> Path:
+    on_progress(0, 0)
     try:
         from modelscope import snapshot_download
     except ImportError:

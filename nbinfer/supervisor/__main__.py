@@ -1,4 +1,4 @@
-"""python -m nbinfer.supervisor RUN_FOLDER OWNER_PID: starts a supervisor, prints its pid and exits."""
+"""python -m nbinfer.supervisor RUN_FOLDER CLIENT_PID: starts a supervisor, prints its pid and exits."""
 
 import os
 import sys

@@ -14,21 +14,19 @@ from typing import Any, NamedTuple
 import msgspec
 import zmq
 
-from nbinfer.crash.diagnosis import SIGNAL_KINDS
-from nbinfer.crash.environment import new_report
+from nbinfer.crash.death import report_death
 from nbinfer.crash.last_words import Activity, LastWords
-from nbinfer.crash.report import CrashReport
+from nbinfer.crash.report import CrashReport, MemorySample
 from nbinfer.crash.scrub import without_secrets
-from nbinfer.crash.stacks import parse_native
 from nbinfer.faults import Fault
-from nbinfer.protocol import EngineArguments, FromEngine
+from nbinfer.protocol import EngineArguments, FromEngine, Loading
 from nbinfer.supervisor.log import log
 from nbinfer.supervisor.watchdog import Watchdog
 from nbinfer.system.limits import out_of_memory_kills
-from nbinfer.system.processes import anonymous_file, is_stopped, kill_group, python_command, read_end, signal_name
+from nbinfer.system.processes import anonymous_file, is_stopped, kill_group, python_command
 from nbinfer.transport import Channel
 
-_TEXT_KEPT = 16_000  # bytes of each stack, and of the log's tail
+_TEXT_KEPT = 16_000  # bytes of the log's tail
 _DUMP_TIME = 0.3  # seconds for a hung engine to write its stacks
 _DEATH_TIME = 10.0  # a process stuck in a driver may outlast even SIGKILL
 _serials = count()
@@ -94,6 +92,14 @@ class EngineProcess:
         busy = has_work or not self.ready or (self._words.activity.get() or Activity()).phase != "idle"
         return self._watchdog.is_hung(self._words.ticks(), busy, starting=not self.ready)
 
+    def loading(self) -> Loading:
+        if (self._words.activity.get() or Activity()).phase == "import":
+            return Loading("importing")
+        return Loading("loading", *self._words.loaded.get() or (0, 0))
+
+    def memory(self) -> MemorySample | None:
+        return next(reversed(self._watchdog.memory()), None)
+
     def examine(self) -> Evidence:
         """What an engine that has exited or hung left behind. A hung one is asked for its stacks first."""
         words, code = self._words, self._process.poll()
@@ -106,27 +112,17 @@ class EngineProcess:
                 self._process.send_signal(number)
             time.sleep(_DUMP_TIME)
         self.read_output()
-        native = parse_native(read_end(self._native_stack, _TEXT_KEPT))
-        name = signal_name(-code) if code is not None and code < 0 else None
-        if death:
-            kind = death.kind
-        elif name == "SIGKILL" and out_of_memory_kills() > self._oom_kills:
-            kind = "oom_killed"
-        else:
-            kind = "hang" if code is None else SIGNAL_KINDS.get(name, "killed") if name else "exit"
-        report = new_report(
-            kind,
-            signal=name,
-            exit_code=code if kind == "exit" else None,
-            fault_address=native.address,
-            from_outside=stopped or native.from_outside,
+        report = report_death(
+            code,
+            self._oom_kills,
+            self._python_stack,
+            self._native_stack,
+            death,
+            stopped,
             injected=fault is not None,
             phase=activity.phase,
             kernel=kernel,
             user_function=user_call.function if user_call else None,
-            error=without_secrets(death.error) if death else None,
-            python_stack=without_secrets(death.traceback if death else read_end(self._python_stack, _TEXT_KEPT)),
-            native_stack=native.stack,
             log_tail=without_secrets(self._tail.decode(errors="replace")),
             last_steps=activity.steps,
             memory=self._watchdog.memory(),

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import threading
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from importlib.resources import files
@@ -12,11 +14,11 @@ from typing import Any
 from nbinfer.config.chat_template import ChatTemplateConfig
 from nbinfer.config.engine import EngineConfig
 from nbinfer.config.generation import GenerationConfig
-from nbinfer.errors import ConfigError, PromptError
+from nbinfer.errors import ConfigError, ModelError, NbinferError, PromptError
 from nbinfer.model.files import tensor_headers
-from nbinfer.model.hub import fetch
+from nbinfer.model.hub import OnProgress, fetch
 from nbinfer.model.spec import read_spec
-from nbinfer.protocol import Open, Opened, Request, Submit, Task
+from nbinfer.protocol import Loading, Open, Opened, Request, Submit, Task
 from nbinfer.text.stream import TextStream
 from nbinfer.text.template import ChatTemplate
 from nbinfer.text.tokenizer import Tokenizer
@@ -45,9 +47,9 @@ class Prepared:
 class Intake:
     """Making one finds all that is wrong with a model's files, short of loading its weights."""
 
-    def __init__(self, opening: Open) -> None:
+    def __init__(self, opening: Open, on_progress: OnProgress) -> None:
         config = EngineConfig(**opening.config)
-        self.folder = Path(opening.folder or fetch(opening.model, config.revision, config.download_dir))
+        self.folder = Path(opening.folder or fetch(opening.model, config.revision, config.download_dir, on_progress))
         self.spec = read_spec(self.folder, config.hf_overrides)
         tensor_headers(self.folder)
         self._check_format(config)
@@ -93,9 +95,7 @@ class Intake:
         decode = partial(self._tokenizer.decode, skip_special_tokens=config.skip_special_tokens)
         context = [] if opens_turn else prompt[-_CONTEXT_TOKENS:]
         stream = TextStream(decode, context, stop_strings, config.include_stop_str_in_output)
-        for token in request.output:
-            stream.push(token, may_stop=False)
-        stream.flush()
+        stream.skip(request.output)
         return Prepared(task, config, stream)
 
     def _check_format(self, config: EngineConfig) -> None:
@@ -146,3 +146,26 @@ class Intake:
             spellings = [word] if self._tokenizer.added_token_id(word) is not None else [word, f" {word}"]
             banned |= {tuple(self._tokenizer.encode(text, add_special_tokens=False)) for text in spellings}
         return sorted(list(tokens) for tokens in banned if tokens and max(tokens) < self.spec.vocab_size)
+
+
+class PendingIntake:
+    """Made in a thread: a download can take an hour, and the client must be watched meanwhile."""
+
+    def __init__(self, opening: Open) -> None:
+        self.future: Future[Intake] = Future()
+        self.progress = Loading("importing")
+        threading.Thread(target=self._make, args=(opening,), name="intake", daemon=True).start()
+
+    def _make(self, opening: Open) -> None:
+        try:
+            self.future.set_result(Intake(opening, self._note))
+        except NbinferError as error:
+            self.future.set_exception(error)
+        except Exception as error:
+            message = (
+                f"A config or tokenizer file of {opening.model} is not as expected ({error!r}). Download it again."
+            )
+            self.future.set_exception(ModelError(message))
+
+    def _note(self, done: int, total: int) -> None:
+        self.progress = Loading("downloading", done, total)

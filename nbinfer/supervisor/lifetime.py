@@ -1,4 +1,4 @@
-"""Runs a supervisor until its owner ends or it is told to stop, and leaves nothing behind."""
+"""Runs a supervisor until nobody needs it or it is told to stop, and leaves nothing behind."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ from typing import NoReturn
 import psutil
 import zmq
 
-from nbinfer.protocol import Status, ToSupervisor
+from nbinfer.protocol import Open, Status
+from nbinfer.supervisor.clients import Clients
 from nbinfer.supervisor.server import Supervisor
 from nbinfer.system.processes import STOP_SIGNAL, forbid_core_dumps, is_alive
-from nbinfer.transport import Channel
 
 _TICK = 0.1  # seconds between looks at the owner and the engine, when no message comes
 
 
-def run(folder: str, owner_pid: int) -> NoReturn:
+def run(folder: str, starter_pid: int) -> NoReturn:
     faulthandler.enable()
     forbid_core_dumps()
     stops: list[int] = []
@@ -31,20 +31,21 @@ def run(folder: str, owner_pid: int) -> NoReturn:
         with ExitStack() as cleanup:
             cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
             context = zmq.Context()
-            client = Channel(context, Path(folder) / "client", ToSupervisor, bind=True)
             cleanup.callback(context.destroy)
-            cleanup.callback(client.close, linger=0.2)
+            clients = Clients(context, Path(folder) / "client")
+            cleanup.callback(clients.close)
             with suppress(psutil.NoSuchProcess):
-                owner = psutil.Process(owner_pid)
-                supervisor = None
-                while not stops and is_alive(owner):
-                    if supervisor:
-                        supervisor.turn(_TICK)
-                    elif opening := next(client.receive(_TICK), None):
-                        supervisor = Supervisor(context, client, Path(folder), owner_pid, opening)
-                        cleanup.callback(supervisor.close)
-            # Without this last message, the client would take our end for a crash.
-            client.send(Status("closed"))
+                starter = psutil.Process(starter_pid)
+                while not (stops or clients) and is_alive(starter):
+                    opening = next(clients.receive(_TICK), None)
+            if clients:
+                assert isinstance(opening, Open)
+                supervisor = Supervisor(context, clients, Path(folder), opening)
+                cleanup.callback(supervisor.close)
+                while not stops and supervisor.is_needed():
+                    supervisor.turn(_TICK)
+            # Without this last message, a client would take our end for a crash.
+            clients.send(Status("closed"))
     except BaseException:
         traceback.print_exc()
         os._exit(1)

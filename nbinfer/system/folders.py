@@ -54,7 +54,7 @@ def newest_first(folder: Path, pattern: str) -> list[Path]:
 
 
 class RunFolder:
-    """A short, private folder for one pipeline's sockets and scratch files, locked while its maker lives."""
+    """A short, private folder for one pipeline's sockets and scratch files. It is locked while `lock` is open."""
 
     def __init__(self) -> None:
         parents = [os.environ.get("TMPDIR"), "/tmp", "/var/tmp", "/dev/shm"]
@@ -68,14 +68,12 @@ class RunFolder:
                 "nbinfer cannot make a folder for its sockets in $TMPDIR, /tmp, /var/tmp or /dev/shm. "
                 f"Set TMPDIR to a writable folder whose path has at most {_LONGEST_PARENT} characters."
             )
-        self._lock = _lock(self.path)
+        self.lock = _lock(self.path)
         _remove_abandoned(self.path.parent)
 
-    def remove(self) -> None:
-        shutil.rmtree(self.path, ignore_errors=True)
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
+    def unlock(self) -> None:
+        if self.lock is not None:
+            os.close(self.lock)
 
 
 def _lock(folder: Path) -> int | None:

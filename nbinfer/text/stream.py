@@ -55,6 +55,12 @@ class TextStream:
         self._context_text, self._undecoded = self._decode(self._context), []
         return self._release(len(searched) - self._possible_stop_length(searched))
 
+    def skip(self, tokens: Sequence[int]) -> None:
+        """Catch up with a stream that has released `tokens`."""
+        for token in tokens:
+            self.push(token, may_stop=False)
+        self.flush()
+
     def flush(self) -> Piece:
         """All that is still held, at the end of an answer."""
         self._held.append(Piece(self._decode_waiting(), len(self._undecoded)))

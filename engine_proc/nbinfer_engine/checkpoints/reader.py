@@ -44,14 +44,15 @@ class Checkpoint:
         device: torch.device,
         dtype: torch.dtype,
         activation_dtype: torch.dtype,
-        on_read: Callable[[], None] = lambda: None,
+        on_read: Callable[[int, int], None],
     ) -> None:
         self.folder, self.spec, self.device = folder, spec, device
         self._dtype, self._activation_dtype, self._on_read = dtype, activation_dtype, on_read
         self._headers = tensor_headers(folder)
         self._unused = {name for name in self._headers if not name.endswith("rotary_emb.inv_freq")}
         self._open: dict[Path, safe_open] = {}
-        self._mapped_bytes = 0
+        self._mapped_bytes = self._read_bytes = 0
+        self._total_bytes = sum(file.stat().st_size for file in {info.file for info in self._headers.values()})
 
     def __contains__(self, name: str) -> bool:
         return name in self._headers
@@ -86,9 +87,10 @@ class Checkpoint:
         """About what the weights will take in memory."""
         total = 0.0
         for name, info in self._headers.items():
-            size = min(_FLOAT_BYTES[info.dtype], self._dtype.itemsize) if info.dtype in _FLOAT_BYTES else 4
-            quantized = quantize_to_bits and ".layers." in name
-            total += math.prod(info.shape) * ((quantize_to_bits + 1) / 8 if quantize_to_bits and quantized else size)
+            size: float = min(_FLOAT_BYTES[info.dtype], self._dtype.itemsize) if info.dtype in _FLOAT_BYTES else 4
+            if quantize_to_bits and ".layers." in name:
+                size = (quantize_to_bits + 1) / 8  # a scale and a zero point add a bit to each weight
+            total += math.prod(info.shape) * size
         return int(total)
 
     def report_unused(self, notify: Callable[[str], None]) -> None:
@@ -121,5 +123,6 @@ class Checkpoint:
         tensor: Tensor = self._open[info.file].get_tensor(name)
         self._mapped_bytes += tensor.nbytes
         self._unused.discard(name)
-        self._on_read()
+        self._read_bytes += tensor.nbytes
+        self._on_read(self._read_bytes, self._total_bytes)
         return tensor

@@ -1,0 +1,51 @@
+"""The engines that this process keeps loaded, so that they do not pile up unseen."""
+
+from __future__ import annotations
+
+import time
+import weakref
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from nbinfer.client.connection import Connection
+
+_UNLOAD_TIME = 15.0
+_connections: list[weakref.ref[Connection]] = []
+
+
+def add(connection: Connection) -> None:
+    _connections[:] = [*(ref for ref in _connections if ref()), weakref.ref(connection)]
+
+
+def loaded_beside(newcomer: Connection) -> list[Connection]:
+    others = (ref() for ref in list(_connections))
+    return [other for other in others if other and other is not newcomer and other.status().state == "ready"]
+
+
+def free_one_for(newcomer: Connection, device: str) -> bool:
+    """Unload the idle engine on `device` that was used longest ago, and say so."""
+    for other in sorted(loaded_beside(newcomer), key=lambda other: other.used_at):
+        if other.opened and other.opened.config["device"] == device and not other.status().unfinished:
+            other.unload()
+            deadline = time.monotonic() + _UNLOAD_TIME
+            while (status := other.status()).state == "ready" and not status.unfinished and time.monotonic() < deadline:
+                time.sleep(0.01)
+            if status.engine_pid is None:
+                newcomer.notices.add(
+                    f"To make room on {device}, nbinfer unloaded the idle pipeline of {status.model}. It loads again "
+                    "when it is next used."
+                )
+                return True
+    return False
+
+
+def pile_notice(newcomer: Connection) -> str | None:
+    """One other engine is usual: rerunning a cell frees the old pipeline only when the new one takes its name."""
+    others = [other.status() for other in loaded_beside(newcomer)]
+    if len(others) < 2:
+        return None
+    gib = sum(other.memory_bytes for other in others) / 2**30
+    return (
+        f"{len(others)} other pipelines are loaded, in {gib:.1f} GiB of main memory. Idle ones are unloaded when "
+        "memory runs short; close() frees one now, and `nbinfer ps` lists them."
+    )

@@ -1,0 +1,48 @@
+"""A named pipeline's submitted jobs with their answers, for clients that attach later."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import msgspec
+
+from nbinfer.protocol import JOBS_KEPT, Delta, Keep, Submit
+
+
+class Archive:
+    def __init__(self) -> None:
+        self.jobs: list[Keep] = []
+        self._open: dict[int, Delta] = {}  # the answers of unfinished requests
+
+    def add(self, job: Keep) -> Submit:
+        """Returns what is left to do."""
+        finished = [old for old in self.jobs if all(answer.finish_reason for answer in old.answers)]
+        forgotten = {id(old) for old in finished[:-JOBS_KEPT]}
+        self.jobs = [old for old in self.jobs if id(old) not in forgotten] + [job]
+        requests = []
+        for request, answer in zip(job.submit.requests, job.answers, strict=True):
+            if not answer.finish_reason:
+                self._open[request.id] = answer
+                requests.append(msgspec.structs.replace(request, output=list(answer.tokens)))
+        return msgspec.structs.replace(job.submit, requests=requests)
+
+    def open_ids(self) -> list[int]:
+        return list(self._open)
+
+    def extend(self, deltas: Iterable[Delta]) -> bool:
+        """True if any of them belongs to a job."""
+        any_kept = False
+        for delta in deltas:
+            if (answer := self._open.get(delta.id)) is None:
+                continue
+            any_kept = True
+            if not answer.prompt_tokens:
+                answer.prompt_tokens, answer.cached_tokens = delta.prompt_tokens, delta.cached_tokens
+            answer.text += delta.text
+            answer.tokens += delta.tokens
+            if delta.logprobs is not None:
+                answer.logprobs = (answer.logprobs or []) + delta.logprobs
+            answer.finish_reason, answer.failure = delta.finish_reason, delta.failure
+            if delta.finish_reason:
+                del self._open[delta.id]
+        return any_kept

@@ -1,0 +1,132 @@
+"""The supervisor's clients. There is one, unless the pipeline has a name: then they come and go."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+import zmq
+
+from nbinfer.protocol import (
+    Cancel,
+    Crashed,
+    Delta,
+    Detach,
+    Failed,
+    Keep,
+    Message,
+    NeedsRoom,
+    Notice,
+    Open,
+    Opened,
+    Progress,
+    Room,
+    Status,
+    Submit,
+    ToSupervisor,
+)
+from nbinfer.supervisor.archive import Archive
+from nbinfer.system.processes import is_alive
+from nbinfer.transport import Hub
+
+_LOOK_EVERY = 0.1  # seconds
+_NEWS_KEPT = 100
+
+
+@dataclass
+class _Client:
+    process: psutil.Process
+    waiting_for: set[int] = field(default_factory=set)  # requests that end with it
+
+
+class Clients:
+    """All of them hear everything, and a newcomer first hears what it has missed."""
+
+    def __init__(self, context: zmq.Context[Any], path: Path) -> None:
+        self._hub = Hub(context, path, ToSupervisor)
+        self.socket = self._hub.socket
+        self._attached: dict[bytes, _Client] = {}
+        self._archive = Archive()
+        self._news: deque[Notice | Crashed] = deque(maxlen=_NEWS_KEPT)
+        self._status: Status | None = None
+        self._opened: Opened | None = None
+        self._uncollected = self._owes_room = False
+        self._looked = 0.0
+
+    def __bool__(self) -> bool:
+        return bool(self._attached)
+
+    def has_uncollected(self) -> bool:
+        """Whether there are answers that no client has seen."""
+        return self._uncollected
+
+    def send(self, message: Message) -> None:
+        match message:
+            case Progress():
+                self._note(message.deltas)
+            case Failed():
+                self._opened = None
+                failure = message.failure
+                self._note(
+                    [Delta(number, finish_reason="error", failure=failure) for number in self._archive.open_ids()]
+                )
+            case Status():
+                self._status = message
+            case Opened():
+                self._opened = message
+            case NeedsRoom():
+                self._owes_room = True
+            case Notice() | Crashed() if message not in self._news:
+                self._news.append(message)
+        self._hub.send(self._attached, message)
+
+    def receive(self, timeout: float = 0) -> Iterator[ToSupervisor]:
+        """What the clients ask for, with a Cancel for the calls of each one that has gone."""
+        for peer, message in self._hub.receive(timeout):
+            if isinstance(message, Open):
+                self._attach(peer, message)
+            if peer in self._attached:
+                yield self._translate(peer, message)
+        if time.monotonic() - self._looked > _LOOK_EVERY:
+            self._looked = time.monotonic()
+            for peer in [peer for peer, client in self._attached.items() if not is_alive(client.process)]:
+                yield self._translate(peer, Detach())
+        if self._owes_room and not self._attached:
+            self._owes_room = False
+            yield Room(freed=False)
+
+    def close(self) -> None:
+        self._hub.close(linger=0.2)
+
+    def _attach(self, peer: bytes, opening: Open) -> None:
+        with suppress(psutil.NoSuchProcess):
+            self._attached[peer] = _Client(psutil.Process(opening.client_pid))
+            self._uncollected = False
+            for missed in filter(None, (*self._news, *self._archive.jobs, self._status, self._opened)):
+                self._hub.send([peer], missed)
+
+    def _translate(self, peer: bytes, message: ToSupervisor) -> ToSupervisor:
+        match message:
+            case Submit():
+                self._attached[peer].waiting_for.update(request.id for request in message.requests)
+            case Keep():
+                return self._archive.add(message)
+            case Detach():
+                return Cancel(list(self._attached.pop(peer).waiting_for))
+            case Cancel():  # other clients may be watching this job
+                total = self._status.tokens_generated if self._status else 0
+                self.send(Progress([Delta(number, finish_reason="abort") for number in message.ids], total))
+            case Room():
+                self._owes_room = False
+        return message
+
+    def _note(self, deltas: list[Delta]) -> None:
+        self._uncollected |= self._archive.extend(deltas) and not self._attached
+        for client in self._attached.values():
+            client.waiting_for.difference_update(delta.id for delta in deltas if delta.finish_reason)

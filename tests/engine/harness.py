@@ -1,0 +1,78 @@
+"""An engine in the test's own process, and tiny models made by transformers to run in it."""
+
+import shutil
+from dataclasses import asdict
+from itertools import count
+
+import torch
+import transformers
+
+from nbinfer import EngineConfig
+from nbinfer.crash.last_words import LastWords
+from nbinfer.protocol import Load, Settings, Task
+from nbinfer.system.processes import anonymous_file
+from nbinfer_engine.injector import Injector
+from nbinfer_engine.sequence import Sequence
+from nbinfer_engine.startup import start
+from tests.support import GPTQ
+
+_ids = count()
+
+
+class LocalEngine:
+    def __init__(self, folder, scratch=None, **fields):
+        config = EngineConfig(**{"device": "cpu", "session_len": 256} | fields)
+        with anonymous_file() as file:
+            words = LastWords(file.fileno())
+        self.notices = []
+        load = Load(str(folder), asdict(config), str(scratch or folder), calibration=list(range(3, 100)))
+        with torch.inference_mode():
+            self.engine = start(load, words, Injector(words, []), self.notices.append, lambda device: False)
+
+    @torch.inference_mode()
+    def run(self, tasks):
+        """Each task's outputs."""
+        scheduler, outputs = self.engine.scheduler, {task.id: [] for task in tasks}
+        for task in tasks:
+            scheduler.add(Sequence(task))
+        while chunks := scheduler.schedule():
+            step = self.engine.runner.run(chunks, eager=False)
+            scheduler.complete(chunks, {output.id for output in step if output.finish_reason})
+            for output in step:
+                outputs[output.id].append(output)
+        return list(outputs.values())
+
+    def score(self, ids):
+        return self.run([Task(next(_ids), ids, max_length=len(ids))])[0][-1].scores
+
+    def generate(self, prompts, tokens, **fields):
+        tasks = [generation(prompt, tokens, **fields) for prompt in prompts]
+        return [[output.token for output in outputs] for outputs in self.run(tasks)]
+
+
+def generation(prompt, tokens, output=(), **fields):
+    return Task(next(_ids), prompt, list(output), Settings(fields), seed=11, max_length=len(prompt) + tokens)
+
+
+def random_ids(length, seed=0):
+    return torch.randint(500, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def tiny_model(folder, model_type, shard_size="1GB", **options):
+    """Saves a random model with a tokenizer. Every weight is far from its usual start, so that losing one shows."""
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
+    options = {"vocab_size": 512, "num_hidden_layers": 2, "max_position_embeddings": 256} | sizes | options
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **options))
+    for name, parameter in model.named_parameters():
+        parameter.data = (torch.randn_like(parameter) * 0.1 + ("norm" in name)).half().float()
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(GPTQ / name, folder)
+    return model.eval()
+
+
+@torch.no_grad()
+def transformers_scores(model, ids):
+    ids = torch.tensor(ids)
+    return model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0].tolist()

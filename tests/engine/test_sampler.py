@@ -1,0 +1,39 @@
+import pytest
+import torch
+
+from nbinfer_engine.sampler import Filters, draw, noise_key
+
+PROBABILITIES = torch.tensor([0.05, 0.4, 0.1, 0.25, 0.0, 0.2])
+DRAWS = 20_000
+
+
+def frequencies(filters, keys):
+    return torch.bincount(draw(PROBABILITIES.log().expand(DRAWS, -1), filters, keys), minlength=6) / DRAWS
+
+
+@pytest.mark.parametrize(
+    ("filters", "weights"),
+    [
+        (Filters(), [0, 1, 0, 0, 0, 0]),
+        (Filters(1.0), [5, 40, 10, 25, 0, 20]),
+        (Filters(0.5), [25, 1600, 100, 625, 0, 400]),
+        (Filters(1e-30), [0, 1, 0, 0, 0, 0]),
+        (Filters(1.0, top_k=2), [0, 40, 0, 25, 0, 0]),
+        (Filters(1.0, top_k=100), [5, 40, 10, 25, 0, 20]),
+        (Filters(1.0, top_p=0.7), [0, 40, 0, 25, 0, 20]),
+        (Filters(1.0, top_p=0.0), [0, 1, 0, 0, 0, 0]),
+        (Filters(1.0, top_k=3, top_p=0.7), [0, 40, 0, 25, 0, 0]),  # top_p sees what top_k leaves: 65 of 85
+        (Filters(1.0, min_p=0.2), [0, 40, 10, 25, 0, 20]),
+    ],
+    ids=str,
+)
+def test_draws_follow_the_filtered_distribution(filters, weights):
+    expected = torch.tensor(weights) / sum(weights)
+    found = frequencies(filters, [noise_key(1, 0, position) for position in range(DRAWS)])
+    assert torch.allclose(found, expected, atol=0.012)
+    assert not found[expected == 0].any()
+
+
+@pytest.mark.parametrize("key", [lambda n: noise_key(n, 0, 0), lambda n: noise_key(2**64 - 1, n, 5)])
+def test_neighbouring_seeds_and_samples_draw_independently(key):
+    assert torch.allclose(frequencies(Filters(1.0), [key(n) for n in range(DRAWS)]), PROBABILITIES, atol=0.012)
