@@ -1,0 +1,1 @@
+"""Measurements and soaks. Run each as `python -m benchmarks.NAME` from the checkout."""

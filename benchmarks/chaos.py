@@ -1,0 +1,157 @@
+"""Kills, signals, hangs and out-of-memory errors at random moments must change no token, and leak nothing."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import psutil
+
+from nbinfer import GenerationConfig, Job, NbinferWarning, Pipeline, faults
+from nbinfer.crash.store import MAX_REPORTS
+from nbinfer.system.processes import is_alive
+
+_MODEL = Path(__file__).parents[1] / "tests" / "data" / "qwen2-gptq-int4"
+_SETTINGS: dict[str, Any] = {"quant_policy": 4, "enable_prefix_caching": True, "max_batch_size": 16, "hang_timeout": 2}
+_SIGNALS = ["SIGKILL", "SIGKILL", "SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE", "SIGTERM"]
+_INJECTED = ["segfault", "exit", "hang", "native_hang", "out_of_memory", "out_of_memory"]
+_BLOWS = [*_SIGNALS, *_INJECTED, "SIGSTOP", "supervisor"]
+_ROUND = 200  # requests
+
+
+@dataclass
+class Outcome:
+    requests: int = 0
+    tokens: int = 0
+    different: int = 0  # answers that are not those of the undisturbed run
+    blows: Counter[str] = field(default_factory=Counter)
+    reports: Counter[str] = field(default_factory=Counter)
+    leaks: list[str] = field(default_factory=list)
+
+
+def run(blows: int, seed: int, device: str = "cpu", say: Callable[[str], None] = print) -> Outcome:
+    outcome, dice = Outcome(), random.Random(seed)
+    descriptors = psutil.Process().num_fds()
+    with tempfile.TemporaryDirectory(prefix="chaos") as scratch, warnings.catch_warnings():
+        warnings.simplefilter("ignore", NbinferWarning)
+        settings = _SETTINGS | {"device": device, "deterministic": True, "cache_max_entry_count": 0.05}
+        with (
+            mock.patch.dict(os.environ, NBINFER_HOME=f"{scratch}/home", TMPDIR=scratch),
+            Pipeline(_MODEL, **settings) as calm,
+            Pipeline(_MODEL, **settings) as victim,
+        ):
+            while outcome.blows.total() < blows:
+                _round(calm, victim, dice, outcome, blows)
+                say(f"{outcome.blows.total()} blows, {outcome.requests} requests, {outcome.different} different")
+            victim("Warm the standby.", max_new_tokens=1)
+            held = [psutil.Process(pipe.status().supervisor_pid).num_fds() for pipe in (calm, victim)]
+            if held[1] > held[0] + 2:  # a socket's descriptor comes and goes while its peer starts
+                outcome.leaks.append(f"the supervisor has {held[1]} descriptors, and an undisturbed one {held[0]}")
+            outcome.reports.update(report.kind for report in victim.crashes)
+        outcome.leaks += _leftovers(Path(scratch))
+    if (now := psutil.Process().num_fds()) > descriptors:
+        outcome.leaks.append(f"the client has {now - descriptors} more descriptors")
+    return outcome
+
+
+def _round(calm: Pipeline, victim: Pipeline, dice: random.Random, outcome: Outcome, blows: int) -> None:
+    stems = [[dice.randrange(500) for _ in range(100)] for _ in range(4)]
+    prompts = [[*dice.choice(stems)[: dice.randrange(100)], dice.randrange(500)] for _ in range(_ROUND)]
+    configs = [
+        GenerationConfig(
+            do_sample=True,
+            random_seed=dice.getrandbits(64),
+            max_new_tokens=dice.randint(1, 80),
+            top_p=dice.choice([0.8, 1.0]),
+            repetition_penalty=dice.choice([1.0, 1.2]),
+            stop_words=dice.choice([None, ["e t"]]),
+        )
+        for _ in prompts
+    ]
+    expected, job = calm(prompts, configs), victim.submit(prompts, configs)
+    while outcome.blows.total() < blows and not job.done():
+        if blow := _strike(victim, job, dice):
+            outcome.blows[blow] += 1
+    outcome.different += sum(got != wanted for got, wanted in zip(job.result(), expected, strict=True))
+    outcome.requests += len(prompts)
+    outcome.tokens += sum(answer.generate_token_len for answer in expected)
+    if victim.backend_config.max_batch_size == 1:  # lack of memory has shrunk it
+        victim.restart()
+
+
+def _strike(victim: Pipeline, job: Job, dice: random.Random) -> str | None:
+    """Deal one blow, and wait for its report. None if the job ended first."""
+    blow, known = dice.choice(_BLOWS), len(victim.crashes)
+    if blow in _SIGNALS and dice.random() < 0.25:  # at any moment of a restart
+        time.sleep(dice.uniform(0.3, 2))
+    else:
+        _wait(lambda: victim.status().state == "ready")
+        time.sleep(dice.expovariate(20))
+    status = victim.status()
+    if job.done() or status.engine_pid is None or status.supervisor_pid is None:
+        return None
+    if blow in _INJECTED:
+        faults.inject(victim, faults.Fault(blow, dice.choice(["prefill", "decode"]), after=dice.randint(1, 3)))
+    elif blow == "supervisor":
+        os.kill(status.supervisor_pid, signal.SIGKILL)
+    else:
+        os.kill(status.engine_pid, signal.Signals[blow])
+    may_miss = blow in _INJECTED or blow == "SIGSTOP"
+    _wait(lambda: len(victim.crashes) > known or (may_miss and job.done()))
+    if len(victim.crashes) == known:
+        faults.inject(victim)
+        with suppress(ProcessLookupError):
+            os.kill(status.engine_pid, signal.SIGCONT)
+        return None
+    _wait(lambda: victim.status().engine_pid != status.engine_pid)
+    return blow
+
+
+def _wait(condition: Callable[[], object]) -> None:
+    deadline = time.monotonic() + 120
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError("The pipeline is stuck.")
+        time.sleep(0.005)
+
+
+def _leftovers(scratch: Path) -> list[str]:
+    home = scratch / "home"
+    found = [f"file {path}" for path in (*scratch.glob("nbinfer*"), *home.rglob(".partial*"), *home.glob("running/*"))]
+    if len(list(home.glob("crashes/*"))) > 2 * MAX_REPORTS:
+        found.append("more reports than are to be kept")
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.pid != os.getpid() and is_alive(process) and str(scratch) in " ".join(process.cmdline()):
+                found.append(f"process {process.cmdline()}")
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--blows", type=int, default=500)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", default="cpu")
+    arguments = parser.parse_args()
+    outcome = run(arguments.blows, arguments.seed, arguments.device)
+    print(f"blows: {dict(outcome.blows)}\nreports: {dict(outcome.reports)}")
+    print(f"{outcome.requests} requests, {outcome.tokens} tokens, {outcome.different} answers different")
+    print(f"leaks: {outcome.leaks or 'none'}")
+    sys.exit(bool(outcome.different or outcome.leaks))
+
+
+if __name__ == "__main__":
+    main()

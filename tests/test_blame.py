@@ -1,0 +1,112 @@
+"""Finding the request or the kernel at fault, and going on without it."""
+
+import ctypes
+import os
+import time
+
+import pytest
+
+from nbinfer import EngineCrashed, GenerationConfig, NbinferWarning, Pipeline, faults
+from nbinfer.crash import quarantine
+from nbinfer.faults import Fault
+from tests.support import GPTQ, SAMPLED, token_ids
+
+pytestmark = pytest.mark.filterwarnings("ignore::nbinfer.NbinferWarning")
+
+PROMPTS = [[100 + row, 3, 4, 5] for row in range(64)]
+CONFIG = GenerationConfig(max_new_tokens=20, **SAMPLED)
+SETTINGS = {"device": "cpu", "quant_policy": 4}
+
+
+def misbehaving(how, first_tokens):
+    def bad_apple(input_ids, logits):
+        if input_ids[0] in first_tokens and len(input_ids) == 9:
+            {"segfault": lambda: ctypes.string_at(0), "hang": lambda: time.sleep(999), "killed": _kill}[how]()
+        return logits
+
+    def _kill():
+        os.kill(os.getpid(), 9)
+
+    return bad_apple
+
+
+@pytest.mark.parametrize(
+    "how", ["segfault", *(pytest.param(how, marks=pytest.mark.slow) for how in ("hang", "killed"))]
+)
+def test_two_bad_rows_fail_and_the_other_62_finish(pipe, how):
+    expected = pipe(PROMPTS, CONFIG)
+    with Pipeline(GPTQ, hang_timeout=3, **SETTINGS) as victim:
+        with pytest.warns(NbinferWarning, match="2 of 64 rows failed") as caught:
+            responses = victim(PROMPTS, CONFIG, logits_processors=[misbehaving(how, (110, 150))])
+        assert len(caught) == 1
+        assert victim.status().restarts <= 6
+        assert {(report.kind, report.user_function) for report in victim.crashes} == {(how, "bad_apple")}
+        for row, response in enumerate(responses):
+            if row in (10, 50):
+                assert (response.error_code, response.token_ids) == ("engine_crashed", expected[row].token_ids[:5])
+                assert "bad_apple" in response.error
+            else:
+                assert response == expected[row]
+
+
+def test_a_lone_prompt_that_keeps_killing_the_engine_raises(pipe):
+    with Pipeline(GPTQ, **SETTINGS) as victim:
+        with pytest.raises(EngineCrashed, match=r"SIGSEGV.*bad_apple") as caught:
+            victim(PROMPTS[0], CONFIG, logits_processors=[misbehaving("segfault", (100,))])
+        assert caught.value.report == victim.crashes[-1]
+        assert "bad_apple" in caught.value.report.python_stack
+        assert victim(PROMPTS[0], CONFIG) == pipe(PROMPTS[0], CONFIG)
+
+
+@pytest.mark.slow
+def test_a_request_that_crashes_even_the_reference_fails_alone_and_no_kernel_is_blamed(pipe, home):
+    expected = token_ids(pipe(PROMPTS[:4], CONFIG))
+    with Pipeline(GPTQ, **SETTINGS) as victim:
+        faults.inject(victim, Fault("segfault", "rope", times=None, token=102))
+        configs = [CONFIG] * 4
+        configs[2] = GenerationConfig(logits_processors=[lambda input_ids, logits: os.abort()])
+        responses = victim(PROMPTS[:4], configs)
+        assert [report.kind for report in victim.crashes] == ["segfault", "segfault", "abort"]
+        assert [response.finish_reason for response in responses] == ["length", "length", "error", "length"]
+        assert token_ids(responses) == [*expected[:2], [], expected[3]]
+        assert "reference" not in victim.status().kernels
+
+
+@pytest.mark.slow
+def test_a_guilty_kernel_is_routed_around_but_an_injected_guilt_is_not_remembered(home):
+    with Pipeline(GPTQ, **SETTINGS) as victim:
+        faults.inject(victim, Fault("segfault", "attention", times=None, token=102))
+        with pytest.warns(NbinferWarning, match="The attention kernel is quarantined") as caught:
+            responses = victim(PROMPTS[:4], CONFIG)
+        assert len(caught) == 1
+        assert [response.generate_token_len for response in responses] == [20] * 4
+        assert victim.status().kernels.endswith("; reference for attention")
+        assert [report.last_steps[-1].requests for report in victim.crashes] == [4, 1]
+        assert "quarantined" in victim.crashes[-1].action
+    assert quarantine.load_all() == ([], [])
+
+
+@pytest.mark.slow
+def test_a_kernel_that_fails_the_start_up_check_is_replaced(home):
+    with faults.armed(Fault("nan", "silu_mul", times=None)), pytest.warns(NbinferWarning, match="silu_mul is off by"):
+        victim = Pipeline(GPTQ, **SETTINGS)
+    with victim:
+        assert [report.kind for report in victim.crashes] == ["kernel_check"]
+        assert victim.status().kernels.endswith("; reference for silu_mul")
+        assert victim(PROMPTS[0], CONFIG).finish_reason == "length"
+
+
+@pytest.mark.slow
+def test_a_fault_that_no_retry_cures_keeps_the_finished_rows_and_restart_starts_over(pipe):
+    prompts = PROMPTS[:4] + [[9, row] for row in range(8)]
+    with Pipeline(GPTQ, max_batch_size=4, **SETTINGS) as victim:
+        faults.inject(victim, Fault("abort", "prefill", times=None, token=9))
+        with pytest.raises(EngineCrashed, match=r"10 crashes without progress. pipe.restart\(\)") as caught:
+            victim(prompts, CONFIG)
+        assert caught.value.responses[:4] == victim.last_job.responses[:4] == pipe(prompts[:4], CONFIG)
+        assert (victim.status().state, victim.status().engine_pid) == ("failed", None)
+        with pytest.raises(EngineCrashed):
+            victim("Hi")
+        faults.inject(victim)
+        victim.restart()
+        assert victim(prompts, CONFIG) == pipe(prompts, CONFIG)

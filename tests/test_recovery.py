@@ -1,0 +1,200 @@
+"""Every way to fail, with real processes and real signals: the report, and the tokens of an undisturbed run."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from nbinfer import EngineCrashed, GenerationConfig, NbinferWarning, Pipeline, faults
+from nbinfer.faults import Fault
+from tests.support import GPTQ, SAMPLED, all_gone, paced, processes_of, token_ids, wait_until
+
+pytestmark = pytest.mark.filterwarnings("ignore::nbinfer.NbinferWarning")
+
+PROMPTS = [f"A private prompt, number {number}. " * (1 + number) for number in range(6)]
+CONFIG = GenerationConfig(max_new_tokens=60, repetition_penalty=1.1, logprobs=1, stop_words=["zq"], **SAMPLED)
+SETTINGS = {"device": "cpu", "quant_policy": 4, "enable_prefix_caching": True}
+
+
+@pytest.fixture(scope="module")
+def victim():
+    with Pipeline(GPTQ, max_batch_size=4, hang_timeout=3, **SETTINGS) as pipe:
+        yield pipe
+
+
+@pytest.fixture(scope="module")
+def undisturbed(pipe):
+    return pipe(PROMPTS, CONFIG)
+
+
+def disturb(pipe, action):
+    """Run the batch, and call `action` in the middle of it. Returns the answers and the new reports."""
+    known, before = len(pipe.crashes), pipe.status().tokens_generated
+    job = pipe.submit(PROMPTS, CONFIG, logits_processors=[paced(0.004)])
+    wait_until(lambda: pipe.status().tokens_generated > before + 40)
+    action(pipe.status())
+    return job.result(), pipe.crashes[known:]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("SIGSEGV", "segfault"), ("SIGKILL", "killed"), ("SIGTERM", "killed"), ("SIGSTOP", "hang")]
+)
+def test_a_signal_from_outside(victim, undisturbed, name, kind):
+    before = victim.status()
+    with pytest.warns(NbinferWarning) as caught:
+        answers, (report,) = disturb(victim, lambda status: os.kill(status.engine_pid, signal.Signals[name]))
+    assert answers == undisturbed
+    assert len(caught) == 1
+    assert (report.kind, report.signal) == (kind, None if kind == "hang" else name)
+    assert report.from_outside == (kind != "killed")
+    after = victim.status()
+    assert (after.state, after.restarts, after.kernels) == ("ready", before.restarts + 1, before.kernels)
+    assert not psutil.pid_exists(before.engine_pid)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "kind", "signal_name", "in_stack"),
+    [
+        (Fault("segfault", "decode", after=35), "segfault", "SIGSEGV", "string_at"),
+        (Fault("abort", "prefill", after=1), "abort", "SIGABRT", "injector.py"),
+        (Fault("bus_error", after=3), "bus_error", "SIGBUS", "_read_truncated_mapping"),
+        (Fault("illegal_instruction", "rope", after=50), "illegal_instruction", "SIGILL", "llama.py"),
+        (Fault("arithmetic", "prefill"), "arithmetic_fault", "SIGFPE", "_divide_by_zero"),
+        (Fault("out_of_bounds_store", after=9), "segfault", "SIGSEGV", "wild_store.py"),
+        (Fault("exit", after=70), "exit", None, ""),
+        (Fault("exception", after=5), "exception", None, "an injected exception"),
+        (Fault("hang", after=5), "hang", None, "threading.py"),
+        (Fault("native_hang", "attention", after=99), "hang", None, "_deadlock_holding_the_gil"),
+    ],
+    ids=lambda value: f"{value.kind} at {value.at}" if isinstance(value, Fault) else "",
+)
+def test_a_fault_within(victim, undisturbed, fault, kind, signal_name, in_stack):
+    if fault.kind == "out_of_bounds_store":  # importing Triton may take longer than the usual victim is given
+        victim = Pipeline(GPTQ, **SETTINGS)
+    known = len(victim.crashes)
+    faults.inject(victim, fault)
+    assert victim(PROMPTS, CONFIG) == undisturbed
+    (report,) = victim.crashes[known:]
+    assert (report.kind, report.signal, report.injected, report.from_outside) == (kind, signal_name, True, False)
+    assert in_stack in report.python_stack
+    assert bool(report.native_stack) == (kind not in ("exit", "exception"))
+    assert "reference" not in victim.status().kernels
+
+
+def test_what_a_report_holds_and_what_it_does_not(home, monkeypatch):
+    monkeypatch.setenv("MY_API_KEY", "an-unusual-secret")
+
+    def chatty(input_ids, logits):
+        import sys
+
+        print("A private prompt", file=sys.stderr)
+        os.write(2, b"native warning an-unusual-secret hf_abcdefghijklmnopqrstuv\n")
+        return logits
+
+    with Pipeline(GPTQ, **SETTINGS) as pipe:
+        faults.inject(pipe, Fault("segfault", "quant_linear", after=24))
+        pipe(PROMPTS[:2], CONFIG, logits_processors=[chatty])
+        (report,) = pipe.crashes
+    assert (report.fault_address, report.phase, report.kernel.name) == ("0x0", "decode", "quant_linear")
+    assert report.kernel.call == "linear with int4 weight [512, 256] in groups of 128(float32 [2, 256])"
+    assert [(step.phase, step.requests) for step in report.last_steps] == [("prefill", 2)] + [("decode", 2)] * 3
+    assert "libffi" in report.native_stack or "_ctypes" in report.native_stack
+    assert "native warning [removed] [removed]" in report.log_tail
+    assert report.memory[-1].engine_bytes > 0
+    assert {"torch", "python", "nbinfer", "device"} <= report.environment.keys()
+    assert (report.model, report.settings) == (str(GPTQ), SETTINGS)
+    assert report.diagnosis and report.next_steps and "restarted" in report.action
+    stored = Path(report.path).read_text()
+    assert json.loads(stored)["format_version"] == 1
+    assert "private" not in stored and "secret" not in stored
+    replay = Path(report.path).with_suffix(".replay")
+    assert "A private prompt" in replay.read_text()
+    assert replay.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_stream_goes_on_unbroken(victim, undisturbed):
+    chunks = []
+    for chunk in victim.stream_infer(PROMPTS[0], CONFIG, logits_processors=[paced()]):
+        chunks.append(chunk)
+        if len(chunks) == 10:
+            os.kill(victim.status().engine_pid, signal.SIGKILL)
+    assert "".join(chunk.text for chunk in chunks) == undisturbed[0].text
+    assert [token for chunk in chunks for token in chunk.token_ids] == undisturbed[0].token_ids
+
+
+def test_a_kill_while_idle(victim, undisturbed):
+    restarts = victim.status().restarts
+    os.kill(victim.status().engine_pid, signal.SIGKILL)
+    assert victim(PROMPTS, CONFIG) == undisturbed
+    assert (victim.status().restarts, victim.crashes[-1].phase) == (restarts + 1, "idle")
+
+
+@pytest.mark.parametrize("name", ["SIGKILL", pytest.param("SIGSTOP", marks=pytest.mark.slow)])
+def test_the_supervisors_own_death(victim, undisturbed, name):
+    before = victim.status()
+    old = processes_of(before.supervisor_pid)
+    folder = Path(old[0].cmdline()[-2])
+    answers, (report,) = disturb(victim, lambda status: os.kill(status.supervisor_pid, signal.Signals[name]))
+    assert answers == undisturbed
+    assert report.kind == "supervisor_died" and Path(report.path).exists()
+    assert victim.status().restarts == before.restarts + 1
+    assert victim.status().tokens_generated >= before.tokens_generated + sum(map(len, token_ids(answers)))
+    wait_until(lambda: all_gone(old))
+    assert not folder.exists()
+
+
+@pytest.mark.slow
+def test_slow_honest_work_is_no_hang(victim):
+    restarts = victim.status().restarts
+    responses = victim(["a"] * 4, max_new_tokens=1, ignore_eos=True, logits_processors=[paced(1.2)])
+    assert [response.finish_reason for response in responses] == ["length"] * 4
+    assert victim.status().restarts == restarts
+
+
+@pytest.mark.slow
+def test_lack_of_memory_shrinks_the_batch_until_a_restart(undisturbed):
+    with Pipeline(GPTQ, max_batch_size=4, **SETTINGS) as pipe:
+        roomy = pipe.status().cache_tokens
+        faults.inject(pipe, Fault("out_of_memory", after=10))
+        assert pipe(PROMPTS, CONFIG) == undisturbed
+        assert [report.kind for report in pipe.crashes] == ["host_out_of_memory"]
+        assert pipe.backend_config.max_batch_size == 2
+        assert pipe.status().cache_tokens < roomy
+        pipe.restart()
+        assert pipe.backend_config.max_batch_size == 4
+
+
+@pytest.mark.slow
+def test_crashes_while_starting(undisturbed):
+    with faults.armed(Fault("segfault", "import"), Fault("abort", "load")), Pipeline(GPTQ, **SETTINGS) as pipe:
+        assert [(report.kind, report.phase) for report in pipe.crashes] == [("segfault", "import"), ("abort", "load")]
+        assert pipe(PROMPTS, CONFIG) == undisturbed
+
+
+def test_a_start_that_always_crashes_raises():
+    with faults.armed(Fault("segfault", "import", times=None)), pytest.raises(EngineCrashed, match="SIGSEGV") as caught:
+        Pipeline(GPTQ)
+    assert "after 3 crashes" in caught.value.report.action
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [
+        ("out_of_bounds_store", "cuda_illegal_address"),
+        ("device_assert", "cuda_assert"),
+        ("out_of_memory", "device_out_of_memory"),
+        ("kill", "killed"),
+    ],
+)
+def test_a_fault_on_the_gpu(fault, kind):
+    with Pipeline(GPTQ, device="cuda", deterministic=True, quant_policy=4, cache_max_entry_count=0.05) as pipe:
+        expected = pipe(PROMPTS, CONFIG)
+        faults.inject(pipe, Fault(fault, after=20))
+        assert pipe(PROMPTS, CONFIG) == expected
+        assert [report.kind for report in pipe.crashes] == [kind]
+        assert "Triton" in pipe.status().kernels and "reference" not in pipe.status().kernels
