@@ -17,7 +17,6 @@ from nbinfer.notebook import progress, tracebacks
 from nbinfer.response import Batch, Response
 
 _WAKE_EVERY = 0.1  # seconds; an interrupt that reaches another thread does not end a wait in this one
-_STOPPED = "stopped; the finished rows are in pipe.last_job"
 
 
 def wait_for(
@@ -86,7 +85,8 @@ class Job:
 
     def _run(self, use_tqdm: bool | None = None) -> Any:
         """Start, and wait: nobody else has this job, so an interrupt cancels it."""
-        with self._progress(use_tqdm, _STOPPED) as tick, self._cancelled_if_interrupted():
+        if_stopped = "stopped; the finished rows are in pipe.last_job" if self._is_batch else "stopped"
+        with self._progress(use_tqdm, if_stopped) as tick, self._cancelled_if_interrupted():
             self._connection.submit(self._call)
             tick()
             wait_for(self._call.done, tick=tick)
@@ -110,7 +110,7 @@ class Job:
 
     def _conclude(self) -> None:
         """Raise what ended the call or its lone prompt; else warn, once, of failed rows."""
-        failed = [row for row in self._call.rows.values() if row.error]
+        failed = [row for row in self._call.rows.values() if row.failure]
         error = self._call.fatal or (failed[0].error if failed and not self._is_batch else None)
         if error:
             if isinstance(error, EngineCrashed):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from nbinfer.crash.report import CrashReport
 from nbinfer.errors import NbinferWarning
-from nbinfer.notebook import crash_card
+from nbinfer.notebook import crash_card, frontend
 
 _PACKAGE = str(Path(__file__).parents[1])
 
@@ -43,11 +43,19 @@ class Notices:
                 lines = [_without(reports, line) for line in lines]
             if not any(report.id in line for report in reports for line in lines):
                 lead = f"There were {len(reports)} crashes. The last: " if len(reports) > 1 else ""
-                told = "The card above describes a crash." if has_card else f"{lead}{last.summary} {last.action}"
+                told = "The engine crashed, as shown above." if has_card else f"{lead}{last.summary} {last.action}"
                 lines.append(f"{told} See pipe.crashes ({last.id}).")
         if lines:
-            with suppress(ValueError):  # stderr is closed
-                warnings.warn("\n".join(lines), NbinferWarning, stacklevel=_user_level())
+            _warn("\n".join(lines))
+
+
+def _warn(text: str) -> None:
+    with suppress(ValueError):  # stderr is closed
+        if frontend.in_cell():
+            # It lands under its cell, so the cell's temporary file name and an echo of the line would only be noise.
+            warnings.warn_explicit(text, NbinferWarning, "<nbinfer>", 1)
+        else:
+            warnings.warn(text, NbinferWarning, stacklevel=_user_level())
 
 
 def _without(reports: list[CrashReport], line: str) -> str:

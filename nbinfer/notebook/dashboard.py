@@ -75,6 +75,10 @@ class _View:
             crash_card.timeline(self.crashes),
         )
 
+    def dated_html(self) -> Html:
+        """For an output that will not be refreshed."""
+        return markup.join(self.html(), markup.footnote(f"As of {time.strftime('%H:%M:%S')}"))
+
     def _work(self) -> list[str]:
         status = self.status
         queue = f"{count(status.unfinished, 'request')} running or waiting" if status.unfinished else "queue empty"
@@ -113,7 +117,7 @@ def show(pipe: Pipeline) -> None:
         import ipywidgets
     except ImportError:
         hint = markup.footnote(markup.with_code("For live plots and buttons, `%pip install ipywidgets`."))
-        frontend.CellOutput().show(view.text(), markup.join(view.html(), hint))
+        frontend.CellOutput().show(view.text(), markup.join(view.dated_html(), hint))
     else:
         _live[pipe] = _Dashboard(pipe, view, ipywidgets)
 
@@ -132,7 +136,7 @@ class _Dashboard:
         self._box = widgets.VBox([self._body, widgets.HBox([restart, stop])])
         self._widget_output, self._snapshot = frontend.CellOutput(), frontend.CellOutput()
         # Front ends without widgets fall back on the HTML.
-        self._widget_output.show(view.text(), view.html(), widget_id=self._box.model_id)
+        self._widget_output.show(view.text(), view.dated_html(), widget_id=self._box.model_id)
         self._save_snapshot()
         self._thread = threading.Thread(target=self._refresh, name="nbinfer dashboard", daemon=True)
         self._thread.start()
@@ -153,8 +157,7 @@ class _Dashboard:
                     saved, saved_at = view.text(), time.monotonic()
                     self._save_snapshot()
         finally:
-            as_of = markup.footnote(f"As of {time.strftime('%H:%M:%S')}")
-            self._widget_output.finish(view.text(), markup.join(view.html(), as_of))
+            self._widget_output.finish(view.text(), view.dated_html())
             self._snapshot.finish("", "")
             self._box.close()
 

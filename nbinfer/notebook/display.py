@@ -86,8 +86,8 @@ def _ending(response: Response) -> str | None:
 
 
 def _answer(response: Response, limit: int) -> Html:
-    text = markup.prose(clipped(response.text, limit))
-    return markup.join(text, markup.faint(clipped(response.error, _ROW_CHARACTERS)) if response.error else "")
+    problem = clipped((response.error or "").partition("\n")[0], _ROW_CHARACTERS)
+    return markup.join(markup.prose(clipped(response.text, limit)), problem and markup.faint(problem))
 
 
 def batch_html(responses: Sequence[Response]) -> Html:
@@ -121,7 +121,7 @@ def _shown_places(responses: Sequence[Response]) -> list[int | None]:
     places: list[int | None] = []
     previous = -1
     for place in sorted({*everything[:_EDGE_ROWS], *everything[-_EDGE_ROWS:], *failed}):
-        places += [place] if place == previous + 1 else [None, place]
+        places += range(previous + 1, place + 1) if place - previous <= 2 else [None, place]
         previous = place
     return places
 
@@ -140,6 +140,8 @@ def _rows(responses: Sequence[Response]) -> Html:
 def job_html(responses: Sequence[Response]) -> Html:
     endings = Counter(response.finish_reason for response in responses)
     state, colour = ("running", BLUE) if endings[None] else ("stopped", AMBER) if endings["abort"] else ("done", GREEN)
+    if state == "done" and endings["error"]:
+        state, colour = ("failed", RED) if endings["error"] == len(responses) else ("done", AMBER)
     finished = len(responses) - endings[None] - endings["abort"]
     progress = markup.bar(finished / len(responses) if responses else 1, colour)
     return markup.card(

@@ -113,7 +113,8 @@ def running(
 
     def frame(colour: str, *details: object) -> _Frame:
         if total == 1 and not wanted:
-            return _Frame(joined("Generating", count(call.tokens, "token"), *details))
+            doing = f"Generating · {count(call.tokens, 'token')}" if call.tokens else "Reading the prompt"
+            return _Frame(joined(doing, *details))
         done = total - unfinished_at_tick
         text = joined(f"{done:,}/{total:,} rows", call.failed and f"{call.failed:,} failed", *details)
         return _Frame(text, done / total if total else 1, colour)
