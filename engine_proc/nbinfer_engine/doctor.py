@@ -29,7 +29,7 @@ from nbinfer_kernels.paging import CacheLayout
 from nbinfer_kernels.trials import Trials, relative_error
 from nbinfer_kernels.weights import Weight
 
-_EXACT_LIMIT, _ROUNDED_LIMIT = 2e-3, 6e-2  # as in the start-up check
+_EXACT_LIMIT, _ROUNDED_LIMIT = 1e-3, 6e-2  # as in the start-up check
 _WIDTH = 256
 _ROW_COUNTS = (1, 5, 40)  # one row, a few and many are multiplied in different ways
 _ATTENTION_STEPS = ((62, 3), (1, 30), (1, 1), (1, 1))

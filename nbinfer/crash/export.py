@@ -12,6 +12,7 @@ from nbinfer.crash.scrub import without_home, without_secrets
 from nbinfer.protocol import Submit
 
 _ALWAYS_OPEN = ("Facts", "Python stack")
+_ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 # Trackers also give a meaning to @name and #number.
 _MARKUP = re.compile(r"[\\`*\[\]<>&|~$@#]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])")
 
@@ -50,7 +51,11 @@ def _scrubbed(value: Any) -> Any:
         return {name: _scrubbed(item) for name, item in value.items()}
     if isinstance(value, list):
         return [_scrubbed(item) for item in value]
-    return without_home(without_secrets(value)) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    # A colour code can hide a path or a token by ending just before it, or by standing within it.
+    plain = "".join(without_home(without_secrets(part)) for part in _ESCAPE_SEQUENCE.split(value))
+    return without_home(without_secrets(plain))
 
 
 def _prose(text: str) -> str:
