@@ -35,9 +35,13 @@ def first_crash(*faults, prompts=("Hi",), gen_config=None, **engine_fields):
     return min(store.ids())
 
 
-def run_script(script, folder):
-    (folder / "script.py").write_text(script)
-    return subprocess.run([sys.executable, "script.py"], cwd=folder, capture_output=True, text=True, timeout=600)
+def crash_caused_by(script, folder):
+    """The first, without waiting for the script's pipeline to give up."""
+    earlier = set(store.ids())
+    with subprocess.Popen([sys.executable, "-c", script], cwd=folder) as process:
+        wait_until(lambda: set(store.ids()) - earlier or process.poll() is not None)
+        process.terminate()
+    return store.load(min(set(store.ids()) - earlier))
 
 
 def test_fewest_finds_any_needed_set():
@@ -126,7 +130,7 @@ def test_bisect_finds_one_request_among_32_and_one_setting(home, tmp_path):
     assert result["requests"] == [{"prompt": PROMPTS[20], "settings": {}}]
     assert result["settings"] == {"quant_policy": 4}
     assert result["engine_starts"] <= 8
-    assert "SIGSEGV" in run_script(result["script"], tmp_path).stderr
+    assert crash_caused_by(result["script"], tmp_path).signal == "SIGSEGV"
 
 
 @pytest.mark.slow
@@ -140,7 +144,7 @@ def test_bisect_finds_a_logits_processor_that_segfaults(home, tmp_path):
     script = nbinfer("crash", "bisect", report_id).stdout
     assert f"pipe = Pipeline({str(GPTQ)!r})\n" in script
     assert f"pipe({PROMPTS[20]}, GenerationConfig(logits_processors=processors_0))" in script
-    assert "in your logits processor fragile" in run_script(script, tmp_path).stderr
+    assert crash_caused_by(script, tmp_path).user_function == "fragile"
 
 
 @pytest.mark.slow
@@ -155,5 +159,4 @@ def test_a_script_can_hold_every_form_of_request(home, tmp_path):
     ]
     opening = Open(str(GPTQ), {"device": "cpu"}, vars(ChatTemplateConfig(meta_instruction="Be brief.")))
     script = write_script(store.Replay(opening, submits), CrashReport(id="", time="", kind="abort", summary="a\nb"))
-    result = run_script(script, tmp_path)
-    assert result.returncode == 0, script + result.stderr
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=600)
