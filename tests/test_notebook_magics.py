@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import GPTQ, jupyter_kernel, wait_until
 
-LOAD = f"%nbinfer load {GPTQ} --device cpu --session-len 60000"
+LOAD = f"%nbinfer load {GPTQ} --device cpu --session-len 60000 --max-batch-size 512"
 SETUP = """
 import io, os, sys, threading, time
 import nbinfer
@@ -155,7 +155,7 @@ def test_help(kernel):
 )
 def test_tab_completion(kernel, typed, completed):
     reply = kernel.client.complete(typed, reply=True, timeout=120)["content"]
-    assert completed in [typed[: reply["cursor_start"]] + match for match in reply["matches"]]
+    assert [typed[: reply["cursor_start"]] + match for match in reply["matches"]] == [completed]
 
 
 def test_status_logs_and_crashes(kernel):

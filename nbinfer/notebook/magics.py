@@ -65,17 +65,10 @@ class _Magics:
                 tracebacks.shorten()
                 raise
 
-        def complete(_shell: Any, event: Any) -> list[str]:
-            line = event.text_until_cursor.rpartition("\n")[2]
-            words = completion.candidates(parser, line, self._shell.user_ns)
-            # IPython replaces only `symbol`, which may be just the end of the word.
-            typed = "" if line[-1:].isspace() else line.split()[-1]
-            return [word[len(typed) - len(event.symbol) :] for word in words]
-
         magic.__doc__ = parser.format_help()
         setattr(magic, MAGIC_NO_VAR_EXPAND_ATTR, True)
         self._shell.register_magic_function(magic, kind, name)
-        self._shell.set_hook("complete_command", complete, str_key=parser.prog)
+        completion.register(self._shell, parser)
 
     def nbinfer(self, arguments: Namespace, cell: str) -> None:
         if arguments.command:
