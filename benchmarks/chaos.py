@@ -47,7 +47,7 @@ def run(blows: int, seed: int, device: str = "cpu", say: Callable[[str], None] =
     descriptors = psutil.Process().num_fds()
     with tempfile.TemporaryDirectory(prefix="chaos") as scratch, warnings.catch_warnings():
         warnings.simplefilter("ignore", NbinferWarning)
-        settings = _SETTINGS | {"device": device, "deterministic": True, "cache_max_entry_count": 0.05}
+        settings: dict[str, Any] = _SETTINGS | {"device": device, "deterministic": True, "cache_max_entry_count": 0.05}
         with (
             mock.patch.dict(os.environ, NBINFER_HOME=f"{scratch}/home", TMPDIR=scratch),
             Pipeline(_MODEL, **settings) as calm,

@@ -56,7 +56,9 @@ def main() -> None:
         write_checkpoint(Path(folder))
         size = (Path(folder) / "model.safetensors").stat().st_size
         with Pipeline(folder, device="cpu") as pipe:
-            runners = {"nbinfer": lambda count: pipe(_PROMPT, max_new_tokens=count, ignore_eos=True)}
+            runners: dict[str, Callable[[int], object]] = {
+                "nbinfer": lambda count: pipe(_PROMPT, max_new_tokens=count, ignore_eos=True)
+            }
             runners |= {f"transformers {str(dtype).removeprefix('torch.')}": peer(dtype) for dtype in _PEER_TYPES}
             for generate in runners.values():
                 generate(2)

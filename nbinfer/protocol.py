@@ -13,8 +13,6 @@ from nbinfer.crash.report import CrashReport
 from nbinfer.errors import ConfigError, EngineCrashed, ModelError, NbinferError, PromptError
 from nbinfer.faults import Fault
 
-JOBS_KEPT = 100  # finished ones, in `Pipeline.jobs`
-
 
 class Message(Struct, tag=True, omit_defaults=True):
     pass
@@ -242,6 +240,7 @@ class Load(Message):
     calibration: list[int] = []  # sample text for quantizing on load
     quarantines: list[Quarantine] = []
     checked_for: str = ""  # the platform on which an earlier engine passed the start-up check
+    session_len: int = 0  # as an earlier engine settled it
     memory_pressure: int = 0  # how many times to halve the batch
     synchronous: bool = False
 
@@ -262,7 +261,10 @@ class Task(Struct, omit_defaults=True):
 
 
 class Run(Message):
-    tasks: list[Task]
+    tasks: list[Task]  # without their settings
+    settings_keys: list[int | None]  # for each task
+    new_settings: dict[int, Settings]
+    dropped_settings: list[int]
 
 
 ToEngine = Load | Run | Cancel | Arm | Room

@@ -28,6 +28,7 @@ BAD_PROMPTS = {
     "no role": ([{"content": "Hi"}], "Message 0 has no role"),
     "NaN content": ([{"role": "user", "content": math.nan}], "content of message 0 is NaN"),
     "object in a message": ([{"role": "user", "content": "Hi", "extra": object()}], "plain data"),
+    "number as a key": ([{"role": "user", "content": "Hi", 0: "x"}], "plain data"),
     "image": (("Describe", "cat.png"), "reads only text"),
     "image part": ([{"role": "user", "content": [{"type": "image_url", "image_url": "x"}]}], "reads only text"),
 }
@@ -72,6 +73,8 @@ def test_bad_prompts_to_score_and_in_columns(pipe):
         ({"temprature": 1}, "Did you mean 'temperature'"),
         ({"top_k": -1}, "top_k=-1"),
         ({"stop_token_ids": [512]}, "outside the vocabulary"),
+        ({"tools": [{"maximum": 2**64}]}, "does not fit in 64 bits"),
+        ({"tools": ["\ud800"]}, "plain data"),
         ({"adapter_name": "a"}, "no adapters"),
         ({"gen_config": {"top_k": 1}}, "must be a GenerationConfig"),
         ({"logits_processors": [lambda ids, logits, lock=threading.Lock(): logits]}, "cannot be sent"),  # noqa: B008

@@ -110,3 +110,20 @@ def test_a_fault_that_no_retry_cures_keeps_the_finished_rows_and_restart_starts_
         faults.inject(victim)
         victim.restart()
         assert victim(prompts, CONFIG) == pipe(prompts, CONFIG)
+
+
+@pytest.mark.slow
+def test_a_kernel_that_fails_only_after_some_decoding_is_found_too(home):
+    with Pipeline(GPTQ, **SETTINGS) as victim:
+        faults.inject(victim, Fault("segfault", "attention", times=None, after=40))
+        assert victim(PROMPTS[0], CONFIG, max_new_tokens=60).generate_token_len == 60
+        assert victim.status().kernels.endswith("; reference for attention")
+        assert victim.status().restarts == 3
+
+
+@pytest.mark.slow
+def test_a_long_run_of_bad_rows_takes_neither_the_good_ones_nor_the_pipeline(pipe):
+    with Pipeline(GPTQ, **SETTINGS) as victim:
+        responses = victim(PROMPTS[:14], CONFIG, logits_processors=[misbehaving("segfault", tuple(range(100, 110)))])
+        assert [response.finish_reason for response in responses] == ["error"] * 10 + ["length"] * 4
+        assert responses[10:] == pipe(PROMPTS[:14], CONFIG)[10:]

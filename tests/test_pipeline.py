@@ -19,7 +19,7 @@ SHORT = GenerationConfig(max_new_tokens=12, **SAMPLED)
 
 
 def encode(text):
-    return TOKENIZER.encode(text, add_special_tokens=False)
+    return TOKENIZER.encode(text)
 
 
 def says(text):

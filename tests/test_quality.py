@@ -15,10 +15,7 @@ from tests.support import DATA, MAIN_SCRIPT, SMOLLM2, jupyter_kernel, wait_until
 
 @pytest.fixture(scope="module")
 def texts(smollm2):
-    return [
-        Tokenizer(smollm2).encode(text, add_special_tokens=False)
-        for text in (DATA / "prose.txt").read_text().split("\n\n")
-    ]
+    return [Tokenizer(smollm2).encode(text) for text in (DATA / "prose.txt").read_text().split("\n\n")]
 
 
 def perplexity(pipe, texts):

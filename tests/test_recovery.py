@@ -169,6 +169,30 @@ def test_lack_of_memory_shrinks_the_batch_until_a_restart(undisturbed):
 
 
 @pytest.mark.slow
+def test_a_session_len_that_was_cut_stays_cut_and_a_smaller_cache_fails_only_what_outgrows_it(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(
+        "from nbinfer.system import limits\n"
+        f"limits.available_memory = lambda: int(open({str(tmp_path / 'free')!r}).read())\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    (tmp_path / "free").write_text("2000000000")
+    with pytest.warns(NbinferWarning, match="session_len is cut"):
+        pipe = Pipeline(GPTQ, device="cpu", cache_max_entry_count=1e-4)
+    with pipe:
+        assert pipe.backend_config.session_len == pipe.status().cache_tokens == 192
+        (tmp_path / "free").write_text("1000000000")
+        os.kill(pipe.status().engine_pid, signal.SIGKILL)
+        short, growing, long = pipe([[1], [1] * 90, [1] * 150], max_new_tokens=20, ignore_eos=True)
+        assert (pipe.backend_config.session_len, pipe.status().cache_tokens) == (192, 96)
+        assert (short.finish_reason, growing.error_code, long.error_code) == (
+            "length",
+            "out_of_memory",
+            "out_of_memory",
+        )
+        assert (growing.generate_token_len, long.generate_token_len) == (7, 0)
+
+
+@pytest.mark.slow
 def test_crashes_while_starting(undisturbed):
     with faults.armed(Fault("segfault", "import"), Fault("abort", "load")), Pipeline(GPTQ, **SETTINGS) as pipe:
         assert [(report.kind, report.phase) for report in pipe.crashes] == [("segfault", "import"), ("abort", "load")]

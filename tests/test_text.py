@@ -43,7 +43,7 @@ def test_any_tokens_stream_to_their_decoded_text(tokens):
     st.booleans(),
 )
 def test_text_ends_at_the_first_stop_string_and_no_character_is_split(text, stops, keep):
-    tokens = TOKENIZER.encode(text, add_special_tokens=False)
+    tokens = TOKENIZER.encode(text)
     ends = sorted((text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text)
     expected = text[: ends[0][0 if keep else 1]] if ends else text
     pieces = stream_of(tokens, TextStream(DECODE, stop_strings=stops, keep_stop=keep))
@@ -78,9 +78,9 @@ def test_a_saved_truncation_is_not_applied_and_bos_comes_once(model_copy):
     truncation = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
     edit_json(model_copy / "tokenizer.json", truncation=truncation)
     edit_json(model_copy / "tokenizer_config.json", bos_token="<|endoftext|>", add_bos_token=True)
-    expected = [509, *TOKENIZER.encode("one two three", add_special_tokens=False)]
+    expected = [509, *TOKENIZER.encode("one two three")]
     for text in ("one two three", "<|endoftext|>one two three"):
-        assert Tokenizer(model_copy).encode(text, add_special_tokens=True) == expected
+        assert Tokenizer(model_copy).encode_prompt(text) == expected
 
 
 def render(folder, messages, variables=None, **fields):
@@ -126,3 +126,10 @@ def test_a_model_without_a_template_gets_plain_text_and_a_notice(model_copy):
     template = ChatTemplate(model_copy, Tokenizer(model_copy), ChatTemplateConfig())
     assert template.render(HI, {}).text == "Hi"
     assert "no chat template" in template.notices[0]
+
+
+def test_the_token_that_ends_a_turn_stops_an_answer_even_if_no_file_lists_it(model_copy):
+    for name in ("config.json", "generation_config.json"):
+        edit_json(model_copy / name, eos_token_id=509)
+    edit_json(model_copy / "tokenizer_config.json", eos_token="<|endoftext|>")
+    assert ChatTemplate(model_copy, Tokenizer(model_copy), ChatTemplateConfig()).stop_words == ["<|im_end|>"]

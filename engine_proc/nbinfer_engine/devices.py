@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+import os
+import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -16,6 +19,8 @@ from nbinfer.crash.environment import gpu_used_bytes, processor_name
 from nbinfer.crash.last_words import Platform
 from nbinfer.errors import ConfigError
 from nbinfer.model.spec import ModelSpec
+
+_TRITON_CACHE_BYTES = 100 << 20
 
 
 def choose_device(config: EngineConfig, notify: Callable[[str], None]) -> torch.device:
@@ -81,3 +86,14 @@ def describe_platform(config: EngineConfig, device: torch.device) -> Platform:
         if path.suffix in (".py", ".so"):
             digest.update(path.read_bytes())
     return Platform(f"{facts['device']}; {versions}; {family} kernels, build {digest.hexdigest()[:8]}", facts)
+
+
+def ensure_triton_cache(scratch: Path) -> None:
+    """Triton cannot run a kernel that it cannot store, so a full or read-only home sends it to `scratch`."""
+    usual = Path(os.environ.get("TRITON_HOME") or Path.home()) / ".triton" / "cache"
+    folder = Path(os.environ.get("TRITON_CACHE_DIR") or usual)
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > _TRITON_CACHE_BYTES:
+            return
+    os.environ["TRITON_CACHE_DIR"] = str(scratch / "triton")

@@ -21,6 +21,7 @@ from nbinfer.system.processes import anonymous_file, forbid_core_dumps, make_dis
 from nbinfer_engine.devices import choose_device, describe_platform, kernel_family
 from nbinfer_engine.failures import BrokenKernel
 from nbinfer_engine.injector import Injector
+from nbinfer_engine.kernel_check import ATTENTION_STEPS, EXACT_LIMIT, ROUNDED_LIMIT
 from nbinfer_engine.kernel_choice import choose_kernels
 from nbinfer_engine.kernel_monitor import KernelMonitor
 from nbinfer_kernels import reference
@@ -29,10 +30,8 @@ from nbinfer_kernels.paging import CacheLayout
 from nbinfer_kernels.trials import Trials, relative_error
 from nbinfer_kernels.weights import Weight
 
-_EXACT_LIMIT, _ROUNDED_LIMIT = 1e-3, 6e-2  # as in the start-up check
 _WIDTH = 256
 _ROW_COUNTS = (1, 5, 40)  # one row, a few and many are multiplied in different ways
-_ATTENTION_STEPS = ((62, 3), (1, 30), (1, 1), (1, 1))
 
 
 def main() -> None:
@@ -87,7 +86,7 @@ def _load_kernels(
 def _try_kernel(name: str, sets: dict[torch.dtype, KernelSet], device: torch.device) -> Iterator[Event]:
     errors = []
     for dtype, kernels in sets.items():
-        limit = _EXACT_LIMIT if dtype == torch.float32 else _ROUNDED_LIMIT
+        limit = EXACT_LIMIT if dtype == torch.float32 else ROUNDED_LIMIT
         for variant, trial in _trials(name, dtype).items():
             case = ", ".join(filter(None, [str(dtype).removeprefix("torch."), variant]))
             yield Trying(name, case)
@@ -118,7 +117,7 @@ def _trials(name: str, dtype: torch.dtype) -> dict[str, Callable[[Trials], Tenso
         "rope": {"": methodcaller("rope", 3, layout(0), normed=True)},
         "silu_mul": {"": methodcaller("silu_mul", 3, _WIDTH)},
         "attention": {
-            f"quant_policy={bits}": methodcaller("attention", layout(bits), _ATTENTION_STEPS) for bits in (0, 8, 4)
+            f"quant_policy={bits}": methodcaller("attention", layout(bits), ATTENTION_STEPS) for bits in (0, 8, 4)
         },
     }
     return by_kernel[name]

@@ -18,6 +18,7 @@ _PATTERNS = (
     ("cuda_launch_failure", r"cuda.*(launch|no kernel image|illegal instruction|invalid configuration)"),
     ("cuda_error", r"cuda (driver )?error|triton error \[cuda\]|cublas_status"),
 )
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.ENOTDIR)
 
 
 class BrokenKernel(Exception):
@@ -29,7 +30,8 @@ def fatal_kind(error: BaseException) -> str | None:
     if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM):
         return "host_out_of_memory"
     if isinstance(error, BrokenKernel):
-        return "kernel_check"
+        cause = error.__cause__
+        return "disk_error" if isinstance(cause, OSError) and cause.errno in _DISK_ERRORS else "kernel_check"
     if isinstance(error, RuntimeError):
         first_line = str(error).strip().partition("\n")[0].lower()
         return next((kind for kind, pattern in _PATTERNS if re.search(pattern, first_line)), None)

@@ -19,10 +19,10 @@ from nbinfer_kernels.trials import Trials, relative_error
 from nbinfer_kernels.weights import QuantWeight, Weight
 
 # Rounding stays several times below these limits, and a wrong index or a lost term goes far above them.
-_EXACT_LIMIT = 1e-3
-_ROUNDED_LIMIT = 6e-2
+EXACT_LIMIT = 1e-3
+ROUNDED_LIMIT = 6e-2
 # Two sequences: prefill across a page's end, a mixed step, then decoding that fills and seals a page.
-_ATTENTION_STEPS = ((62, 3), (1, 30), (1, 1), (1, 1))
+ATTENTION_STEPS = ((62, 3), (1, 30), (1, 1), (1, 1))
 _ROW_COUNTS = {"cpu": (1, 5), "cuda": cuda.WARM_UP_ROWS}  # enough to reach each way of multiplying
 
 
@@ -30,7 +30,7 @@ class KernelCheck:
     def __init__(self, kernels: KernelSet, choice: KernelChoice, words: LastWords, device: torch.device) -> None:
         self._kernels, self._own, self._words, self._device = kernels, choice.own, words, device
         self._reference = reference.kernel_set(kernels.dtype)
-        self._limit = _EXACT_LIMIT if choice.exact else _ROUNDED_LIMIT
+        self._limit = EXACT_LIMIT if choice.exact else ROUNDED_LIMIT
         self._checked_weights: set[tuple[object, ...]] = set()
 
     def run(self, spec: ModelSpec, layout: CacheLayout) -> KernelSet:
@@ -39,7 +39,7 @@ class KernelCheck:
         self._compare("rope", lambda trials: trials.rope(3, layout, spec.head_norms))
         self._compare("silu_mul", lambda trials: trials.silu_mul(3, spec.intermediate_size))
         for window in {min(window, 40) for window in spec.windows}:
-            self._compare("attention", lambda trials, window=window: trials.attention(layout, _ATTENTION_STEPS, window))  # type: ignore[misc]
+            self._compare("attention", lambda trials, window=window: trials.attention(layout, ATTENTION_STEPS, window))  # type: ignore[misc]
         return replace(self._kernels, linear=self._checked_linear)
 
     def _checked_linear(self, weight: Weight) -> Linear:

@@ -35,8 +35,8 @@ class KernelMonitor:
         try:
             yield
         except KernelsUnavailable as error:
-            if isinstance(error.__cause__, OSError):  # it is there, but damaged
-                raise BrokenKernel(str(error)) from error
+            if isinstance(error.__cause__, OSError):  # it is installed, but cannot be read or built
+                raise BrokenKernel(str(error)) from error.__cause__
             self._words.mark()
             raise
         self._words.mark()

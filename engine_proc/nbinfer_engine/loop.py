@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from itertools import count
 from typing import TypeVar
 
@@ -10,7 +11,7 @@ import torch
 from nbinfer.crash.last_words import LastWords
 from nbinfer.crash.report import Step
 from nbinfer.errors import ConfigError, ModelError
-from nbinfer.protocol import Arm, Cancel, Failed, Failure, Load, NeedsRoom, Notice, Output, Room, Run, Stepped
+from nbinfer.protocol import Arm, Cancel, Failed, Failure, Load, NeedsRoom, Notice, Output, Room, Run, Settings, Stepped
 from nbinfer.transport import Channel
 from nbinfer_engine.injector import Injector
 from nbinfer_engine.sequence import Sequence
@@ -56,6 +57,7 @@ def serve(channel: Channel, words: LastWords, injector: Injector) -> None:
         injector.prompts = [sequence.task.prompt for sequence in sequences]
         injector.reach(phase)
         outputs = engine.runner.run(chunks, eager=engine.monitor.synchronize)
+        outputs += _outgrown(sequences, engine)
         engine.scheduler.complete(chunks, {output.id for output in outputs if output.finish_reason})
         words.enter("idle")
         if outputs:
@@ -69,7 +71,12 @@ def _take_orders(channel: Channel, engine: Engine, injector: Injector) -> None:
         for message in channel.receive(timeout):
             match message:
                 case Run():
-                    _add(message, channel, engine)
+                    sequences = _sequences(message, engine.settings)
+                    for sequence in sequences:
+                        engine.scheduler.add(sequence)
+                    if refused := _outgrown(sequences, engine):
+                        engine.scheduler.remove({output.id for output in refused})
+                        channel.send(Stepped(refused))
                 case Cancel():
                     engine.scheduler.remove(set(message.ids))
                 case Arm():
@@ -80,15 +87,21 @@ def _take_orders(channel: Channel, engine: Engine, injector: Injector) -> None:
         timeout = None
 
 
-def _add(run: Run, channel: Channel, engine: Engine) -> None:
+def _sequences(run: Run, known: dict[int, Settings]) -> list[Sequence]:
+    for key in run.dropped_settings:
+        del known[key]
+    known.update(run.new_settings)
+    for task, settings_key in zip(run.tasks, run.settings_keys, strict=True):
+        task.settings = None if settings_key is None else known[settings_key]
+    return [Sequence(task) for task in run.tasks]
+
+
+def _outgrown(sequences: Iterable[Sequence], engine: Engine) -> list[Output]:
+    """The supervisor checks lengths against the first engine's cache, and this one may have found less memory."""
     longest = engine.scheduler.pool.longest_sequence
-    for task in run.tasks:
-        if task.max_length <= longest:
-            engine.scheduler.add(Sequence(task))
-            continue
-        # The supervisor checked against the first engine's cache; this one may have found less memory.
-        message = (
-            f"After a restart the cache holds only {longest} tokens, and this request may need {task.max_length}. "
-            "Free some memory and call pipe.restart(), or lower max_new_tokens."
-        )
-        channel.send(Stepped([Output(task.id, finish_reason="error", failure=Failure("out_of_memory", message))]))
+    message = (
+        f"After a restart the cache holds only {longest} tokens, and this request needs more. Free some memory and "
+        "call pipe.restart()."
+    )
+    ids = [sequence.task.id for sequence in sequences if len(sequence.tokens) > longest]
+    return [Output(number, finish_reason="error", failure=Failure("out_of_memory", message)) for number in ids]

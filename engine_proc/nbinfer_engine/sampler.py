@@ -15,6 +15,7 @@ from nbinfer_engine.sequence import Sequence
 
 # SplitMix64's constants, as signed integers.
 _INCREMENT, _FIRST_MIX, _SECOND_MIX = (n - 2**64 for n in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+DRAWN_AT_ONCE = 16  # rows, when all of the vocabulary is drawn from, which takes 64 bytes for each logit
 
 
 class Filters(NamedTuple):
@@ -34,7 +35,9 @@ def choose_tokens(rows: dict[Sequence, Tensor], apart: bool) -> dict[Sequence, i
     """Rows with equal filters are drawn together unless `apart`: torch may round or break ties by the batch's shape."""
     groups: dict[tuple[Filters, int], list[Sequence]] = defaultdict(list)
     for index, sequence in enumerate(rows):
-        groups[Filters.of(sequence.config), index * apart].append(sequence)
+        filters = Filters.of(sequence.config)
+        is_wide = filters.temperature and not 0 < filters.top_k <= 1024
+        groups[filters, index if apart else index // DRAWN_AT_ONCE if is_wide else 0].append(sequence)
     chosen: dict[Sequence, int] = {}
     for (filters, _), members in groups.items():
         logits = torch.stack([rows[member] for member in members]) if len(members) > 1 else rows[members[0]][None]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -12,19 +12,19 @@ from nbinfer.config.engine import EngineConfig
 from nbinfer.crash.last_words import LastWords
 from nbinfer.errors import ModelError
 from nbinfer.model.spec import ModelSpec, read_spec
-from nbinfer.protocol import Load, Ready
+from nbinfer.protocol import Load, Ready, Settings
 from nbinfer.system.limits import cpu_threads
 from nbinfer_engine.checkpoints.linears import LinearLoader, read_weights
 from nbinfer_engine.checkpoints.on_load import QuantizeOnLoad
 from nbinfer_engine.checkpoints.reader import Checkpoint
-from nbinfer_engine.devices import choose_device, choose_dtype, describe_platform
+from nbinfer_engine.devices import choose_device, choose_dtype, describe_platform, ensure_triton_cache
 from nbinfer_engine.graphs import DecodeGraphs, cuda_recorder
 from nbinfer_engine.injector import Injector
 from nbinfer_engine.kernel_check import KernelCheck
 from nbinfer_engine.kernel_choice import choose_kernels
 from nbinfer_engine.kernel_monitor import KernelMonitor
 from nbinfer_engine.logit_rules import LogitRules
-from nbinfer_engine.memory import AskForRoom, allocate_cache, make_room, plan_limits
+from nbinfer_engine.memory import MemoryPlan
 from nbinfer_engine.models.llama import Llama
 from nbinfer_engine.runner import Runner
 from nbinfer_engine.scheduler import Scheduler
@@ -37,13 +37,19 @@ class Engine:
     runner: Runner
     monitor: KernelMonitor
     ready: Ready
+    settings: dict[int, Settings] = field(default_factory=dict)  # by the keys that Run gives them
 
 
 def start(
-    load: Load, words: LastWords, injector: Injector, notify: Callable[[str], None], ask_for_room: AskForRoom
+    load: Load,
+    words: LastWords,
+    injector: Injector,
+    notify: Callable[[str], None],
+    ask_for_room: Callable[[torch.device], bool],
 ) -> Engine:
     config = EngineConfig(**load.config)
     spec = read_spec(Path(load.folder), config.hf_overrides)
+    config.session_len = session_len = load.session_len or config.session_len or spec.trained_length
     torch.set_num_threads(cpu_threads())
     device = choose_device(config, notify)
     dtype = choose_dtype(config, spec, device, notify)
@@ -53,6 +59,8 @@ def start(
     injector.device, injector.settings = str(device), load.config
     injector.reach("load")
 
+    if device.type == "cuda":
+        ensure_triton_cache(Path(load.scratch))
     monitor = KernelMonitor(words, injector, device)
     quarantines = [record for record in load.quarantines if record.platform == platform.key]
     choice = choose_kernels(config, device, dtype, quarantines, monitor, notify)
@@ -68,18 +76,17 @@ def start(
         words.mark()
 
     checkpoint = Checkpoint(Path(load.folder), spec, device, dtype, kernels.dtype, on_read)
-    limits = plan_limits(config, device, load.memory_pressure)
-    make_room(checkpoint, layout, config, limits, ask_for_room)
+    memory = MemoryPlan(spec, layout, device, kernels.dtype, config, load.memory_pressure)
+    memory.make_room(checkpoint.loaded_bytes(config.quantization), ask_for_room)
     weights = read_weights(checkpoint)
     if config.quantization:
         weights = QuantizeOnLoad(checkpoint, config.quantization, load.calibration, Path(load.scratch), notify)
-    session_len = config.session_len or spec.trained_length
     model = Llama(checkpoint, kernels, LinearLoader(kernels, weights), layout, session_len)
     checkpoint.report_unused(notify)
     monitor.synchronize = False
 
-    cache, pool = allocate_cache(spec, layout, device, config, limits, load.memory_pressure)
-    if pool.longest_sequence < session_len and not load.checked_for:
+    cache, pool = memory.allocate_cache()
+    if pool.longest_sequence < session_len and not load.session_len:
         session_len = pool.longest_sequence
         notify(
             f"The cache has room for {session_len} tokens, so session_len is cut to that. For more, raise "
@@ -88,7 +95,7 @@ def start(
     runner = Runner(model, cache, LogitRules(words), sample_rows_apart=device.type == "cpu" or config.deterministic)
     # The reference attention reads its tables on the host, which a graph cannot do.
     if device.type == "cuda" and "attention" in choice.own and not (config.eager_mode or load.synchronous):
-        runner.graphs = DecodeGraphs(runner.forward, layout, limits.sequences, session_len, device, cuda_recorder())
+        runner.graphs = DecodeGraphs(runner.forward, layout, memory.sequences, session_len, device, cuda_recorder())
     if {"quant_linear", "float_linear"} <= choice.own:
         torch.set_num_threads(1)  # torch's idle threads spin, and would take the cores from the kernels' pool
 
@@ -98,11 +105,11 @@ def start(
         "backend": "native",
         "kernels": choice.family,
         "session_len": session_len,
-        "max_batch_size": limits.sequences,
+        "max_batch_size": memory.sequences,
     }
     token_bytes = cache[:, 0].nbytes // PAGE
     ready = Ready(resolved, platform.key, choice.description, token_bytes, pool.longest_sequence)
-    return Engine(Scheduler(pool, limits.sequences, limits.prefill_tokens), runner, monitor, ready)
+    return Engine(Scheduler(pool, memory.sequences, memory.prefill_tokens), runner, monitor, ready)
 
 
 def _cache_layout(spec: ModelSpec, dtype: torch.dtype, bits: int) -> CacheLayout:

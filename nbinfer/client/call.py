@@ -41,6 +41,7 @@ class Call:
         self.rows: dict[int, Row] = {}
         self.unfinished = self.failed = self.tokens = 0
         self.is_batch, self.is_job = True, False  # a job is listed in `Pipeline.jobs`
+        self.generates = bool(settings)  # rather than scores
         self.ended_by: tuple[Failure, CrashReport | None] | None = None
         self.done: Future[None] = Future()
         self.done.set_running_or_notify_cancel()

@@ -66,7 +66,13 @@ class Connection:
 
     @property
     def jobs(self) -> list[Call]:
-        return self._ledger.jobs
+        self.flush()
+        return list(self._ledger.jobs)
+
+    @property
+    def last_call(self) -> Call | None:
+        self.flush()
+        return self._ledger.last
 
     def open(self) -> None:
         residents.add(self)
@@ -109,7 +115,8 @@ class Connection:
 
     def release(self) -> None:
         """Close, but leave a named pipeline running. It takes no lock, so the garbage collector may call it."""
-        self._detaching = self._config.name is not None and not self._closing
+        if not self._closing:
+            self._detaching = self._config.name is not None
         self.close()
 
     def close(self, wait: bool = False) -> None:
@@ -177,7 +184,7 @@ class Connection:
                 case Status():
                     self._reported = message
                 case Opened():
-                    self.opened = message
+                    self.opened, self._failure = message, None
                     self._deaths = self._deaths if self._ledger else 0
                     while self._starts:
                         self._starts.pop().set_result(None)

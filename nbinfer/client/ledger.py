@@ -1,16 +1,18 @@
-"""A connection's calls and crash reports. Only its thread changes them, and replaces what other threads may read."""
+"""A connection's calls and crash reports. Only its thread changes them."""
 
 from __future__ import annotations
 
 from nbinfer.client.call import Call
 from nbinfer.crash.report import CrashReport
-from nbinfer.protocol import JOBS_KEPT, Delta, Failure
+from nbinfer.protocol import Delta, Failure
+from nbinfer.supervisor.archive import with_job
 
 
 class Ledger:
     def __init__(self) -> None:
         self.crashes: dict[str, CrashReport] = {}
         self.jobs: list[Call] = []  # the submitted ones
+        self.last: Call | None = None
         self._calls: dict[int, Call] = {}  # by the id of each unfinished request
 
     def __len__(self) -> int:
@@ -21,8 +23,9 @@ class Ledger:
 
     def add(self, call: Call) -> None:
         if call.is_job:
-            forgotten = [job for job in self.jobs if not job.unfinished][:-JOBS_KEPT]
-            self.jobs = [job for job in self.jobs if job not in forgotten] + [call]
+            self.jobs = with_job(self.jobs, call, lambda old: not old.unfinished)
+        if call.generates:
+            self.last = call
         self._calls.update(dict.fromkeys(call.open_ids(), call))
         if not call.unfinished:
             call.close()

@@ -50,8 +50,7 @@ class Pipeline:
     def _open(self, opening: Opening) -> None:
         self._config = opening.config
         self._connection = connection = Connection(opening.message)
-        # Jobs keep their pipeline alive, so it holds only their calls: a cycle would delay freeing the engine.
-        self._last_call: Call | None = None
+        # Jobs keep their pipeline alive, so it must not hold them: a cycle would delay freeing the engine.
         self._handles: weakref.WeakValueDictionary[int, Job] = weakref.WeakValueDictionary()
         weakref.finalize(self, connection.release)
         for text in opening.notices:
@@ -102,7 +101,7 @@ class Pipeline:
         job = self._job(prompts, gen_config, do_preprocess, **keywords)
         job._call.is_job = True
         job._start()
-        self._connection.flush()  # so that it is in `jobs`, and under way should the kernel die next
+        self._connection.flush()  # so that it is under way, should the kernel die next
         return job
 
     def stream_infer(
@@ -183,7 +182,7 @@ class Pipeline:
     @property
     def last_job(self) -> Job | None:
         """The latest call's job. After an interrupt, its `responses` hold the rows that had finished."""
-        return self._handle(self._last_call) if self._last_call else None
+        return self._handle(call) if (call := self._connection.last_call) else None
 
     @property
     def jobs(self) -> list[Job]:
@@ -241,7 +240,7 @@ class Pipeline:
             notify=notices.add,
         )
         notices.say()
-        call.is_batch, self._last_call = is_batch, call
+        call.is_batch = is_batch
         return self._handle(call)
 
     def _handle(self, call: Call) -> Job:

@@ -35,7 +35,7 @@ def encode(prompt: Any, templated: bool) -> dict[str, Any]:
     if isinstance(prompt, str):
         if not (prompt.strip() if templated else prompt):
             raise PromptError("The prompt is empty. Give some text, or leave this row out.")
-        text = _plain(str(prompt))
+        text = _plain(str(prompt), str)
         return {"messages": [{"role": "user", "content": text}]} if templated else {"text": text}
     if isinstance(prompt, tuple):
         raise PromptError(f"A tuple means (text, image), and {_NO_IMAGES}. For a batch, give a list.")
@@ -49,7 +49,7 @@ def encode(prompt: Any, templated: bool) -> dict[str, Any]:
         messages = [_message(message, place) for place, message in enumerate(prompt)]
         if not any((message.get("content") or "").strip() or message.get("tool_calls") for message in messages):
             raise PromptError("The prompt is empty: none of its messages has any text.")
-        return {"messages": _plain(messages)}
+        return {"messages": _plain(messages, list[dict[str, Any]])}
     for place, item in enumerate(prompt):
         if not _is_id(item):
             raise PromptError(f"Item {place} of the prompt is {_describe(item)}. A prompt must be {_SHAPES}.")
@@ -77,10 +77,10 @@ def _text_of_part(part: Any, place: int) -> str:
     return str(part["text"])
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, kind: Any) -> Any:
     """A copy that is sure to reach the supervisor, whatever the caller later does to the original."""
     try:
-        return msgspec.msgpack.decode(msgspec.msgpack.encode(value))
+        return msgspec.msgpack.decode(msgspec.msgpack.encode(value), type=kind)
     except UnicodeError as error:
         raise PromptError(f"The prompt is not valid Unicode ({error}). Read its file in the right encoding.") from None
     except (TypeError, OverflowError, RecursionError, msgspec.MsgspecError) as error:

@@ -8,11 +8,9 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import msgspec
-
 from nbinfer.client.call import Call, new_id
 from nbinfer.client.prompts import encode
-from nbinfer.config.checked import changed_fields, with_fields
+from nbinfer.config.checked import JSON_OBJECT, changed_fields, with_fields
 from nbinfer.config.generation import GenerationConfig, idle_settings_notices
 from nbinfer.errors import ConfigError, PromptError
 from nbinfer.protocol import Delta, Failure, Opened, Request, Settings
@@ -86,8 +84,8 @@ def _take_template_variables(fields: dict[str, Any]) -> dict[str, Any]:
     named = {name: value for name in _TEMPLATE_KEYWORDS if (value := fields.pop(name, None)) is not None}
     try:
         variables = {**(fields.pop("chat_template_kwargs", None) or {}), **named}
-        return msgspec.json.decode(msgspec.json.encode(variables), type=dict[str, Any])
-    except (TypeError, ValueError, OverflowError, msgspec.MsgspecError) as error:
+        return JSON_OBJECT.convert(variables)
+    except (TypeError, ValueError) as error:
         raise ConfigError(f"tools and chat_template_kwargs must be plain data, as in JSON: {error}") from None
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import json
 import math
 import numbers
 import os
@@ -75,6 +76,16 @@ def satisfying(expected: str, test: Callable[[Any], object]) -> Rule:
     return Rule(expected, lambda value: _given(test(value), value))
 
 
+def _json_object(value: Any) -> Any:
+    def sendable(digits: str) -> int:
+        if not -(2**63) <= int(digits) < 2**64:
+            raise ValueError(f"{digits} does not fit in 64 bits")
+        return int(digits)
+
+    return json.loads(json.dumps({**value}, ensure_ascii=False).encode(), parse_int=sendable)
+
+
+JSON_OBJECT = Rule("a dict of JSON values", _json_object)
 FLAG = one_of(True, False)
 TEXT = Rule("a string", lambda value: str.encode(value).decode())
 WORD = Rule("a string that is not empty", lambda value: TEXT.convert(_given(value, value)))

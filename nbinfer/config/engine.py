@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import re
 from dataclasses import dataclass
 from typing import Any
 
 from nbinfer.config.checked import (
     FLAG,
+    JSON_OBJECT,
     PATH,
     WORD,
     Checked,
@@ -30,7 +30,6 @@ _NAME = satisfying(
     "up to 64 letters, digits, dots, dashes and underscores, the first a letter",
     re.compile(r"[A-Za-z][\w.-]{0,63}").fullmatch,
 )
-_JSON_OBJECT = Rule("a dict of JSON values", lambda value: json.loads(json.dumps({**value})))
 
 
 @dataclass(kw_only=True)
@@ -57,7 +56,7 @@ class EngineConfig(Checked):
     logprobs_mode: str | None = setting(None, optional(one_of("raw_logprobs")))
     download_dir: str | None = setting(None, optional(PATH))
     revision: str | None = setting(None, optional(WORD))
-    hf_overrides: dict[str, Any] | None = setting(None, optional(_JSON_OBJECT))
+    hf_overrides: dict[str, Any] | None = setting(None, optional(JSON_OBJECT))
     name: str | None = setting(None, optional(_NAME))
     idle_timeout: float = setting(1800.0, positive())
 

@@ -14,10 +14,12 @@ _SECRETS = re.compile(
     r"|(?<=[Bb]earer )[\w.~+/=-]{8,}"
 )
 _ASSIGNED = re.compile(r"""((?:token|secret|password|api[_-]?key)["']?\s*[=:]\s*["']?)[^\s"'&,]{8,}""", re.IGNORECASE)
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _ANY_HOME = re.compile(r"(?:/mnt/[a-z])?/(?:home|Users)/[^/\s\"']+")
 
 
 def without_secrets(text: str) -> str:
+    text = _COLOUR.sub("", text)  # a colour code would hide the start of a word
     for name, value in os.environ.items():
         if len(value) >= 8 and _SECRET_NAME.search(name):
             text = text.replace(value, _REMOVED)

@@ -88,7 +88,7 @@ def read_spec(folder: Path, overrides: dict[str, Any] | None = None) -> ModelSpe
         raise ModelError(f"{path}: num_attention_heads ({heads}) is no multiple of num_key_value_heads ({kv_heads}).")
     if (rope.get("partial_rotary_factor") or config.partial_rotary_factor or 1) != 1:
         raise ModelError(f"{path} has a partial_rotary_factor, but nbinfer rotates only whole heads.")
-    quantization = config.quantization_config or read_json(folder / "quantize_config.json")
+    quantization = config.quantization_config or _separate_quantization(folder)
     biased = _ATTENTION[:3] if config.model_type == "qwen2" else _ATTENTION * config.attention_bias
     return ModelSpec(
         architecture=config.model_type,
@@ -129,6 +129,13 @@ def _read_config(path: Path, overrides: dict[str, Any]) -> _Config:
         return msgspec.convert(_ARCHITECTURES[architecture] | values, _Config)
     except msgspec.ValidationError as error:
         raise ModelError(f"{path}{' with hf_overrides' if overrides else ''} is not valid: {error}.") from None
+
+
+def _separate_quantization(folder: Path) -> dict[str, Any]:
+    """Early releases of auto-gptq and AutoAWQ kept their settings out of config.json."""
+    if awq := read_json(folder / "quant_config.json"):
+        return {"quant_method": "awq", "bits": awq.get("w_bit", 4), "group_size": awq.get("q_group_size", 128)} | awq
+    return read_json(folder / "quantize_config.json")
 
 
 def _rope(config: _Config) -> dict[str, Any]:

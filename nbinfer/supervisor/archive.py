@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 import msgspec
 
-from nbinfer.protocol import JOBS_KEPT, Delta, Keep, Submit
+from nbinfer.protocol import Delta, Keep, Submit
+
+_FINISHED_KEPT = 100
+_Job = TypeVar("_Job")
+
+
+def with_job(jobs: list[_Job], job: _Job, is_finished: Callable[[_Job], bool]) -> list[_Job]:
+    """Appends `job`. Now and then it forgets all but the latest finished ones."""
+    if len(jobs) % _FINISHED_KEPT == 0:
+        forgotten = set([id(old) for old in jobs if is_finished(old)][:-_FINISHED_KEPT])
+        jobs = [old for old in jobs if id(old) not in forgotten]
+    jobs.append(job)
+    return jobs
 
 
 class Archive:
@@ -16,9 +29,7 @@ class Archive:
 
     def add(self, job: Keep) -> Submit:
         """Returns what is left to do."""
-        finished = [old for old in self.jobs if all(answer.finish_reason for answer in old.answers)]
-        forgotten = {id(old) for old in finished[:-JOBS_KEPT]}
-        self.jobs = [old for old in self.jobs if id(old) not in forgotten] + [job]
+        self.jobs = with_job(self.jobs, job, lambda old: all(answer.finish_reason for answer in old.answers))
         requests = []
         for request, answer in zip(job.submit.requests, job.answers, strict=True):
             if not answer.finish_reason:

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -19,7 +20,7 @@ from nbinfer.crash.last_words import Activity, LastWords
 from nbinfer.crash.report import CrashReport, MemorySample
 from nbinfer.crash.scrub import without_secrets
 from nbinfer.faults import Fault
-from nbinfer.protocol import EngineArguments, FromEngine, Loading
+from nbinfer.protocol import EngineArguments, FromEngine, Loading, Run, Settings, Task
 from nbinfer.supervisor.log import log
 from nbinfer.supervisor.watchdog import Watchdog
 from nbinfer.system.limits import out_of_memory_kills
@@ -68,12 +69,21 @@ class EngineProcess:
         for pipe in self.pipes:
             os.set_blocking(pipe, False)
         self._tail = b""
+        self._settings: dict[int, Settings] = {}  # those that the engine holds, by their id here
         self._watchdog = Watchdog(self.pid, hang_timeout)
         self.note_oom_kills()
 
     def note_oom_kills(self) -> None:
         """Only kills from now on can be this engine's."""
         self._oom_kills = out_of_memory_kills()
+
+    def run(self, tasks: list[Task], active: Iterable[Task]) -> None:
+        """Settings may hold megabytes of pickles, so the engine gets each once, and keeps it while it is `active`."""
+        needed = {id(task.settings): task.settings for task in active if task.settings}
+        new = {key: settings for key, settings in needed.items() if key not in self._settings}
+        dropped, self._settings = [key for key in self._settings if key not in needed], needed
+        keys = [id(task.settings) if task.settings else None for task in tasks]
+        self.channel.send(Run([msgspec.structs.replace(task, settings=None) for task in tasks], keys, new, dropped))
 
     def read_output(self) -> None:
         for pipe in list(self.pipes):

@@ -6,7 +6,7 @@ import os
 import threading
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -56,6 +56,7 @@ class Intake:
         self._tokenizer = Tokenizer(self.folder)
         self._template = ChatTemplate(self.folder, self._tokenizer, ChatTemplateConfig(**opening.chat_template or {}))
         self.session_len = config.session_len or self.spec.trained_length
+        self._banned = lru_cache(maxsize=8)(self._find_banned)  # a batch's rows share them
         self.notices = list(self._template.notices)
         if self.session_len > self.spec.trained_length:
             self.notices.append(
@@ -70,7 +71,7 @@ class Intake:
 
     def calibration(self) -> list[int]:
         text = files("nbinfer.text").joinpath("calibration.txt").read_text(encoding="utf-8")
-        tokens = self._tokenizer.encode(text, add_special_tokens=True)[:_CALIBRATION_TOKENS]
+        tokens = self._tokenizer.encode_prompt(text)[:_CALIBRATION_TOKENS]
         return [token for token in tokens if token < self.spec.vocab_size][: self.spec.trained_length]
 
     def prepare(self, request: Request, submit: Submit) -> Prepared:
@@ -90,7 +91,7 @@ class Intake:
             request.sample,
             max_length=min(len(prompt) + new_tokens, self.session_len),
             stop_ids=stop_ids,
-            banned=self._banned(config),
+            banned=self._banned(tuple(config.bad_token_ids or ()), tuple(config.bad_words or ())),
         )
         decode = partial(self._tokenizer.decode, skip_special_tokens=config.skip_special_tokens)
         context = [] if opens_turn else prompt[-_CONTEXT_TOKENS:]
@@ -113,12 +114,12 @@ class Intake:
     def _tokens(self, request: Request, variables: dict[str, Any]) -> tuple[list[int], bool]:
         tokens, opens_turn = request.tokens, False
         if tokens is None:
-            text, has_special_tokens = request.text or "", False
+            text = request.text or ""
             if request.messages:
-                text, has_special_tokens, opens_turn = self._template.render(request.messages, variables)
+                text, opens_turn = self._template.render(request.messages, variables)
             if len(text) > self.session_len * _LONGEST_TOKEN:  # tokenizing it could take minutes
                 raise PromptTooLong(f"{len(text):,} characters", self.session_len)
-            tokens = self._tokenizer.encode(text, add_special_tokens=not has_special_tokens)
+            tokens = self._tokenizer.encode_prompt(text)
         if not tokens:
             raise PromptError("The prompt is empty: it comes to no tokens. Give some text.")
         size = self.spec.vocab_size
@@ -140,11 +141,11 @@ class Intake:
         ids |= {token for word in words if (token := self._tokenizer.added_token_id(word)) is not None}
         return sorted(token for token in ids if token < self.spec.vocab_size), words
 
-    def _banned(self, config: GenerationConfig) -> list[list[int]]:
-        banned: set[tuple[int, ...]] = {(token,) for token in config.bad_token_ids or ()}
-        for word in config.bad_words or ():
+    def _find_banned(self, ids: tuple[int, ...], words: tuple[str, ...]) -> list[list[int]]:
+        banned: set[tuple[int, ...]] = {(token,) for token in ids}
+        for word in words:
             spellings = [word] if self._tokenizer.added_token_id(word) is not None else [word, f" {word}"]
-            banned |= {tuple(self._tokenizer.encode(text, add_special_tokens=False)) for text in spellings}
+            banned |= {tuple(self._tokenizer.encode(text)) for text in spellings}
         return sorted(list(tokens) for tokens in banned if tokens and max(tokens) < self.spec.vocab_size)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import msgspec
@@ -17,13 +17,24 @@ _PREPARED_AT_ONCE = 256  # so that a long run of bad rows cannot hold up the loo
 
 
 @dataclass(eq=False)
+class Group:
+    """The requests of one call."""
+
+    submit: Submit  # without its requests
+    queued: deque[Request]
+    has_success: bool = False  # one of them has finished well
+
+
+@dataclass(eq=False)
 class Entry:
     request: Request
-    submit: Submit
+    group: Group
     prepared: Prepared
     delivered: int  # output tokens that the client has
-    strikes: int = 0  # crashes blamed on it since its last token
+    strikes: int = 0  # crashes blamed on it since it was last cleared
+    cleared_at: int = 0  # with so many output tokens, it is past the latest of them
     crashes: int = 0  # all crashes blamed on it
+    last_kernel: str | None = None  # in flight at the latest one
     _logprobs: list[dict[int, float]] = field(default_factory=list)  # of the tokens not yet delivered
 
     def record(self, output: Output) -> Delta:
@@ -59,7 +70,7 @@ class Entry:
         """The request from its start, without the others that it came with."""
         settings = self.prepared.task.settings
         request = msgspec.structs.replace(self.request, output=[], settings=0 if settings else None)
-        return Submit([request], [settings] if settings else [], self.submit.template_variables)
+        return Submit([request], [settings] if settings else [], self.group.submit.template_variables)
 
 
 class Journal:
@@ -67,29 +78,34 @@ class Journal:
 
     def __init__(self) -> None:
         self.active: dict[int, Entry] = {}
-        self._queued: deque[tuple[Submit, deque[Request]]] = deque()
+        self._turns: deque[Group] = deque()
+        self._queued: set[int] = set()  # a cancelled request leaves its group only when its turn comes
 
     def __bool__(self) -> bool:
         return bool(self.active or self._queued)
 
     def add(self, submit: Submit) -> None:
         if submit.requests:
-            self._queued.append((Submit([], submit.settings, submit.template_variables), deque(submit.requests)))
+            self._turns.append(Group(msgspec.structs.replace(submit, requests=[]), deque(submit.requests)))
+            self._queued.update(request.id for request in submit.requests)
 
     def can_admit(self, window: int) -> bool:
-        return bool(self._queued) and len(self.active) < window
+        return bool(self._turns) and len(self.active) < window
 
     def admit(self, window: int, prepare: Callable[[Request, Submit], Prepared]) -> tuple[list[Entry], list[Delta]]:
         """Fill the window. Returns the new entries, and the last word on requests that need no engine."""
         entries: list[Entry] = []
         ended: list[Delta] = []
         while self.can_admit(window) and len(entries) + len(ended) < _PREPARED_AT_ONCE:
-            submit, requests = turn = self._queued.popleft()
-            request = requests.popleft()
-            if requests:
-                self._queued.append(turn)
+            group = self._turns.popleft()
+            request = group.queued.popleft()
+            if group.queued:
+                self._turns.append(group)
+            if request.id not in self._queued:
+                continue
+            self._queued.remove(request.id)
             try:
-                prepared = prepare(request, submit)
+                prepared = prepare(request, group.submit)
             except PromptTooLong as error:
                 failure = Failure("context_length_exceeded", str(error))
                 ended.append(Delta(request.id, error.tokens, finish_reason="error", failure=failure))
@@ -99,19 +115,17 @@ class Journal:
                 if request.settings is None and len(prepared.task.prompt) == 1:
                     ended.append(Delta(request.id, 1, finish_reason="stop", scores=[]))
                 else:
-                    self.active[request.id] = Entry(request, submit, prepared, delivered=len(request.output))
+                    self.active[request.id] = Entry(request, group, prepared, delivered=len(request.output))
                     entries.append(self.active[request.id])
         return entries, ended
 
     def record(self, output: Output) -> Delta:
         delta = self.active[output.id].record(output)
         if delta.finish_reason:
-            del self.active[output.id]
+            self.active.pop(output.id).group.has_success |= delta.failure is None
         return delta
 
-    def cancel(self, ids: Iterable[int]) -> list[int]:
+    def cancel(self, ids: list[int]) -> list[int]:
         """Returns those that the engine may hold."""
-        unwanted = set(ids)
-        kept = ((submit, deque(one for one in requests if one.id not in unwanted)) for submit, requests in self._queued)
-        self._queued = deque(turn for turn in kept if turn[1])
-        return [number for number in unwanted if self.active.pop(number, None)]
+        self._queued.difference_update(ids)
+        return [number for number in ids if self.active.pop(number, None)]

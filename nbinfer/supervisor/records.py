@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import accumulate
 
 import msgspec
 
@@ -14,6 +15,8 @@ from nbinfer.protocol import Crashed, Message, Notice, Open
 from nbinfer.supervisor.journal import Entry
 from nbinfer.supervisor.log import log
 from nbinfer.system.folders import unwritable_home_notice
+
+_PICKLE_BYTES = 32 << 20  # in one replay, which leaves out the requests beyond that
 
 
 class Records:
@@ -41,7 +44,9 @@ class Records:
         replay = None
         if entries is not None:
             opening = msgspec.structs.replace(self._opening, faults=faults or [])
-            replay = store.Replay(opening, [entry.on_its_own() for entry in entries])
+            submits = [entry.on_its_own() for entry in entries]
+            sizes = accumulate(sum(len(settings.processors) for settings in one.settings) for one in submits)
+            replay = store.Replay(opening, submits[: max(1, sum(size < _PICKLE_BYTES for size in sizes))])
         try:
             if not self._opening.debugging:
                 store.save(report, replay)
@@ -49,10 +54,11 @@ class Records:
             self._send(Notice(unwritable_home_notice(error)))
         self._send(Crashed(report))
 
-    def file_quarantine(self, record: Quarantine, injected: bool) -> None:
+    def file_quarantine(self, record: Quarantine, report: CrashReport) -> None:
+        """It is remembered unless the kernel itself is sound."""
         self._send(Notice(record.notice()))
         try:
-            if not injected:
+            if not report.injected and report.kind != "disk_error":
                 return quarantine.save(record)
         except OSError as error:
             self._send(Notice(unwritable_home_notice(error)))

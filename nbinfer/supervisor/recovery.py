@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import random
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from nbinfer.crash.diagnosis import OUT_OF_MEMORY_KINDS
@@ -13,12 +15,16 @@ from nbinfer.supervisor.journal import Entry
 _FAILED_STARTS = 3
 _FRUITLESS_CRASHES = 10  # in a row, with no output between them
 _STABLE_SECONDS = 60.0
-# Crashes since its last token that convict a request. Its own function needs only one confirmation, and lack of
+# Crashes at one place that convict a request. Its own function needs only one confirmation, and lack of
 # memory gets room for the batch to shrink.
 _STRIKES, _STRIKES_IN_OWN_FUNCTION, _STRIKES_OUT_OF_MEMORY = 3, 2, 5
 # For a request that keeps crashing the engine at different tokens.
 _CRASHES_UNTIL_ALONE_FOR_GOOD, _CRASHES_UNTIL_FAILED = 3, 8
 _MOST_HALVINGS = 12
+# A resumed request gets its first token from a prefill, so only the second shows that it can decode, too.
+_TOKENS_TO_CLEAR = 2
+_CERTAIN_KINDS = ("kernel_check", "illegal_instruction", "disk_error")  # of a kernel that cannot start
+_NOT_A_KERNELS_FAULT = ("killed", "bus_error", "cuda_device_lost", *OUT_OF_MEMORY_KINDS)
 
 
 @dataclass
@@ -45,14 +51,18 @@ class Recovery:
         self._failed_starts = 0
         self._fruitless = 0
         self._ready_since: float | None = None
+        self._crashed_at_start: set[str] = set()  # kernels
 
     def started(self) -> None:
         self._failed_starts = 0
         self._ready_since = time.monotonic()
 
-    def progressed(self, entry: Entry) -> list[tuple[Quarantine, CrashReport]]:
+    def progressed(self, entry: Entry, finished: bool) -> list[tuple[Quarantine, CrashReport]]:
         """Note an output. If it ends a trial, the kernels that the request did without are guilty."""
-        entry.strikes = self._fruitless = 0
+        self._fruitless = 0
+        if not finished and len(entry.prepared.task.output) < entry.cleared_at:
+            return []
+        entry.strikes = 0
         if self.trial is None or self.trial.entry is not entry:
             return []
         trial, self.trial = self.trial, None
@@ -62,32 +72,33 @@ class Recovery:
         trial = self.trial
         return [Quarantine(kernel, trial.platform, "", "") for kernel in trial.reports] if trial else []
 
+    def order(self, entries: Iterable[Entry]) -> list[Entry]:
+        """What a new engine gets. Suspects are shuffled, so that a run of bad rows cannot use up all the tries."""
+        if self.trial:  # the others wait, so that none of their tokens comes from a kernel that is then given up
+            return [self.trial.entry]
+        dice = random.Random(self._fruitless)
+        return sorted(entries, key=lambda entry: (entry.strikes, dice.random() if _is_suspect(entry) else 0))
+
     def judge(
         self, report: CrashReport, platform: str, step: list[Entry], culprit: Entry | None, busy: bool
     ) -> Verdict:
         """`step` holds the fatal step's requests, `culprit` the one whose function ran; `busy` if any is unfinished."""
         ready_since, self._ready_since = self._ready_since, None
-        out_of_memory = report.kind in OUT_OF_MEMORY_KINDS
         blameless = report.from_outside or report.kind == "killed"
-        in_own_kernel = bool(report.kernel and report.kernel.own and report.kernel.confirmed)
-        kernel_at_fault = in_own_kernel and not (blameless or out_of_memory)
         if ready_since is not None and not busy and (blameless or time.monotonic() - ready_since > _STABLE_SECONDS):
             self._fruitless = 0
-        self._fruitless += 1
-        if out_of_memory:
+        # A function that works for other rows is bounded by its own rows' strikes.
+        self._fruitless += blameless or not (culprit and culprit.group.has_success)
+        verdict = Verdict("nbinfer restarted the engine.")
+        if report.kind in OUT_OF_MEMORY_KINDS and report.phase != "idle":
             self.memory_pressure = min(self.memory_pressure + 1, _MOST_HALVINGS)
-        smaller = " with half the batch and a smaller cache" * out_of_memory
-        verdict = Verdict(f"nbinfer restarted the engine{smaller}." + " Unfinished requests went on." * busy)
-        if ready_since is None and kernel_at_fault:
-            kernel = _guilty_kernel(report)
-            verdict.action = "nbinfer quarantined it, and restarted the engine with the reference code in its place."
-            verdict.quarantined.append(_quarantine(kernel, platform, report))
-        elif ready_since is None:
-            self._failed_starts += not blameless
-        elif kernel_at_fault and len(step) == 1 and step[0].strikes:
-            self.trial = self.trial or Trial(step[0], platform)
-            self.trial.reports[_guilty_kernel(report)] = report
-            step[0].strikes = _STRIKES_OUT_OF_MEMORY  # any other crash now convicts it
+            verdict.action = "nbinfer restarted the engine with half the batch and a smaller cache."
+        verdict.action += " Unfinished requests went on." * busy
+        kernel = _suspected_kernel(report)
+        if ready_since is None:
+            self._judge_start(report, platform, kernel, blameless, verdict)
+        elif kernel and len(step) == 1 and (step[0].strikes or (step[0].crashes > 1 and step[0].last_kernel == kernel)):
+            self._put_on_trial(step[0], report, platform, kernel)
             verdict.action = "The request crashed it alone too, so nbinfer tried it with the reference kernel."
         # Nobody knows who sent a SIGKILL or a SIGSTOP, so a function that is running each time falls under suspicion.
         elif not blameless or (culprit and report.kind in ("killed", "hang")):
@@ -102,6 +113,28 @@ class Recovery:
         """Each call has its own tries."""
         self._fruitless = 0
 
+    def _judge_start(
+        self, report: CrashReport, platform: str, kernel: str | None, blameless: bool, verdict: Verdict
+    ) -> None:
+        if kernel is None:
+            self._failed_starts += not blameless
+        elif report.kind in _CERTAIN_KINDS or kernel in self._crashed_at_start:
+            verdict.action = "nbinfer quarantined it, and restarted the engine with the reference code in its place."
+            verdict.quarantined.append(_quarantine(kernel, platform, report))
+        else:
+            self._crashed_at_start.add(kernel)
+
+    def _put_on_trial(self, entry: Entry, report: CrashReport, platform: str, kernel: str) -> None:
+        self.trial = self.trial or Trial(entry, platform)
+        self.trial.reports[kernel] = report
+        task = entry.prepared.task
+        # A kernel that fails only now and then is guilty only if the whole request does better without it.
+        entry.cleared_at = (
+            max(entry.cleared_at, len(task.output) + _TOKENS_TO_CLEAR) if entry.strikes else task.max_length
+        )
+        task.alone_until = max(task.alone_until, entry.cleared_at)
+        entry.strikes = _STRIKES_OUT_OF_MEMORY  # any other crash now convicts it
+
     def _blame(
         self, report: CrashReport, step: list[Entry], culprit: Entry | None, blameless: bool, verdict: Verdict
     ) -> None:
@@ -113,24 +146,31 @@ class Recovery:
             if culprit in (None, entry):
                 entry.strikes += 1
                 entry.crashes += not (blameless or out_of_memory)
-            # Even a culprit's batch mates run alone once, so that several bad rows cannot keep them from their turn.
+                entry.last_kernel = _suspected_kernel(report)
+            # Even a culprit's batch mates run alone, so that several bad rows cannot keep them from their turn.
             task = entry.prepared.task
-            for_good = entry.crashes >= _CRASHES_UNTIL_ALONE_FOR_GOOD
-            task.alone_until = task.max_length if for_good else len(task.output) + 1
+            entry.cleared_at = len(task.output) + _TOKENS_TO_CLEAR
+            task.alone_until = task.max_length if entry.crashes >= _CRASHES_UNTIL_ALONE_FOR_GOOD else entry.cleared_at
             if entry.strikes >= allowed or entry.crashes >= _CRASHES_UNTIL_FAILED:
                 verdict.failed.append(entry)
         if verdict.failed:
             verdict.action = "The request crashed it alone too, so it failed. The others went on in a new engine."
             if self.trial and self.trial.entry in verdict.failed:
                 self.trial = None
-        elif step:
+        elif len(step) > 1:
             verdict.action += " Those in the fatal step each ran alone first."
 
 
-def _guilty_kernel(report: CrashReport) -> str:
+def _is_suspect(entry: Entry) -> bool:
+    return len(entry.prepared.task.output) < entry.prepared.task.alone_until
+
+
+def _suspected_kernel(report: CrashReport) -> str | None:
     """An illegal instruction means that the whole library is damaged, or built for another processor."""
-    assert report.kernel
-    return WHOLE_LIBRARY if report.kind == "illegal_instruction" else report.kernel.name
+    kernel = report.kernel
+    if not (kernel and kernel.own and kernel.confirmed) or report.from_outside or report.kind in _NOT_A_KERNELS_FAULT:
+        return None
+    return WHOLE_LIBRARY if report.kind == "illegal_instruction" else kernel.name
 
 
 def _quarantine(kernel: str, platform: str, report: CrashReport) -> Quarantine:

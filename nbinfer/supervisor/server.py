@@ -31,7 +31,6 @@ from nbinfer.protocol import (
     Ready,
     Restart,
     Room,
-    Run,
     Status,
     Stepped,
     Submit,
@@ -196,10 +195,11 @@ class Supervisor:
             load = Load(
                 str(self._intake.folder),
                 self._opening.config,
-                str(self._folder / "quantized"),
+                str(self._folder / "scratch"),
                 self._intake.calibration() if self._config.quantization else [],
                 self._records.quarantines() + self._recovery.on_trial(),
                 self._checked_for,
+                self._intake.session_len if self._checked_for else 0,
                 self._recovery.memory_pressure,
                 synchronous=self._opening.debugging is not None,
             )
@@ -215,9 +215,7 @@ class Supervisor:
         facts = {name: getattr(ready, name) for name in ("kernels", "kv_bytes_per_token", "cache_tokens")}
         self._publish(state="ready", **facts)
         self._clients.send(self._intake.describe(self._opening.config | ready.config))
-        # Others wait during a trial, so that none of their tokens comes from a kernel that is then given up.
-        trial = self._recovery.trial
-        self._run([trial.entry] if trial else sorted(self._journal.active.values(), key=lambda entry: entry.strikes))
+        self._run(self._recovery.order(self._journal.active.values()))
         if not self._journal:
             self._engines.warm_standby()
 
@@ -234,7 +232,8 @@ class Supervisor:
 
     def _run(self, entries: list[Entry]) -> None:
         if entries and self._engines.current:
-            self._engines.current.channel.send(Run([entry.prepared.task for entry in entries]))
+            active = (entry.prepared.task for entry in self._journal.active.values())
+            self._engines.current.run([entry.prepared.task for entry in entries], active)
 
     def _deliver(self, outputs: list[Output]) -> None:
         deltas, stopped = [], []
@@ -242,13 +241,13 @@ class Supervisor:
             entry = self._journal.active.get(output.id)
             if entry is None:  # cancelled, or ended by a stop string, while this step ran
                 continue
-            if guilty := self._recovery.progressed(entry):
+            deltas.append(delta := self._journal.record(output))
+            if guilty := self._recovery.progressed(entry, finished=bool(delta.finish_reason)):
                 for record, report in guilty:
                     report.action = "The request ran with the reference kernel, so nbinfer quarantined its own."
                     self._records.file_report(report)
-                    self._records.file_quarantine(record, report.injected)
+                    self._records.file_quarantine(record, report)
                 self._run([other for other in self._journal.active.values() if other is not entry])
-            deltas.append(delta := self._journal.record(output))
             self._status.tokens_generated += output.token is not None
             if delta.finish_reason and not output.finish_reason:
                 stopped.append(output.id)
@@ -270,13 +269,13 @@ class Supervisor:
         # A function that crashed after its request was cancelled leaves nobody to suspect.
         suspects = [] if culprit_id is not None and culprit is None else step
         verdict = self._recovery.judge(report, platform, suspects, culprit, busy=bool(self._journal))
-        report.action = verdict.action
+        report.action = "This was a replay, so nbinfer stopped." if self._opening.debugging else verdict.action
         self._records.file_report(report, step + [entry for entry in active.values() if entry not in step], faults)
         failure = Failure("engine_crashed", str(report), report.id)
         if verdict.give_up or self._opening.debugging:
             return self._fail(failure)
         for record in verdict.quarantined:
-            self._records.file_quarantine(record, report.injected)
+            self._records.file_quarantine(record, report)
         ended = [Output(entry.request.id, finish_reason="error", failure=failure) for entry in verdict.failed]
         deltas = [self._journal.record(output) for output in ended]
         if deltas and not self._journal:

@@ -34,8 +34,8 @@ class Watchdog:
         self._ticks, self._looked = ticks, now
         if not self._samples or now - self._samples[-1][0] >= _SAMPLE_EVERY:
             with suppress(psutil.Error):
-                used = psutil.Process(self._pid).memory_info().rss
-                self._samples.append((now, used, available_memory(), gpu_used_bytes()))
+                if used := psutil.Process(self._pid).memory_info().rss:  # a dying process has none
+                    self._samples.append((now, used, available_memory(), gpu_used_bytes()))
         limit = max(self._hang_timeout * _STARTING_FACTOR, _SHORTEST_START) if starting else self._hang_timeout
         return self._stalled > limit
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -30,7 +31,6 @@ _TURN_MARKERS = {
 
 class Rendered(NamedTuple):
     text: str
-    has_special_tokens: bool  # a Jinja template writes the BOS token itself
     opens_turn: bool  # the answer starts afresh, rather than going on from the text
 
 
@@ -51,6 +51,7 @@ class ChatTemplate:
             self._adopt_markers()
         else:
             self._compile(_sources(folder, tokenizer), folder)
+            self._stop_at_end_of_turn(tokenizer)
             if self._templates and config.model_name != "hf":
                 self.notices.append(
                     f"model_name={config.model_name!r} has no effect: the model's own template is used."
@@ -68,7 +69,7 @@ class ChatTemplate:
             if not found:
                 raise PromptError("The chat template drops the last assistant message, so it cannot be continued.")
         has_turns = bool(self._templates or self._markers["assistant"])
-        return Rendered(text, bool(self._templates), opens_turn=has_turns and not continues)
+        return Rendered(text, opens_turn=has_turns and not continues)
 
     def _adopt_markers(self) -> None:
         if self._config.user is None or self._config.assistant is None:
@@ -78,6 +79,15 @@ class ChatTemplate:
             )
         if self._config.stop_words is None and self._markers["eoa"].strip():
             self.stop_words.append(self._markers["eoa"].strip())
+
+    def _stop_at_end_of_turn(self, tokenizer: Tokenizer) -> None:
+        """Some models, such as the first Llama 3 files, do not list the token that ends their turn as an end token."""
+        talk: Messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _CUT_HERE}]
+        with suppress(PromptError):
+            after = self._render_jinja(talk, {}, continues=True).partition(_CUT_HERE)[2] if self._templates else ""
+            word = tokenizer.decode(tokenizer.encode(after.strip())[:1], skip_special_tokens=False)
+            if tokenizer.added_token_id(word) not in (None, *tokenizer.end_ids):
+                self.stop_words.append(word)
 
     def _compile(self, sources: dict[str, str], folder: Path) -> None:
         environment = ImmutableSandboxedEnvironment(

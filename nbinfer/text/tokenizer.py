@@ -19,23 +19,27 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self.config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
         self._backend = _load(folder / "tokenizer.json")
+        # Where the two files disagree on a token, transformers follows the config.
+        known = {token.content: token for token in self._backend.get_added_tokens_decoder().values()}
         for _, entry in sorted(self.config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
-            if self.token_id(entry["content"]) is None:
-                options = {name: entry[name] for name in _ADDED_OPTIONS if name in entry}
+            options = {name: entry[name] for name in _ADDED_OPTIONS if name in entry}
+            token = known.get(entry["content"])
+            if token is None or any(getattr(token, name) != value for name, value in options.items()):
                 self._backend.add_tokens([tokenizers.AddedToken(entry["content"], **options)])
         self.special_tokens = {name: text for name in _SPECIAL_NAMES if (text := _content(self.config.get(name)))}
         self._added = {token.content: number for number, token in self._backend.get_added_tokens_decoder().items()}
-        self._bos = self.token_id(self.special_tokens.get("bos_token", ""))
+        bos = self.token_id(self.special_tokens.get("bos_token", ""))
+        adds_bos = self.config.get("add_bos_token") or self._backend.encode("").ids[:1] == [bos]
+        self._start = [bos] if adds_bos and bos is not None else []
         self.end_ids = self._find_end_ids(folder)
 
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        ids: list[int] = self._backend.encode(text, add_special_tokens=add_special_tokens).ids
-        if add_special_tokens and self._bos is not None:
-            if ids[:2] == [self._bos, self._bos]:
-                return ids[1:]
-            if self.config.get("add_bos_token") and ids[:1] != [self._bos]:
-                return [self._bos, *ids]
-        return ids
+    def encode(self, text: str) -> list[int]:
+        return list(self._backend.encode(text, add_special_tokens=False).ids)
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """With one BOS token if this tokenizer uses one, whether or not a template has written it."""
+        ids = self.encode(text)
+        return ids if ids[:1] == self._start else self._start + ids
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))

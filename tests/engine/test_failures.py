@@ -1,6 +1,10 @@
+import errno
+import os
+
 import pytest
 
-from nbinfer_engine.failures import fatal_kind
+from nbinfer_engine.devices import ensure_triton_cache
+from nbinfer_engine.failures import BrokenKernel, fatal_kind
 
 
 @pytest.mark.parametrize(
@@ -22,3 +26,18 @@ from nbinfer_engine.failures import fatal_kind
 )
 def test_only_errors_that_poison_the_engine_are_fatal(message, kind):
     assert fatal_kind(RuntimeError(message)) == kind
+
+
+def test_a_full_disk_is_not_the_kernels_fault():
+    error = BrokenKernel("no cubin")
+    assert fatal_kind(error) == "kernel_check"
+    error.__cause__ = OSError(errno.ENOSPC, "No space left on device")
+    assert fatal_kind(error) == "disk_error"
+
+
+def test_triton_gets_a_writable_cache(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    for wanted, used in [("usual", "usual"), ("file/cache", "scratch/triton")]:
+        monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / wanted))
+        ensure_triton_cache(tmp_path / "scratch")
+        assert os.environ["TRITON_CACHE_DIR"] == str(tmp_path / used)

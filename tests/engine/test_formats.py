@@ -1,5 +1,8 @@
 """Quantized checkpoints: those packed by the real quantizers, other shapes packed here, and rounding on load."""
 
+import json
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from nbinfer_engine.checkpoints.on_load import quantize
 from nbinfer_kernels.weights import FloatWeight
 from tests.engine.harness import LocalEngine, random_ids, tiny_model, transformers_scores
-from tests.support import DATA, edit_json, expected_cases
+from tests.support import AWQ, DATA, GPTQ, edit_json, expected_cases
 
 CHECKPOINTS = sorted(path for path in DATA.iterdir() if (path / "expected.json").exists())
 
@@ -112,3 +115,17 @@ def test_rounding_takes_constant_zero_and_tiny_groups(bits, weighted):
     error = quantize(FloatWeight(values), bits, torch.rand(64) if weighted else None).dequantize() - values
     assert error[:4].abs().max() < 0.01
     assert error[4:].std() < 2.0 / 2**bits
+
+
+@pytest.mark.parametrize(
+    ("folder", "name", "settings"),
+    [
+        (GPTQ, "quantize_config.json", {"bits": 4, "group_size": 128}),
+        (AWQ, "quant_config.json", {"w_bit": 4, "q_group_size": 128, "version": "GEMM"}),
+    ],
+)
+def test_settings_in_a_file_of_their_own(tmp_path, folder, name, settings):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    edit_json(tmp_path / "config.json", quantization_config=None)
+    (tmp_path / name).write_text(json.dumps(settings))
+    assert LocalEngine(tmp_path).score([1, 2, 3]) == LocalEngine(folder).score([1, 2, 3])

@@ -101,3 +101,16 @@ def test_a_config_with_a_bom_and_crlf_loads(model_copy):
     path, expected = model_copy / "config.json", LocalEngine(model_copy).score([1, 2, 3])
     path.write_text(json.dumps(json.loads(path.read_text()), indent=2), encoding="utf-8-sig", newline="\r\n")
     assert LocalEngine(model_copy).score([1, 2, 3]) == expected
+
+
+def test_a_tied_model_saved_with_only_its_head_loads(model_copy):
+    expected, tensors = LocalEngine(model_copy).score([1, 2, 3]), load_file(model_copy / "model.safetensors")
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    save_file(tensors, model_copy / "model.safetensors")
+    assert LocalEngine(model_copy).score([1, 2, 3]) == expected
+
+
+def test_weights_that_do_not_fit_are_refused_before_loading(model_copy, monkeypatch):
+    monkeypatch.setattr("nbinfer_engine.memory.available_memory", lambda: 100_000)
+    with pytest.raises(ModelError, match=r"The weights need .* is free on cpu"):
+        LocalEngine(model_copy)

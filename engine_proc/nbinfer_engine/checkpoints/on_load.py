@@ -36,7 +36,7 @@ class QuantizeOnLoad:
     ) -> None:
         self._checkpoint, self._calibration, self._scratch, self._notify = checkpoint, calibration, scratch, notify
         self._bits = int(quantization.removeprefix("int"))
-        self._keeps = shutil.disk_usage(scratch.parent).free > 4 * checkpoint.loaded_bytes(self._bits)
+        self._keeps = shutil.disk_usage(scratch.parent).free > 4 * checkpoint.loaded_bytes(quantization)
 
     def __call__(self, projection: Projection) -> Stored:
         if projection.name == "lm_head":

@@ -83,13 +83,15 @@ class Checkpoint:
     def mark_used(self, projection: Projection) -> None:
         self._unused -= {f"{projection.name}.weight", f"{projection.name}.bias"}
 
-    def loaded_bytes(self, quantize_to_bits: int | None) -> int:
+    def loaded_bytes(self, quantization: str | None) -> int:
         """About what the weights will take in memory."""
         total = 0.0
         for name, info in self._headers.items():
             size: float = min(_FLOAT_BYTES[info.dtype], self._dtype.itemsize) if info.dtype in _FLOAT_BYTES else 4
-            if quantize_to_bits and ".layers." in name:
-                size = (quantize_to_bits + 1) / 8  # a scale and a zero point add a bit to each weight
+            if quantization and ".layers." in name:
+                size = (
+                    int(quantization.removeprefix("int")) + 1
+                ) / 8  # a scale and a zero point add a bit to each weight
             total += math.prod(info.shape) * size
         return int(total)
 

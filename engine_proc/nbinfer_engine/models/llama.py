@@ -14,6 +14,8 @@ from nbinfer_kernels.interface import KernelSet, Linear
 from nbinfer_kernels.paging import CacheLayout
 from nbinfer_kernels.weights import FloatWeight
 
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
 
 class Layer:
     def __init__(self, checkpoint: Checkpoint, load_linear: Callable[..., Linear], index: int) -> None:
@@ -55,8 +57,10 @@ class Llama:
         self.layout, self._kernels, self._eps = layout, kernels, spec.norm_eps
         self._rotations = rotation_table(spec, max_length).to(checkpoint.device)
         # The largest tensors load first, while there is the most room for their temporary copies.
-        self._embedding = checkpoint.matrix("model.embed_tokens.weight", spec.vocab_size, spec.hidden_size)
-        if _head_is_tied(checkpoint, self._embedding):
+        # Of two tied tensors, some writers keep only the head.
+        only_head = spec.tied_embeddings and _EMBEDDING not in checkpoint and _HEAD in checkpoint
+        self._embedding = checkpoint.matrix(_HEAD if only_head else _EMBEDDING, spec.vocab_size, spec.hidden_size)
+        if only_head or _head_is_tied(checkpoint, self._embedding):
             self._head = kernels.linear(FloatWeight(self._embedding))
         else:
             self._head = load_linear(Projection("lm_head", spec.vocab_size, spec.hidden_size))
@@ -85,4 +89,4 @@ def _head_is_tied(checkpoint: Checkpoint, embedding: Tensor) -> bool:
     """Quantizers often save a copy of a tied head, and a fine-tune may have trained it apart."""
     if not checkpoint.spec.tied_embeddings or "lm_head.qweight" in checkpoint:
         return False
-    return "lm_head.weight" not in checkpoint or checkpoint.matrix("lm_head.weight", *embedding.shape).equal(embedding)
+    return _HEAD not in checkpoint or checkpoint.matrix(_HEAD, *embedding.shape).equal(embedding)
