@@ -25,7 +25,12 @@ from nbinfer.crash.store import MAX_REPORTS
 from nbinfer.system.processes import is_alive
 
 _MODEL = Path(__file__).parents[1] / "tests" / "data" / "qwen2-gptq-int4"
-_SETTINGS: dict[str, Any] = {"quant_policy": 4, "enable_prefix_caching": True, "max_batch_size": 16, "hang_timeout": 2}
+_SETTINGS: dict[str, Any] = {
+    "quant_policy": 4,
+    "enable_prefix_caching": True,
+    "max_batch_size": 64,
+    "hang_timeout": 1.5,
+}
 _SIGNALS = ["SIGKILL", "SIGKILL", "SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE", "SIGTERM"]
 _INJECTED = ["segfault", "exit", "hang", "native_hang", "out_of_memory", "out_of_memory"]
 _BLOWS = [*_SIGNALS, *_INJECTED, "SIGSTOP", "supervisor"]
@@ -74,7 +79,7 @@ def _round(calm: Pipeline, victim: Pipeline, dice: random.Random, outcome: Outco
         GenerationConfig(
             do_sample=True,
             random_seed=dice.getrandbits(64),
-            max_new_tokens=dice.randint(1, 80),
+            max_new_tokens=dice.randint(1, 50),
             top_p=dice.choice([0.8, 1.0]),
             repetition_penalty=dice.choice([1.0, 1.2]),
             stop_words=dice.choice([None, ["e t"]]),
@@ -85,11 +90,11 @@ def _round(calm: Pipeline, victim: Pipeline, dice: random.Random, outcome: Outco
     while outcome.blows.total() < blows and not job.done():
         if blow := _strike(victim, job, dice):
             outcome.blows[blow] += 1
+        if victim.backend_config.max_batch_size in (1, 2):  # lack of memory has shrunk it
+            victim.restart()
     outcome.different += sum(got != wanted for got, wanted in zip(job.result(), expected, strict=True))
     outcome.requests += len(prompts)
     outcome.tokens += sum(answer.generate_token_len for answer in expected)
-    if victim.backend_config.max_batch_size == 1:  # lack of memory has shrunk it
-        victim.restart()
 
 
 def _strike(victim: Pipeline, job: Job, dice: random.Random) -> str | None:
@@ -99,7 +104,7 @@ def _strike(victim: Pipeline, job: Job, dice: random.Random) -> str | None:
         time.sleep(dice.uniform(0.3, 2))
     else:
         _wait(lambda: victim.status().state == "ready")
-        time.sleep(dice.expovariate(20))
+        time.sleep(dice.expovariate(8))
     status = victim.status()
     if job.done() or status.engine_pid is None or status.supervisor_pid is None:
         return None

@@ -32,7 +32,7 @@ _INTERRUPTED = {
 
 def in_new_process(code: str) -> float:
     timed = f"import time\nstart = time.perf_counter()\n{code}\nprint(time.perf_counter() - start)"
-    return float(subprocess.check_output([sys.executable, "-c", timed]))
+    return float(subprocess.check_output([sys.executable, "-W", "ignore", "-c", timed]))
 
 
 def first_token(**fields: Any) -> float:

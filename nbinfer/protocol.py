@@ -187,6 +187,7 @@ class Opened(Message):
     config: dict[str, Any]  # the settings in force
     vocab_size: int
     template_variables: list[str]  # those that the chat template reads
+    log: str | None = None
 
 
 class Failed(Message):

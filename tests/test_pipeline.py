@@ -2,8 +2,11 @@
 
 import asyncio
 import math
+import random
+import signal
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -241,3 +244,22 @@ def test_a_setting_without_effect_is_mentioned_once(pipe, fields, notice):
     assert caught[0].filename == __file__
     with warnings.catch_warnings(action="error"):
         pipe("Hi", max_new_tokens=1, **fields)
+
+
+def test_interrupts_at_any_line_of_a_wait_leave_the_pipeline_usable(pipe):
+    def interrupt(number, frame):
+        raise KeyboardInterrupt
+
+    dice, previous = random.Random(0), signal.signal(signal.SIGALRM, interrupt)
+    try:
+        for _ in range(200):
+            job = pipe.submit("a", max_new_tokens=2, ignore_eos=True)
+            with suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, dice.uniform(1e-5, 2e-3))
+                while True:
+                    job.done(), job.responses, pipe.status()
+                    with suppress(TimeoutError):
+                        job.result(timeout=1e-6)
+            assert job.result(timeout=60).finish_reason == "length"
+    finally:
+        signal.signal(signal.SIGALRM, previous)

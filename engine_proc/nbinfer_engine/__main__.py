@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 import traceback
@@ -31,8 +32,12 @@ def main() -> None:
         channel = Channel(zmq.Context(), Path(arguments.socket), ToEngine, bind=True)
         injector = Injector(words, arguments.faults)
         injector.reach("import")
+        # Importing torch makes much that lives for ever, which the collector would walk through again and again.
+        gc.disable()
         from nbinfer_engine.loop import serve
 
+        gc.freeze()
+        gc.enable()
         serve(channel, words, injector)
     except BaseException as error:
         trace = without_secrets(traceback.format_exc())

@@ -67,7 +67,7 @@ class LogitRules:
     def _processors(self, sequence: Sequence, settings: Settings) -> list[Callable[[Any, Any], Any]]:
         if sequence.processors is None and settings.processors:
             sys.path += [entry for entry in settings.import_path if entry not in sys.path]
-            with self._user_code(sequence, "(while it was being unpickled)"):
+            with self._user_code(sequence, "<unpickling>"):
                 sequence.processors = pickle.loads(settings.processors)
         return sequence.processors or []
 

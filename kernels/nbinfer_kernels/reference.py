@@ -33,7 +33,10 @@ def linear(weight: Weight) -> Linear:
         return replace(stored, codes=codes, scales=stored.scales[part], zeros=stored.zeros[part]).dequantize()
 
     def apply(x: Tensor) -> Tensor:
-        y = torch.cat([x.float() @ widen(slice(o, o + stride)).T for o in range(0, outputs, stride)], dim=1)
+        # Filled in place: small results left between the large temporaries would keep malloc from reusing those.
+        y = x.new_empty(len(x), outputs, dtype=torch.float32)
+        for part in (slice(first, first + stride) for first in range(0, outputs, stride)):
+            y[:, part] = x.float() @ widen(part).T
         return (y if bias is None else y + bias).to(x.dtype)
 
     return apply

@@ -5,7 +5,6 @@ from __future__ import annotations
 import secrets
 import threading
 from collections.abc import Mapping
-from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from itertools import count
 from queue import SimpleQueue
@@ -13,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from nbinfer.client.latch import Latch
 from nbinfer.crash.report import CrashReport
 from nbinfer.errors import NbinferError
 from nbinfer.protocol import Delta, Failure, Keep, Request, Settings, Submit
@@ -43,8 +43,7 @@ class Call:
         self.is_batch, self.is_job = True, False  # a job is listed in `Pipeline.jobs`
         self.generates = bool(settings)  # rather than scores
         self.ended_by: tuple[Failure, CrashReport | None] | None = None
-        self.done: Future[None] = Future()
-        self.done.set_running_or_notify_cancel()
+        self.done = Latch()
         self.chunks: SimpleQueue[Response | None] | None = SimpleQueue() if streaming else None  # None ends it
         self._settings, self._template_variables = settings, template_variables
         self._lock = threading.Lock()
@@ -119,7 +118,7 @@ class Call:
     def close(self) -> None:
         if self.chunks is not None:
             self.chunks.put(None)
-        self.done.set_result(None)
+        self.done.open()
 
     def responses(self) -> list[Response]:
         """A snapshot: one for each prompt, in order."""

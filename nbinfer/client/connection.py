@@ -7,7 +7,6 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
@@ -17,6 +16,7 @@ from msgspec.structs import replace
 from nbinfer import protocol
 from nbinfer.client import residents
 from nbinfer.client.call import Call
+from nbinfer.client.latch import Latch
 from nbinfer.client.ledger import Ledger
 from nbinfer.client.notices import Notices
 from nbinfer.client.supervisor_process import SupervisorProcess, find_or_start
@@ -41,7 +41,7 @@ class Connection:
     def __init__(self, opening: Open) -> None:
         self.notices = Notices()
         self.opened: Opened | None = None
-        self.started: Future[None] = Future()  # done when the first engine is ready, or cannot be
+        self.started = Latch()  # opens when the first engine is ready, or cannot be
         self.used_at = time.monotonic()
         self._opening, self._environment = replace(opening, client_pid=os.getpid()), child_environment()
         self._config = EngineConfig(**opening.config)
@@ -57,7 +57,7 @@ class Connection:
         self._bell.setblocking(False)
         self._context = zmq.Context()
         self._supervisor: SupervisorProcess | None = None
-        self._ended = threading.Event()
+        self._ended = Latch()
         self._thread = threading.Thread(target=self._run, name="nbinfer connection", daemon=True)
 
     @property
@@ -101,16 +101,16 @@ class Connection:
     def unload(self) -> None:
         self._post(lambda: self._send(protocol.Unload()))
 
-    def restart(self) -> Future[None]:
-        start: Future[None] = Future()
+    def restart(self) -> Latch:
+        start = Latch()
         self._post_checked(lambda: self._restart(start))
         return start
 
     def flush(self) -> None:
         """Wait until all that was posted has been done."""
-        done = threading.Event()
-        self._post(done.set)
-        while not (done.wait(_TICK) or self._ended.is_set()):
+        done = Latch()
+        self._post(done.open)
+        while not done.wait(_TICK) and self._thread.is_alive():
             pass
 
     def release(self) -> None:
@@ -123,8 +123,8 @@ class Connection:
         if os.getpid() == self._opening.client_pid:
             self._closing = True
             self._post(lambda: None)
-            while wait and self._thread.is_alive() and not self._ended.wait(_TICK):
-                pass
+            if wait and self._thread.is_alive():
+                self._ended.wait()
 
     def _post_checked(self, action: Callable[[], None]) -> None:
         if os.getpid() != self._opening.client_pid:
@@ -187,7 +187,7 @@ class Connection:
                     self.opened, self._failure = message, None
                     self._deaths = self._deaths if self._ledger else 0
                     while self._starts:
-                        self._starts.pop().set_result(None)
+                        self._starts.pop().open()
                 case protocol.Notice():
                     self.notices.add(message.text)
                 case protocol.Crashed():
@@ -218,9 +218,9 @@ class Connection:
             self._send(protocol.Cancel(ids))
             self._ledger.end(call, None)
 
-    def _restart(self, start: Future[None]) -> None:
+    def _restart(self, start: Latch) -> None:
         if self._closing:
-            return start.set_exception(_CLOSED.exception())
+            return start.open(_CLOSED.exception())
         self._failure, self._deaths = None, 0
         self._starts.append(start)
         if self._supervisor:
@@ -237,12 +237,14 @@ class Connection:
         for call in self._ledger.unfinished():
             self._ledger.end(call, of_calls)
         while self._starts:
-            self._starts.pop().set_exception(of_starts.exception(self.crashes.get(of_starts.report_id)))
+            self._starts.pop().open(of_starts.exception(self.crashes.get(of_starts.report_id)))
 
     def _keep(self, report: CrashReport) -> None:
-        if report.id not in self.crashes:
+        if known := self.crashes.get(report.id):  # a trial has ended
+            known.action = report.action
+        else:
             self.notices.add_crash(report)
-        self._ledger.add_crash(report)
+            self._ledger.add_crash(report)
 
     def _connect(self) -> None:
         try:
@@ -298,4 +300,4 @@ class Connection:
             self._bell.close()
             self._ear.close()
         finally:
-            self._ended.set()
+            self._ended.open()

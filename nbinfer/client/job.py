@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import concurrent.futures
-import time
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -12,31 +10,18 @@ from typing import Any
 
 from nbinfer.client.call import Call
 from nbinfer.client.connection import Connection
+from nbinfer.client.latch import WAKE_EVERY
 from nbinfer.errors import EngineCrashed
 from nbinfer.notebook import progress, tracebacks
 from nbinfer.response import Batch, Response
-
-_WAKE_EVERY = 0.1  # seconds; an interrupt that reaches another thread does not end a wait in this one
-
-
-def wait_for(
-    future: concurrent.futures.Future[None], timeout: float | None = None, tick: Callable[[], object] = int
-) -> None:
-    deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-    while not future.done():
-        if (left := deadline - time.monotonic()) <= 0:
-            raise TimeoutError(f"The job is not done after {timeout} s. It goes on; ask again, or cancel() it.")
-        with suppress(TimeoutError):
-            future.exception(min(left, _WAKE_EVERY))
-        tick()
 
 
 class Job:
     """What `Pipeline.submit` returns. It can be awaited."""
 
-    def __init__(self, owner: object, connection: Connection, call: Call, is_batch: bool) -> None:
+    def __init__(self, owner: object, connection: Connection, call: Call) -> None:
         self._owner = owner  # keeps the pipeline from being collected, and so closed, under a running job
-        self._connection, self._call, self._is_batch = connection, call, is_batch
+        self._connection, self._call, self._is_batch = connection, call, call.is_batch
         self._warned = False
 
     @property
@@ -45,28 +30,36 @@ class Job:
         return Batch(self._call.responses())
 
     def done(self) -> bool:
-        return self._call.done.done()
+        return self._call.done.is_open
 
     def cancel(self) -> None:
         """Stop now. Unfinished rows keep their text, and end as "abort"."""
         self._connection.cancel(self._call)
-        wait_for(self._call.done)
+        self._call.done.wait()
 
     def result(self, timeout: float | None = None) -> Any:
         """What `pipe(...)` would return or raise. After `timeout` seconds, TimeoutError; the job goes on."""
         # A loop that polls with a timeout would leave a bar for each turn.
         with self._progress(None if timeout is None else False, "the job goes on") as tick:
-            wait_for(self._call.done, timeout, tick)
+            if not self._call.done.wait(timeout, tick):
+                raise TimeoutError(f"The job is not done after {timeout} s. It goes on; ask again, or cancel() it.")
         return self._outcome()
 
     def __await__(self) -> Generator[Any, None, Any]:
         import asyncio
 
-        done = asyncio.wrap_future(self._call.done)
+        loop = asyncio.get_running_loop()
+        done = loop.create_future()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(done.set_result, None)
+
+        self._call.done.when_open(wake)
         # Lone prompts are often awaited by the hundred.
         with self._progress(None if self._is_batch else False, "stopped") as tick, self._cancelled_if_interrupted():
             while not done.done():
-                yield from asyncio.wait([done], timeout=_WAKE_EVERY).__await__()
+                yield from asyncio.wait([done], timeout=WAKE_EVERY).__await__()
                 tick()
         return self._outcome()
 
@@ -89,7 +82,7 @@ class Job:
         with self._progress(use_tqdm, if_stopped) as tick, self._cancelled_if_interrupted():
             self._connection.submit(self._call)
             tick()
-            wait_for(self._call.done, tick=tick)
+            self._call.done.wait(tick=tick)
         return self._outcome()
 
     def _progress(self, wanted: bool | None, if_stopped: str) -> AbstractContextManager[Callable[[], None]]:
@@ -144,7 +137,7 @@ class Stream(Iterator[Response]):
         with self._job._cancelled_if_interrupted():
             while not self._ended:
                 try:
-                    chunk = chunks.get(timeout=_WAKE_EVERY)
+                    chunk = chunks.get(timeout=WAKE_EVERY)
                 except Empty:
                     self._while_waiting()
                     continue

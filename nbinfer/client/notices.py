@@ -12,7 +12,7 @@ from nbinfer.crash.report import CrashReport
 from nbinfer.errors import NbinferWarning
 from nbinfer.notebook import crash_card, frontend
 
-_PACKAGE = str(Path(__file__).parents[1])
+_PACKAGE = f"{Path(__file__).parents[1]}/"
 
 
 class Notices:

@@ -6,14 +6,14 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Self
 
 from nbinfer.client import residents
 from nbinfer.client.call import Call
 from nbinfer.client.connection import Connection
-from nbinfer.client.job import Job, Stream, wait_for
+from nbinfer.client.job import Job, Stream
+from nbinfer.client.latch import Latch
 from nbinfer.client.prompts import split_batch
 from nbinfer.client.requests import GenerationConfigs, generation_call, scoring_call
 from nbinfer.client.session import Session
@@ -24,10 +24,9 @@ from nbinfer.config.engine import EngineConfig
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.crash.report import CrashReport
 from nbinfer.errors import ConfigError, ModelError, NbinferError, PromptError
-from nbinfer.notebook import progress, tracebacks
+from nbinfer.notebook import progress
 from nbinfer.protocol import Opened, Status
 from nbinfer.response import Response
-from nbinfer.supervisor import registry
 
 
 class Pipeline:
@@ -69,12 +68,11 @@ class Pipeline:
             raise
         _note_latest(self)
 
-    def _wait_until_ready(self, start: Future[None]) -> None:
+    def _wait_until_ready(self, start: Latch) -> None:
         with progress.loading(self._connection.status) as tick:
-            wait_for(start, tick=tick)
-        if start.exception():
-            tracebacks.shorten()
-        start.result()
+            start.wait(tick=tick)
+        if start.error:
+            raise start.error
 
     def infer(
         self,
@@ -215,10 +213,7 @@ class Pipeline:
 
     @property
     def _log_path(self) -> Path | None:
-        pid = self.status().supervisor_pid
-        return next(
-            (Path(entry.log) for entry in registry.running() if entry.supervisor_pid == pid and entry.log), None
-        )
+        return Path(self._opened.log) if self._opened.log else None
 
     @property
     def _opened(self) -> Opened:
@@ -246,13 +241,14 @@ class Pipeline:
     def _handle(self, call: Call) -> Job:
         job = self._handles.get(id(call))
         if job is None:
-            job = self._handles[id(call)] = Job(self, self._connection, call, call.is_batch)
+            job = self._handles[id(call)] = Job(self, self._connection, call)
         return job
 
     def _scores(self, prompts: list[Any]) -> list[list[float]]:
         call = scoring_call(prompts)
+        call.is_batch = False  # a list of floats has no place for a failed row, so one raises
         if prompts:
-            Job(self, self._connection, call, is_batch=False)._run()  # a list of floats has no place for a failed row
+            Job(self, self._connection, call)._run()
         if any(row.scores is None for row in call.rows.values()):
             raise NbinferError("The pipeline was closed before the scores were ready.")
         return [row.scores or [] for row in call.rows.values()]

@@ -50,6 +50,8 @@ KINDS = {
     "cuda_error": Kind("hit a CUDA error", "The GPU's context is unusable after such an error.", _CHECK_GPU),
     "kernel_check": Kind("found a broken kernel", "One of nbinfer's kernels would not load or compile, or disagreed "
                          "with its plain torch reference.", _REINSTALL),
+    "disk_error": Kind("could not write a file", "A disk is full or read-only. Triton needs one for compiled kernels.",
+                       "Free some space, or set TRITON_CACHE_DIR to a writable folder; then call pipe.restart()."),
     "supervisor_died": Kind("lost its supervisor", "The process that watches the engine ended, and took the engine "
                             "with it.", "If nobody killed it, the log's end says why."),
 }
@@ -104,7 +106,7 @@ def explain(report: CrashReport) -> None:
         report.diagnosis = f"Another process {verb}, so no request and no kernel is at fault."
         report.next_steps = [KINDS["killed"].remedy]
     elif report.user_function and report.kind != "killed":
-        report.next_steps = [f"Fix {report.user_function}, or run without it."]
+        report.next_steps = [f"Fix `{report.user_function}`, or run without it."]
     elif report.kind not in ("killed", "supervisor_died", *OUT_OF_MEMORY_KINDS):
         report.next_steps.append(
             f"`nbinfer crash bisect {report.id}` finds what triggers it, and `nbinfer crash export {report.id}` "
@@ -129,7 +131,7 @@ def _place(report: CrashReport) -> str | None:
     if report.from_outside:
         return None
     if report.user_function:
-        return f"in your logits processor {report.user_function}"
+        return f"in your logits processor `{report.user_function}`"
     if report.kernel and report.kind != "killed":
         where = "in" if report.kernel.confirmed else "at or before"
         return f"{where} the {report.kernel.name} kernel" if report.kernel.name != "all" else "in the kernel library"

@@ -13,7 +13,6 @@ from msgspec.structs import replace
 
 from nbinfer.client.call import Call
 from nbinfer.client.connection import Connection
-from nbinfer.client.job import wait_for
 from nbinfer.config.engine import EngineConfig
 from nbinfer.crash import debuggers
 from nbinfer.crash.report import CrashReport
@@ -51,9 +50,9 @@ class Rerun:
         calls = [self._call(submit) for submit in submits]
         for call in calls:
             connection.submit(call)
-        for future in (connection.started, *(call.done for call in calls)):
-            wait_for(future)
-        for error in (connection.started.exception(), *(call.fatal for call in calls)):
+        for latch in (connection.started, *(call.done for call in calls)):
+            latch.wait()
+        for error in (connection.started.error, *(call.fatal for call in calls)):
             if error and not isinstance(error, EngineCrashed):
                 raise error
         rows = [row for call in calls if not call.fatal for row in call.rows.values()]

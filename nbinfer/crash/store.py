@@ -59,8 +59,8 @@ def load_replay(report_id: str) -> Replay:
     path = folder() / f"{report_id}.replay"
     if not path.exists():
         raise NbinferError(
-            f"Crash {report_id} has no replay file: it was not a crash of the engine, or the file was too large to "
-            "keep or has been removed. Run the failing call again to get a new report."
+            f"Crash {report_id} has no replay file: only an engine's crash has one, and old ones are removed to "
+            "save space. If this was an engine's crash, run the failing call again to get a new report."
         )
     return _read(path, Replay)
 

@@ -92,7 +92,7 @@ def _log_tail(pipe: Pipeline, lines: int) -> str:
     if lines < 1:
         raise UsageError(f"--lines must be 1 or more, not {lines}.")
     if (path := pipe._log_path) is None:
-        raise UsageError("This pipeline has no log: it is closed, or NBINFER_HOME cannot be written to.")
+        raise UsageError("This pipeline has no log: NBINFER_HOME cannot be written to.")
     try:
         with path.open(encoding="utf-8", errors="replace") as log:
             return "".join(deque(log, maxlen=lines))

@@ -66,8 +66,10 @@ class Intake:
         if os.path.isabs(opening.model) and (config.revision or config.download_dir):
             self.notices.append("revision and download_dir have no effect on a model in a local folder.")
 
-    def describe(self, config: dict[str, Any]) -> Opened:
-        return Opened(str(self.folder), config, self.spec.vocab_size, sorted(self._template.variables))
+    def describe(self, config: dict[str, Any], log: Path | None) -> Opened:
+        return Opened(
+            str(self.folder), config, self.spec.vocab_size, sorted(self._template.variables), str(log) if log else None
+        )
 
     def calibration(self) -> list[int]:
         text = files("nbinfer.text").joinpath("calibration.txt").read_text(encoding="utf-8")

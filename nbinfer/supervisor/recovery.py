@@ -154,7 +154,9 @@ class Recovery:
             if entry.strikes >= allowed or entry.crashes >= _CRASHES_UNTIL_FAILED:
                 verdict.failed.append(entry)
         if verdict.failed:
-            verdict.action = "The request crashed it alone too, so it failed. The others went on in a new engine."
+            verdict.action = (
+                "The request crashed it alone too, so it failed. nbinfer restarted the engine for other work."
+            )
             if self.trial and self.trial.entry in verdict.failed:
                 self.trial = None
         elif len(step) > 1:

@@ -214,7 +214,7 @@ class Supervisor:
         self._window = max(_SMALLEST_WINDOW, 2 * ready.config["max_batch_size"])
         facts = {name: getattr(ready, name) for name in ("kernels", "kv_bytes_per_token", "cache_tokens")}
         self._publish(state="ready", **facts)
-        self._clients.send(self._intake.describe(self._opening.config | ready.config))
+        self._clients.send(self._intake.describe(self._opening.config | ready.config, self._log))
         self._run(self._recovery.order(self._journal.active.values()))
         if not self._journal:
             self._engines.warm_standby()

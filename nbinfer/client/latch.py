@@ -1,0 +1,47 @@
+"""Waiting for the connection's thread in a way that an interrupt cannot break."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from nbinfer.errors import NbinferError
+
+WAKE_EVERY = 0.1  # seconds; an interrupt that reaches another thread does not end a wait in this one
+
+
+class Latch:
+    """Opens once. With Event or Future, an interrupted waiter can keep a lock that the opener needs."""
+
+    def __init__(self) -> None:
+        self.is_open = False
+        self.error: NbinferError | None = None
+        self._gate = threading.Lock()
+        self._gate.acquire()
+        self._callbacks: list[Callable[[], object]] = []
+
+    def open(self, error: NbinferError | None = None) -> None:
+        self.error, self.is_open = error, True
+        self._gate.release()
+        self._call_back()
+
+    def when_open(self, callback: Callable[[], object]) -> None:
+        self._callbacks.append(callback)
+        if self.is_open:
+            self._call_back()
+
+    def wait(self, timeout: float | None = None, tick: Callable[[], object] = lambda: None) -> bool:
+        """False if `timeout` ran out first. `tick` is called now and then meanwhile."""
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while not self.is_open and (left := deadline - time.monotonic()) > 0:
+            if self._gate.acquire(timeout=min(left, WAKE_EVERY)):
+                self._gate.release()
+            tick()
+        return self.is_open
+
+    def _call_back(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._callbacks.pop()()
