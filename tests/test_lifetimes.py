@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import warnings
+from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
@@ -149,3 +150,41 @@ def test_a_full_disk(tmp_path_factory, monkeypatch):
         assert not list(disk.rglob(".partial*"))
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+@pytest.fixture
+def small_container():
+    """A control group of 1 GiB inside our own."""
+    lines = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
+    controller, name = max((controller, name) for _, controller, name in lines if controller in ("", "memory"))
+    group = Path(f"/sys/fs/cgroup/{controller}{name}/nbinfer-test-{os.getpid()}")
+    with ExitStack() as cleanup:
+        try:
+            group.mkdir()
+            cleanup.callback(group.rmdir)
+            with (group / ("memory.limit_in_bytes" if controller else "memory.max")).open("r+") as limit:
+                limit.write(str(1 << 30))
+        except OSError:
+            pytest.skip("this account cannot make a control group with a memory limit")
+        yield group
+        wait_until(lambda: not (group / "cgroup.procs").read_text())
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(psutil.swap_memory().total > 0, reason="with swap, the limit kills nothing")
+def test_a_containers_limit_sizes_the_cache_and_its_killer_takes_the_engine(small_container, tmp_path):
+    script = f"""
+import os, pathlib, nbinfer
+pathlib.Path({str(small_container / "cgroup.procs")!r}).write_text(str(os.getpid()))
+def hog(input_ids, logits):
+    if not os.path.exists("hogged"):
+        open("hogged", "w").close()
+        b"x" * (2 << 30)
+    return logits
+with nbinfer.Pipeline({str(GPTQ)!r}, device="cpu") as pipe:
+    print(pipe.status().cache_tokens * pipe.status().kv_bytes_per_token < 1 << 30)
+    print(pipe("Hi", logits_processors=[hog], max_new_tokens=3, ignore_eos=True).finish_reason)
+    print(pipe.crashes[0].kind, pipe.crashes[0].signal)
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    assert output.split() == ["True", "length", "oom_killed", "SIGKILL"]

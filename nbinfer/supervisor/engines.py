@@ -13,6 +13,9 @@ import zmq
 from nbinfer.faults import Fault
 from nbinfer.protocol import Arm, Debugging
 from nbinfer.supervisor.engine_process import EngineProcess
+from nbinfer.system.limits import available_memory
+
+_ROOM_FOR_STANDBY = 600 << 20
 
 
 class Engines:
@@ -28,6 +31,7 @@ class Engines:
         self.faults = faults
         self._context, self._folder, self._hang_timeout, self._debugging = context, folder, hang_timeout, debugging
         self._standby: EngineProcess | None = None
+        self._wants_standby = False
 
     def __iter__(self) -> Iterator[EngineProcess]:
         return filter(None, (self.current, self._standby))
@@ -37,17 +41,19 @@ class Engines:
         self.retire()
         self.drop_dead_standby()
         self.current, self._standby = self._standby or self._spawn(), None
+        self._wants_standby = not self._debugging
         self.current.note_oom_kills()
         self.arm(self.faults)
         return self.current
 
     def warm_standby(self) -> None:
-        if not (self._standby or self._debugging):
+        """Once for each engine: where memory is short, a second would only be killed again."""
+        wanted, self._wants_standby = self._wants_standby, False
+        if wanted and available_memory() > _ROOM_FOR_STANDBY:
             with suppress(OSError):  # it only saves time
                 self._standby = self._spawn()
 
     def drop_dead_standby(self) -> None:
-        """It is replaced after the next restart: where memory is short, a new one would only be killed again."""
         if self._standby and self._standby.has_exited():
             self._standby.close()
             self._standby = None

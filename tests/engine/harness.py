@@ -21,7 +21,7 @@ _ids = count()
 
 class LocalEngine:
     def __init__(self, folder, scratch=None, **fields):
-        config = EngineConfig(**{"device": "cpu", "session_len": 256} | fields)
+        config = EngineConfig(**{"device": "cpu", "session_len": 256, "cache_max_entry_count": 0.05} | fields)
         with anonymous_file() as file:
             words = LastWords(file.fileno())
         self.notices = []

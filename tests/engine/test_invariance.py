@@ -64,9 +64,7 @@ def test_not_on_the_padding_and_fixed_buffers_of_graphs(bits):
 @pytest.mark.parametrize("bits", [0, 8, 4])
 def test_not_on_cuda_graphs(bits):
     graphed, eager = (
-        LocalEngine(
-            GPTQ, quant_policy=bits, device="cuda", deterministic=True, cache_max_entry_count=0.05, eager_mode=mode
-        )
+        LocalEngine(GPTQ, quant_policy=bits, device="cuda", deterministic=True, eager_mode=mode)
         for mode in (False, True)
     )
     assert graphed.engine.runner.graphs and not eager.engine.runner.graphs
