@@ -34,6 +34,12 @@ def test_missing_triton(monkeypatch: pytest.MonkeyPatch) -> None:
         load("cuda")
 
 
+def test_old_triton(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(triton, "__version__", "3.4.0")
+    with pytest.raises(KernelsUnavailable, match=r"3\.6 or newer, not 3\.4\.0"):
+        load("cuda")
+
+
 @pytest.mark.usefixtures("without_interpreter")
 def test_cpu_without_the_interpreter() -> None:
     with pytest.raises(KernelsUnavailable, match="TRITON_INTERPRET=1"):

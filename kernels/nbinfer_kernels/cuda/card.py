@@ -9,6 +9,7 @@ import torch
 from nbinfer_kernels.interface import KernelsUnavailable
 
 OLDEST_CAPABILITY = 75
+_OLDEST_TRITON = (3, 6)
 _FALLBACK = 'or use kernels="reference", which is slow'
 
 
@@ -47,6 +48,11 @@ def find_card(device: torch.device) -> Card:
             f"Triton cannot be imported ({error}). Install a CUDA build of torch, which brings it, {_FALLBACK}."
         ) from error
 
+    if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
+        raise KernelsUnavailable(
+            f"The Triton kernels need Triton 3.6 or newer, not {triton.__version__}. Install torch 2.11 or newer, "
+            f"which brings it, {_FALLBACK}."
+        )
     if triton.knobs.runtime.interpret:
         return INTERPRETER
     if device.type != "cuda":
