@@ -103,6 +103,10 @@ class Request(Struct, omit_defaults=True):
     sample: int = 0
     output: list[int] = []  # tokens that the client already holds
 
+    @property
+    def prompt(self) -> Any:
+        return self.messages or self.tokens or self.text
+
 
 class Submit(Message):
     requests: list[Request]

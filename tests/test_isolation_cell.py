@@ -203,3 +203,15 @@ time = "mine"
 )
 def test_only_names_read_before_they_are_assigned_go_in(code, read):
     assert list(Names(ast.parse(code)).read) == read.split()
+
+
+def test_del_and_with_do_not_hide_a_variable(kernel):
+    kernel.run("import contextlib\ndata, limit = [1, 2, 3], 5\ndef total(): return sum(data)")
+    isolate(kernel, "with contextlib.suppress(ValueError):\n    limit = int('x')\nn = total() + limit\ndel data")
+    assert kernel.value("[n, 'data' in globals()]") == [11, False]
+
+
+def test_a_sealed_value_gives_no_wrong_answer(kernel):
+    isolate(kernel, "import risky\nthing = risky.Thing()")
+    for use in ("bool(thing)", "thing == 1", "len(thing)", "1 + thing"):
+        assert "is sealed" in failure(kernel, use)[1]

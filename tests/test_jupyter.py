@@ -3,6 +3,8 @@
 import os
 import random
 import signal
+import subprocess
+import sys
 import time
 from queue import Empty
 
@@ -148,6 +150,9 @@ def test_a_named_pipeline_and_its_jobs_outlast_a_kernel_restart(kernel, pipe):
     assert [(entry.name, entry.owner_pid) for entry in registry.running()] == [("x", None)]
     with pytest.raises(ConfigError, match=r"with other settings.*nbinfer stop x"):
         Pipeline(GPTQ, name="x")
+    command = ["run", str(GPTQ), "Hi", "--name", "x", "--device", "cpu", "--quant-policy", "4", "--max-new-tokens", "2"]
+    subprocess.run([sys.executable, "-m", "nbinfer", *command], check=True)
+    assert kernel.value("[pipe.status().state, pipe.status().engine_pid]") == ["ready", engine]
     kernel.run("pipe.close()")
     assert not psutil.pid_exists(engine) and not registry.running()
 

@@ -9,11 +9,13 @@ from html.parser import HTMLParser
 import pytest
 from IPython.lib.pretty import pretty
 
-from nbinfer import CrashReport, NbinferWarning, Response, Session
+from nbinfer import CrashReport, GenerationConfig, NbinferWarning, Response, Session
+from nbinfer.cli.flags import read_flags
 from nbinfer.client.call import Call
 from nbinfer.client.notices import Notices
 from nbinfer.notebook import display, progress
-from nbinfer.notebook.variables import fill, fill_word
+from nbinfer.notebook.arguments import generate_parser
+from nbinfer.notebook.variables import fill
 from nbinfer.protocol import Delta, Failure, Loading, Request, Status
 from nbinfer.response import Batch
 
@@ -94,8 +96,21 @@ def test_filling(typed, filled):
     assert fill(typed, {"x": 1, "answer": Response("Yes {x}", 1, 1)}) == filled
 
 
-def test_a_whole_word_of_a_line_may_be_a_dollar_name():
-    assert [fill_word(word, {"x": 1}) for word in ("$x", "$y", "a$x")] == ["1", "$y", "a$x"]
+def test_the_words_of_a_magics_line():
+    variables = {"city": "New York", "stops": ["END", "\n"]}
+    line = "--stop-words $city {city}s $5 a$city $stops C# '# x' ## --bad-words {stops} # it's a comment"
+    arguments = generate_parser().read(line, variables)
+    assert read_flags(arguments, GenerationConfig) == {
+        "stop_words": ["New York", "New Yorks", "$5", "a$city", "END", "\n", "C#", "# x", "##"],
+        "bad_words": ["END", "\n"],
+    }
+
+
+def test_text_cannot_leave_its_html_block_or_control_a_terminal():
+    assert "\n" not in Response("Hi\n\n![x](y)", 1, 1, "stop")._repr_html_()
+    session = Session(None)
+    session.history.append(("Hi", "\x1b[2J"))
+    assert repr(session).endswith(r"\x1b[2J")
 
 
 @pytest.mark.parametrize(

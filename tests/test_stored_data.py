@@ -38,7 +38,7 @@ def test_a_newer_or_damaged_file_gets_a_clear_message(home):
         store.load(store.ids()[0])
     next(home.glob("quarantine/*")).write_bytes(b"\xff{")
     records, (problem,) = quarantine.load_all()
-    assert not records and "nbinfer quarantine clear" in problem
+    assert not records and "Delete that file" in problem
 
 
 def test_only_the_latest_reports_are_kept(home):

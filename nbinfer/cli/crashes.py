@@ -14,6 +14,7 @@ from nbinfer.crash.render import as_text, evidence
 from nbinfer.crash.replay import replay
 from nbinfer.crash.report import CrashReport
 from nbinfer.errors import NbinferError
+from nbinfer.notebook.wording import count
 from nbinfer.system.folders import newest_first
 
 _ID_HELP = "a report's id, a unique start of it, or its last six characters"
@@ -117,7 +118,7 @@ def _clean(options: Namespace) -> int:
     if options.json:
         say_json(ids)
     else:
-        say(f"Removed {len(ids)} crash report{'s' * (len(ids) != 1)}.")
+        say(f"Removed {count(len(ids), 'crash report')}.")
     return 0
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from importlib import import_module
 
@@ -36,7 +36,7 @@ def _run(options: Namespace) -> int:
     prompt = _read_input() if options.prompt == "-" else options.prompt
     prompts.encode(prompt, templated=True)  # so that a bad prompt does not wait for the model to load
     config = GenerationConfig(**read_flags(options, GenerationConfig))
-    with Pipeline(options.model, **read_flags(options, EngineConfig)) as pipe:
+    with _opened(options) as pipe:
         if options.json:
             response = pipe(prompt, config)
             _require_whole(response)
@@ -53,7 +53,7 @@ def _chat(options: Namespace) -> int:
     """
     config = GenerationConfig(**read_flags(options, GenerationConfig))
     interactive, failed = sys.stdin.isatty(), False
-    with Pipeline(options.model, **read_flags(options, EngineConfig)) as pipe:
+    with _opened(options) as pipe:
         session = pipe.session(config)
         for line in _typed_lines() if interactive else _piped_lines():
             if line == "/exit":
@@ -74,6 +74,16 @@ def _chat(options: Namespace) -> int:
                     remark(f"nbinfer: error: {error}{hint}")
                     failed = True
     return int(failed and not interactive)
+
+
+@contextmanager
+def _opened(options: Namespace) -> Iterator[Pipeline]:
+    """A named pipeline is left running: it may be a notebook's, with jobs in it."""
+    pipe = Pipeline(options.model, **read_flags(options, EngineConfig))
+    try:
+        yield pipe
+    finally:
+        pipe._connection.release(wait=True)
 
 
 def _stream(chunks: Iterable[Response]) -> None:

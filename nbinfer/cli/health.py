@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from argparse import Namespace
+from argparse import ArgumentTypeError, Namespace
+from contextlib import suppress
 
 from nbinfer import doctor
 from nbinfer.cli.commands import Commands
 from nbinfer.cli.output import say, say_json, say_table, warn
 from nbinfer.crash import quarantine
+from nbinfer.notebook.wording import count
 
 
 def declare(commands: Commands) -> None:
@@ -25,7 +27,16 @@ def declare(commands: Commands) -> None:
     parser = commands.add("doctor", _doctor, "check_env")
     parser.add_argument("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
     parser.add_argument("--kernels", default="auto", choices=["auto", "triton", "cpu"], help="which set to try")
-    parser.add_argument("--timeout", type=float, default=120.0, metavar="SECONDS", help="for one trial (default: 120)")
+    parser.add_argument(
+        "--timeout", type=_seconds, default=120.0, metavar="SECONDS", help="for one trial (default: 120)"
+    )
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) <= 86400:
+            return float(text)
+    raise ArgumentTypeError(f"{text!r} is not a number of seconds above 0 and up to 86400")
 
 
 def _doctor(options: Namespace) -> int:
@@ -62,5 +73,5 @@ def _clear(options: Namespace) -> int:
     if options.json:
         say_json({"cleared": cleared})
     else:
-        say(f"Cleared {cleared} quarantine{'s' * (cleared != 1)}.")
+        say(f"Cleared {count(cleared, 'quarantine')}.")
     return 0

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import json
-import re
 import sys
 from collections.abc import Sequence
 
 import msgspec
 
-# A model's answer or a log can hold escape sequences, with which it would control the terminal.
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from nbinfer.notebook.wording import printable
 
 
 def say(text: str, end: str = "\n") -> None:
-    print(_printable(text), end=end, flush=True)
+    print(printable(text), end=end, flush=True)
 
 
 def remark(text: str, end: str = "\n") -> None:
-    print(_printable(text), end=end, file=sys.stderr, flush=True)
+    print(printable(text), end=end, file=sys.stderr, flush=True)
 
 
 def warn(text: object) -> None:
@@ -30,11 +28,7 @@ def say_json(value: object) -> None:
 
 
 def say_table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    cells = [[_printable(" ".join(str("-" if c is None else c).split())) for c in row] for row in (heading, *rows)]
+    cells = [[printable(" ".join(str("-" if c is None else c).split())) for c in row] for row in (heading, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         say("  ".join(map(str.ljust, row, widths)).rstrip())
-
-
-def _printable(text: str) -> str:
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r\n", "\n"))

@@ -113,11 +113,11 @@ class Connection:
         while not done.wait(_TICK) and self._thread.is_alive():
             pass
 
-    def release(self) -> None:
-        """Close, but leave a named pipeline running. It takes no lock, so the garbage collector may call it."""
+    def release(self, wait: bool = False) -> None:
+        """Close, but leave a named pipeline running. Without `wait`, the garbage collector may call it."""
         if not self._closing:
             self._detaching = self._config.name is not None
-        self.close()
+        self.close(wait)
 
     def close(self, wait: bool = False) -> None:
         if os.getpid() == self._opening.client_pid:

@@ -61,9 +61,8 @@ class Pipeline:
                 connection.notices.add(pile)
             connection.notices.say()
         except BaseException as error:
-            connection.release()
+            connection.release(wait=isinstance(error, NbinferError))
             if isinstance(error, NbinferError):
-                connection.close(wait=True)
                 raise error.with_traceback(None) from None
             raise
         _note_latest(self)

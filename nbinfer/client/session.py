@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 from nbinfer.client import prompts
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.errors import NbinferError, PromptError
+from nbinfer.notebook.wording import transcript
 from nbinfer.response import Response
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ class Session:
         self.close()
 
     def __repr__(self) -> str:
-        return "\n".join(f"USER:\n{prompt}\nASSISTANT:\n{text}" for prompt, text in self.history) or "<empty Session>"
+        return transcript(self.history) or "<empty Session>"
 
     def _repr_html_(self) -> str:
         from nbinfer.notebook.display import session_html

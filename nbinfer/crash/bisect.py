@@ -192,4 +192,4 @@ def _describe(submit: Submit) -> dict[str, Any]:
     settings = {name: value for each in submit.settings for name, value in each.fields.items()}
     if any(each.processors for each in submit.settings):
         settings["logits_processors"] = "(pickled, in the script)"
-    return {"prompt": request.messages or request.tokens or request.text, "settings": settings}
+    return {"prompt": request.prompt, "settings": settings}

@@ -8,7 +8,7 @@ from typing import Any
 
 from nbinfer.crash.render import evidence
 from nbinfer.crash.report import CrashReport
-from nbinfer.crash.scrub import without_home, without_secrets
+from nbinfer.crash.scrub import REMOVED, is_secret, without_home, without_secrets
 from nbinfer.protocol import Submit
 
 _ALWAYS_OPEN = ("Facts", "Python stack")
@@ -35,7 +35,7 @@ def as_markdown(report: CrashReport, submits: list[Submit] | None = None) -> str
 def _request(submit: Submit) -> dict[str, Any]:
     (request,) = submit.requests
     facts = {
-        "prompt": request.messages or request.tokens or request.text,
+        "prompt": request.prompt,
         "settings": submit.settings[0].fields if submit.settings else "scoring",
         "seed": request.seed,
         "sample": request.sample,
@@ -48,7 +48,7 @@ def _request(submit: Submit) -> dict[str, Any]:
 def _scrubbed(value: Any) -> Any:
     """String by string, since JSON's escapes would hide a secret from the patterns."""
     if isinstance(value, dict):
-        return {name: _scrubbed(item) for name, item in value.items()}
+        return {name: REMOVED if is_secret(name, item) else _scrubbed(item) for name, item in value.items()}
     if isinstance(value, list):
         return [_scrubbed(item) for item in value]
     if not isinstance(value, str):

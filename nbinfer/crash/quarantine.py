@@ -45,7 +45,7 @@ def load_all() -> tuple[list[Quarantine], list[str]]:
                 raise ValueError("a newer nbinfer wrote it")
             records.append(record)
         except (OSError, ValueError, msgspec.DecodeError) as error:
-            problems.append(f"{path} cannot be read ({error}) and is skipped. `nbinfer quarantine clear` removes it.")
+            problems.append(f"{path} cannot be read ({error}) and is skipped. Delete that file.")
     return records, problems
 
 

@@ -98,7 +98,7 @@ def _prompt(request: Request) -> Any:
     match request.messages:
         case [{"role": "user", "content": str(content), **others}] if not others:
             return content
-    return request.messages or request.tokens or request.text
+    return request.prompt
 
 
 def _config(submit: Submit, pickles: list[bytes]) -> str:

@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-_REMOVED = "[removed]"
+REMOVED = "[removed]"
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|KEY|APIKEY|CREDENTIALS?)(_|$)", re.IGNORECASE)
 _SECRETS = re.compile(
     r"\b(?:hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[abp]-|AKIA)[A-Za-z0-9_-]{12,}"
@@ -18,12 +18,16 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _ANY_HOME = re.compile(r"(?:/mnt/[a-z])?/(?:home|Users)/[^/\s\"']+")
 
 
+def is_secret(name: str, value: object) -> bool:
+    return isinstance(value, str) and len(value) >= 8 and bool(_SECRET_NAME.search(name))
+
+
 def without_secrets(text: str) -> str:
     text = _COLOUR.sub("", text)  # a colour code would hide the start of a word
     for name, value in os.environ.items():
-        if len(value) >= 8 and _SECRET_NAME.search(name):
-            text = text.replace(value, _REMOVED)
-    return _ASSIGNED.sub(rf"\1{_REMOVED}", _SECRETS.sub(_REMOVED, text))
+        if is_secret(name, value):
+            text = text.replace(value, REMOVED)
+    return _ASSIGNED.sub(rf"\1{REMOVED}", _SECRETS.sub(REMOVED, text))
 
 
 def without_home(text: str) -> str:

@@ -80,7 +80,7 @@ def _read(path: Path, kind: type[_Stored]) -> _Stored:
     except OSError as error:
         raise NbinferError(f"{path} cannot be read: {error.strerror}.") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise NbinferError(f"{path} is damaged ({error}). `nbinfer crash clean` removes it.") from None
+        raise NbinferError(f"{path} is damaged ({error}). `nbinfer crash clean {path.stem}` removes it.") from None
 
 
 def _prune() -> None:

@@ -24,11 +24,14 @@ class Cell:
     future_flags: int  # the notebook's `from __future__` imports
     variables: list[str]  # the inputs' names
     assigned: set[str]
+    deletable: set[str]  # `del` needs only something to delete, so their values need not come
     submodules: list[str]  # importing a package need not import these
 
     def __call__(self, inputs: dict[str, Any], namespace: Namespace, outbox: Outbox) -> None:
         remember_source(self.filename, self.lines)
         namespace.update(zip(self.variables, inputs.values(), strict=True))
+        for name in self.deletable:
+            namespace.setdefault(name, object())
         vars(builtins)["display"] = _display
         for name in self.submodules:
             with suppress(ImportError):

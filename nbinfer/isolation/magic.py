@@ -88,16 +88,15 @@ def _prepare(shell: Any, text: str) -> tuple[Cell, dict[str, Any]]:
     variables = _variables(names, shell)
     submodules = _submodules(variables, names.attributes)
     future_flags = shell.compile.flags & __future__.annotations.compiler_flag
-    cell = Cell(filename, lines, future_flags, list(variables), names.assigned, submodules)
+    deletable = names.deleted & shell.user_ns.keys()
+    cell = Cell(filename, lines, future_flags, list(variables), names.assigned, deletable, submodules)
     return cell, {f"the variable {name}": value for name, value in variables.items()}
 
 
 def _variables(names: Names, shell: Any) -> Namespace:
     namespace, hidden = shell.user_ns, shell.user_ns_hidden
     theirs = {name for name in _SHELLS_OWN if name in hidden and namespace.get(name) is hidden[name]}
-    # `del` needs only something to delete.
-    variables = {name: object() for name in names.deleted if name in namespace}
-    return variables | {name: namespace[name] for name in names.read if name in namespace and name not in theirs}
+    return {name: namespace[name] for name in names.read if name in namespace and name not in theirs}
 
 
 def _submodules(variables: Namespace, attributes: set[str]) -> list[str]:

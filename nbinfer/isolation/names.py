@@ -55,6 +55,9 @@ class Names(ast.NodeVisitor):
                 self.visit(test)
                 self._branch(body)
                 self._branch(orelse)
+            case ast.With(items, body) | ast.AsyncWith(items, body):
+                self._visit(items)
+                self._branch(body)  # a context manager may swallow an error halfway
             case ast.Try(body, handlers, orelse, final) | ast.TryStar(body, handlers, orelse, final):
                 self._branch([*body, *orelse])
                 for handler in handlers:

@@ -46,7 +46,10 @@ class Sealed:
     def __call__(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise NbinferError(self._refusal())
 
-    __getitem__ = __call__
+    # Without these, a sealed False would be true, and unequal to everything.
+    __getitem__ = __bool__ = __len__ = __float__ = __int__ = __eq__ = __ne__ = __lt__ = __gt__ = __call__
+    __le__ = __ge__ = __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __call__
+    __hash__ = object.__hash__
 
     def _refusal(self) -> str:
         return (

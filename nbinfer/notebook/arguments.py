@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import difflib
 import keyword
+import re
 import shlex
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -16,6 +17,8 @@ from nbinfer.config.engine import EngineConfig
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.notebook.variables import fill_word
 
+# shlex's own comments would also cut a word such as C#.
+_BEFORE_COMMENT = re.compile(r"""^((?:"[^"]*"|'[^']*'|[^"'])*?)(?:^|\s)#(?:\s.*)?$""")
 _FILLING = "{name} is filled from your variables, and other braces stay as typed."
 _WHICH_PIPELINE = "a variable that holds the pipeline (default: the latest one)"
 
@@ -34,13 +37,13 @@ class Parser(FlagParser):
     def read(self, line: str, variables: Mapping[str, Any]) -> argparse.Namespace | None:
         """None if the line only asked for help."""
         try:
-            words = shlex.split(line)
+            words = shlex.split(_BEFORE_COMMENT.sub(r"\1", line))
         except ValueError as error:
             self.error(f"{error}. Put text with spaces or apostrophes in double quotes")
         try:
             # Filled word by word, so that a value's own spaces and quotes mean nothing.
             arguments: argparse.Namespace
-            arguments, unknown = self.parse_known_args([fill_word(word, variables) for word in words])
+            arguments, unknown = self.parse_known_args([one for word in words for one in fill_word(word, variables)])
         except _HelpWasShown:
             return None
         if unknown:

@@ -19,7 +19,7 @@ from nbinfer.errors import NbinferError
 from nbinfer.notebook import frontend
 from nbinfer.notebook.crash_card import card_html
 from nbinfer.notebook.display import pipeline_html
-from nbinfer.notebook.wording import model_name
+from nbinfer.notebook.wording import model_name, printable
 
 _STORED_CRASHES = 9
 
@@ -43,7 +43,7 @@ def run(arguments: Namespace, variables: dict[str, Any]) -> None:
         case "doctor":
             from nbinfer import doctor
 
-            print(doctor.describe(doctor.examine()))
+            print(printable(doctor.describe(doctor.examine())))
         case "crashes" if arguments.pipe is None and latest() is None:
             _show_crashes(_stored_crashes(), "No crash is on record.")
         case _:
@@ -61,7 +61,7 @@ def _run_on(pipe: Pipeline, arguments: Namespace) -> None:
             pipe.close()
             print(f"Closed {model_name(pipe.status().model)}, and freed its memory.")
         case "logs":
-            print(_log_tail(pipe, arguments.lines), end="")
+            print(printable(_log_tail(pipe, arguments.lines)), end="")
         case "crashes":
             _show_crashes(pipe.crashes, "This pipeline has had no crash.")
         case "dashboard" if frontend.in_notebook():

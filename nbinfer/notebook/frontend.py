@@ -8,6 +8,8 @@ import threading
 from contextlib import suppress
 from typing import Any
 
+from nbinfer.notebook.wording import printable
+
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 
 
@@ -41,7 +43,7 @@ def show(text: str, html: str) -> None:
     if in_notebook():
         CellOutput().show(text, html)
     else:
-        print(text)
+        print(printable(text))
 
 
 class CellOutput:
@@ -54,7 +56,7 @@ class CellOutput:
         """False if it could not be shown."""
         from IPython import display
 
-        bundle: dict[str, Any] = {"text/plain": text, "text/html": html}
+        bundle: dict[str, Any] = {"text/plain": printable(text), "text/html": html}
         if widget_id:
             bundle[_WIDGET_VIEW] = {"version_major": 2, "version_minor": 0, "model_id": widget_id}
         publish: Any = display.display

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import time
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING
 from nbinfer.client.job import Stream
 from nbinfer.notebook import frontend
 from nbinfer.notebook.display import response_html
-from nbinfer.notebook.wording import speed
+from nbinfer.notebook.wording import printable, speed
 from nbinfer.response import Response
 
 if TYPE_CHECKING:
@@ -20,7 +19,6 @@ if TYPE_CHECKING:
 
 # Each update carries the whole text, so they thin out as it grows. Jupyter drops output above 1 MB a second.
 _PAUSE, _PAUSE_PER_CHARACTER = 0.08, 2e-5
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class LiveAnswer:
@@ -85,4 +83,4 @@ class LiveAnswer:
 def _print(text: str) -> None:
     """A terminal would obey a model's escape sequences."""
     with suppress(AttributeError, OSError, ValueError):
-        print(_CONTROL_CHARACTERS.sub("\ufffd", text), end="", flush=True)
+        print(printable(text), end="", flush=True)

@@ -20,6 +20,7 @@ from nbinfer.notebook.arguments import Parser, chat_parser, generate_parser, nbi
 from nbinfer.notebook.display import session_html
 from nbinfer.notebook.live_answer import LiveAnswer
 from nbinfer.notebook.variables import fill
+from nbinfer.notebook.wording import transcript
 from nbinfer.response import Response
 
 _PROMPT_CELL = re.compile(r"%%(generate|chat)(\s|$)")
@@ -95,8 +96,7 @@ class _Magics:
         session._record(prompt, self._answer(pipe, session._conversation(prompt), arguments))
 
     def _show_conversation(self) -> None:
-        turns = (f"USER:\n{prompt}\nASSISTANT:\n{answer}" for prompt, answer in self._history)
-        text = "\n".join(turns) or "An empty conversation"
+        text = transcript(self._history) or "An empty conversation"
         frontend.show(text, session_html(self._system, self._history))
 
     def _answer(self, pipe: Pipeline, prompt: Any, arguments: Namespace) -> Response:

@@ -21,7 +21,8 @@ def join(*parts: str) -> Html:
 
 
 def _escape(text: str) -> str:
-    return html.escape(text.encode(errors="replace").decode())  # a lone surrogate cannot be sent
+    # A lone surrogate cannot be sent, and in an export to Markdown a blank line would end the HTML block.
+    return html.escape(text.encode(errors="replace").decode()).replace("\n", "&#10;")
 
 
 def tag(name: str, style: str, *children: str) -> Html:

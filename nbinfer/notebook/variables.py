@@ -22,6 +22,9 @@ def fill(text: str, variables: Mapping[str, Any]) -> str:
     return _PLACEHOLDER.sub(replacement, text)
 
 
-def fill_word(word: str, variables: Mapping[str, Any]) -> str:
-    """A word of a magic's line may also be `$name`, as in IPython's own magics."""
-    return fill(f"{{{word[1:]}}}" if word.startswith("$") and word[1:] in variables else word, variables)
+def fill_word(word: str, variables: Mapping[str, Any]) -> list[str]:
+    """A word of a magic's line may also be `$name`, as in IPython's own magics. A list gives a word for each item."""
+    word = f"{{{word[1:]}}}" if word.startswith("$") and word[1:] in variables else word
+    if word == f"{{{word[1:-1]}}}" and isinstance(items := variables.get(word[1:-1]), list | tuple):
+        return [str(item) for item in items]
+    return [fill(word, variables)]

@@ -1,8 +1,20 @@
-"""Numbers and names as people read them."""
+"""Numbers, names and text as people read them."""
 
 from __future__ import annotations
 
 import os
+import re
+
+# A model's answer or a log can hold escape sequences, with which it would control a terminal.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r\n", "\n"))
+
+
+def transcript(history: list[tuple[object, str]]) -> str:
+    return printable("\n".join(f"USER:\n{prompt}\nASSISTANT:\n{answer}" for prompt, answer in history))
 
 
 def count(number: int, noun: str, plural: str = "") -> str:
