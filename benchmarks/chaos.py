@@ -41,7 +41,7 @@ _ROUND = 200  # requests
 class Outcome:
     requests: int = 0
     tokens: int = 0
-    different: int = 0  # answers that are not those of the undisturbed run
+    different: list[str] = field(default_factory=list)  # answers that are not those of the undisturbed run
     blows: Counter[str] = field(default_factory=Counter)
     reports: Counter[str] = field(default_factory=Counter)
     leaks: list[str] = field(default_factory=list)
@@ -60,7 +60,7 @@ def run(blows: int, seed: int, device: str = "cpu", say: Callable[[str], None] =
         ):
             while outcome.blows.total() < blows:
                 _round(calm, victim, dice, outcome, blows)
-                say(f"{outcome.blows.total()} blows, {outcome.requests} requests, {outcome.different} different")
+                say(f"{outcome.blows.total()} blows, {outcome.requests} requests, different: {outcome.different}")
             victim("Warm the standby.", max_new_tokens=1)
             held = [psutil.Process(pipe.status().supervisor_pid).num_fds() for pipe in (calm, victim)]
             if held[1] > held[0] + 2:  # a socket's descriptor comes and goes while its peer starts
@@ -92,7 +92,8 @@ def _round(calm: Pipeline, victim: Pipeline, dice: random.Random, outcome: Outco
             outcome.blows[blow] += 1
         if victim.backend_config.max_batch_size in (1, 2):  # lack of memory has shrunk it
             victim.restart()
-    outcome.different += sum(got != wanted for got, wanted in zip(job.result(), expected, strict=True))
+    pairs = zip(job.result(), expected, strict=True)
+    outcome.different += [f"{got!r}\nwhere this was expected:\n{wanted!r}" for got, wanted in pairs if got != wanted]
     outcome.requests += len(prompts)
     outcome.tokens += sum(answer.generate_token_len for answer in expected)
 
@@ -153,7 +154,7 @@ def main() -> None:
     arguments = parser.parse_args()
     outcome = run(arguments.blows, arguments.seed, arguments.device)
     print(f"blows: {dict(outcome.blows)}\nreports: {dict(outcome.reports)}")
-    print(f"{outcome.requests} requests, {outcome.tokens} tokens, {outcome.different} answers different")
+    print(f"{outcome.requests} requests, {outcome.tokens} tokens, {len(outcome.different)} answers different")
     print(f"leaks: {outcome.leaks or 'none'}")
     sys.exit(bool(outcome.different or outcome.leaks))
 

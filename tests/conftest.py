@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,9 @@ import torch
 
 from nbinfer import Pipeline
 from tests.support import GPTQ, SMOLLM2
+
+# A run that was started in the background ignores SIGINT, and so would every process that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Triton reads this as it is imported.
 if not torch.cuda.is_available():

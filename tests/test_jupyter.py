@@ -79,7 +79,7 @@ def test_the_kernel_outlives_its_engine_beside_another_kernel_on_the_same_model(
 def interrupt(kernel, code, after):
     """Runs `code`, and presses stop `after` seconds into it. Returns the name of the error that ended it."""
     request = kernel.client.execute(f"print('started', flush=True)\n{code}", stop_on_error=False)
-    while kernel.client.get_iopub_msg(timeout=60)["content"].get("text") != "started\n":
+    while "started" not in kernel.client.get_iopub_msg(timeout=60)["content"].get("text", ""):
         pass
     time.sleep(after)
     kernel.manager.interrupt_kernel()

@@ -187,7 +187,7 @@ def test_engine_crashed_shows_the_card_in_place_of_its_text(kernel):
     assert reply["ename"] == "EngineCrashed"
     assert "SIGSEGV" in reply["evalue"]
     (card,) = [html for html in displays(messages) if "What nbinfer did" in html]
-    assert "Fix segfault" in card
+    assert re.search(r"Fix <code[^>]*>segfault</code>", card)
     assert "SIGSEGV" not in traceback(reply)
     assert "SIGSEGV" in shown(kernel, "%nbinfer crashes")
 

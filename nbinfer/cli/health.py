@@ -28,7 +28,7 @@ def declare(commands: Commands) -> None:
     parser.add_argument("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
     parser.add_argument("--kernels", default="auto", choices=["auto", "triton", "cpu"], help="which set to try")
     parser.add_argument(
-        "--timeout", type=_seconds, default=120.0, metavar="SECONDS", help="for one trial (default: 120)"
+        "--timeout", type=_seconds, default=120.0, metavar="SECONDS", help="for one trial (default 120)"
     )
 
 

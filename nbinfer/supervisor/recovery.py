@@ -15,11 +15,11 @@ from nbinfer.supervisor.journal import Entry
 _FAILED_STARTS = 3
 _FRUITLESS_CRASHES = 10  # in a row, with no output between them
 _STABLE_SECONDS = 60.0
-# Crashes at one place that convict a request. Its own function needs only one confirmation, and lack of
-# memory gets room for the batch to shrink.
-_STRIKES, _STRIKES_IN_OWN_FUNCTION, _STRIKES_OUT_OF_MEMORY = 3, 2, 5
+# Crashes at one place that convict a request. Faults that strike at random must hardly ever add up to that; its own
+# function needs less confirmation, and lack of memory gets room for the batch to shrink.
+_STRIKES, _STRIKES_IN_OWN_FUNCTION, _STRIKES_KILLED_IN_OWN_FUNCTION, _STRIKES_OUT_OF_MEMORY = 5, 2, 3, 6
 # For a request that keeps crashing the engine at different tokens.
-_CRASHES_UNTIL_ALONE_FOR_GOOD, _CRASHES_UNTIL_FAILED = 3, 8
+_CRASHES_UNTIL_ALONE_FOR_GOOD, _CRASHES_UNTIL_FAILED = 3, 12
 _MOST_HALVINGS = 12
 # A resumed request gets its first token from a prefill, so only the second shows that it can decode, too.
 _TOKENS_TO_CLEAR = 2
@@ -140,8 +140,8 @@ class Recovery:
     ) -> None:
         out_of_memory = report.kind in OUT_OF_MEMORY_KINDS
         allowed = _STRIKES_OUT_OF_MEMORY if out_of_memory else _STRIKES
-        if culprit and not blameless:
-            allowed = _STRIKES_IN_OWN_FUNCTION
+        if culprit:
+            allowed = _STRIKES_KILLED_IN_OWN_FUNCTION if blameless else _STRIKES_IN_OWN_FUNCTION
         for entry in step:
             if culprit in (None, entry):
                 entry.strikes += 1

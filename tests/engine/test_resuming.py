@@ -1,0 +1,84 @@
+"""The journal, the recovery policy and the engine without their processes, so that many crashes take seconds."""
+
+import random
+from dataclasses import asdict
+
+import msgspec
+import pytest
+import torch
+
+from nbinfer import EngineConfig, GenerationConfig
+from nbinfer.client.ledger import Ledger
+from nbinfer.client.requests import generation_call
+from nbinfer.crash.environment import new_report
+from nbinfer.protocol import Failure, Open, Output, Task
+from nbinfer.supervisor.intake import Intake
+from nbinfer.supervisor.journal import Journal
+from nbinfer.supervisor.recovery import Recovery
+from nbinfer_engine.blocks import BlockPool
+from nbinfer_engine.scheduler import Scheduler
+from nbinfer_engine.sequence import Sequence
+from nbinfer_kernels.paging import CacheLayout
+from tests.engine.harness import LocalEngine
+from tests.support import GPTQ
+
+CHANCE_OF_A_CRASH = 0.04  # in each step
+
+
+def copied(task):
+    return msgspec.convert(msgspec.to_builtins(task), Task)
+
+
+@torch.inference_mode()
+def answer(runner, intake, prompts, configs, dice=None):
+    """With `dice`, steps crash at random, and the supervisor dies with some of them."""
+    options = {"templated": True, "streaming": False, "model": intake.describe({}, None), "notify": pytest.fail}
+    call, ledger = generation_call(prompts, configs, {}, **options), Ledger()
+    ledger.add(call)
+    journal, recovery = Journal(), Recovery()
+    while ledger:
+        if not journal:
+            journal.add(call.submission())
+        scheduler = Scheduler(BlockPool(400, CacheLayout(4, 2, 64, torch.float16, 4), 400), 8, 128)
+        recovery.started()
+        entries = recovery.order(journal.active.values())
+        while journal:
+            for entry in entries + journal.admit(16, intake.prepare)[0]:
+                scheduler.add(Sequence(copied(entry.prepared.task)))
+            entries, chunks = [], scheduler.schedule()
+            if dice and dice.random() < CHANCE_OF_A_CRASH:
+                break
+            outputs, finished = runner.run(chunks, eager=True), set()
+            for output in outputs:
+                entry = journal.active[output.id]
+                ledger.apply(delta := journal.record(output))
+                recovery.progressed(entry, bool(delta.finish_reason))
+                finished |= {output.id} if delta.finish_reason else set()
+            scheduler.complete(chunks, finished)
+        if journal and dice.random() < 0.3:
+            journal, recovery = Journal(), Recovery()
+        elif journal:
+            step = [journal.active[chunk.sequence.task.id] for chunk in chunks]
+            for entry in recovery.judge(new_report("segfault"), "", step, None, busy=True).failed:
+                failure = Failure("engine_crashed", "convicted")
+                ledger.apply(journal.record(Output(entry.request.id, finish_reason="error", failure=failure)))
+    return call.responses()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_crashes_change_no_answer_and_convict_nobody(seed):
+    dice, runner = random.Random(seed), LocalEngine(GPTQ, quant_policy=4).engine.runner
+    intake = Intake(Open(str(GPTQ), asdict(EngineConfig())), on_progress=pytest.fail)
+    stems = [[dice.randrange(500) for _ in range(100)] for _ in range(3)]
+    prompts = [[*dice.choice(stems)[: dice.randrange(100)], dice.randrange(500)] for _ in range(100)]
+    configs = [
+        GenerationConfig(
+            do_sample=True,
+            random_seed=dice.getrandbits(64),
+            max_new_tokens=dice.randint(1, 50),
+            repetition_penalty=dice.choice([1.0, 1.2]),
+            stop_words=dice.choice([None, ["e t"], ["ee", "\ufffda"]]),
+        )
+        for _ in prompts
+    ]
+    assert answer(runner, intake, prompts, configs, dice) == answer(runner, intake, prompts, configs)
