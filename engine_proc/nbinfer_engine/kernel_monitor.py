@@ -62,6 +62,7 @@ class KernelMonitor:
             watched("silu_mul", kernels.silu_mul, "silu_mul"),
             watched("attention", kernels.cache_write, "cache_write"),
             watched("attention", kernels.attention, "attention"),
+            kernels.grouped,
         )
 
     @contextmanager

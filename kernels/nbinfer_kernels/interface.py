@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from nbinfer_kernels.paging import Batch, CacheLayout
-from nbinfer_kernels.weights import Weight
+from nbinfer_kernels.weights import FloatWeight, Weight
 
 Linear = Callable[[Tensor], Tensor]
+Grouped = Callable[[Tensor, Tensor], Tensor]
+Best = Callable[[Tensor, int], tuple[Tensor, Tensor]]
+"""`(x, k)` to the `k` largest outputs of each row, as `linear` would give them, and their int64 indexes: both
+`[rows, k]`, the largest first, and of equal ones the lowest index. A row that holds NaN gives NaN."""
+MOST_BEST = 256  # the largest `k`
 
 
 class KernelsUnavailable(Exception):
@@ -34,3 +39,5 @@ class KernelSet:
     silu_mul: Callable[[Tensor], Tensor]
     cache_write: Callable[[Tensor, Tensor, CacheLayout, Batch], None]
     attention: Callable[[Tensor, Tensor, CacheLayout, Batch, int], Tensor]
+    grouped: Callable[[Sequence[Weight], Tensor | None], Grouped]
+    best: Callable[[FloatWeight], Best] | None = None  # where that is quicker than computing every output

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nbinfer_kernels.interface import KernelSet, Linear
+from nbinfer_kernels.interface import Grouped, KernelSet, Linear
 from nbinfer_kernels.paging import PAGE, Batch, CacheLayout, Span
-from nbinfer_kernels.weights import FloatWeight, Weight
+from nbinfer_kernels.weights import FloatWeight, QuantWeight, Weight
 
 _WIDENED_AT_ONCE = 1 << 22  # weights; bounds the float32 copy of an output head
 
 
 def kernel_set(dtype: torch.dtype = torch.float32) -> KernelSet:
-    return KernelSet("reference (plain torch)", dtype, linear, add_norm, rope, silu_mul, cache_write, attention)
+    name = "reference (plain torch)"
+    return KernelSet(name, dtype, linear, add_norm, rope, silu_mul, cache_write, attention, grouped)
 
 
 def linear(weight: Weight) -> Linear:
@@ -24,11 +26,13 @@ def linear(weight: Weight) -> Linear:
     outputs, inputs = weight.shape
     bias = weight.bias
     stride = max(1, _WIDENED_AT_ONCE // inputs)
-    stored = weight if isinstance(weight, FloatWeight) else replace(weight, codes=_pack(weight.codes, weight.bits))
+    stored = replace(weight, codes=_pack(weight.codes, weight.bits)) if isinstance(weight, QuantWeight) else weight
 
     def widen(part: slice) -> Tensor:
         if isinstance(stored, FloatWeight):
             return stored.values[part].float()
+        if not isinstance(stored, QuantWeight):
+            return stored.dequantize()[part]
         codes = _unpack(stored.codes[part], stored.bits)
         return replace(stored, codes=codes, scales=stored.scales[part], zeros=stored.zeros[part]).dequantize()
 
@@ -38,6 +42,27 @@ def linear(weight: Weight) -> Linear:
         for part in (slice(first, first + stride) for first in range(0, outputs, stride)):
             y[:, part] = x.float() @ widen(part).T
         return (y if bias is None else y + bias).to(x.dtype)
+
+    return apply
+
+
+def grouped(weights: Sequence[Weight], columns: Tensor | None) -> Grouped:
+    """Experts: float, integer or FP8 weights of one shape and form. Returns `(x, choice) -> [rows * k, out]`.
+
+    `choice` is `[rows, k]` int32, and result `r * k + j` comes from `weights[choice[r, j]]`. `x` has a row for each
+    result, or one for each `k` of them. With `columns`, `[experts, in]` int32, input `i` of expert `e` is column
+    `columns[e, i]` of `x`, or zero where that is -1; `x` then has any width.
+    """
+    linears = [linear(weight) for weight in weights]
+    outputs = weights[0].shape[0]
+
+    def apply(x: Tensor, choice: Tensor) -> Tensor:
+        y, chosen = x.new_empty(choice.numel(), outputs), choice.flatten()
+        for expert in chosen.unique().tolist():
+            results = (chosen == expert).nonzero()[:, 0]
+            rows = x[results // (len(y) // len(x))]
+            y[results] = linears[expert](rows if columns is None else F.pad(rows, (0, 1))[:, columns[expert].long()])
+        return y
 
     return apply
 

@@ -1,11 +1,12 @@
-"""The weights of a linear layer, as checkpoint formats hand them to kernels."""
+"""The weights of a linear layer, as checkpoint formats hand them to kernels. Importing this does not import torch."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import torch.nn.functional as F
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
 GROUP_MULTIPLE = 32
 
@@ -20,6 +21,9 @@ class FloatWeight:
     @property
     def shape(self) -> tuple[int, int]:
         return self.values.shape[0], self.values.shape[1]
+
+    def dequantize(self) -> Tensor:
+        return self.values.float()
 
 
 @dataclass(frozen=True)
@@ -42,9 +46,61 @@ class QuantWeight:
         return self.codes.shape[0], self.codes.shape[1]
 
     def dequantize(self) -> Tensor:
-        inputs = self.shape[1]
-        codes = F.pad(self.codes, (0, -inputs % self.group_size)).unflatten(1, (-1, self.group_size))
-        return codes.float().sub_(self.zeros[..., None]).mul_(self.scales[..., None]).flatten(1)[:, :inputs]
+        zeros, scales = (_for_each_input(part, self.group_size, self.shape[1]) for part in (self.zeros, self.scales))
+        return self.codes.float().sub_(zeros).mul_(scales)
 
 
-Weight = FloatWeight | QuantWeight
+@dataclass(frozen=True)
+class Fp8Weight:
+    """`W[o, i] = values[o, i] * scales[o, i // group_size]`. `in` and `group_size` are as in `QuantWeight`."""
+
+    values: Tensor  # [out, in] float8_e4m3fn, contiguous
+    scales: Tensor  # [out, groups] float32
+    group_size: int
+    bias: Tensor | None = None  # [out] float32
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.values.shape[0], self.values.shape[1]
+
+    def dequantize(self) -> Tensor:
+        return self.values.float().mul_(_for_each_input(self.scales, self.group_size, self.shape[1]))
+
+
+@dataclass(frozen=True)
+class CodebookWeight:
+    """Each code stands for a vector of `v` consecutive outputs of one input. `in`, `out` and `v` are any size.
+
+    `W[o, i] = (centroids[c % K] + residuals[c // K])[o % v] * scales[i] + offsets[i]`, with `c = codes[o // v, i]`.
+    Kernel sets pack the codes into `code_bits` bits each.
+    """
+
+    codes: Tensor  # [ceil(out / v), in] int32, read as unsigned
+    centroids: Tensor  # [K, v] of any float type; K is a power of two, up to 65536
+    residuals: Tensor | None  # [R, v], likewise
+    scales: Tensor  # [in] float32
+    offsets: Tensor  # [in] float32
+    outputs: int
+    bias: Tensor | None = None  # [out] float32
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.outputs, self.codes.shape[1]
+
+    @property
+    def code_bits(self) -> int:
+        return sum(len(book).bit_length() - 1 for book in (self.centroids, self.residuals) if book is not None)
+
+    def dequantize(self) -> Tensor:
+        codes, size = self.codes.long() & 0xFFFFFFFF, len(self.centroids)
+        vectors = self.centroids[codes % size].float()
+        if self.residuals is not None:
+            vectors += self.residuals[codes // size]
+        return vectors.transpose(1, 2).flatten(0, 1)[: self.outputs] * self.scales + self.offsets
+
+
+Weight = FloatWeight | QuantWeight | Fp8Weight | CodebookWeight
+
+
+def _for_each_input(by_group: Tensor, group_size: int, inputs: int) -> Tensor:
+    return by_group[..., None].expand(-1, -1, group_size).flatten(1)[:, :inputs]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from nbinfer_kernels import reference
 from nbinfer_kernels.cpu.launchers import Launchers
 from nbinfer_kernels.cpu.library import CContext, instruction_sets
 from nbinfer_kernels.interface import KernelSet, KernelsUnavailable
@@ -26,5 +27,13 @@ def kernel_set(*, exact: bool, threads: int, isa: str | None = None) -> KernelSe
     run = Launchers(CContext(runnable.index(isa), threads, exact))
     name = f"C kernels ({isa}, {'float32' if exact else 'int8'} activations, {threads} thread{'s' * (threads > 1)})"
     return KernelSet(
-        name, torch.float32, run.linear, run.add_norm, run.rope, run.silu_mul, run.cache_write, run.attention
+        name,
+        torch.float32,
+        run.linear,
+        run.add_norm,
+        run.rope,
+        run.silu_mul,
+        run.cache_write,
+        run.attention,
+        reference.grouped,
     )

@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from nbinfer_kernels import reference
 from nbinfer_kernels.cuda.card import Card, find_card
 from nbinfer_kernels.interface import KernelSet, KernelsUnavailable, Linear
 from nbinfer_kernels.weights import FloatWeight, Weight
@@ -50,4 +51,5 @@ def kernel_set_for(card: Card, dtype: torch.dtype, deterministic: bool) -> Kerne
         rowwise.silu_mul,
         cache_write.cache_write,
         partial(attention.attention, card=card, deterministic=deterministic),
+        reference.grouped,
     )
