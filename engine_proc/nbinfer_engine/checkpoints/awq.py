@@ -11,7 +11,7 @@ from nbinfer_kernels.weights import QuantWeight
 
 
 def read(checkpoint: Checkpoint, projection: Projection) -> Stored:
-    name, outputs, inputs, _ = projection
+    name, outputs, inputs, *_ = projection
     setting(checkpoint, "bits", (4,), default=4)
     setting(checkpoint, "version", ("gemm",), default="gemm")
     size = group_size(checkpoint, projection)

@@ -12,7 +12,7 @@ from nbinfer_kernels.weights import QuantWeight
 
 
 def read(checkpoint: Checkpoint, projection: Projection) -> Stored:
-    name, outputs, inputs, _ = projection
+    name, outputs, inputs, *_ = projection
     bits = 4 if setting(checkpoint, "bits", (4, 8)) == 4 else 8
     size = group_size(checkpoint, projection)
     groups = -(-inputs // size)

@@ -13,20 +13,12 @@ from torch import Tensor
 
 from nbinfer.errors import ModelError
 from nbinfer.model.files import tensor_headers
+from nbinfer.model.projection import Projection
 from nbinfer.model.spec import ModelSpec
 from nbinfer_kernels.weights import FloatWeight, Weight
 
 _FLOAT_BYTES = {"F16": 2, "BF16": 2, "F32": 4}
 _REMAPPED_AFTER = 64 << 20  # bytes; pages read through a mapping count as the engine's memory until it is closed
-
-
-class Projection(NamedTuple):
-    """A linear layer, as the architecture expects it."""
-
-    name: str
-    outputs: int
-    inputs: int
-    biased: bool = False
 
 
 class Stored(NamedTuple):

@@ -25,7 +25,8 @@ class Layer:
 
         def linear(block: str, inputs: int, **outputs: int) -> Linear:
             parts = (
-                Projection(f"{prefix}.{block}.{name}", outputs[name], inputs, name in spec.biased) for name in outputs
+                Projection.whole(f"{prefix}.{block}.{name}", outputs[name], inputs, name in spec.biased)
+                for name in outputs
             )
             return load_linear(*parts)
 
@@ -63,7 +64,7 @@ class Llama:
         if only_head or _head_is_tied(checkpoint, self._embedding):
             self._head = kernels.linear(FloatWeight(self._embedding))
         else:
-            self._head = load_linear(Projection("lm_head", spec.vocab_size, spec.hidden_size))
+            self._head = load_linear(Projection.whole("lm_head", spec.vocab_size, spec.hidden_size))
         self._layers = [Layer(checkpoint, load_linear, index) for index in range(spec.layers)]
         self._final_norm = checkpoint.floats("model.norm.weight", spec.hidden_size)
 
