@@ -16,7 +16,7 @@ from nbinfer.system.limits import cpu_threads
 from nbinfer_engine.devices import kernel_family
 from nbinfer_kernels import cpu, cuda, reference
 from nbinfer_kernels.interface import KernelSet, KernelsUnavailable, Linear
-from nbinfer_kernels.weights import QuantWeight, Weight
+from nbinfer_kernels.weights import Weight
 
 if TYPE_CHECKING:
     from nbinfer_engine.kernel_monitor import KernelMonitor
@@ -35,8 +35,15 @@ class KernelChoice:
         return self.kernels.name + (f"; reference for {', '.join(replaced)}" if self.own and replaced else "")
 
 
-def linear_name(weight: Weight) -> str:
-    return "quant_linear" if isinstance(weight, QuantWeight) else "float_linear"
+# The fields of a kernel set that each name stands for. `linear` goes by the name that its weight gives.
+FIELDS = {
+    "grouped_linear": ("grouped",),
+    "best_outputs": ("best",),
+    "add_norm": ("add_norm",),
+    "rope": ("rope",),
+    "silu_mul": ("silu_mul",),
+    "attention": ("cache_write", "attention"),
+}
 
 
 def choose_kernels(
@@ -82,7 +89,9 @@ def _own_kernels(
 
 def _mix(own: KernelSet, plain: KernelSet, barred: set[str]) -> KernelSet:
     def linear(weight: Weight) -> Linear:
-        return (plain if linear_name(weight) in barred else own).linear(weight)
+        return (plain if weight.kernel in barred else own).linear(weight)
 
-    names = barred - {"quant_linear", "float_linear"} | ({"cache_write"} if "attention" in barred else set())
-    return replace(own, linear=linear, **{name: getattr(plain, name) for name in names})
+    fields = [field for name in barred for field in FIELDS.get(name, ())]
+    if "float_linear" in barred:
+        fields.append("best")  # it must agree with `linear` to the bit
+    return replace(own, linear=linear, **{field: getattr(plain, field) for field in fields})

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,10 +14,10 @@ from nbinfer.crash.last_words import LastWords, kernel_label
 from nbinfer.crash.quarantine import WHOLE_LIBRARY
 from nbinfer_engine.failures import BrokenKernel, fatal_kind
 from nbinfer_engine.injector import Injector
-from nbinfer_engine.kernel_choice import KernelChoice, linear_name
-from nbinfer_kernels.interface import KernelSet, KernelsUnavailable, Linear
+from nbinfer_engine.kernel_choice import FIELDS, KernelChoice
+from nbinfer_kernels.interface import Best, Grouped, KernelSet, KernelsUnavailable, Linear
 from nbinfer_kernels.paging import CacheLayout
-from nbinfer_kernels.weights import QuantWeight, Weight
+from nbinfer_kernels.weights import FloatWeight, Weight
 
 
 class KernelMonitor:
@@ -44,26 +45,31 @@ class KernelMonitor:
     def watch(self, choice: KernelChoice) -> KernelSet:
         kernels = choice.kernels
 
-        def watched(name: str, function: Callable[..., Any], call: str) -> Callable[..., Any]:
-            return self._watch(function, name, name in choice.own, call)
+        def prepared(name: str, call: str, described: str, prepare: Callable[..., Any], *arguments: Any) -> Any:
+            with self._running(kernel_label(name, name in choice.own, f"packing {described}")):
+                apply = prepare(*arguments)
+            return self._watch(apply, name, name in choice.own, f"{call} with {described}")
 
         def linear(weight: Weight) -> Linear:
-            name, described = linear_name(weight), _describe_weight(weight)
-            with self._running(kernel_label(name, name in choice.own, f"packing {described}")):
-                apply = kernels.linear(weight)
-            return watched(name, apply, f"linear with {described}")
+            apply: Linear = prepared(weight.kernel, "linear", _describe_weight(weight), kernels.linear, weight)
+            return apply
 
-        return KernelSet(
-            kernels.name,
-            kernels.dtype,
-            linear,
-            watched("add_norm", kernels.add_norm, "add_norm"),
-            watched("rope", kernels.rope, "rope"),
-            watched("silu_mul", kernels.silu_mul, "silu_mul"),
-            watched("attention", kernels.cache_write, "cache_write"),
-            watched("attention", kernels.attention, "attention"),
-            kernels.grouped,
-        )
+        def grouped(weights: Sequence[Weight], columns: Tensor | None) -> Grouped:
+            described = f"{len(weights)} of {_describe_weight(weights[0])}"
+            apply: Grouped = prepared("grouped_linear", "grouped", described, kernels.grouped, weights, columns)
+            return apply
+
+        def best(weight: FloatWeight) -> Best:
+            assert kernels.best
+            apply: Best = prepared("best_outputs", "best", _describe_weight(weight), kernels.best, weight)
+            return apply
+
+        fields: dict[str, Any] = {
+            field: self._watch(getattr(kernels, field), name, name in choice.own, field)
+            for name, names in FIELDS.items()
+            for field in names
+        }
+        return replace(kernels, **fields | {"linear": linear, "grouped": grouped, "best": kernels.best and best})
 
     @contextmanager
     def _running(self, label: bytes) -> Iterator[None]:
@@ -88,7 +94,7 @@ class KernelMonitor:
                     raise BrokenKernel(f"{type(error).__name__}: {error}") from error
                 raise
             if spoil:
-                (x if result is None else result).fill_(torch.nan)
+                (x if result is None else result[0] if isinstance(result, tuple) else result).fill_(torch.nan)
             if self._asynchronous and self.synchronize:
                 torch.cuda.synchronize()
             mark()
@@ -98,9 +104,7 @@ class KernelMonitor:
 
 
 def _describe_weight(weight: Weight) -> str:
-    if isinstance(weight, QuantWeight):
-        return f"int{weight.bits} weight {list(weight.shape)} in groups of {weight.group_size}"
-    return f"{_type_name(weight.values.dtype)} weight {list(weight.shape)}"
+    return f"weight {list(weight.shape)}, {weight.form}"
 
 
 def _describe_arguments(x: Tensor, rest: tuple[Any, ...]) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nbinfer_kernels.interface import Grouped, KernelSet, Linear
 from nbinfer_kernels.paging import PAGE, Batch, CacheLayout, Span
-from nbinfer_kernels.weights import FloatWeight, QuantWeight, Weight
+from nbinfer_kernels.weights import CodebookWeight, QuantWeight, Weight, part_multiple
 
 _WIDENED_AT_ONCE = 1 << 22  # weights; bounds the float32 copy of an output head
 
@@ -23,27 +23,24 @@ def kernel_set(dtype: torch.dtype = torch.float32) -> KernelSet:
 
 def linear(weight: Weight) -> Linear:
     """Take over `weight`, and return the function `x -> x @ W.T + bias`."""
-    outputs, inputs = weight.shape
-    bias = weight.bias
-    stride = max(1, _WIDENED_AT_ONCE // inputs)
-    stored = replace(weight, codes=_pack(weight.codes, weight.bits)) if isinstance(weight, QuantWeight) else weight
-
-    def widen(part: slice) -> Tensor:
-        if isinstance(stored, FloatWeight):
-            return stored.values[part].float()
-        if not isinstance(stored, QuantWeight):
-            return stored.dequantize()[part]
-        codes = _unpack(stored.codes[part], stored.bits)
-        return replace(stored, codes=codes, scales=stored.scales[part], zeros=stored.zeros[part]).dequantize()
+    (outputs, inputs), bias, multiple = weight.shape, weight.bias, part_multiple(weight)
+    stride = max(1, _WIDENED_AT_ONCE // inputs // multiple) * multiple
+    parts = {first: _keep_packed(weight.part(first, first + stride)) for first in range(0, outputs, stride)}
 
     def apply(x: Tensor) -> Tensor:
         # Filled in place: small results left between the large temporaries would keep malloc from reusing those.
         y = x.new_empty(len(x), outputs, dtype=torch.float32)
-        for part in (slice(first, first + stride) for first in range(0, outputs, stride)):
-            y[:, part] = x.float() @ widen(part).T
+        for first, unpack in parts.items():
+            y[:, first : first + stride] = x.float() @ unpack().dequantize().T
         return (y if bias is None else y + bias).to(x.dtype)
 
     return apply
+
+
+def best_of(y: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """What `Best` makes of a linear layer's outputs."""
+    values, indexes = y.sort(dim=1, descending=True, stable=True)
+    return values[:, :k].masked_fill(y.isnan().any(dim=1, keepdim=True), torch.nan), indexes[:, :k]
 
 
 def grouped(weights: Sequence[Weight], columns: Tensor | None) -> Grouped:
@@ -127,6 +124,31 @@ def attention(qkv: Tensor, cache: Tensor, layout: CacheLayout, batch: Batch, win
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+
+def _keep_packed(weight: Weight) -> Callable[[], Weight]:
+    """A function that gives `weight` back, and meanwhile holds no more bits than the checkpoint does."""
+    if isinstance(weight, QuantWeight):
+        stored = replace(weight, codes=_pack(weight.codes, weight.bits))
+        return lambda: replace(stored, codes=_unpack(stored.codes, stored.bits))
+    if isinstance(weight, CodebookWeight):
+        inputs, streamed = weight.shape[1], replace(weight, codes=_to_stream(weight.codes, weight.code_bits))
+        return lambda: replace(streamed, codes=_from_stream(streamed.codes, streamed.code_bits, inputs))
+    return lambda: weight
+
+
+def _to_stream(codes: Tensor, bits: int) -> Tensor:
+    """Each row's codes end to end in 32-bit words."""
+    starts = torch.arange(codes.shape[1], device=codes.device) * bits
+    shifted = (codes.long() & 0xFFFFFFFF) << starts % 32
+    words = shifted.new_zeros(len(codes), codes.shape[1] * bits // 32 + 2)
+    return words.index_add_(1, starts // 32, shifted).index_add_(1, starts // 32 + 1, shifted >> 32).int()
+
+
+def _from_stream(words: Tensor, bits: int, count: int) -> Tensor:
+    starts = torch.arange(count, device=words.device) * bits
+    pairs = (words[:, :-1].long() & 0xFFFFFFFF) | words[:, 1:].long() << 32
+    return (pairs[:, starts // 32] >> starts % 32 & (1 << bits) - 1).int()
 
 
 def _pack(codes: Tensor, bits: int) -> Tensor:

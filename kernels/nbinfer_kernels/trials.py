@@ -5,15 +5,16 @@ A trial runs one operation of a kernel set and returns all that it produced, so 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import count
 
 import torch
 from torch import Tensor
 
+from nbinfer_kernels import reference
 from nbinfer_kernels.interface import KernelSet
 from nbinfer_kernels.paging import PAGE, Batch, CacheLayout, Span
-from nbinfer_kernels.weights import FloatWeight, QuantWeight
+from nbinfer_kernels.weights import CodebookWeight, FloatWeight, Fp8Weight, QuantWeight, Weight
 
 EPS = 1e-6
 
@@ -35,6 +36,10 @@ class Trials:
     def normal(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.randn(shape, generator=self._random).to(self.device, dtype)
 
+    def integers(self, end: int, *shape: int) -> Tensor:
+        """int32, to be read as unsigned if `end` is above 2^31."""
+        return torch.randint(end, shape, generator=self._random).to(self.device, torch.int32)
+
     def activations(self, rows: int, width: int) -> Tensor:
         return self.normal(rows, width, dtype=self.kernels.dtype)
 
@@ -48,6 +53,48 @@ class Trials:
         scales = (self.normal(outputs, groups) * 4 / 2**bits * inputs**-0.5).half()
         zeros = (self.normal(outputs, groups) * 2 + 2 ** (bits - 1)).half()
         return QuantWeight(codes, scales, zeros, bits, group_size, self.normal(outputs) if bias else None)
+
+    def fp8_weight(self, outputs: int, inputs: int, group_size: int, bias: bool = False) -> Fp8Weight:
+        values = (self.normal(outputs, inputs) * 100).clamp(-448, 448).to(torch.float8_e4m3fn)
+        scales = self.normal(outputs, -(-inputs // group_size)) / 100 * inputs**-0.5
+        return Fp8Weight(values, scales, group_size, self.normal(outputs) if bias else None)
+
+    def codebook_weight(
+        self, outputs: int, inputs: int, length: int, centroids: int, residuals: int = 0, bias: bool = False
+    ) -> CodebookWeight:
+        """Vectors of `length` outputs, from books of so many `centroids` and `residuals`."""
+        codes = self.integers(centroids * (residuals or 1), -(-outputs // length), inputs)
+        main = self.normal(centroids, length, dtype=torch.float16)
+        rest = self.normal(residuals, length, dtype=torch.float16) / 4 if residuals else None
+        scales, offsets = self.normal(inputs) * inputs**-0.5, self.normal(inputs) * inputs**-0.5 / 4
+        return CodebookWeight(codes, main, rest, scales, offsets, outputs, self.normal(outputs) if bias else None)
+
+    def linear(self, weight: Weight, row_counts: Sequence[int]) -> Tensor:
+        apply = self.kernels.linear(weight)
+        return torch.cat([apply(self.activations(rows, weight.shape[1])) for rows in row_counts])
+
+    def choice(self, rows: int, experts: int, k: int) -> Tensor:
+        """`k` different experts for each row."""
+        return self.normal(rows, experts).topk(k).indices.int()
+
+    def grouped(
+        self, draw_weight: Callable[[Trials], Weight], experts: int, row_counts: Sequence[int], k: int, width: int = 0
+    ) -> Tensor:
+        """With `x` shared by a row's `k` results, and not. With a `width`, inputs are picked from so many columns."""
+        weights = [draw_weight(self) for _ in range(experts)]
+        inputs = weights[0].shape[1]
+        apply = self.kernels.grouped(weights, self.integers(width + 1, experts, inputs) - 1 if width else None)
+        cases = [(rows, copies) for rows in row_counts for copies in (1, k)]
+        return torch.cat(
+            [apply(self.activations(n * m, width or inputs), self.choice(n, experts, k)) for n, m in cases]
+        )
+
+    def best(self, weight: FloatWeight, rows: int, k: int) -> Tensor:
+        """The best scores, then the true outputs at their indexes. A set without `best` is judged by its `linear`."""
+        x = self.activations(rows, weight.shape[1])
+        y = self.kernels.linear(weight)(x)
+        values, indexes = self.kernels.best(weight)(x, k) if self.kernels.best else reference.best_of(y, k)
+        return torch.cat([values, y.gather(1, indexes)])
 
     def add_norm(self, rows: int, width: int) -> Tensor:
         residual = self.normal(rows, width)

@@ -1,26 +1,40 @@
-"""The weights of a linear layer, as checkpoint formats hand them to kernels. Importing this does not import torch."""
+"""The weights of a linear layer, as checkpoint formats hand them to kernels. Importing this does not import torch.
+
+Every kind has a `shape`, the name of the `kernel` that multiplies by it, and a `form`, which says in words all else
+that selects code. `dequantize()` gives it as float32, and `part(first, end)` gives the weight of those outputs alone.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 GROUP_MULTIPLE = 32
 
+_Kind = TypeVar("_Kind", bound="Weight")
+
 
 @dataclass(frozen=True)
 class FloatWeight:
     """`y = x @ values.T + bias`. Kernels use `values` in place, since a tied embedding shares it."""
 
+    kernel: ClassVar[str] = "float_linear"
     values: Tensor  # [out, in], contiguous; float16, bfloat16 or float32
     bias: Tensor | None = None  # [out] float32
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.values.shape[0], self.values.shape[1]
+
+    @property
+    def form(self) -> str:
+        return str(self.values.dtype).removeprefix("torch.")
+
+    def part(self, first: int, end: int) -> FloatWeight:
+        return _cut(self, first, end, "values")
 
     def dequantize(self) -> Tensor:
         return self.values.float()
@@ -34,6 +48,7 @@ class QuantWeight:
     `in` and `group_size` are multiples of `GROUP_MULTIPLE`, and the last group may be short. `out` is any size.
     """
 
+    kernel: ClassVar[str] = "quant_linear"
     codes: Tensor  # [out, in] uint8, one code in each byte
     scales: Tensor  # [out, groups] float16; may be negative or zero
     zeros: Tensor  # [out, groups] float16; may be fractional, or a little outside the range of the codes
@@ -45,6 +60,13 @@ class QuantWeight:
     def shape(self) -> tuple[int, int]:
         return self.codes.shape[0], self.codes.shape[1]
 
+    @property
+    def form(self) -> str:
+        return f"int{self.bits} in groups of {self.group_size}"
+
+    def part(self, first: int, end: int) -> QuantWeight:
+        return _cut(self, first, end, "codes", "scales", "zeros")
+
     def dequantize(self) -> Tensor:
         zeros, scales = (_for_each_input(part, self.group_size, self.shape[1]) for part in (self.zeros, self.scales))
         return self.codes.float().sub_(zeros).mul_(scales)
@@ -54,6 +76,7 @@ class QuantWeight:
 class Fp8Weight:
     """`W[o, i] = values[o, i] * scales[o, i // group_size]`. `in` and `group_size` are as in `QuantWeight`."""
 
+    kernel: ClassVar[str] = "fp8_linear"
     values: Tensor  # [out, in] float8_e4m3fn, contiguous
     scales: Tensor  # [out, groups] float32
     group_size: int
@@ -62,6 +85,13 @@ class Fp8Weight:
     @property
     def shape(self) -> tuple[int, int]:
         return self.values.shape[0], self.values.shape[1]
+
+    @property
+    def form(self) -> str:
+        return f"FP8 in groups of {self.group_size}"
+
+    def part(self, first: int, end: int) -> Fp8Weight:
+        return _cut(self, first, end, "values", "scales")
 
     def dequantize(self) -> Tensor:
         return self.values.float().mul_(_for_each_input(self.scales, self.group_size, self.shape[1]))
@@ -75,6 +105,7 @@ class CodebookWeight:
     Kernel sets pack the codes into `code_bits` bits each.
     """
 
+    kernel: ClassVar[str] = "codebook_linear"
     codes: Tensor  # [ceil(out / v), in] int32, read as unsigned
     centroids: Tensor  # [K, v] of any float type; K is a power of two, up to 65536
     residuals: Tensor | None  # [R, v], likewise
@@ -91,6 +122,17 @@ class CodebookWeight:
     def code_bits(self) -> int:
         return sum(len(book).bit_length() - 1 for book in (self.centroids, self.residuals) if book is not None)
 
+    @property
+    def form(self) -> str:
+        books = " + ".join(str(len(book)) for book in (self.centroids, self.residuals) if book is not None)
+        return f"codebook of {books} vectors of {self.centroids.shape[1]}"
+
+    def part(self, first: int, end: int) -> CodebookWeight:
+        """`first` is a multiple of `v`."""
+        length, end = self.centroids.shape[1], min(end, self.outputs)
+        codes = self.codes[first // length : -(-end // length)]
+        return replace(_cut(self, first, end), codes=codes, outputs=end - first)
+
     def dequantize(self) -> Tensor:
         codes, size = self.codes.long() & 0xFFFFFFFF, len(self.centroids)
         vectors = self.centroids[codes % size].float()
@@ -100,6 +142,16 @@ class CodebookWeight:
 
 
 Weight = FloatWeight | QuantWeight | Fp8Weight | CodebookWeight
+
+
+def part_multiple(weight: Weight) -> int:
+    """A part must begin at a multiple of this."""
+    return weight.centroids.shape[1] if isinstance(weight, CodebookWeight) else 1
+
+
+def _cut(weight: _Kind, first: int, end: int, *names: str) -> _Kind:
+    tensors = {name: getattr(weight, name) for name in (*names, "bias")}
+    return replace(weight, **{name: tensor[first:end] for name, tensor in tensors.items() if tensor is not None})
 
 
 def _for_each_input(by_group: Tensor, group_size: int, inputs: int) -> Tensor:

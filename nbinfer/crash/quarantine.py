@@ -11,7 +11,10 @@ from nbinfer.system.folders import home, newest_first, write_atomically
 
 FORMAT_VERSION = 1
 # `attention` includes the cache write, with which it shares the cache's byte order.
-KERNELS = ("quant_linear", "float_linear", "add_norm", "rope", "silu_mul", "attention")
+KERNELS = (
+    *("quant_linear", "float_linear", "fp8_linear", "codebook_linear", "grouped_linear", "best_outputs"),
+    *("add_norm", "rope", "silu_mul", "attention"),
+)
 WHOLE_LIBRARY = "all"
 
 
