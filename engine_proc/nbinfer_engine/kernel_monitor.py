@@ -104,7 +104,8 @@ class KernelMonitor:
 
 
 def _describe_weight(weight: Weight) -> str:
-    return f"weight {list(weight.shape)}, {weight.form}"
+    kind, *details = weight.form.split()
+    return " ".join([kind, "weight", str(list(weight.shape)), *details])
 
 
 def _describe_arguments(x: Tensor, rest: tuple[Any, ...]) -> str:
