@@ -52,6 +52,13 @@ class Settings(Struct):
     import_path: list[str] = []  # the client's sys.path, to unpickle them
 
 
+class Adapter(Struct, frozen=True):
+    """A LoRA adapter. Each request names its own, and an engine loads it on first use."""
+
+    folder: str
+    digest: str  # of its files, which may be rewritten
+
+
 class Delta(Struct, array_like=True):
     """More of a request's answer."""
 
@@ -102,6 +109,10 @@ class Request(Struct, omit_defaults=True):
     seed: int = 0
     sample: int = 0
     output: list[int] = []  # tokens that the client already holds
+    images: list[bytes] = []
+    adapter: Adapter | None = None
+    shares_prefix: bool = False  # even without enable_prefix_caching
+    answer: str | None = None  # to be scored as the whole reply to the prompt
 
     @property
     def prompt(self) -> Any:
@@ -263,6 +274,10 @@ class Task(Struct, omit_defaults=True):
     stop_ids: list[int] = []
     banned: list[list[int]] = []  # the last token of each is never chosen after the ones before it
     alone_until: int = 0  # it shares no step while it has fewer output tokens than this
+    images: list[bytes] = []
+    adapter: Adapter | None = None
+    shares_prefix: bool = False
+    scored_from: int = 1  # without settings: the first token of the prompt that gets a score
 
 
 class Run(Message):
@@ -294,6 +309,7 @@ class Output(Struct, array_like=True):
     finish_reason: str | None = None
     failure: Failure | None = None
     scores: list[float] | None = None
+    prompt_tokens: int = 0  # as the engine counts them, with each image's
 
 
 class Stepped(Message):

@@ -21,6 +21,7 @@ class Page:
 
 @dataclass
 class BlockTable:
+    salt: bytes | None = b""  # all but the tokens that the cache depends on; with None, no page is shared
     length: int = 0  # tokens that are in the cache, or will be once the scheduled step has run
     pages: list[Page] = field(default_factory=list)
     history: array[int] = field(default_factory=lambda: array("i"))  # each page's own block
@@ -63,7 +64,7 @@ class BlockPool:
 
     def reuse_prefix(self, table: BlockTable, tokens: list[int]) -> None:
         """Fill an empty table with cached pages, always leaving a token to compute."""
-        while self._reusable_blocks and table.length + PAGE < len(tokens):
+        while self._shares(table) and table.length + PAGE < len(tokens):
             page = self._shared.get(self._key(table, tokens))
             if page is None:
                 break
@@ -86,7 +87,7 @@ class BlockPool:
                 blocks: tuple[int, ...] = (table.raw[len(table.pages) - table.raw_page],)
             else:
                 blocks = (self._take(),) if table.pages else (self._take(), table.raw[0])
-            page = Page(blocks, self._key(table, tokens) if self._reusable_blocks else b"")
+            page = Page(blocks, self._key(table, tokens) if self._shares(table) else b"")
             if page.key:
                 self._shared.setdefault(page.key, page)
             self._append(table, page)
@@ -98,6 +99,12 @@ class BlockPool:
             self._free += table.raw[0 if table.raw_page else 1 : filled]
         del table.raw[:filled]
         table.raw_page = len(table.pages)
+
+    def shorten(self, table: BlockTable, length: int) -> None:
+        """Forget the tokens after `length`, none of which filled a page."""
+        table.length = length
+        for _ in range(-self._raw_needed(table, length)):
+            self._free.append(table.raw.pop())
 
     def release(self, table: BlockTable) -> None:
         """Empty a settled table."""
@@ -113,7 +120,10 @@ class BlockPool:
                 self._free += page.blocks
         while self._idle_blocks > self._reusable_blocks:
             self._evict()
-        vars(table).update(vars(BlockTable()))
+        vars(table).update(vars(BlockTable(table.salt)))
+
+    def _shares(self, table: BlockTable) -> bool:
+        return bool(self._reusable_blocks) and table.salt is not None
 
     def _raw_needed(self, table: BlockTable, end: int) -> int:
         return -(-(end - table.raw_page * PAGE) // self._layout.raw_tokens) - len(table.raw)
@@ -141,5 +151,5 @@ class BlockPool:
     def _key(table: BlockTable, tokens: list[int]) -> bytes:
         """The key of the table's next page."""
         start = len(table.pages) * PAGE
-        before = table.pages[-1].key if table.pages else b""
+        before = table.pages[-1].key if table.pages else table.salt or b""
         return hashlib.blake2b(before + array("i", tokens[start : start + PAGE]).tobytes(), digest_size=16).digest()

@@ -27,14 +27,17 @@ class Shape(NamedTuple):
 
 class Inputs(NamedTuple):
     tokens: Tensor
-    positions: Tensor
+    positions: Tensor  # for the rotations
     batch: Batch
 
 
 def pack(chunks: list[Chunk], layout: CacheLayout, padded_rows: int = 0) -> tuple[Tensor, Shape]:
-    """Rows follow the order of `chunks`, in which those of one token come first. Only a decode step can be padded."""
+    """Rows follow the order of `chunks`, in which those of one token come first.
+
+    Only a decode step can be padded, and each of its rows then has a span of its own.
+    """
     tokens, positions, spans, blocks = array("i"), array("i"), array("i"), array("i")
-    for sequence, start, count in chunks:
+    for sequence, start, count, draft in chunks:
         table = sequence.table
         history, raw = len(blocks), len(blocks) + len(table.history)
         blocks.extend(table.history)
@@ -42,12 +45,15 @@ def pack(chunks: list[Chunk], layout: CacheLayout, padded_rows: int = 0) -> tupl
         sinks = table.pages[0].blocks[-1] if table.pages else 0
         position, end = start, start + count
         while position < end:
-            rows = min(end - position, PAGE - position % PAGE)
+            rows = 1 if padded_rows else min(end - position, PAGE - position % PAGE)
             own = raw + (position // PAGE - table.raw_page) * (PAGE // layout.raw_tokens)
             spans.extend(Span(len(tokens) + position - start, rows, position, history, own, sinks))
             position += rows
         tokens.extend(sequence.tokens[start:end])
-        positions.extend(range(start, end))
+        tokens.extend(draft)
+        # The patch brings the rotations of the prompt's own rows.
+        shift = sequence.patch.shift if sequence.patch else 0
+        positions.extend([max(0, at + shift) for at in range(start, end)] if shift else range(start, end))
     if padded_rows:
         shape = Shape(padded_rows, padded_rows, padded_rows)
     else:

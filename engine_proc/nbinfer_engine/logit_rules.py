@@ -8,8 +8,10 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -37,8 +39,26 @@ def require_usable(best_logit: float) -> None:
 
 
 class LogitRules:
-    def __init__(self, words: LastWords) -> None:
-        self._words = words
+    def __init__(self, words: LastWords, folder: Path, vocab_size: int) -> None:
+        self._words, self._folder, self._vocab_size = words, folder, vocab_size
+
+    def rescores(self, sequence: Sequence) -> bool:
+        """Whether it needs `apply`, on all logits. If not, drawing from the `allowed` tokens is the same."""
+        return bool(sequence.task.settings and sequence.task.settings.processors) or (
+            sequence.config.repetition_penalty != 1
+        )
+
+    def masks(self, sequence: Sequence) -> bool:
+        """Whether `allowed` may be a mask, now or at a later token."""
+        return bool(sequence.task.banned) or not sequence.may_stop
+
+    def allowed(self, sequence: Sequence) -> Tensor | None:
+        """A bit for each token that may come next, in int32 words on the CPU; None for all."""
+        if not (banned := _banned_now(sequence)):
+            return None
+        bits = np.ones(-(-self._vocab_size // 32) * 32, dtype=bool)
+        bits[banned] = False
+        return torch.from_numpy(np.packbits(bits, bitorder="little").view(np.int32))
 
     def apply(self, sequence: Sequence, raw: Tensor) -> Tensor:
         """The row to draw from. `raw` stays as it is, for the log-probabilities."""

@@ -11,9 +11,25 @@ import torch
 from nbinfer.crash.last_words import LastWords
 from nbinfer.crash.report import Step
 from nbinfer.errors import ConfigError, ModelError
-from nbinfer.protocol import Arm, Cancel, Failed, Failure, Load, NeedsRoom, Notice, Output, Room, Run, Settings, Stepped
+from nbinfer.protocol import (
+    Arm,
+    Cancel,
+    Failed,
+    Failure,
+    Load,
+    NeedsRoom,
+    Notice,
+    Output,
+    Room,
+    Run,
+    Settings,
+    Stepped,
+    Task,
+)
 from nbinfer.transport import Channel
 from nbinfer_engine.injector import Injector
+from nbinfer_engine.logit_rules import RowFailed
+from nbinfer_engine.runner import failed
 from nbinfer_engine.sequence import Sequence
 from nbinfer_engine.startup import Engine, start
 
@@ -46,10 +62,10 @@ def serve(channel: Channel, words: LastWords, injector: Injector) -> None:
     words.enter("idle")
     channel.send(engine.ready)
     for number in count(1):
-        _take_orders(channel, engine, injector)
+        _take_orders(channel, engine, words, injector)
         chunks = engine.scheduler.schedule()
         sequences = [chunk.sequence for chunk in chunks]
-        phase = "decode" if all(chunk.tokens == 1 and chunk.sequence.generated for chunk in chunks) else "prefill"
+        phase = "decode" if all(chunk.decodes and chunk.sequence.generated for chunk in chunks) else "prefill"
         # A suspect runs eagerly and synchronized, so that the kernel named at a crash is the guilty one.
         engine.monitor.synchronize = load.synchronous or sequences[0].alone
         step = Step(number, phase, len(chunks), sum(chunk.tokens for chunk in chunks))
@@ -64,18 +80,14 @@ def serve(channel: Channel, words: LastWords, injector: Injector) -> None:
             channel.send(Stepped(outputs))
 
 
-def _take_orders(channel: Channel, engine: Engine, injector: Injector) -> None:
+def _take_orders(channel: Channel, engine: Engine, words: LastWords, injector: Injector) -> None:
     """Handle all that has arrived, and wait until there is work."""
     timeout: float | None = 0
     while True:
         for message in channel.receive(timeout):
             match message:
                 case Run():
-                    sequences = _sequences(message, engine.settings)
-                    for sequence in sequences:
-                        engine.scheduler.add(sequence)
-                    if refused := _outgrown(sequences, engine):
-                        engine.scheduler.remove({output.id for output in refused})
+                    if refused := _admit(_tasks(message, engine.settings), engine, words):
                         channel.send(Stepped(refused))
                 case Cancel():
                     engine.scheduler.remove(set(message.ids))
@@ -87,13 +99,29 @@ def _take_orders(channel: Channel, engine: Engine, injector: Injector) -> None:
         timeout = None
 
 
-def _sequences(run: Run, known: dict[int, Settings]) -> list[Sequence]:
+def _tasks(run: Run, known: dict[int, Settings]) -> list[Task]:
     for key in run.dropped_settings:
         del known[key]
     known.update(run.new_settings)
     for task, settings_key in zip(run.tasks, run.settings_keys, strict=True):
         task.settings = None if settings_key is None else known[settings_key]
-    return [Sequence(task) for task in run.tasks]
+    return run.tasks
+
+
+def _admit(tasks: list[Task], engine: Engine, words: LastWords) -> list[Output]:
+    """Returns the last word on those that cannot run."""
+    refused = []
+    for task in tasks:
+        if task.images or task.adapter:  # reading these can crash, and the task is then the suspect
+            words.enter_step(Step(0, "prefill", 1, 0), [task.id], engine.monitor.synchronous)
+        try:
+            refused += _outgrown([engine.add(task)], engine)
+        except RowFailed as error:
+            refused.append(failed(task.id, error))
+        if task.images or task.adapter:
+            words.enter("idle")
+    engine.scheduler.remove({output.id for output in refused})
+    return refused
 
 
 def _outgrown(sequences: Iterable[Sequence], engine: Engine) -> list[Output]:

@@ -2,82 +2,129 @@
 
 from __future__ import annotations
 
-from itertools import accumulate
+from collections import defaultdict
+from itertools import count
 
 import torch
 from torch import Tensor
 
 from nbinfer.protocol import Failure, Output
-from nbinfer_engine.graphs import DecodeGraphs
-from nbinfer_engine.inputs import Inputs, pack, unpack
+from nbinfer_engine.executor import Executor
 from nbinfer_engine.logit_rules import LogitRules, RowFailed, require_usable
-from nbinfer_engine.models.llama import Llama
-from nbinfer_engine.sampler import choose_tokens, top_logprobs
+from nbinfer_engine.sampler import Filters, Row, choose_tokens, top_logprobs
 from nbinfer_engine.scheduler import Chunk
 from nbinfer_engine.sequence import Sequence
+from nbinfer_kernels.interface import MOST_BEST
 
 _SCORED_AT_ONCE = 64  # rows; bounds the logits' memory
 
 
 class Runner:
-    def __init__(self, model: Llama, cache: Tensor, rules: LogitRules, sample_rows_apart: bool) -> None:
-        self.graphs: DecodeGraphs | None = None
-        self._model, self._rules, self._sample_rows_apart = model, rules, sample_rows_apart
-        self._device = cache.device
-        self._layer_caches = list(cache)
-
-    def forward(self, inputs: Inputs) -> Tensor:
-        return self._model.forward(inputs, self._layer_caches)
+    def __init__(self, executor: Executor, rules: LogitRules, sample_rows_apart: bool) -> None:
+        self.executor, self._rules, self._sample_rows_apart = executor, rules, sample_rows_apart
 
     def run(self, chunks: list[Chunk], eager: bool) -> list[Output]:
         chunks = sorted(chunks, key=lambda chunk: chunk.tokens > 1)
-        if self.graphs and not eager and self.graphs.covers(chunks):
-            hidden = self.graphs.run(chunks)
-        else:
-            packed, shape = pack(chunks, self._model.layout)
-            hidden = self.forward(unpack(packed.to(self._device), shape))
-        outputs, due, last_rows = [], [], []
-        for chunk, end in zip(chunks, accumulate(chunk.tokens for chunk in chunks), strict=True):
-            if chunk.sequence.scoring:
-                outputs += self._score(chunk, hidden[end - chunk.tokens : end])
-            elif not chunk.sequence.pending:
-                due.append(chunk.sequence)
-                last_rows.append(end - 1)
-        if due:
-            outputs += self._generate(due, self._model.logits(hidden if len(due) == len(hidden) else hidden[last_rows]))
+        hidden = self.executor.forward(chunks, eager)
+        outputs, due, first = [], {}, 0
+        for chunk, wanted in [(chunk, chunk.wanted) for chunk in chunks]:
+            if wanted and chunk.sequence.scoring:
+                outputs += self._score(chunk, hidden[first : first + wanted])
+            elif wanted:
+                due[chunk] = first
+            first += wanted
+        return outputs + self._generate(due, hidden)
+
+    def _generate(self, due: dict[Chunk, int], hidden: Tensor) -> list[Output]:
+        """Each chunk draws from its row of `hidden`, and from the next for as long as it draws what was guessed."""
+        outputs: list[Output] = []
+        known: dict[int, tuple[Row, float]] = {}
+        for depth in count():
+            if not due:
+                break
+            self._find_logits({chunk: row for chunk, row in due.items() if row not in known}, hidden, known, outputs)
+            rows: dict[Sequence, Row] = {}
+            for chunk, place in due.items():
+                if place not in known:
+                    continue
+                (row, best), sequence = known[place], chunk.sequence
+                try:
+                    require_usable(best)
+                    rows[sequence] = row if row.tokens is not None else Row(self._rules.apply(sequence, row.logits))
+                except RowFailed as error:
+                    outputs.append(failed(sequence.task.id, error))
+            tokens, drawn, due = choose_tokens(rows, self._sample_rows_apart), due, {}
+            for chunk, place in drawn.items():
+                if (token := tokens.get(chunk.sequence)) is not None:
+                    outputs.append(self._append(chunk.sequence, token, known[place][0].logits))
+                    if chunk.draft[depth : depth + 1] == (token,) and not outputs[-1].finish_reason:
+                        due[chunk] = place + 1
         return outputs
 
-    def _generate(self, sequences: list[Sequence], logits: Tensor) -> list[Output]:
-        outputs = []
-        rows: dict[Sequence, Tensor] = {}
-        raw = dict(zip(sequences, logits, strict=True))
-        for sequence, best in zip(sequences, logits.amax(dim=1).tolist(), strict=True):
+    def _find_logits(
+        self, due: dict[Chunk, int], hidden: Tensor, known: dict[int, tuple[Row, float]], outputs: list[Output]
+    ) -> None:
+        """Rows ahead are computed too, in the same pass over the head, unless their masks await the tokens."""
+        groups: dict[int, dict[int, Tensor | None]] = defaultdict(dict)  # masks, by candidates and row
+        for chunk, first in due.items():
+            candidates = self._candidates(chunk.sequence)
+            if not (candidates and self._rules.masks(chunk.sequence)):
+                groups[candidates].update(dict.fromkeys(range(first, first + 1 + len(chunk.draft))))
+                continue
             try:
-                require_usable(best)
-                rows[sequence] = self._rules.apply(sequence, raw[sequence])
+                groups[candidates][first] = self._rules.allowed(chunk.sequence)
             except RowFailed as error:
-                outputs.append(_failed(sequence, error))
-        for sequence, token in choose_tokens(rows, self._sample_rows_apart).items():
-            count = sequence.config.logprobs
-            logprobs = None if count is None else top_logprobs(raw[sequence], count, token)
-            outputs.append(
-                Output(sequence.task.id, token, logprobs, sequence.cached_tokens or 0, sequence.append(token))
-            )
-        return outputs
+                outputs.append(failed(chunk.sequence.task.id, error))
+        for candidates, masks in groups.items():
+            x = hidden if len(masks) == len(hidden) else hidden[list(masks)]
+            if candidates and self.executor.best:
+                logits, tokens = self.executor.best(x, candidates, _stacked(list(masks.values())))
+                rows = map(Row, logits, tokens)
+            else:
+                logits = self.executor.logits(x)
+                rows = map(Row, logits)
+            known.update(zip(masks, zip(rows, logits.amax(dim=1).tolist(), strict=True), strict=True))
+
+    def _candidates(self, sequence: Sequence) -> int:
+        """How many of the best logits settle a draw; 0 if it needs all."""
+        if not self.executor.best or sequence.config.logprobs is not None or self._rules.rescores(sequence):
+            return 0
+        filters = Filters.of(sequence.config)
+        return 1 if not filters.temperature else filters.top_k * (filters.top_k <= MOST_BEST)
+
+    def _append(self, sequence: Sequence, token: int, logits: Tensor) -> Output:
+        wanted = sequence.config.logprobs
+        logprobs = None if wanted is None else top_logprobs(logits, wanted, token)
+        return _output(sequence, sequence.append(token), token, logprobs)
 
     def _score(self, chunk: Chunk, hidden: Tensor) -> list[Output]:
-        sequence = chunk.sequence
-        targets = torch.tensor(sequence.task.prompt[chunk.start + 1 :][: chunk.tokens], device=self._device)
-        del sequence.scores[chunk.start :]  # left from before a preemption
+        sequence, end = chunk.sequence, chunk.start + chunk.tokens + 1
+        first = end - len(hidden)
+        targets = torch.tensor(sequence.task.prompt[first:end], device=hidden.device)
+        del sequence.scores[first - sequence.task.scored_from :]  # left from before a preemption
         for rows, wanted in zip(hidden.split(_SCORED_AT_ONCE), targets.split(_SCORED_AT_ONCE), strict=True):
-            scores = self._model.logits(rows).log_softmax(dim=1).gather(1, wanted[:, None])[:, 0]
+            scores = self.executor.logits(rows).log_softmax(dim=1).gather(1, wanted[:, None])[:, 0]
             try:
                 require_usable(float(scores.sum()))
             except RowFailed as error:
-                return [_failed(sequence, error)]
+                return [failed(sequence.task.id, error)]
             sequence.scores += scores.tolist()
-        return [] if sequence.pending else [Output(sequence.task.id, finish_reason="stop", scores=sequence.scores)]
+        return [] if sequence.pending else [_output(sequence, "stop")]
 
 
-def _failed(sequence: Sequence, error: RowFailed) -> Output:
-    return Output(sequence.task.id, finish_reason="error", failure=Failure(error.code, str(error)))
+def failed(task_id: int, error: RowFailed) -> Output:
+    return Output(task_id, finish_reason="error", failure=Failure(error.code, str(error)))
+
+
+def _output(
+    sequence: Sequence, finish_reason: str | None, token: int | None = None, logprobs: dict[int, float] | None = None
+) -> Output:
+    task, scores = sequence.task, sequence.scores if sequence.scoring else None
+    return Output(task.id, token, logprobs, sequence.cached_tokens or 0, finish_reason, None, scores, len(task.prompt))
+
+
+def _stacked(masks: list[Tensor | None]) -> Tensor | None:
+    given = next((mask for mask in masks if mask is not None), None)
+    if given is None:
+        return None
+    return torch.stack([torch.full_like(given, -1) if mask is None else mask for mask in masks])

@@ -31,18 +31,29 @@ class Filters(NamedTuple):
         return cls(config.temperature, config.top_k, config.top_p, config.min_p)
 
 
-def choose_tokens(rows: dict[Sequence, Tensor], apart: bool) -> dict[Sequence, int]:
+class Row(NamedTuple):
+    logits: Tensor
+    tokens: Tensor | None = None  # if top_k has been applied: whose logits they are, the best first
+
+
+def choose_tokens(rows: dict[Sequence, Row], apart: bool) -> dict[Sequence, int]:
     """Rows with equal filters are drawn together unless `apart`: torch may round or break ties by the batch's shape."""
-    groups: dict[tuple[Filters, int], list[Sequence]] = defaultdict(list)
-    for index, sequence in enumerate(rows):
-        filters = Filters.of(sequence.config)
-        is_wide = filters.temperature and not 0 < filters.top_k <= 1024
-        groups[filters, index if apart else index // DRAWN_AT_ONCE if is_wide else 0].append(sequence)
+    groups: dict[tuple[Filters, bool, int], list[Sequence]] = defaultdict(list)
     chosen: dict[Sequence, int] = {}
-    for (filters, _), members in groups.items():
-        logits = torch.stack([rows[member] for member in members]) if len(members) > 1 else rows[members[0]][None]
+    for index, (sequence, row) in enumerate(rows.items()):
+        filters = Filters.of(sequence.config)
+        if row.tokens is not None and not filters.temperature:
+            chosen[sequence] = int(row.tokens[0])
+            continue
+        is_wide = filters.temperature and not 0 < filters.top_k <= 1024
+        part = index if apart else index // DRAWN_AT_ONCE if is_wide else 0
+        groups[filters, row.tokens is None, part].append(sequence)
+    for (filters, _, _), members in groups.items():
+        logits = _stack([rows[member].logits for member in members])
+        tokens = [row.tokens for row in map(rows.__getitem__, members) if row.tokens is not None]
         keys = [noise_key(member.task.seed, member.task.sample, member.generated) for member in members]
-        chosen.update(zip(members, draw(logits, filters, keys).tolist(), strict=True))
+        drawn = draw(logits, filters, keys, _stack(tokens) if tokens else None)
+        chosen.update(zip(members, drawn.tolist(), strict=True))
     return chosen
 
 
@@ -51,17 +62,12 @@ def noise_key(seed: int, sample: int, position: int) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
-def draw(logits: Tensor, filters: Filters, keys: list[int]) -> Tensor:
+def draw(logits: Tensor, filters: Filters, keys: list[int], tokens: Tensor | None = None) -> Tensor:
     """One token for each row of `logits`, after temperature, top_k, top_p and min_p in that order."""
     if not filters.temperature:
         return logits.argmax(dim=1)
-    vocabulary = logits.shape[1]
-    if 0 < filters.top_k < vocabulary:
-        logits, tokens = logits.topk(filters.top_k, dim=1)
-    elif filters.top_p < 1:
-        logits, tokens = logits.sort(dim=1, descending=True, stable=True)
-    else:
-        tokens = torch.arange(vocabulary, device=logits.device).expand_as(logits)
+    if tokens is None:
+        logits, tokens = _top_k(logits, filters)
     scores = (logits - logits.amax(dim=1, keepdim=True)).double() / filters.temperature
     if filters.top_p < 1:
         mass = scores.softmax(dim=1).cumsum(dim=1)
@@ -77,6 +83,20 @@ def top_logprobs(logits: Tensor, count: int, chosen: int) -> dict[int, float]:
     logprobs = logits.log_softmax(dim=0)
     values, tokens = logprobs.topk(min(count, len(logprobs)))
     return dict(zip(tokens.tolist(), values.tolist(), strict=True)) | {chosen: float(logprobs[chosen])}
+
+
+def _stack(rows: list[Tensor]) -> Tensor:
+    return torch.stack(rows) if len(rows) > 1 else rows[0][None]
+
+
+def _top_k(logits: Tensor, filters: Filters) -> tuple[Tensor, Tensor]:
+    """The logits that top_k leaves and their tokens, sorted if top_p needs that."""
+    vocabulary = logits.shape[1]
+    if 0 < filters.top_k < vocabulary:
+        return logits.topk(filters.top_k, dim=1)
+    if filters.top_p < 1:
+        return logits.sort(dim=1, descending=True, stable=True)
+    return logits, torch.arange(vocabulary, device=logits.device).expand_as(logits)
 
 
 def _gumbel(keys: Tensor, tokens: Tensor) -> Tensor:

@@ -10,11 +10,25 @@ from nbinfer_engine.blocks import BlockPool
 from nbinfer_engine.sequence import Sequence
 from nbinfer_kernels.paging import PAGE
 
+_MOST_GUESSES = 32  # in a step; a larger batch gains little from more rows
+
 
 class Chunk(NamedTuple):
     sequence: Sequence
     start: int
-    tokens: int
+    tokens: int  # with the draft
+    draft: tuple[int, ...] = ()  # guesses that follow the sequence's own tokens
+
+    @property
+    def decodes(self) -> bool:
+        return self.tokens == 1 + len(self.draft)
+
+    @property
+    def wanted(self) -> int:
+        """So many of its last rows need their logits."""
+        sequence, end = self.sequence, self.start + self.tokens
+        first = sequence.task.scored_from if sequence.scoring else len(sequence.tokens)
+        return max(0, min(self.tokens, end - first + 1))
 
 
 class Scheduler:
@@ -23,8 +37,10 @@ class Scheduler:
     The caller keeps each sequence within `pool.longest_sequence`, so the oldest one can always go on.
     """
 
-    def __init__(self, pool: BlockPool, max_sequences: int, max_prefill_tokens: int) -> None:
-        self.pool = pool
+    def __init__(
+        self, pool: BlockPool, max_sequences: int, max_prefill_tokens: int, speculative_tokens: int = 0
+    ) -> None:
+        self.pool, self._speculative_tokens = pool, speculative_tokens
         self._max_sequences, self._max_prefill_tokens = max_sequences, max_prefill_tokens
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # oldest first
@@ -50,15 +66,19 @@ class Scheduler:
         while self:  # a turn comes up empty only by preempting, or if the other turn has work
             for eligible in reversed(turns) if self._suspects_turn else turns:
                 if chunks := self._plan(eligible):
-                    if any(not chunk.sequence.pending for chunk in chunks):
+                    if any(chunk.sequence.pending <= 0 for chunk in chunks):
                         self._suspects_turn = eligible is turns[0]
                     return chunks
             suspect = next((sequence for sequence in (*self._running, *self._waiting) if sequence.alone), None)
         return []
 
     def complete(self, chunks: list[Chunk], finished: set[int]) -> None:
-        for chunk in chunks:
-            self.pool.settle(chunk.sequence.table)
+        for sequence, start, _, draft in chunks:
+            if draft:
+                length = min(sequence.table.length, max(start + 1, len(sequence.tokens) - 1))
+                sequence.drafter.learn(len(draft), length - start - 1)
+                self.pool.shorten(sequence.table, length)
+            self.pool.settle(sequence.table)
         if finished:
             self.remove(finished)
 
@@ -78,7 +98,20 @@ class Scheduler:
             chunks.append(Chunk(sequence, sequence.table.length, tokens))
             self.pool.grow(sequence.table, sequence.tokens, tokens)
             budget -= 0 if decoding else tokens
-        return chunks
+        most = min(self._speculative_tokens, _MOST_GUESSES // max(1, len(chunks)))
+        return [self._with_draft(chunk, most) for chunk in chunks] if most else chunks
+
+    def _with_draft(self, chunk: Chunk, most: int) -> Chunk:
+        sequence, table = chunk.sequence, chunk.sequence.table
+        if chunk.tokens > 1 or sequence.pending or sequence.scoring or sequence.alone:
+            return chunk
+        # No guess may fill a page, since a full page is sealed and shared for good.
+        room = min(PAGE - 1 - table.length % PAGE, sequence.task.max_length - table.length - 1)
+        draft = sequence.drafter.guess(sequence.tokens, min(most, room))
+        if self.pool.needed(table, len(draft)) > self.pool.available:
+            return chunk
+        self.pool.grow(table, sequence.tokens, len(draft))
+        return Chunk(sequence, chunk.start, 1 + len(draft), tuple(draft))
 
     def _admit(self, eligible: Callable[[Sequence], bool]) -> bool:
         if len(self._running) >= self._max_sequences:
@@ -86,8 +119,8 @@ class Scheduler:
         sequence = next(filter(eligible, self._waiting), None)
         if sequence is None:
             return False
-        if not sequence.scoring:  # a score needs the logits of every position
-            self.pool.reuse_prefix(sequence.table, sequence.tokens)
+        known = sequence.tokens[: sequence.task.scored_from] if sequence.scoring else sequence.tokens
+        self.pool.reuse_prefix(sequence.table, known)
         # Admitting a prompt that cannot be finished would only get it preempted.
         wanted = -(-sequence.pending // PAGE) + self.pool.open_page_blocks + len(self._running)
         if self._running and wanted > self.pool.available:

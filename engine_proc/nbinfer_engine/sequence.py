@@ -4,22 +4,41 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
+
+from torch import Tensor
 
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.protocol import Task
 from nbinfer_engine.blocks import BlockTable
+from nbinfer_engine.drafts import Drafter
+
+
+class PromptPatch(Protocol):
+    """For a prompt whose rows do not follow from its tokens and their positions alone, as with images."""
+
+    @property
+    def key(self) -> bytes:
+        """Equal only for equal patches."""
+
+    @property
+    def shift(self) -> int:
+        """What to add to each output token's position to find its rotation."""
+
+    def apply(self, start: int, x: Tensor, rotation: Tensor) -> None:
+        """Overwrite the embeddings and rotations of the prompt's rows from `start` on."""
 
 
 class Sequence:
     """All of its state follows from the task's prompt and output, so it can be rebuilt at any token."""
 
-    def __init__(self, task: Task) -> None:
-        self.task = task
+    def __init__(self, task: Task, patch: PromptPatch | None = None) -> None:
+        self.task, self.patch = task, patch
         self.scoring = task.settings is None
         self.config = GenerationConfig(**task.settings.fields) if task.settings else GenerationConfig()
         self.tokens = task.prompt[:-1] if self.scoring else list(task.prompt)
-        self.table = BlockTable()
+        self.table = BlockTable((task.adapter.digest.encode() if task.adapter else b"") + (patch.key if patch else b""))
+        self.drafter = Drafter()
         self.cached_tokens: int | None = None
         self.scores: list[float] = []
         self.processors: list[Callable[[Any, Any], Any]] | None = None  # unpickled on first use

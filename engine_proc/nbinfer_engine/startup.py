@@ -12,7 +12,7 @@ from nbinfer.config.engine import EngineConfig
 from nbinfer.crash.last_words import LastWords
 from nbinfer.errors import ModelError
 from nbinfer.model.spec import ModelSpec, read_spec
-from nbinfer.protocol import Load, Ready, Settings
+from nbinfer.protocol import Load, Ready, Settings, Task
 from nbinfer.system.limits import cpu_threads
 from nbinfer_engine.checkpoints.linears import LinearLoader, read_weights
 from nbinfer_engine.checkpoints.on_load import QuantizeOnLoad
@@ -26,8 +26,10 @@ from nbinfer_engine.kernel_monitor import KernelMonitor
 from nbinfer_engine.logit_rules import LogitRules
 from nbinfer_engine.memory import MemoryPlan
 from nbinfer_engine.models.llama import Llama
+from nbinfer_engine.native import NativeExecutor
 from nbinfer_engine.runner import Runner
 from nbinfer_engine.scheduler import Scheduler
+from nbinfer_engine.sequence import Sequence
 from nbinfer_kernels.paging import HEAD_SIZE_MULTIPLE, MAX_HEAD_SIZE, PAGE, CacheLayout
 
 
@@ -37,7 +39,16 @@ class Engine:
     runner: Runner
     monitor: KernelMonitor
     ready: Ready
+    shares_prefixes: bool
     settings: dict[int, Settings] = field(default_factory=dict)  # by the keys that Run gives them
+
+    def add(self, task: Task) -> Sequence:
+        """Raises RowFailed."""
+        sequence = self.runner.executor.admit(task)
+        if not (self.shares_prefixes or task.shares_prefix):
+            sequence.table.salt = None
+        self.scheduler.add(sequence)
+        return sequence
 
 
 def start(
@@ -92,10 +103,13 @@ def start(
             f"The cache has room for {session_len} tokens, so session_len is cut to that. For more, raise "
             "cache_max_entry_count or set quant_policy=8 or 4."
         )
-    runner = Runner(model, cache, LogitRules(words), sample_rows_apart=device.type == "cpu" or config.deterministic)
+    executor, rules = NativeExecutor(model, cache), LogitRules(words, Path(load.folder), spec.vocab_size)
+    runner = Runner(executor, rules, sample_rows_apart=device.type == "cpu" or config.deterministic)
     # The reference attention reads its tables on the host, which a graph cannot do.
     if device.type == "cuda" and "attention" in choice.own and not (config.eager_mode or load.synchronous):
-        runner.graphs = DecodeGraphs(runner.forward, layout, memory.sequences, session_len, device, cuda_recorder())
+        executor.graphs = DecodeGraphs(
+            executor.plain_step, layout, memory.sequences, session_len, device, cuda_recorder()
+        )
     if {"quant_linear", "float_linear"} <= choice.own:
         torch.set_num_threads(1)  # torch's idle threads spin, and would take the cores from the kernels' pool
 
@@ -109,7 +123,8 @@ def start(
     }
     token_bytes = cache[:, 0].nbytes // PAGE
     ready = Ready(resolved, platform.key, choice.description, token_bytes, pool.longest_sequence)
-    return Engine(Scheduler(pool, memory.sequences, memory.prefill_tokens), runner, monitor, ready)
+    scheduler = Scheduler(pool, memory.sequences, memory.prefill_tokens, config.speculative_tokens)
+    return Engine(scheduler, runner, monitor, ready, config.enable_prefix_caching)
 
 
 def _cache_layout(spec: ModelSpec, dtype: torch.dtype, bits: int) -> CacheLayout:

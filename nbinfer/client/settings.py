@@ -29,7 +29,6 @@ def read_arguments(
     max_log_len: object = None,
     *,
     model_path: object = None,
-    trust_remote_code: bool = False,
     speculative_config: object = None,
     allowed_media_domains: object = None,
     **engine_fields: Any,
@@ -38,7 +37,7 @@ def read_arguments(
     if model is not None and model_path is not None:
         raise ConfigError("model_path is another name for model. Give only one of them.")
     if speculative_config is not None:
-        raise ConfigError("speculative_config is not supported: nbinfer runs no draft model. Leave it out.")
+        raise ConfigError("speculative_config is not supported: nbinfer runs no draft model. See speculative_tokens.")
     for name, value, kind in (
         ("backend_config", backend_config, EngineConfig),
         ("chat_template_config", chat_template_config, ChatTemplateConfig),
@@ -51,7 +50,6 @@ def read_arguments(
     given = {
         "log_level": log_level != "WARNING",
         "max_log_len": max_log_len is not None,
-        "trust_remote_code": trust_remote_code,
         "allowed_media_domains": allowed_media_domains is not None,
     }
     idle = idle_knobs(config) + [name for name, is_given in given.items() if is_given]

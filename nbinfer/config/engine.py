@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,10 @@ _DTYPES = one_of("auto", "float16", "bfloat16", "float32")
 _DTYPE = Rule(_DTYPES.expected, lambda value: _DTYPES.convert(str(value).removeprefix("torch.")))
 _DEVICES = satisfying("'auto', 'cpu', 'cuda' or 'cuda:N'", re.compile(r"auto|cpu|cuda(:\d+)?").fullmatch)
 _DEVICE = Rule(_DEVICES.expected, lambda value: _DEVICES.convert(str(value)))
+_ADAPTERS = Rule(
+    "a dict from names to folders or hub ids",
+    lambda value: {WORD.convert(name): WORD.convert(os.fspath(place)) for name, place in {**value}.items()},
+)
 _NAME = satisfying(
     "up to 64 letters, digits, dots, dashes and underscores, the first a letter",
     re.compile(r"[A-Za-z][\w.-]{0,63}").fullmatch,
@@ -41,15 +46,20 @@ class EngineConfig(Checked):
     device: str = setting("auto", _DEVICE)
     dtype: str = setting("auto", _DTYPE)
     quantization: str | None = setting(None, optional(one_of("int4", "int8")))
-    model_format: str | None = setting(None, optional(one_of("hf", "gptq", "awq")))
+    model_format: str | None = setting(None, optional(one_of("hf", "gptq", "awq", "vptq", "compressed-tensors", "fp8")))
     kernels: str = setting("auto", one_of("auto", "triton", "cpu", "reference"))
-    backend: str = setting("auto", one_of("auto", "native"))
+    backend: str = setting("auto", one_of("auto", "native", "transformers"))
+    trust_remote_code: bool = setting(False, FLAG)
+    adapters: dict[str, str] | None = setting(None, optional(_ADAPTERS))
+    tp: int = setting(1, integer(1, 64))
+    dp: int = setting(1, integer(1, 64))
     session_len: int | None = setting(None, optional(integer(2, 2**22)))
     max_batch_size: int | None = setting(None, optional(integer(1, 4096)))
     max_prefill_token_num: int = setting(8192, integer(1))
     cache_max_entry_count: float = setting(0.8, positive(below=1))
     quant_policy: int = setting(0, one_of(0, 4, 8))
     enable_prefix_caching: bool = setting(False, FLAG)
+    speculative_tokens: int = setting(0, integer(0, 30))
     eager_mode: bool = setting(False, FLAG)
     deterministic: bool = setting(False, FLAG)
     hang_timeout: float = setting(120.0, positive())

@@ -94,6 +94,9 @@ class Intake:
             max_length=min(len(prompt) + new_tokens, self.session_len),
             stop_ids=stop_ids,
             banned=self._banned(tuple(config.bad_token_ids or ()), tuple(config.bad_words or ())),
+            images=request.images,
+            adapter=request.adapter,
+            shares_prefix=request.shares_prefix,
         )
         decode = partial(self._tokenizer.decode, skip_special_tokens=config.skip_special_tokens)
         context = [] if opens_turn else prompt[-_CONTEXT_TOKENS:]

@@ -56,7 +56,7 @@ class Entry:
         logprobs, self._logprobs = self._logprobs[: released.tokens], self._logprobs[released.tokens :]
         return Delta(
             task.id,
-            len(task.prompt),
+            output.prompt_tokens or len(task.prompt),
             output.cached_tokens,
             released.text,
             tokens,

@@ -12,7 +12,6 @@ from nbinfer.crash.last_words import LastWords
 from nbinfer.protocol import Load, Settings, Task
 from nbinfer.system.processes import anonymous_file
 from nbinfer_engine.injector import Injector
-from nbinfer_engine.sequence import Sequence
 from nbinfer_engine.startup import start
 from tests.support import GPTQ
 
@@ -34,7 +33,7 @@ class LocalEngine:
         """Each task's outputs."""
         scheduler, outputs = self.engine.scheduler, {task.id: [] for task in tasks}
         for task in tasks:
-            scheduler.add(Sequence(task))
+            self.engine.add(task)
         while chunks := scheduler.schedule():
             step = self.engine.runner.run(chunks, eager=False)
             scheduler.complete(chunks, {output.id for output in step if output.finish_reason})

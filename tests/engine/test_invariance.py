@@ -29,7 +29,7 @@ def layout_of(bits):
 @pytest.mark.parametrize("device", DEVICES, ids=lambda fields: fields["device"])
 @pytest.mark.parametrize("bits", [0, 8, 4])
 def test_not_on_batch_chunking_prefix_hits_preemption_or_resuming(bits, device):
-    engine = LocalEngine(GPTQ, quant_policy=bits, **device)
+    engine = LocalEngine(GPTQ, quant_policy=bits, enable_prefix_caching=True, **device)
     expected = [answers(engine, [prompt])[0] for prompt in PROMPTS]
     for blocks, reusable, sequences, prefill_tokens in [
         (200, 0, 8, 512),
@@ -48,14 +48,14 @@ def test_not_on_batch_chunking_prefix_hits_preemption_or_resuming(bits, device):
 def test_not_on_the_padding_and_fixed_buffers_of_graphs(bits):
     """A CPU has no graphs, so here a replay runs the step again on the buffers that a graph would read."""
     engine = LocalEngine(GPTQ, quant_policy=bits)
-    expected, runner, replays = answers(engine, PROMPTS), engine.engine.runner, []
+    expected, executor, replays = answers(engine, PROMPTS), engine.engine.runner.executor, []
 
     def record(step):
         step()
         return lambda: replays.append(1) or step()
 
     with torch.inference_mode():
-        runner.graphs = DecodeGraphs(runner.forward, layout_of(bits), 12, 256, torch.device("cpu"), record)
+        executor.graphs = DecodeGraphs(executor.plain_step, layout_of(bits), 12, 256, torch.device("cpu"), record)
     assert answers(engine, PROMPTS) == expected
     assert len(replays) == 44
 
@@ -67,5 +67,5 @@ def test_not_on_cuda_graphs(bits):
         LocalEngine(GPTQ, quant_policy=bits, device="cuda", deterministic=True, eager_mode=mode)
         for mode in (False, True)
     )
-    assert graphed.engine.runner.graphs and not eager.engine.runner.graphs
+    assert graphed.engine.runner.executor.graphs and not eager.engine.runner.executor.graphs
     assert answers(graphed, PROMPTS) == answers(eager, PROMPTS)
