@@ -42,6 +42,7 @@ class Prepared:
     task: Task
     config: GenerationConfig
     stream: TextStream
+    truncated: bool = False
 
 
 class Intake:
@@ -80,6 +81,9 @@ class Intake:
         settings = None if request.settings is None else submit.settings[request.settings]
         config = GenerationConfig(**settings.fields) if settings else GenerationConfig()
         prompt, opens_turn = self._tokens(request, submit.template_variables)
+        scored_from = 1
+        if request.answer is not None:
+            scored_from, prompt = len(prompt), prompt + self._answer(request.answer, prompt, opens_turn)
         if len(prompt) + bool(settings) > self.session_len:
             raise PromptTooLong(f"{len(prompt)} tokens", self.session_len, len(prompt))
         new_tokens = (config.max_new_tokens or self.session_len) if settings else 0
@@ -97,6 +101,7 @@ class Intake:
             images=request.images,
             adapter=request.adapter,
             shares_prefix=request.shares_prefix,
+            scored_from=scored_from,
         )
         decode = partial(self._tokenizer.decode, skip_special_tokens=config.skip_special_tokens)
         context = [] if opens_turn else prompt[-_CONTEXT_TOKENS:]
@@ -135,6 +140,16 @@ class Intake:
                 "Use this model's own tokenizer."
             )
         return tokens, opens_turn
+
+    def _answer(self, text: str, prompt: list[int], opens_turn: bool) -> list[int]:
+        """The tokens in which the model would give this as its whole reply."""
+        starts_afresh = opens_turn and not self._tokenizer.decode(prompt[-2:], skip_special_tokens=False)[-1:].isspace()
+        tokens = self._tokenizer.encode(text) if starts_afresh else self._tokenizer.encode_continuation(text)
+        if opens_turn and self._template.end_of_turn is not None:
+            tokens.append(self._template.end_of_turn)
+        if not tokens or max(tokens) >= self.spec.vocab_size:
+            raise PromptError(f"The answer {text!r} cannot be spelled in this model's tokens.")
+        return tokens
 
     def _stops(self, config: GenerationConfig) -> tuple[list[int], list[str]]:
         ids = set(config.stop_token_ids or ())

@@ -43,12 +43,13 @@ class ChatTemplate:
         self.variables: set[str] = set()
         self.stop_words = list(config.stop_words or [])
         self.notices: list[str] = []
+        self.end_of_turn = tokenizer.token_id(tokenizer.special_tokens.get("eos_token", ""))
         if config.model_path:
             self.notices.append("ChatTemplateConfig.model_path has no effect: the template comes with the model.")
         if config.capability == "completion" or (config.model_name == "base" and not any(self._markers.values())):
             self._markers = dict.fromkeys(MARKERS, "")
         elif any(self._markers.values()):
-            self._adopt_markers()
+            self._adopt_markers(tokenizer)
         else:
             self._compile(_sources(folder, tokenizer), folder)
             self._stop_at_end_of_turn(tokenizer)
@@ -71,7 +72,7 @@ class ChatTemplate:
         has_turns = bool(self._templates or self._markers["assistant"])
         return Rendered(text, opens_turn=has_turns and not continues)
 
-    def _adopt_markers(self) -> None:
+    def _adopt_markers(self, tokenizer: Tokenizer) -> None:
         if self._config.user is None or self._config.assistant is None:
             raise ConfigError(
                 "Markers in ChatTemplateConfig replace the model's template, so `user` and `assistant` must both be "
@@ -79,6 +80,8 @@ class ChatTemplate:
             )
         if self._config.stop_words is None and self._markers["eoa"].strip():
             self.stop_words.append(self._markers["eoa"].strip())
+        if closing := tokenizer.encode_continuation(self._markers["eoa"]):
+            self.end_of_turn = closing[0]
 
     def _stop_at_end_of_turn(self, tokenizer: Tokenizer) -> None:
         """Some models, such as the first Llama 3 files, do not list the token that ends their turn as an end token."""
@@ -86,8 +89,9 @@ class ChatTemplate:
         with suppress(PromptError):
             after = self._render_jinja(talk, {}, continues=True).partition(_CUT_HERE)[2] if self._templates else ""
             word = tokenizer.decode(tokenizer.encode(after.strip())[:1], skip_special_tokens=False)
-            if tokenizer.added_token_id(word) not in (None, *tokenizer.end_ids):
-                self.stop_words.append(word)
+            if (token := tokenizer.added_token_id(word)) is not None:
+                self.end_of_turn = token
+                self.stop_words += [] if token in tokenizer.end_ids else [word]
 
     def _compile(self, sources: dict[str, str], folder: Path) -> None:
         environment = ImmutableSandboxedEnvironment(

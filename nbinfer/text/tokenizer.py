@@ -12,11 +12,12 @@ from nbinfer.errors import ModelError
 from nbinfer.model.files import read_json
 
 _SPECIAL_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token")
+_BOUNDARY = "\n"  # a word does not merge with it
 _ADDED_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
         self.config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
         self._backend = _load(folder / "tokenizer.json")
         # Where the two files disagree on a token, transformers follows the config.
@@ -40,6 +41,18 @@ class Tokenizer:
         """With one BOS token if this tokenizer uses one, whether or not a template has written it."""
         ids = self.encode(text)
         return ids if ids[:1] == self._start else self._start + ids
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Without the space that some tokenizers put before a text."""
+        before, ids = self.encode(_BOUNDARY), self.encode(_BOUNDARY + text)
+        return ids[len(before) :] if ids[: len(before)] == before and ids != before else self.encode(text)
+
+    def token_starts(self, text: str) -> list[int]:
+        return [start for start, _ in self._backend.encode(text, add_special_tokens=False).offsets]
+
+    def to_json(self) -> str:
+        """As a tokenizer.json, whichever files it came from."""
+        return str(self._backend.to_str())
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
