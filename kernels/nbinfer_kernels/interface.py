@@ -13,9 +13,13 @@ from nbinfer_kernels.weights import FloatWeight, Weight
 
 Linear = Callable[[Tensor], Tensor]
 Grouped = Callable[[Tensor, Tensor], Tensor]
-Best = Callable[[Tensor, int], tuple[Tensor, Tensor]]
-"""`(x, k)` to the `k` largest outputs of each row, as `linear` would give them, and their int64 indexes: both
-`[rows, k]`, the largest first, and of equal ones the lowest index. A row that holds NaN gives NaN."""
+Best = Callable[[Tensor, int, Tensor | None], tuple[Tensor, Tensor]]
+"""`(x, k, allowed)` to the `k` largest outputs of each row, as `linear` would give them, and their int64 indexes: both
+`[rows, k]`, the largest first, and of equal ones the lowest index. A row that holds NaN gives NaN.
+
+With `allowed`, int32 `[rows, ceil(out / 32)]`, output `t` competes only if bit `t % 32` of word `t // 32` is set.
+Places that stay empty hold -inf and any valid index.
+"""
 MOST_BEST = 256  # the largest `k`
 
 

@@ -37,8 +37,11 @@ def linear(weight: Weight) -> Linear:
     return apply
 
 
-def best_of(y: Tensor, k: int) -> tuple[Tensor, Tensor]:
+def best_of(y: Tensor, k: int, allowed: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """What `Best` makes of a linear layer's outputs."""
+    if allowed is not None:
+        bits = allowed[..., None] >> torch.arange(32, device=y.device) & 1
+        y = y.masked_fill(bits.flatten(1)[:, : y.shape[1]] == 0, -torch.inf)
     values, indexes = y.sort(dim=1, descending=True, stable=True)
     return values[:, :k].masked_fill(y.isnan().any(dim=1, keepdim=True), torch.nan), indexes[:, :k]
 

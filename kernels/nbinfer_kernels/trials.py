@@ -93,7 +93,7 @@ class Trials:
         """The best scores, then the true outputs at their indexes. A set without `best` is judged by its `linear`."""
         x = self.activations(rows, weight.shape[1])
         y = self.kernels.linear(weight)(x)
-        values, indexes = self.kernels.best(weight)(x, k) if self.kernels.best else reference.best_of(y, k)
+        values, indexes = self.kernels.best(weight)(x, k, None) if self.kernels.best else reference.best_of(y, k)
         return torch.cat([values, y.gather(1, indexes)])
 
     def add_norm(self, rows: int, width: int) -> Tensor:
