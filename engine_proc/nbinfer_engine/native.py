@@ -2,36 +2,99 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Callable
 from itertools import accumulate
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from nbinfer.protocol import Task
+from nbinfer.errors import ModelError
+from nbinfer.protocol import Adapter, Task
+from nbinfer_engine.adapters import Adapters, LoadedAdapter
 from nbinfer_engine.graphs import DecodeGraphs
 from nbinfer_engine.inputs import Inputs, pack, unpack
-from nbinfer_engine.models.llama import Llama
+from nbinfer_engine.logit_rules import RowFailed
+from nbinfer_engine.models.decoder import Decoder
 from nbinfer_engine.scheduler import Chunk
 from nbinfer_engine.sequence import Sequence
 
 
+class StretchedRope(NamedTuple):
+    """The patch of a prompt that is longer than the model was trained on, whose length sets all its rotations."""
+
+    model: Decoder
+    length: int
+    shift: int = 0
+
+    @property
+    def key(self) -> bytes:
+        return str(self.length).encode()
+
+    def apply(self, start: int, x: Tensor, rotation: Tensor) -> None:
+        rotations = self.model.prompt_rotations(self.length)
+        assert rotations is not None
+        rotation.copy_(rotations[start : start + len(rotation)])
+
+
 class NativeExecutor:
-    def __init__(self, model: Llama, cache: Tensor) -> None:
+    def __init__(self, model: Decoder, cache: Tensor, adapters: Adapters) -> None:
         self.graphs: DecodeGraphs | None = None
-        self.best, self.logits = None, model.logits
-        self._model, self._device, self._layer_caches = model, cache.device, list(cache)
+        self.admit_images: Callable[[Task], Sequence] | None = None
+        self.best, self.logits = model.best, model.logits
+        self._model, self._adapters, self._device, self._layer_caches = model, adapters, cache.device, list(cache)
+        self._held: WeakKeyDictionary[Sequence, LoadedAdapter] = WeakKeyDictionary()
 
     def admit(self, task: Task) -> Sequence:
-        return Sequence(task)
+        if task.images and self.admit_images:
+            sequence = self.admit_images(task)
+        elif self._model.prompt_rotations(len(task.prompt)) is not None:
+            sequence = Sequence(task, StretchedRope(self._model, len(task.prompt)))
+        else:
+            sequence = Sequence(task)
+        if task.adapter:
+            try:
+                self._held[sequence] = self._adapters.load(task.adapter)
+            except ModelError as error:
+                raise RowFailed("invalid_model", str(error)) from None
+        return sequence
 
     def forward(self, chunks: list[Chunk], eager: bool) -> Tensor:
-        if self.graphs and not eager and self.graphs.covers(chunks):
+        placed = list(zip(chunks, accumulate(chunk.tokens for chunk in chunks), strict=True))
+        if self.graphs and not eager and self.graphs.covers(chunks) and all(map(_is_plain, chunks)):
             hidden = self.graphs.run(chunks)
         else:
-            packed, shape = pack(chunks, self._model.layout)
-            hidden = self.plain_step(unpack(packed.to(self._device), shape))
-        ends = accumulate(chunk.tokens for chunk in chunks)
-        rows = [row for chunk, end in zip(chunks, ends, strict=True) for row in range(end - chunk.wanted, end)]
+            hidden = self._step(placed)
+        rows = [row for chunk, end in placed for row in range(end - chunk.wanted, end)]
         return hidden if len(rows) == len(hidden) else hidden[rows]
 
     def plain_step(self, inputs: Inputs) -> Tensor:
-        return self._model.forward(inputs, self._layer_caches)
+        """With no patch and no adapter, so that a graph can hold it."""
+        self._adapters.select({})
+        return self._model.layers(*self._embed(inputs), inputs.batch, self._layer_caches)
+
+    def _step(self, placed: list[tuple[Chunk, int]]) -> Tensor:
+        packed, shape = pack([chunk for chunk, _ in placed], self._model.layout)
+        inputs = unpack(packed.to(self._device), shape)
+        x, rotation = self._embed(inputs)
+        adapter_rows: dict[Adapter, list[int]] = defaultdict(list)
+        for chunk, end in placed:
+            sequence, first = chunk.sequence, end - chunk.tokens
+            if sequence.patch and (count := _prompt_rows(chunk)):
+                sequence.patch.apply(chunk.start, x[first : first + count], rotation[first : first + count])
+            if sequence.task.adapter:
+                adapter_rows[sequence.task.adapter] += range(first, end)
+        self._adapters.select(adapter_rows)
+        return self._model.layers(x, rotation, inputs.batch, self._layer_caches)
+
+    def _embed(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        return self._model.embed(inputs.tokens), self._model.rotations.index_select(0, inputs.positions)
+
+
+def _prompt_rows(chunk: Chunk) -> int:
+    return max(0, min(chunk.tokens, len(chunk.sequence.task.prompt) - chunk.start))
+
+
+def _is_plain(chunk: Chunk) -> bool:
+    return not (chunk.sequence.task.adapter or (chunk.sequence.patch and _prompt_rows(chunk)))

@@ -31,48 +31,54 @@ class Runner:
             if wanted and chunk.sequence.scoring:
                 outputs += self._score(chunk, hidden[first : first + wanted])
             elif wanted:
-                due[chunk] = first
+                due[chunk] = range(first, first + wanted)
             first += wanted
         return outputs + self._generate(due, hidden)
 
-    def _generate(self, due: dict[Chunk, int], hidden: Tensor) -> list[Output]:
-        """Each chunk draws from its row of `hidden`, and from the next for as long as it draws what was guessed."""
+    def _generate(self, due: dict[Chunk, range], hidden: Tensor) -> list[Output]:
+        """Each chunk draws from its rows of `hidden` in turn, for as long as it draws what was guessed."""
         outputs: list[Output] = []
         known: dict[int, tuple[Row, float]] = {}
         for depth in count():
             if not due:
                 break
-            self._find_logits({chunk: row for chunk, row in due.items() if row not in known}, hidden, known, outputs)
+            outputs += self._find_logits(
+                {chunk: due[chunk] for chunk in due if due[chunk][0] not in known}, hidden, known
+            )
             rows: dict[Sequence, Row] = {}
-            for chunk, place in due.items():
-                if place not in known:
+            for chunk, places in due.items():
+                if places[0] not in known:
                     continue
-                (row, best), sequence = known[place], chunk.sequence
+                (row, best), sequence = known[places[0]], chunk.sequence
                 try:
                     require_usable(best)
                     rows[sequence] = row if row.tokens is not None else Row(self._rules.apply(sequence, row.logits))
                 except RowFailed as error:
                     outputs.append(failed(sequence.task.id, error))
             tokens, drawn, due = choose_tokens(rows, self._sample_rows_apart), due, {}
-            for chunk, place in drawn.items():
+            for chunk, places in drawn.items():
                 if (token := tokens.get(chunk.sequence)) is not None:
-                    outputs.append(self._append(chunk.sequence, token, known[place][0].logits))
+                    outputs.append(self._append(chunk.sequence, token, known[places[0]][0].logits))
                     if chunk.draft[depth : depth + 1] == (token,) and not outputs[-1].finish_reason:
-                        due[chunk] = place + 1
+                        due[chunk] = places[1:]
         return outputs
 
     def _find_logits(
-        self, due: dict[Chunk, int], hidden: Tensor, known: dict[int, tuple[Row, float]], outputs: list[Output]
-    ) -> None:
-        """Rows ahead are computed too, in the same pass over the head, unless their masks await the tokens."""
+        self, due: dict[Chunk, range], hidden: Tensor, known: dict[int, tuple[Row, float]]
+    ) -> list[Output]:
+        """Add rows and their best logits to `known`, and return the failures.
+
+        Rows ahead are computed too, in the same pass over the head, unless their masks await the tokens.
+        """
+        outputs = []
         groups: dict[int, dict[int, Tensor | None]] = defaultdict(dict)  # masks, by candidates and row
-        for chunk, first in due.items():
+        for chunk, places in due.items():
             candidates = self._candidates(chunk.sequence)
             if not (candidates and self._rules.masks(chunk.sequence)):
-                groups[candidates].update(dict.fromkeys(range(first, first + 1 + len(chunk.draft))))
+                groups[candidates].update(dict.fromkeys(places))
                 continue
             try:
-                groups[candidates][first] = self._rules.allowed(chunk.sequence)
+                groups[candidates][places[0]] = self._rules.allowed(chunk.sequence)
             except RowFailed as error:
                 outputs.append(failed(chunk.sequence.task.id, error))
         for candidates, masks in groups.items():
@@ -84,6 +90,7 @@ class Runner:
                 logits = self.executor.logits(x)
                 rows = map(Row, logits)
             known.update(zip(masks, zip(rows, logits.amax(dim=1).tolist(), strict=True), strict=True))
+        return outputs
 
     def _candidates(self, sequence: Sequence) -> int:
         """How many of the best logits settle a draw; 0 if it needs all."""

@@ -10,13 +10,11 @@ import torch
 
 from nbinfer.config.engine import EngineConfig
 from nbinfer.crash.last_words import LastWords
-from nbinfer.errors import ModelError
-from nbinfer.model.spec import ModelSpec, read_spec
+from nbinfer.model.spec import read_spec
 from nbinfer.protocol import Load, Ready, Settings, Task
 from nbinfer.system.limits import cpu_threads
-from nbinfer_engine.checkpoints.linears import LinearLoader, read_weights
-from nbinfer_engine.checkpoints.on_load import QuantizeOnLoad
-from nbinfer_engine.checkpoints.reader import Checkpoint
+from nbinfer_engine.adapters import Adapters
+from nbinfer_engine.checkpoints.load import cache_layout, load_model
 from nbinfer_engine.devices import choose_device, choose_dtype, describe_platform, ensure_triton_cache
 from nbinfer_engine.graphs import DecodeGraphs, cuda_recorder
 from nbinfer_engine.injector import Injector
@@ -25,12 +23,12 @@ from nbinfer_engine.kernel_choice import choose_kernels
 from nbinfer_engine.kernel_monitor import KernelMonitor
 from nbinfer_engine.logit_rules import LogitRules
 from nbinfer_engine.memory import MemoryPlan
-from nbinfer_engine.models.llama import Llama
+from nbinfer_engine.models.shard import Shard
 from nbinfer_engine.native import NativeExecutor
 from nbinfer_engine.runner import Runner
 from nbinfer_engine.scheduler import Scheduler
 from nbinfer_engine.sequence import Sequence
-from nbinfer_kernels.paging import HEAD_SIZE_MULTIPLE, MAX_HEAD_SIZE, PAGE, CacheLayout
+from nbinfer_kernels.paging import PAGE
 
 
 @dataclass
@@ -64,7 +62,8 @@ def start(
     torch.set_num_threads(cpu_threads())
     device = choose_device(config, notify)
     dtype = choose_dtype(config, spec, device, notify)
-    layout = _cache_layout(spec, dtype, config.quant_policy)
+    shard = Shard()
+    layout = cache_layout(spec, dtype, config.quant_policy, shard)
     platform = describe_platform(config, device)
     words.platform.set(platform)
     injector.device, injector.settings = str(device), load.config
@@ -76,24 +75,31 @@ def start(
     quarantines = [record for record in load.quarantines if record.platform == platform.key]
     choice = choose_kernels(config, device, dtype, quarantines, monitor, notify)
     kernels = monitor.watch(choice)
+    adapters = Adapters(kernels, device)
     # An earlier engine of this pipeline has checked these very kernels, and a restart should be quick.
     if load.checked_for != platform.key:
         kernels = KernelCheck(kernels, choice, words, device).run(spec, layout)
 
-    passes = 2 if config.quantization == "int4" else 1  # calibration reads the weights too
-
     def on_read(done: int, total: int) -> None:
-        words.loaded.set((min(done // passes, total), total))
+        words.loaded.set((min(done, total), total))
         words.mark()
 
-    checkpoint = Checkpoint(Path(load.folder), spec, device, dtype, kernels.dtype, on_read)
     memory = MemoryPlan(spec, layout, device, kernels.dtype, config, load.memory_pressure)
-    memory.make_room(checkpoint.loaded_bytes(config.quantization), ask_for_room)
-    weights = read_weights(checkpoint)
-    if config.quantization:
-        weights = QuantizeOnLoad(checkpoint, config.quantization, load.calibration, Path(load.scratch), notify)
-    model = Llama(checkpoint, kernels, LinearLoader(kernels, weights), layout, session_len)
-    checkpoint.report_unused(notify)
+    model = load_model(
+        Path(load.folder),
+        spec,
+        config,
+        kernels,
+        device,
+        dtype,
+        shard,
+        calibration=load.calibration,
+        scratch=Path(load.scratch),
+        notify=notify,
+        make_room=lambda size: memory.make_room(size, ask_for_room),
+        on_read=on_read,
+        wrap=adapters.wrap,
+    )
     monitor.synchronize = False
 
     cache, pool = memory.allocate_cache()
@@ -103,7 +109,7 @@ def start(
             f"The cache has room for {session_len} tokens, so session_len is cut to that. For more, raise "
             "cache_max_entry_count or set quant_policy=8 or 4."
         )
-    executor, rules = NativeExecutor(model, cache), LogitRules(words, Path(load.folder), spec.vocab_size)
+    executor, rules = NativeExecutor(model, cache, adapters), LogitRules(words, Path(load.folder), spec.vocab_size)
     runner = Runner(executor, rules, sample_rows_apart=device.type == "cpu" or config.deterministic)
     # The reference attention reads its tables on the host, which a graph cannot do.
     if device.type == "cuda" and "attention" in choice.own and not (config.eager_mode or load.synchronous):
@@ -125,13 +131,3 @@ def start(
     ready = Ready(resolved, platform.key, choice.description, token_bytes, pool.longest_sequence)
     scheduler = Scheduler(pool, memory.sequences, memory.prefill_tokens, config.speculative_tokens)
     return Engine(scheduler, runner, monitor, ready, config.enable_prefix_caching)
-
-
-def _cache_layout(spec: ModelSpec, dtype: torch.dtype, bits: int) -> CacheLayout:
-    if spec.head_size % HEAD_SIZE_MULTIPLE or not 0 < spec.head_size <= MAX_HEAD_SIZE:
-        raise ModelError(
-            f"This model's head size is {spec.head_size}, but nbinfer's attention takes only multiples of "
-            f"{HEAD_SIZE_MULTIPLE} up to {MAX_HEAD_SIZE}."
-        )
-    raw_dtype = torch.float16 if bits and dtype == torch.float32 else dtype
-    return CacheLayout(spec.heads, spec.kv_heads, spec.head_size, raw_dtype, bits)

@@ -24,6 +24,13 @@ class _Flag(NamedTuple):
     kind: type  # of the value, or of a list's items
     is_list: bool
     is_optional: bool
+    is_pairs: bool  # a dict of strings
+
+
+class _Merge(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, namespace: Any, values: Any, option: Any = None) -> None:
+        pairs = {name: value for given in values for name, value in (given or {}).items()}
+        setattr(namespace, self.dest, getattr(namespace, self.dest, {}) | pairs)
 
 
 class FlagParser(argparse.ArgumentParser):
@@ -55,6 +62,8 @@ def add_flags(parser: argparse.ArgumentParser, config_class: type[Checked]) -> N
         if flag.kind is bool:
             options |= {"type": _truth, "nargs": "?", "const": True}
             described = f"(default: {str(flag.default).lower()})"
+        elif flag.is_pairs:
+            options |= {"action": _Merge, "nargs": "+", "metavar": "NAME=VALUE"}
         elif flag.is_list:
             options |= {"action": "extend", "nargs": "+"}
         group.add_argument("--" + flag.name.replace("_", "-"), help=described.replace("%", "%%"), **options)
@@ -78,7 +87,7 @@ def _flags(config_class: type[Checked]) -> Iterator[_Flag]:
         kind = get_origin(item) or item
         # A field that exists only to be refused expects "DEFAULT: the way out".
         if kind in _PLACEHOLDERS and not rule.expected.startswith(f"{field.default!r}:"):
-            yield _Flag(name, field.default, rule, kind, is_list, NoneType in options)
+            yield _Flag(name, field.default, rule, kind, is_list, NoneType in options, item == dict[str, str])
 
 
 def _truth(text: str) -> bool:
@@ -91,7 +100,8 @@ def _value(flag: _Flag, text: str) -> Any:
     if flag.is_optional and not flag.is_list and text.lower() == "none":
         return None
     try:
-        value = _READERS[flag.kind](text)
+        value = dict([text.split("=", 1)]) if flag.is_pairs else _READERS[flag.kind](text)
         return flag.rule.convert([value])[0] if flag.is_list else flag.rule.convert(value)
     except (TypeError, ValueError):
-        raise argparse.ArgumentTypeError(f"{text!r} is not allowed: it must be {flag.rule.expected}") from None
+        expected = "NAME=VALUE" if flag.is_pairs else flag.rule.expected
+        raise argparse.ArgumentTypeError(f"{text!r} is not allowed: it must be {expected}") from None

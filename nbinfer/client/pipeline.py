@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from nbinfer.client import residents
+from nbinfer.client.adapters import choose_adapters, find_adapter
 from nbinfer.client.call import Call
 from nbinfer.client.connection import Connection
 from nbinfer.client.job import Job, Stream
@@ -25,7 +26,7 @@ from nbinfer.config.generation import GenerationConfig
 from nbinfer.crash.report import CrashReport
 from nbinfer.errors import ConfigError, ModelError, NbinferError, PromptError
 from nbinfer.notebook import progress
-from nbinfer.protocol import Opened, Status
+from nbinfer.protocol import Adapter, Opened, Status
 from nbinfer.response import Response
 
 
@@ -47,7 +48,8 @@ class Pipeline:
         self._open(read_arguments(model, backend_config, chat_template_config, log_level, max_log_len, **engine_fields))
 
     def _open(self, opening: Opening) -> None:
-        self._config = opening.config
+        self._config = config = opening.config
+        self._adapters = {name: find_adapter(at, config.download_dir) for name, at in (config.adapters or {}).items()}
         self._connection = connection = Connection(opening.message)
         # Jobs keep their pipeline alive, so it must not hold them: a cycle would delay freeing the engine.
         self._handles: weakref.WeakValueDictionary[int, Job] = weakref.WeakValueDictionary()
@@ -57,6 +59,7 @@ class Pipeline:
         try:
             connection.open()
             self._wait_until_ready(connection.started)
+            self._try_adapters(list(self._adapters.values()))
             if pile := residents.pile_notice(connection):
                 connection.notices.add(pile)
             connection.notices.say()
@@ -78,7 +81,7 @@ class Pipeline:
         prompts: Any,
         gen_config: GenerationConfigs = None,
         do_preprocess: bool = True,
-        adapter_name: str | None = None,
+        adapter_name: str | Sequence[str | None] | None = None,
         use_tqdm: bool | None = None,
         **keywords: Any,
     ) -> Any:
@@ -101,13 +104,34 @@ class Pipeline:
         self._connection.flush()  # so that it is under way, should the kernel die next
         return job
 
+    def map(
+        self,
+        data: Any,
+        template: Any = None,
+        gen_config: GenerationConfig | None = None,
+        *,
+        checkpoint: str | os.PathLike[str] | None = None,
+        timeout: float | None = None,
+        truncate: bool = False,
+        use_tqdm: bool | None = None,
+        **keywords: Any,
+    ) -> Any:
+        """One answer for each row of a table, column or iterable, in order. Keywords are those of a call.
+
+        `template` names columns, as in "Review: {text}". Rows are saved in `checkpoint` as they finish, and the same
+        call later runs only the rest. After `timeout` seconds, unfinished rows end as "abort".
+        """
+        from nbinfer.batch.local import map_rows
+
+        return map_rows(self, data, template, gen_config, checkpoint, timeout, truncate, use_tqdm, keywords)
+
     def stream_infer(
         self,
         prompts: Any,
         sessions: Any = None,
         gen_config: GenerationConfigs = None,
         do_preprocess: bool = True,
-        adapter_name: str | None = None,
+        adapter_name: str | Sequence[str | None] | None = None,
         stream_response: bool = True,
         **keywords: Any,
     ) -> Iterator[Response]:
@@ -144,16 +168,17 @@ class Pipeline:
         """An empty conversation, with settings for the turns that bring none."""
         return Session(self, gen_config)
 
-    def score(self, text_or_ids: Any) -> list[float]:
+    def score(self, text_or_ids: Any, adapter_name: str | None = None) -> list[float]:
         """The log-probability of each token after the first. No chat template is applied."""
         prompts, is_batch = split_batch(text_or_ids)
         if is_batch and prompts:
             raise PromptError("score() takes one string or one list of token ids. For several, use get_ppl().")
-        return self._scores(prompts or [[]])[0]
+        return self._scores(prompts or [[]], choose_adapters(adapter_name, self._adapters, 1))[0]
 
-    def get_ppl(self, input_ids: Any) -> list[float]:
+    def get_ppl(self, input_ids: Any, adapter_name: str | Sequence[str | None] | None = None) -> list[float]:
         """Each sequence's mean cross-entropy in nats. As in lmdeploy, the perplexity itself is `exp` of that."""
-        scores = self._scores(split_batch(input_ids)[0])
+        prompts = split_batch(input_ids)[0]
+        scores = self._scores(prompts, choose_adapters(adapter_name, self._adapters, len(prompts)))
         if not all(scores):
             raise PromptError(f"Sequence {scores.index([])} has one token, and a perplexity needs at least two.")
         return [-sum(each) / len(each) for each in scores]
@@ -162,13 +187,32 @@ class Pipeline:
         """lmdeploy's call for reward models, which nbinfer does not run."""
         raise ModelError("get_reward_score needs a reward model, and nbinfer runs only language models. See score().")
 
+    def serve(self, **fields: Any) -> str:
+        """Answer OpenAI's API from this engine until the pipeline ends, and return the base URL."""
+        from nbinfer.server.background import serve
+
+        return serve(self, fields)
+
+    def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Make a LoRA adapter, a folder or a hub id, available as `adapter_name`. Running requests keep theirs."""
+        with_fields(self._config, {"adapters": {name: path}})  # checks both
+        adapter = find_adapter(path, self._config.download_dir)
+        self._try_adapters([adapter])
+        self._adapters = self._adapters | {name: adapter}
+
+    @property
+    def adapters(self) -> list[str]:
+        """The names of the loaded adapters."""
+        return list(self._adapters)
+
     def status(self) -> Status:
         return self._connection.status()
 
     @property
     def backend_config(self) -> EngineConfig:
         """The settings in force, with each "auto" and None resolved."""
-        config: EngineConfig = with_fields(self._config, self._opened.config)
+        folders = {name: adapter.folder for name, adapter in self._adapters.items()}
+        config: EngineConfig = with_fields(self._config, self._opened.config | {"adapters": folders or None})
         return config
 
     @property
@@ -222,8 +266,21 @@ class Pipeline:
     def _job(
         self, prompts: Any, gen_config: GenerationConfigs, templated: bool, streaming: bool = False, /, **keywords: Any
     ) -> Job:
-        items, is_batch = split_batch(prompts)
         notices = self._connection.notices
+        call = self._call(prompts, gen_config, templated, streaming, keywords, notices.add)
+        notices.say()
+        return self._handle(call)
+
+    def _call(
+        self,
+        prompts: Any,
+        gen_config: GenerationConfigs,
+        templated: bool,
+        streaming: bool,
+        keywords: dict[str, Any],
+        notify: Callable[[str], None],
+    ) -> Call:
+        items, is_batch = split_batch(prompts)
         call = generation_call(
             items,
             gen_config,
@@ -231,11 +288,11 @@ class Pipeline:
             templated=templated,
             streaming=streaming,
             model=self._opened,
-            notify=notices.add,
+            notify=notify,
+            adapters=self._adapters,
         )
-        notices.say()
         call.is_batch = is_batch
-        return self._handle(call)
+        return call
 
     def _handle(self, call: Call) -> Job:
         job = self._handles.get(id(call))
@@ -243,8 +300,12 @@ class Pipeline:
             job = self._handles[id(call)] = Job(self, self._connection, call)
         return job
 
-    def _scores(self, prompts: list[Any]) -> list[list[float]]:
-        call = scoring_call(prompts)
+    def _try_adapters(self, adapters: list[Adapter | None]) -> None:
+        """The engine loads an adapter on first use, so this raises if one does not fit."""
+        self._scores([[0, 0]] * len(adapters), adapters)
+
+    def _scores(self, prompts: list[Any], adapters: list[Adapter | None]) -> list[list[float]]:
+        call = scoring_call(prompts, adapters)
         call.is_batch = False  # a list of floats has no place for a failed row, so one raises
         if prompts:
             Job(self, self._connection, call)._run()

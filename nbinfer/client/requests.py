@@ -5,21 +5,21 @@ from __future__ import annotations
 import os
 import secrets
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from nbinfer.client.adapters import choose_adapters
 from nbinfer.client.call import Call, new_id
 from nbinfer.client.prompts import encode
 from nbinfer.config.checked import JSON_OBJECT, changed_fields, with_fields
 from nbinfer.config.generation import GenerationConfig, idle_settings_notices
 from nbinfer.errors import ConfigError, PromptError
-from nbinfer.protocol import Delta, Failure, Opened, Request, Settings
+from nbinfer.protocol import Adapter, Delta, Failure, Opened, Request, Settings
 
 GenerationConfigs = GenerationConfig | Sequence[GenerationConfig | None] | None
 
 _TEMPLATE_KEYWORDS = ("tools", "enable_thinking", "reasoning_effort")
 _REFUSED_KEYWORDS = {
-    "adapter_name": "no adapters are loaded",
     "media_io_kwargs": "this model reads only text",
     "mm_processor_kwargs": "this model reads only text",
 }
@@ -34,9 +34,11 @@ def generation_call(
     streaming: bool,
     model: Opened,
     notify: Callable[[str], None],
+    adapters: Mapping[str, Adapter],
 ) -> Call:
     fields = dict(keywords)
-    variables = _take_template_variables(fields)
+    chosen = choose_adapters(fields.pop("adapter_name", None), adapters, len(prompts))
+    variables = take_template_variables(fields)
     if variables and not templated:
         raise ConfigError(f"{', '.join(variables)} needs the chat template, which do_preprocess=False leaves out.")
     for name in variables.keys() - model.template_variables:
@@ -48,19 +50,20 @@ def generation_call(
     configs: list[GenerationConfig] = []
     for config in given:
         if places.setdefault(id(config), len(configs)) == len(configs):
-            configs.append(_checked(config, fields, model.vocab_size, notify))
-    call = Call([_in_transit(config) for config in configs], variables, streaming)
+            configs.append(checked_config(config, fields, model.vocab_size, notify))
+    call = Call([in_transit(config) for config in configs], variables, streaming)
     for index, prompt in enumerate(prompts):
         place = places[id(given[index % len(given)])]
         seed = secrets.randbits(64) if configs[place].random_seed is None else configs[place].random_seed
-        _add(call, index, prompt, templated, configs[place].n, settings=place, seed=seed)
+        options = {"settings": place, "seed": seed, "adapter": chosen[index]}
+        _add(call, index, prompt, templated, configs[place].n, **options)
     return call
 
 
-def scoring_call(prompts: list[Any]) -> Call:
+def scoring_call(prompts: list[Any], adapters: list[Adapter | None]) -> Call:
     call = Call([], {}, streaming=False)
     for index, prompt in enumerate(prompts):
-        _add(call, index, prompt, templated=False, samples=1)
+        _add(call, index, prompt, templated=False, samples=1, adapter=adapters[index])
     return call
 
 
@@ -77,7 +80,7 @@ def _add(call: Call, index: int, prompt: Any, templated: bool, samples: int, **f
             call.apply(Delta(request.id, finish_reason="error", failure=problem))
 
 
-def _take_template_variables(fields: dict[str, Any]) -> dict[str, Any]:
+def take_template_variables(fields: dict[str, Any]) -> dict[str, Any]:
     for name, reason in _REFUSED_KEYWORDS.items():
         if (value := fields.pop(name, None)) is not None:
             raise ConfigError(f"{name}={value!r} cannot be honoured: {reason}. Leave it out.")
@@ -89,7 +92,7 @@ def _take_template_variables(fields: dict[str, Any]) -> dict[str, Any]:
         raise ConfigError(f"tools and chat_template_kwargs must be plain data, as in JSON: {error}") from None
 
 
-def _checked(
+def checked_config(
     config: object, fields: dict[str, Any], vocab_size: int, notify: Callable[[str], None]
 ) -> GenerationConfig:
     if not isinstance(config, GenerationConfig | None):
@@ -106,7 +109,7 @@ def _checked(
     return checked
 
 
-def _in_transit(config: GenerationConfig) -> Settings:
+def in_transit(config: GenerationConfig) -> Settings:
     fields = changed_fields(config)
     if not (processors := fields.pop("logits_processors", None)):
         return Settings(fields)

@@ -1,0 +1,33 @@
+"""From what the user calls an adapter to what requests carry."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from nbinfer.client.prompts import split_batch
+from nbinfer.errors import ConfigError
+from nbinfer.model import adapter, hub
+from nbinfer.protocol import Adapter
+
+
+def find_adapter(place: str | os.PathLike[str], download_dir: str | None) -> Adapter:
+    """Raises ModelError for all that is wrong with it, short of belonging to another model."""
+    folder = hub.fetch_files(hub.locate(place), [adapter.CONFIG, adapter.WEIGHTS], download_dir)
+    adapter.read_pairs(folder)
+    return Adapter(str(folder), adapter.digest(folder))
+
+
+def choose_adapters(names: Any, loaded: Mapping[str, Adapter], prompts: int) -> list[Adapter | None]:
+    """For each prompt. `names` is one name or one for each prompt, and None is the base model."""
+    given, is_list = split_batch(list(names) if isinstance(names, tuple) else names)
+    if is_list and len(given) != prompts:
+        raise ConfigError(f"There are {prompts} prompts but {len(given)} adapter names. Give one name, or one each.")
+    for name in given:
+        if name is not None and not (isinstance(name, str) and name in loaded):
+            nearest = difflib.get_close_matches(str(name), list(loaded), n=1, cutoff=0)
+            hint = f"Did you mean {nearest[0]!r}?" if nearest else "Call pipe.load_adapter(name, folder) first."
+            raise ConfigError(f"adapter_name={name!r} is not loaded. {hint}")
+    return [loaded.get(name) for name in given] * (1 if is_list else prompts)
