@@ -71,6 +71,7 @@ class Delta(Struct, array_like=True):
     finish_reason: str | None = None
     failure: Failure | None = None
     scores: list[float] | None = None
+    truncated: bool = False  # the prompt was cut to fit
 
 
 # Client to supervisor.
@@ -113,6 +114,7 @@ class Request(Struct, omit_defaults=True):
     adapter: Adapter | None = None
     shares_prefix: bool = False  # even without enable_prefix_caching
     answer: str | None = None  # to be scored as the whole reply to the prompt
+    truncate_for: int = 0  # above 0: cut a long prompt, to leave room for so many tokens of answer
 
     @property
     def prompt(self) -> Any:
@@ -135,6 +137,8 @@ class Arm(Message):
     """Also sent on to the engine."""
 
     faults: list[Fault]
+    tickets: str = ""  # for an engine: how the paths begin by which processes share out each fault's `times`
+    rank: int = 0
 
 
 class Restart(Message):
@@ -176,21 +180,39 @@ class Loading(Struct):
     total_bytes: int = 0  # 0 if it is not known
 
 
+class RankStatus(Struct):
+    """One process of an engine."""
+
+    pid: int
+    device: str = ""  # once it has loaded
+    memory_bytes: int = 0
+
+
+class ReplicaStatus(Struct):
+    state: str
+    restarts: int = 0
+    requests: int = 0  # those that it holds
+    tokens_generated: int = 0
+    ranks: list[RankStatus] = []
+
+
 class Status(Message):
-    """A snapshot of a pipeline."""
+    """A snapshot of a pipeline. While it is "restarting", other replicas may be at work."""
 
     state: str = "starting"  # or "ready", "restarting", "unloaded", "failed", "closed"
     model: str = ""
-    engine_pid: int | None = None
+    engine_pid: int | None = None  # the first of `engine_pids`
+    engine_pids: list[int] = []  # replica by replica, and rank by rank
+    replicas: list[ReplicaStatus] = []
     supervisor_pid: int | None = None
     restarts: int = 0
     backend: str = "native"
     kernels: str = ""  # what really runs
     kv_bytes_per_token: int = 0
-    cache_tokens: int = 0  # how many tokens the cache can hold
+    cache_tokens: int = 0  # how many tokens the replicas' caches can hold
     tokens_generated: int = 0
     unfinished: int = 0  # requests, running or waiting
-    memory_bytes: int = 0  # the engine's main memory
+    memory_bytes: int = 0  # the main memory of all `engine_pids`
     gpu_bytes: int | None = None  # in use on this machine's cards, by all programs
     loading: Loading | None = None  # while starting or restarting
 
@@ -203,6 +225,8 @@ class Opened(Message):
     vocab_size: int
     template_variables: list[str]  # those that the chat template reads
     log: str | None = None
+    sees_images: bool = False
+    stamp: str = ""  # of the model's files, when the supervisor first read them
 
 
 class Failed(Message):
@@ -224,6 +248,7 @@ class Notice(Message):
 
 class Crashed(Message):
     report: CrashReport
+    heard: bool = False  # by an earlier client
 
 
 class NeedsRoom(Message):
@@ -259,6 +284,9 @@ class Load(Message):
     session_len: int = 0  # as an earlier engine settled it
     memory_pressure: int = 0  # how many times to halve the batch
     synchronous: bool = False
+    replica: int = 0
+    rank: int = 0
+    rendezvous: str = ""  # how the paths begin at which this engine's ranks meet
 
 
 class Task(Struct, omit_defaults=True):
@@ -278,6 +306,7 @@ class Task(Struct, omit_defaults=True):
     adapter: Adapter | None = None
     shares_prefix: bool = False
     scored_from: int = 1  # without settings: the first token of the prompt that gets a score
+    text: str | None = None  # of a prompt with images, for the model's own processor
 
 
 class Run(Message):

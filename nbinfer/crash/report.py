@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 FORMAT_VERSION = 1
+COLLECTIVE = "collective"  # the name of the kernel in which a rank waits for the others
 
 
 class KernelCall(Struct):
@@ -46,6 +47,8 @@ class CrashReport(Struct, kw_only=True):
     fault_address: str | None = None
     from_outside: bool = False  # another process sent the signal, or stopped the engine
     injected: bool = False
+    replica: int | None = None  # if there are several
+    rank: int | None = None  # the one that failed first, if there are several
     phase: str = ""  # "import", "load", "check", "idle", "prefill", "decode" or "isolated"
     kernel: KernelCall | None = None
     user_function: str | None = None  # a logits processor's name, or the place in isolated code

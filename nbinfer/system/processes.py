@@ -20,6 +20,7 @@ from nbinfer.errors import NbinferError
 _PR_SET_PDEATHSIG = 1
 # Closes a pipeline for good. After any other end of its supervisor, SIGTERM included, the client starts another.
 STOP_SIGNAL = getattr(signal, "SIGUSR2", signal.SIGTERM)
+LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
 
 
 def require_posix() -> None:
