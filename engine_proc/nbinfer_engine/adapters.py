@@ -52,9 +52,9 @@ class Adapters:
 
         return apply
 
-    def select(self, rows: Mapping[Adapter, list[int]]) -> None:
+    def select(self, adapted: list[tuple[Adapter, list[int]]]) -> None:
         """Which rows of the next step use which adapter."""
-        self._selected = [(self.load(adapter), torch.tensor(rows[adapter], device=self._device)) for adapter in rows]
+        self._selected = [(self.load(adapter), torch.tensor(rows, device=self._device)) for adapter, rows in adapted]
 
     def load(self, adapter: Adapter) -> LoadedAdapter:
         """Raises ModelError."""

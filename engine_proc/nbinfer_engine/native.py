@@ -17,6 +17,7 @@ from nbinfer_engine.graphs import DecodeGraphs
 from nbinfer_engine.inputs import Inputs, pack, unpack
 from nbinfer_engine.logit_rules import RowFailed
 from nbinfer_engine.models.decoder import Decoder
+from nbinfer_engine.ranks.group import LayerInputs, Ranks
 from nbinfer_engine.scheduler import Chunk
 from nbinfer_engine.sequence import Sequence
 
@@ -39,7 +40,8 @@ class StretchedRope(NamedTuple):
 
 
 class NativeExecutor:
-    def __init__(self, model: Decoder, cache: Tensor, adapters: Adapters) -> None:
+    def __init__(self, model: Decoder, cache: Tensor, adapters: Adapters, ranks: Ranks) -> None:
+        self.ranks = ranks
         self.graphs: DecodeGraphs | None = None
         self.admit_images: Callable[[Task], Sequence] | None = None
         self.best, self.logits = model.best, model.logits
@@ -71,8 +73,13 @@ class NativeExecutor:
 
     def plain_step(self, inputs: Inputs) -> Tensor:
         """With no patch and no adapter, so that a graph can hold it."""
-        self._adapters.select({})
-        return self._model.layers(*self._embed(inputs), inputs.batch, self._layer_caches)
+        return self.layers(LayerInputs(*self._embed(inputs), inputs.batch, []))
+
+    def layers(self, inputs: LayerInputs) -> Tensor:
+        """All that the ranks after the first do."""
+        self.ranks.lead(inputs)
+        self._adapters.select(inputs.adapted)
+        return self._model.layers(inputs.x, inputs.rotation, inputs.batch, self._layer_caches)
 
     def _step(self, placed: list[tuple[Chunk, int]]) -> Tensor:
         packed, shape = pack([chunk for chunk, _ in placed], self._model.layout)
@@ -85,8 +92,7 @@ class NativeExecutor:
                 sequence.patch.apply(chunk.start, x[first : first + count], rotation[first : first + count])
             if sequence.task.adapter:
                 adapter_rows[sequence.task.adapter] += range(first, end)
-        self._adapters.select(adapter_rows)
-        return self._model.layers(x, rotation, inputs.batch, self._layer_caches)
+        return self.layers(LayerInputs(x, rotation, inputs.batch, list(adapter_rows.items())))
 
     def _embed(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         return self._model.embed(inputs.tokens), self._model.rotations.index_select(0, inputs.positions)

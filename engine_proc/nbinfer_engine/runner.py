@@ -102,7 +102,8 @@ class Runner:
     def _append(self, sequence: Sequence, token: int, logits: Tensor) -> Output:
         wanted = sequence.config.logprobs
         logprobs = None if wanted is None else top_logprobs(logits, wanted, token)
-        return _output(sequence, sequence.append(token), token, logprobs)
+        finish_reason = sequence.append(token)
+        return _output(sequence, "stop" if self._rules.closes(sequence) else finish_reason, token, logprobs)
 
     def _score(self, chunk: Chunk, hidden: Tensor) -> list[Output]:
         sequence, end = chunk.sequence, chunk.start + chunk.tokens + 1

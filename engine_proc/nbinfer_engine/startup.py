@@ -23,8 +23,8 @@ from nbinfer_engine.kernel_choice import choose_kernels
 from nbinfer_engine.kernel_monitor import KernelMonitor
 from nbinfer_engine.logit_rules import LogitRules
 from nbinfer_engine.memory import MemoryPlan
-from nbinfer_engine.models.shard import Shard
 from nbinfer_engine.native import NativeExecutor
+from nbinfer_engine.ranks.group import Ranks
 from nbinfer_engine.runner import Runner
 from nbinfer_engine.scheduler import Scheduler
 from nbinfer_engine.sequence import Sequence
@@ -62,8 +62,6 @@ def start(
     torch.set_num_threads(cpu_threads())
     device = choose_device(config, notify)
     dtype = choose_dtype(config, spec, device, notify)
-    shard = Shard()
-    layout = cache_layout(spec, dtype, config.quant_policy, shard)
     platform = describe_platform(config, device)
     words.platform.set(platform)
     injector.device, injector.settings = str(device), load.config
@@ -72,8 +70,12 @@ def start(
     if device.type == "cuda":
         ensure_triton_cache(Path(load.scratch))
     monitor = KernelMonitor(words, injector, device)
-    quarantines = [record for record in load.quarantines if record.platform == platform.key]
+    ranks = Ranks(load, config, device, words, monitor)
+    layout = cache_layout(spec, dtype, config.quant_policy, ranks.shard)
+    platforms = ranks.gather(platform.key)
+    quarantines = [record for record in load.quarantines if record.platform in platforms]
     choice = choose_kernels(config, device, dtype, quarantines, monitor, notify)
+    ranks.require_alike(dtype, choice.family)
     kernels = monitor.watch(choice)
     adapters = Adapters(kernels, device)
     # An earlier engine of this pipeline has checked these very kernels, and a restart should be quick.
@@ -92,11 +94,11 @@ def start(
         kernels,
         device,
         dtype,
-        shard,
+        ranks.shard,
         calibration=load.calibration,
         scratch=Path(load.scratch),
         notify=notify,
-        make_room=lambda size: memory.make_room(size, ask_for_room),
+        make_room=lambda size: memory.make_room(size * (config.tp if device.type == "cpu" else 1), ask_for_room),
         on_read=on_read,
         wrap=adapters.wrap,
     )
@@ -109,13 +111,21 @@ def start(
             f"The cache has room for {session_len} tokens, so session_len is cut to that. For more, raise "
             "cache_max_entry_count or set quant_policy=8 or 4."
         )
-    executor, rules = NativeExecutor(model, cache, adapters), LogitRules(words, Path(load.folder), spec.vocab_size)
+    executor, rules = (
+        NativeExecutor(model, cache, adapters, ranks),
+        LogitRules(words, Path(load.folder), spec.vocab_size, config.trust_remote_code),
+    )
     runner = Runner(executor, rules, sample_rows_apart=device.type == "cpu" or config.deterministic)
     # The reference attention reads its tables on the host, which a graph cannot do.
     if device.type == "cuda" and "attention" in choice.own and not (config.eager_mode or load.synchronous):
-        executor.graphs = DecodeGraphs(
-            executor.plain_step, layout, memory.sequences, session_len, device, cuda_recorder()
-        )
+        if config.tp > 1:
+            notify(
+                "With tp, steps run without CUDA graphs, which slows small batches. eager_mode=True ends this notice."
+            )
+        else:
+            executor.graphs = DecodeGraphs(
+                executor.plain_step, layout, memory.sequences, session_len, device, cuda_recorder()
+            )
     if {"quant_linear", "float_linear"} <= choice.own:
         torch.set_num_threads(1)  # torch's idle threads spin, and would take the cores from the kernels' pool
 

@@ -101,8 +101,8 @@ def checked_config(
             "go in a list, and single settings can be keywords: pipe(['a', 'b'], max_new_tokens=20)."
         )
     checked: GenerationConfig = with_fields(config or GenerationConfig(), fields)
-    for name in ("stop_token_ids", "bad_token_ids"):
-        if (token := max(getattr(checked, name) or [0])) >= vocab_size:
+    for name in ("stop_token_ids", "bad_token_ids", "logit_bias"):
+        if (token := max(map(int, getattr(checked, name) or [0]))) >= vocab_size:
             raise ConfigError(f"{name} holds {token}, which is outside the vocabulary (0 to {vocab_size - 1}).")
     for text in idle_settings_notices(checked):
         notify(text)
