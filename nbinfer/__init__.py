@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from nbinfer.errors import ConfigError, EngineCrashed, ModelError, NbinferError, NbinferWarning, PromptError
     from nbinfer.isolation.decorator import isolated
     from nbinfer.response import Response
+    from nbinfer.vl import VisionConfig
 
 version_info = tuple(int(part) for part in __version__.split("."))
 
@@ -31,6 +32,7 @@ _HOMES = {
     "errors": ["ConfigError", "EngineCrashed", "ModelError", "NbinferError", "NbinferWarning", "PromptError"],
     "isolation.decorator": ["isolated"],
     "response": ["Response"],
+    "vl": ["VisionConfig"],
 }
 
 __all__ = [
@@ -50,6 +52,7 @@ __all__ = [
     "Response",
     "Session",
     "TurbomindEngineConfig",
+    "VisionConfig",
     "__version__",
     "isolated",
     "pipeline",
@@ -65,6 +68,8 @@ def load_ipython_extension(shell: Any) -> None:
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("faults", "ray", "vl"):
+        return import_module(f"nbinfer.{name}")
     for module, names in _HOMES.items():
         if name in names:
             return getattr(import_module(f"nbinfer.{module}"), name)

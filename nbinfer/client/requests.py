@@ -10,7 +10,7 @@ from typing import Any
 
 from nbinfer.client.adapters import choose_adapters
 from nbinfer.client.call import Call, new_id
-from nbinfer.client.prompts import encode
+from nbinfer.client.prompts import ImageReader, encode, image_reader
 from nbinfer.config.checked import JSON_OBJECT, changed_fields, with_fields
 from nbinfer.config.generation import GenerationConfig, idle_settings_notices
 from nbinfer.errors import ConfigError, PromptError
@@ -19,10 +19,7 @@ from nbinfer.protocol import Adapter, Delta, Failure, Opened, Request, Settings
 GenerationConfigs = GenerationConfig | Sequence[GenerationConfig | None] | None
 
 _TEMPLATE_KEYWORDS = ("tools", "enable_thinking", "reasoning_effort")
-_REFUSED_KEYWORDS = {
-    "media_io_kwargs": "this model reads only text",
-    "mm_processor_kwargs": "this model reads only text",
-}
+_MEDIA_KEYWORDS = ("media_io_kwargs", "mm_processor_kwargs")
 
 
 def generation_call(
@@ -52,11 +49,12 @@ def generation_call(
         if places.setdefault(id(config), len(configs)) == len(configs):
             configs.append(checked_config(config, fields, model.vocab_size, notify))
     call = Call([in_transit(config) for config in configs], variables, streaming)
+    reader = image_reader(model)
     for index, prompt in enumerate(prompts):
         place = places[id(given[index % len(given)])]
         seed = secrets.randbits(64) if configs[place].random_seed is None else configs[place].random_seed
         options = {"settings": place, "seed": seed, "adapter": chosen[index]}
-        _add(call, index, prompt, templated, configs[place].n, **options)
+        _add(call, index, prompt, templated, configs[place].n, reader, **options)
     return call
 
 
@@ -67,10 +65,12 @@ def scoring_call(prompts: list[Any], adapters: list[Adapter | None]) -> Call:
     return call
 
 
-def _add(call: Call, index: int, prompt: Any, templated: bool, samples: int, **fields: Any) -> None:
+def _add(
+    call: Call, index: int, prompt: Any, templated: bool, samples: int, reader: ImageReader | None = None, **fields: Any
+) -> None:
     problem = None
     try:
-        fields |= encode(prompt, templated)
+        fields |= encode(prompt, templated, reader)
     except PromptError as error:
         problem = Failure.of(error)
     for sample in range(samples):
@@ -81,9 +81,9 @@ def _add(call: Call, index: int, prompt: Any, templated: bool, samples: int, **f
 
 
 def take_template_variables(fields: dict[str, Any]) -> dict[str, Any]:
-    for name, reason in _REFUSED_KEYWORDS.items():
+    for name in _MEDIA_KEYWORDS:
         if (value := fields.pop(name, None)) is not None:
-            raise ConfigError(f"{name}={value!r} cannot be honoured: {reason}. Leave it out.")
+            raise ConfigError(f"{name}={value!r} is not supported: images are read with the model's own settings.")
     named = {name: value for name in _TEMPLATE_KEYWORDS if (value := fields.pop(name, None)) is not None}
     try:
         variables = {**(fields.pop("chat_template_kwargs", None) or {}), **named}

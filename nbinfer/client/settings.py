@@ -30,7 +30,7 @@ def read_arguments(
     *,
     model_path: object = None,
     speculative_config: object = None,
-    allowed_media_domains: object = None,
+    vision_config: object = None,
     **engine_fields: Any,
 ) -> Opening:
     require_posix()
@@ -50,7 +50,7 @@ def read_arguments(
     given = {
         "log_level": log_level != "WARNING",
         "max_log_len": max_log_len is not None,
-        "allowed_media_domains": allowed_media_domains is not None,
+        "vision_config": vision_config is not None,
     }
     idle = idle_knobs(config) + [name for name, is_given in given.items() if is_given]
     notices = []

@@ -15,6 +15,7 @@ from nbinfer.config.checked import (
     Checked,
     Rule,
     integer,
+    list_of,
     one_of,
     optional,
     positive,
@@ -50,6 +51,7 @@ class EngineConfig(Checked):
     kernels: str = setting("auto", one_of("auto", "triton", "cpu", "reference"))
     backend: str = setting("auto", one_of("auto", "native", "transformers"))
     trust_remote_code: bool = setting(False, FLAG)
+    allowed_media_domains: list[str] | None = setting(None, optional(list_of(WORD)))
     adapters: dict[str, str] | None = setting(None, optional(_ADAPTERS))
     tp: int = setting(1, integer(1, 64))
     dp: int = setting(1, integer(1, 64))
