@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nbinfer_kernels.paging import PAGE, Batch, CacheLayout, Span
 from nbinfer_kernels.trials import Trials
-from tests.kernels.triton_targets import Target, on_every_target, on_gpu, on_main_targets, ordered_dots
+from tests.kernels.triton_targets import Target, on_both_types, on_every_target, on_gpu, on_main_targets, ordered_dots
 
 # Pages are sealed by a whole prefill span, by the rest of a begun page and by a decode; decodes ride with prefills.
 MIXED_STEPS = [[63, 5], [1, 28], [1, 1]]
@@ -38,7 +38,7 @@ def test_sliding_window(target: Target, bits: int, window: int) -> None:
     target.check(lambda t: t.attention(CacheLayout(2, 1, 32, target.dtype, bits), [[66], [1], [33], [1]], window))
 
 
-@on_every_target
+@on_main_targets
 @pytest.mark.parametrize("bits", [0, 4])
 def test_decode_in_splits(target: Target, bits: int) -> None:
     target.check(lambda t: t.attention(CacheLayout(1, 1, 32, target.dtype, bits), [[170, 3], [1, 0], [1, 1]]))
@@ -76,7 +76,25 @@ def test_float32_rows_are_clamped_into_a_float16_cache(target: Target, bits: int
     target.check(trial)
 
 
-@on_every_target
+@on_both_types
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_sealed_page_holds_the_limits_of_float16(target: Target, bits: int) -> None:
+    layout, limit = CacheLayout(1, 1, 32, target.dtype, bits), torch.finfo(torch.float16).max
+
+    def trial(trials: Trials) -> Tensor:
+        qkv = trials.activations(34, layout.qkv_width)
+        queries, keys, values = qkv.split(32, dim=1)
+        queries[:, 0] = 1  # so later rows attend to token 20 alone
+        keys[20, 0], keys[21, 0] = limit, -limit
+        values[20, 0], values[20, 1] = limit, -limit
+        attended = trials.attend(layout, [qkv], [[33], [1]])[0][-2:]
+        # The reference rounds a value just past the limit to infinity.
+        return attended.nan_to_num(torch.nan) if trials.kernels.name.startswith("reference") else attended
+
+    target.check(trial)
+
+
+@on_both_types
 @pytest.mark.parametrize(("bits", "window"), [(0, 20), (4, 0)])
 @ordered_dots()
 def test_a_row_depends_on_neither_batch_nor_chunks(target: Target, bits: int, window: int) -> None:

@@ -15,7 +15,7 @@ pytest.importorskip("triton")
 pytestmark = pytest.mark.slow
 
 SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
-MULTIPLYING = {"_quant_matmul_kernel", "_float_matmul_kernel", "_attention_kernel"}
+MULTIPLYING = {"_matmul_kernel", "_attention_kernel"}
 
 
 @pytest.fixture(scope="module", params=SHARED_BYTES, ids="sm_{}".format)
@@ -35,7 +35,7 @@ def variants(capability: int) -> list[SimpleNamespace]:
     )
     assert result.returncode == 0, result.stderr
     found = [SimpleNamespace(**json.loads(line)) for line in result.stdout.splitlines()]
-    assert {"_quant_matmul_kernel", "_attention_kernel", "_cache_write_kernel"} <= {v.kernel for v in found}
+    assert {"_matmul_kernel", "_attention_kernel", "_cache_write_kernel"} <= {v.kernel for v in found}
     return found
 
 

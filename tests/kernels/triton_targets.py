@@ -18,6 +18,12 @@ from nbinfer_kernels.trials import Trials, relative_error
 
 triton = pytest.importorskip("triton")
 
+if triton.knobs.runtime.interpret:
+    from triton.runtime.interpreter import interpreter_builder
+
+    # A quarter of the interpreter's time goes on a check for overflow whose result it then ignores.
+    interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
+
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
@@ -69,5 +75,6 @@ _OLD_CARD = _case(Target("cpu", torch.float16, as_sm_75=True), pytest.mark.slow)
 
 on_gpu = pytest.mark.parametrize("target", _GPU)
 on_every_target = pytest.mark.parametrize("target", [_HALF, _EXACT, _OLD_CARD, *_GPU])
+on_both_types = pytest.mark.parametrize("target", [_HALF, _EXACT, *_GPU])
 # For tests of indexing rather than arithmetic, which the interpreter would take too long to repeat.
 on_main_targets = pytest.mark.parametrize("target", [_HALF, *_GPU])

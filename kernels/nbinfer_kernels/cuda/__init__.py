@@ -6,12 +6,10 @@ from functools import partial
 
 import torch
 
-from nbinfer_kernels import reference
 from nbinfer_kernels.cuda.card import Card, find_card
-from nbinfer_kernels.interface import KernelSet, KernelsUnavailable, Linear
-from nbinfer_kernels.weights import FloatWeight, Weight
+from nbinfer_kernels.interface import KernelSet, KernelsUnavailable
 
-WARM_UP_ROWS = (1, 4, 5, 17, 32, 256, 257)
+WARM_UP_ROWS = (1, 5, 9, 17, 33, 257)
 """A linear layer that has run with each of these numbers of rows never compiles again."""
 
 
@@ -34,22 +32,17 @@ def kernel_set_for(card: Card, dtype: torch.dtype, deterministic: bool) -> Kerne
         lacking = "Triton's interpreter" if card.interpreted else f"This GPU ({card.name})"
         raise KernelsUnavailable(f'{lacking} cannot compute in bfloat16. Use dtype="float16" or dtype="float32".')
 
-    from nbinfer_kernels.cuda import attention, cache_write, float_linear, quant_linear, rowwise
-
-    def linear(weight: Weight) -> Linear:
-        if isinstance(weight, FloatWeight):
-            return float_linear.FloatLinear(weight, card, dtype, deterministic)
-        return quant_linear.QuantLinear(weight, card, dtype, deterministic)
+    from nbinfer_kernels.cuda import attention, cache_write, grouped, linear, rowwise
 
     uses = "deterministic" if deterministic else "cuBLAS for float weights and large batches"
     return KernelSet(
         f"Triton kernels ({card.name})" if card.interpreted else f"Triton kernels ({card.name}, {uses})",
         dtype,
-        linear,
+        partial(linear.TritonLinear, card=card, dtype=dtype, deterministic=deterministic),
         rowwise.add_norm,
         rowwise.rope,
         rowwise.silu_mul,
         cache_write.cache_write,
         partial(attention.attention, card=card, deterministic=deterministic),
-        reference.grouped,
+        partial(grouped.TritonGrouped, card=card, dtype=dtype, deterministic=deterministic),
     )

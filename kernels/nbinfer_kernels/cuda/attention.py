@@ -23,6 +23,7 @@ from nbinfer_kernels.cuda.blocks import (
     RAW,
     ROW,
     ROWS,
+    SHRINK,
     SINKS,
     SPAN_FIELDS,
     block_constants,
@@ -31,6 +32,7 @@ from nbinfer_kernels.cuda.blocks import (
 )
 from nbinfer_kernels.cuda.card import Card
 from nbinfer_kernels.cuda.checks import require_paged
+from nbinfer_kernels.cuda.codes import FLOAT16_MAX, clamp
 from nbinfer_kernels.paging import Batch, CacheLayout
 
 _MOST_SPLITS = 64
@@ -144,6 +146,7 @@ def _attention_kernel(
     BLOCK_ITEMS: tl.constexpr,
 ):
     HEADS: tl.constexpr = GROUP * KV_HEADS
+    HISTORY_UNIT: tl.constexpr = SHRINK if BITS else 1
     span_index = first_span + tl.program_id(0) // tiles
     span = spans + span_index * SPAN_FIELDS
     rows = tl.load(span + ROWS)
@@ -183,7 +186,8 @@ def _attention_kernel(
         else:
             scores, values = _read_sealed(q, block, HEAD, BITS)
             visible &= seen >= RAW_TOKENS
-        peak, mass, total = _absorb(scores * SCALE, visible, values, peak, mass, total)
+        peak, mass, total = _absorb(scores * (SCALE * HISTORY_UNIT), visible, values, peak, mass, total)
+    total *= HISTORY_UNIT
 
     # The last split, which has the fewest pages, also takes the raw tokens: the sinks (part 0) and the own page.
     first_part = 1
@@ -205,7 +209,10 @@ def _attention_kernel(
     else:
         slot = (span_index * HEADS + head) * tl.num_programs(2) + split
         tl.store(masses + slot, peak + tl.log2(mass), real)
-    tl.store(out + slot[:, None] * HEAD + channel, total / mass[:, None], inside)
+    total /= mass[:, None]
+    if qkv.dtype.element_ty == tl.float16:
+        total = clamp(total, FLOAT16_MAX)  # a rounded step can lift the largest value just past the limit
+    tl.store(out + slot[:, None] * HEAD + channel, total, inside)
 
 
 @triton.jit
@@ -218,6 +225,7 @@ def _read_raw(q, at, inside, VALUES_OFFSET: tl.constexpr):
 
 @triton.jit
 def _read_sealed(q, block, HEAD: tl.constexpr, BITS: tl.constexpr):
+    """As `_read_raw`, with both divided by `SHRINK`."""
     ARITHMETIC: tl.constexpr = tl.float16 if q.dtype == tl.float16 else tl.float32
     key_plane, value_plane = sealed_planes(block, HEAD, BITS)
     codes, step, low = load_plane(key_plane, PAGE, HEAD, PAGE, q.shape[1], BITS)

@@ -13,9 +13,11 @@ import triton
 import triton.language as tl
 
 from nbinfer_kernels import paging
-from nbinfer_kernels.cuda.codes import as_float16
+from nbinfer_kernels.cuda.codes import as_float
 
 PAGE = tl.constexpr(paging.PAGE)
+_HALVINGS = tl.constexpr(2)
+SHRINK = tl.constexpr(2**_HALVINGS.value)
 
 SPAN_FIELDS = tl.constexpr(len(paging.Span._fields))
 ROW, ROWS, POSITION, HISTORY, RAW, SINKS = (
@@ -80,10 +82,16 @@ def load_plane(
     PADDED_COLUMNS: tl.constexpr,
     BITS: tl.constexpr,
 ):
-    """Codes `[column, line]`, and steps and lows `[column, 1]`: all float16, and zero in the padding."""
+    """Codes `[column, line]`, and steps and lows `[column, 1]`: all float16, and zero in the padding.
+
+    Codes and lows come divided by `SHRINK`, since a column's range may be twice the largest float16.
+    """
     at, inside, steps, columns = _plane_parts(plane, LINES, COLUMNS, PADDED_LINES, PADDED_COLUMNS, BITS)
     packed = tl.load(at, inside, 0).to(tl.uint16)
-    codes = as_float16(packed, 0, BITS)
+    codes = as_float(packed, 0, BITS, tl.float16, 0, _HALVINGS)
     if BITS == 4:
-        codes = tl.reshape(tl.join(codes, as_float16(packed, 4, BITS)), (PADDED_LINES, PADDED_COLUMNS))
-    return tl.trans(codes), tl.load(steps, columns, 0.0)[:, None], tl.load(steps + COLUMNS, columns, 0.0)[:, None]
+        codes = tl.reshape(
+            tl.join(codes, as_float(packed, 4, BITS, tl.float16, 0, _HALVINGS)), (PADDED_LINES, PADDED_COLUMNS)
+        )
+    low = tl.load(steps + COLUMNS, columns, 0.0) * (1 / SHRINK)
+    return tl.trans(codes), tl.load(steps, columns, 0.0)[:, None], low[:, None]

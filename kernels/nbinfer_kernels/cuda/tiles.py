@@ -1,0 +1,54 @@
+"""The shipped configurations of the matmul kernel. `python -m benchmarks.gpu --sweep` looks for better ones."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+MOST_FILL = 8
+
+
+@dataclass(frozen=True)
+class Tile:
+    """One program's share of the result, and how it is compiled."""
+
+    rows: int
+    lanes: int
+    warps: int
+    stages: int
+    splits: int = 1  # the inputs are cut into at most so many parts,
+    fill: int = 4  # until each multiprocessor has so many programs
+
+
+Ladder = dict[int, Tile]
+"""Each tile, by the most rows that it is used for."""
+
+# Two warps share the loop's overhead among twice the weights, and on sm_90 avoid the fences around its wider product.
+TENSOR_CORES: Ladder = {
+    8: Tile(8, 64, warps=2, stages=4, splits=8, fill=6),
+    16: Tile(16, 64, warps=2, stages=4, splits=8, fill=6),
+    32: Tile(32, 64, warps=2, stages=3, splits=8),
+    256: Tile(64, 64, warps=4, stages=3, splits=4, fill=2),
+}
+# A look-up waits for two loads in a row, so it takes more warps to keep the card busy.
+LOOK_UPS: Ladder = {
+    1: Tile(1, 64, warps=4, stages=1, splits=16, fill=8),
+    32: Tile(32, 64, warps=4, stages=2, splits=8, fill=8),
+    128: Tile(64, 64, warps=4, stages=2, splits=4),
+}
+PLAIN_CORES: Ladder = {
+    4: Tile(1, 64, warps=4, stages=1, splits=8),
+    32: Tile(16, 64, warps=4, stages=1, splits=8),
+}
+# Experts cannot leave large batches to cuBLAS, since only the card knows how many rows each has.
+LARGE_TENSOR_CORES = Tile(128, 128, warps=8, stages=3)
+LARGE_PLAIN_CORES = Tile(64, 64, warps=8, stages=1)
+
+
+def ladder(tensor_cores: bool, deterministic: bool, look_ups: bool = False) -> Ladder:
+    """With `deterministic` there is one tile, since the compiler may order another's sums differently."""
+    tiles = PLAIN_CORES if not tensor_cores else LOOK_UPS if look_ups else TENSOR_CORES
+    return {2**31: tiles[32]} if deterministic else tiles
+
+
+def choose(tiles: Ladder, rows: int) -> Tile | None:
+    return next((tile for most, tile in tiles.items() if rows <= most), None)
