@@ -1,10 +1,11 @@
-"""Writes a GPTQ checkpoint with random weights and the shape of Qwen2.5-0.5B."""
+"""Writes GPTQ checkpoints (int4 in groups of 128, a float16 head) with random weights and the shapes of real models."""
 
 from __future__ import annotations
 
 import argparse
 import json
 import shutil
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,16 +25,61 @@ QWEN25_05B: dict[str, Any] = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 32768,
     "rope_theta": 1e6,
+    "rms_norm_eps": 1e-6,
     "tie_word_embeddings": True,
 }
+LLAMA3_8B: dict[str, Any] = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+    "rope_theta": 5e5,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": False,
+}
+TINY = QWEN25_05B | {
+    "vocab_size": 2048,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+}
+SHAPES = {"qwen2.5-0.5b": QWEN25_05B, "llama-3-8b": LLAMA3_8B, "tiny": TINY}
+
+# The standard deviation of a row of logits, about a trained model's. Sampling and screening cost more or less with it.
+LOGIT_SPREAD = 3.0
+_CODE_SPREAD = 4.2  # of a code less its zero point
+_SHARD_BYTES = 1 << 30
 _TOKENIZER = Path(__file__).parents[1] / "tests" / "data" / "qwen2-gptq-int4"
 
 
 def write_checkpoint(folder: Path, config: dict[str, Any] = QWEN25_05B) -> None:
-    torch.manual_seed(0)
+    """Holds one shard in memory at a time. config.json is written last, so it marks a whole checkpoint."""
+    folder.mkdir(parents=True, exist_ok=True)
+    files: dict[str, str] = {}
+    for number, shard in enumerate(_shards(_tensors(config))):
+        name = f"model-{number + 1:05}.safetensors"
+        save_file(shard, folder / name, metadata={"format": "pt"})
+        files |= dict.fromkeys(shard, name)
+        shard.clear()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    _write_tokenizer(folder, config["vocab_size"])
+    quantization = {"quant_method": "gptq", "bits": 4, "group_size": GROUP_SIZE, "sym": True, "desc_act": False}
+    described = config | {"torch_dtype": "float16", "quantization_config": quantization}
+    (folder / "config.json").write_text(json.dumps(described, indent=2))
+
+
+def projections(config: dict[str, Any]) -> dict[str, tuple[int, int]]:
+    """The outputs and inputs of each linear layer in a block."""
     hidden, inner = config["hidden_size"], config["intermediate_size"]
     keys = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
-    projections = {
+    return {
         "self_attn.q_proj": (hidden, hidden),
         "self_attn.k_proj": (keys, hidden),
         "self_attn.v_proj": (keys, hidden),
@@ -42,36 +88,66 @@ def write_checkpoint(folder: Path, config: dict[str, Any] = QWEN25_05B) -> None:
         "mlp.up_proj": (inner, hidden),
         "mlp.down_proj": (hidden, inner),
     }
-    tensors = {
-        "model.embed_tokens.weight": (torch.randn(config["vocab_size"], hidden) * 0.02).half(),
-        "model.norm.weight": torch.ones(hidden).half(),
-    }
+
+
+def _tensors(config: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    dice = torch.Generator().manual_seed(0)
+    hidden, vocabulary = config["hidden_size"], config["vocab_size"]
+    for name in ("model.embed_tokens", *(() if config["tie_word_embeddings"] else ("lm_head",))):
+        table = torch.empty(vocabulary, hidden, dtype=torch.float16)
+        for rows in table.split(4096):
+            rows.copy_(torch.randn(rows.shape, generator=dice) * LOGIT_SPREAD / hidden**0.5)
+        yield f"{name}.weight", table
+    yield "model.norm.weight", torch.ones(hidden).half()
     for index in range(config["num_hidden_layers"]):
         prefix = f"model.layers.{index}"
         for norm in ("input_layernorm", "post_attention_layernorm"):
-            tensors[f"{prefix}.{norm}.weight"] = torch.ones(hidden).half()
-        for name, shape in projections.items():
-            tensors |= {f"{prefix}.{name}.{key}": value for key, value in _packed(*shape).items()}
-    folder.mkdir(parents=True, exist_ok=True)
-    save_file(tensors, folder / "model.safetensors")
-    quantization = {"quant_method": "gptq", "bits": 4, "group_size": GROUP_SIZE, "sym": True, "desc_act": False}
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": quantization}, indent=2))
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(_TOKENIZER / name, folder)
+            yield f"{prefix}.{norm}.weight", torch.ones(hidden).half()
+        for name, (outputs, inputs) in projections(config).items():
+            for key, tensor in _packed(outputs, inputs, dice).items():
+                yield f"{prefix}.{name}.{key}", tensor
+            if config["model_type"] == "qwen2" and name.endswith(("q_proj", "k_proj", "v_proj")):
+                yield f"{prefix}.{name}.bias", (torch.randn(outputs, generator=dice) * 0.1).half()
 
 
-def _packed(outputs: int, inputs: int) -> dict[str, Tensor]:
+def _packed(outputs: int, inputs: int, dice: torch.Generator) -> dict[str, Tensor]:
+    """A layer that keeps the size of its input."""
     groups = inputs // GROUP_SIZE
+    words = torch.randint(-(2**31), 2**31, (inputs // 8, outputs), dtype=torch.int32, generator=dice)
+    # Code 0 becomes the zero point, 8. Weights with a mean would drive every prompt to the same hidden state.
+    is_zero = ~(words | words >> 1 | words >> 2 | words >> 3) & 0x11111111
     return {
-        "qweight": torch.randint(-(2**31), 2**31, (inputs // 8, outputs), dtype=torch.int32),
+        "qweight": words | is_zero << 3,
         "qzeros": torch.full((groups, outputs // 8), 0x77777777, dtype=torch.int32),
-        "scales": (torch.rand(groups, outputs) * 0.004 + 0.002).half(),
+        "scales": ((torch.rand(groups, outputs, generator=dice) + 0.5) / _CODE_SPREAD / inputs**0.5).half(),
         "g_idx": torch.arange(inputs, dtype=torch.int32) // GROUP_SIZE,
-        "bias": torch.zeros(outputs).half(),
     }
+
+
+def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors:
+        if size > _SHARD_BYTES * 0.9:
+            yield shard
+            shard, size = {}, 0
+        shard[name], size = tensor, size + tensor.nbytes
+    yield shard
+
+
+def _write_tokenizer(folder: Path, vocab_size: int) -> None:
+    """A small tokenizer, filled with made-up words: every token has text, which costs time as a real one's does."""
+    tokenizer = json.loads((_TOKENIZER / "tokenizer.json").read_bytes())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary |= {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
+    vocabulary |= {f"Ġw{number}": number for number in range(len(vocabulary), vocab_size)}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    shutil.copy(_TOKENIZER / "tokenizer_config.json", folder)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    write_checkpoint(parser.parse_args().folder)
+    parser.add_argument("--shape", choices=SHAPES, default="qwen2.5-0.5b")
+    arguments = parser.parse_args()
+    write_checkpoint(arguments.folder, SHAPES[arguments.shape])

@@ -54,7 +54,7 @@ def main() -> None:
     torch.set_num_threads(cpu_threads())
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(Path(folder))
-        size = (Path(folder) / "model.safetensors").stat().st_size
+        size = sum(file.stat().st_size for file in Path(folder).glob("*.safetensors"))
         with Pipeline(folder, device="cpu") as pipe:
             runners: dict[str, Callable[[int], object]] = {
                 "nbinfer": lambda count: pipe(_PROMPT, max_new_tokens=count, ignore_eos=True)
