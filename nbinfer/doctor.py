@@ -111,9 +111,9 @@ def describe(result: Examination) -> str:
     sections = {
         "Environment": [f"{name:<13} {value}" for name, value in result.environment.items()],
         "Home folder": [folder.path, state],
-        "Quarantines": [f"{each.kernel:<13} {each.reason} ({each.platform})" for each in result.quarantines]
+        "Quarantines": [f"{each.kernel:<15} {each.reason} ({each.platform})" for each in result.quarantines]
         or ["none"],
-        "Kernels": [f"{each.kernel:<13} {each.status:<8} {each.detail}" for each in result.kernels],
+        "Kernels": [f"{each.kernel:<15} {each.status:<8} {each.detail}" for each in result.kernels],
         "Notices": result.notices,
     }
     # Kernels that never got their turn all quote the same output.

@@ -32,6 +32,7 @@ _RULES = {
     "times": optional(integer(1)),
     "after": integer(0),
     "token": optional(integer(0)),
+    "rank": integer(0),
 }
 
 
@@ -44,6 +45,7 @@ class Fault(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
     after: int = 0  # occasions that each engine lets pass first
     token: int | None = None  # only in steps that run a prompt with this token id
     settings: dict[str, Any] = {}  # only under these engine settings
+    rank: int = 0  # the one that it strikes, under tp
 
     def __post_init__(self) -> None:
         for name, rule in _RULES.items():
@@ -53,6 +55,8 @@ class Fault(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
                 raise ConfigError(f"A fault's `{name}` must be {rule.expected}, not {getattr(self, name)!r}.") from None
         for name in self.settings.keys() - EngineConfig._fields().keys():
             raise unknown_name(name, "EngineConfig", EngineConfig._fields())
+        if self.rank and self.token is not None:
+            raise ConfigError("Only rank 0 sees the prompts, so a fault with a `token` cannot strike another rank.")
         if self.kind == "nan" and self.at not in KERNELS:
             raise ConfigError(f"A 'nan' fault spoils a kernel's result, so `at` must be one of {', '.join(KERNELS)}.")
 

@@ -6,7 +6,6 @@ import faulthandler
 import os
 import sys
 from collections.abc import Callable, Iterator
-from functools import partial
 from operator import methodcaller
 
 import msgspec
@@ -28,7 +27,6 @@ from nbinfer_kernels import reference
 from nbinfer_kernels.interface import KernelSet
 from nbinfer_kernels.paging import CacheLayout
 from nbinfer_kernels.trials import Trials, relative_error
-from nbinfer_kernels.weights import Weight
 
 _WIDTH = 256
 _ROW_COUNTS = (1, 5, 40)  # one row, a few and many are multiplied in different ways
@@ -107,12 +105,18 @@ def _trials(name: str, dtype: torch.dtype) -> dict[str, Callable[[Trials], Tenso
     def layout(bits: int) -> CacheLayout:
         return CacheLayout(4, 2, 64, torch.float16 if bits and dtype == torch.float32 else dtype, bits)
 
+    def multiply(draw: str, *form: object) -> Callable[[Trials], Tensor]:
+        return lambda trials: trials.linear(getattr(trials, draw)(_WIDTH, _WIDTH, *form, bias=True), _ROW_COUNTS)
+
     by_kernel: dict[str, dict[str, Callable[[Trials], Tensor]]] = {
-        "quant_linear": {
-            f"int{bits} weights": partial(_multiply, methodcaller("quant_weight", _WIDTH, _WIDTH, bits, 128, bias=True))
-            for bits in (4, 8)
+        "quant_linear": {f"int{bits} weights": multiply("quant_weight", bits, 128) for bits in (4, 8)},
+        "float_linear": {"": multiply("float_weight", dtype)},
+        "fp8_linear": {"": multiply("fp8_weight", 128)},
+        "codebook_linear": {"": multiply("codebook_weight", 8, 256, 16)},
+        "grouped_linear": {
+            "": methodcaller("grouped", methodcaller("quant_weight", 64, _WIDTH, 4, 128), 4, _ROW_COUNTS, 2)
         },
-        "float_linear": {"": partial(_multiply, methodcaller("float_weight", _WIDTH, _WIDTH, dtype, bias=True))},
+        "best_outputs": {"": lambda trials: trials.best(trials.float_weight(2048, _WIDTH, dtype), 3, 4)},
         "add_norm": {"": methodcaller("add_norm", 3, _WIDTH)},
         "rope": {"": methodcaller("rope", 3, layout(0), normed=True)},
         "silu_mul": {"": methodcaller("silu_mul", 3, _WIDTH)},
@@ -121,11 +125,6 @@ def _trials(name: str, dtype: torch.dtype) -> dict[str, Callable[[Trials], Tenso
         },
     }
     return by_kernel[name]
-
-
-def _multiply(draw_weight: Callable[[Trials], Weight], trials: Trials) -> Tensor:
-    linear = trials.kernels.linear(draw_weight(trials))
-    return torch.cat([linear(trials.activations(rows, _WIDTH)) for rows in _ROW_COUNTS])
 
 
 if __name__ == "__main__":

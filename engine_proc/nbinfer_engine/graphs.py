@@ -63,11 +63,12 @@ class DecodeGraphs:
         self._replays = {size: record(step(size)) for size in reversed(self._sizes)}
 
     def covers(self, chunks: list[Chunk]) -> bool:
-        return len(chunks) <= self._sizes[-1] and all(chunk.tokens == 1 for chunk in chunks)
+        return sum(chunk.tokens for chunk in chunks) <= self._sizes[-1] and all(chunk.decodes for chunk in chunks)
 
     def run(self, chunks: list[Chunk]) -> Tensor:
         """The result is valid until the next run."""
-        size = self._sizes[bisect_left(self._sizes, len(chunks))]
+        rows = sum(chunk.tokens for chunk in chunks)
+        size = self._sizes[bisect_left(self._sizes, rows)]
         packed, _ = pack(chunks, self._layout, padded_rows=size)
         self._buffer[: len(packed)].copy_(packed)
-        return self._replays[size]()[: len(chunks)]
+        return self._replays[size]()[:rows]

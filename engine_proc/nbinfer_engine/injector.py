@@ -35,12 +35,16 @@ class Injector:
             if fault.at == place and self._applies(fault):
                 self._occasions[index] += 1
                 fired = self._occasions[index] - fault.after
-                if fired > 0 and (fault.times is None or fired <= fault.times):
+                if fired > 0 and (fault.times is None or fired <= fault.times) and self.may_fire(index):
                     self._words.injected.set(index)
                     if fault.kind == "nan":
                         return True
                     _CAUSES[fault.kind](self.device)
         return False
+
+    def may_fire(self, index: int) -> bool:
+        """Asked when a fault is due."""
+        return True
 
     def _applies(self, fault: Fault) -> bool:
         has_token = fault.token is None or any(fault.token in prompt for prompt in self.prompts)

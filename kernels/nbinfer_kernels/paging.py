@@ -17,10 +17,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import torch
-from torch import Tensor
+if TYPE_CHECKING:  # the preflight check imports this module, and no torch
+    import torch
+    from torch import Tensor
 
 PAGE = 32
 HEAD_SIZE_MULTIPLE = 16

@@ -61,7 +61,8 @@ def test_avx512_under_simde(tmp_path: Path) -> None:
     ]
     plain = [
         DRIVERS / "emulated_detect.c",
-        *(SOURCES / f"{name}.c" for name in ("api", "pack", "pool", "simd/portable")),
+        SOURCES / "simd/portable.c",
+        *(path for path in SOURCES.glob("*.c") if path.name != "detect.c"),
     ]
     program = build(tmp_path, ["cc"], [*emulated, *([path] for path in plain)])
     assert run(program).split() == ["avx512-vnni", "avx512", "portable"]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import torch
 
-from nbinfer_kernels import reference
 from nbinfer_kernels.cpu.launchers import Launchers
 from nbinfer_kernels.cpu.library import CContext, instruction_sets
 from nbinfer_kernels.interface import KernelSet, KernelsUnavailable
@@ -35,5 +34,6 @@ def kernel_set(*, exact: bool, threads: int, isa: str | None = None) -> KernelSe
         run.silu_mul,
         run.cache_write,
         run.attention,
-        reference.grouped,
+        run.grouped,
+        None if exact else run.best,
     )

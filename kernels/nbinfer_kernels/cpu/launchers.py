@@ -1,16 +1,20 @@
-"""One launcher for each C kernel. C trusts the pointers that it is given, so every tensor is checked here."""
+"""One launcher for each C kernel."""
 
 from __future__ import annotations
 
+import ctypes
+from collections.abc import Sequence
 from functools import cache
 
 import torch
-from torch import Tensor, float16, float32, int32, uint8
+from torch import Tensor, float32, int32, int64, uint8
 
-from nbinfer_kernels.cpu.library import DTYPES, CContext, CLayout, CStep, CWeight, failure, load
-from nbinfer_kernels.interface import Linear
+from nbinfer_kernels.cpu.checks import address, dtype_code
+from nbinfer_kernels.cpu.library import CContext, CExperts, CLayout, CScreen, CStep, CWeight, failure, load
+from nbinfer_kernels.cpu.packing import take_over
+from nbinfer_kernels.interface import MOST_BEST, Best, Grouped, Linear
 from nbinfer_kernels.paging import HEAD_SIZE_MULTIPLE, MAX_HEAD_SIZE, Batch, CacheLayout, Span
-from nbinfer_kernels.weights import GROUP_MULTIPLE, FloatWeight, QuantWeight, Weight
+from nbinfer_kernels.weights import FloatWeight, Weight
 
 _SPAN_FIELDS = len(Span._fields)
 
@@ -23,23 +27,61 @@ class Launchers:
         self._context = context
 
     def linear(self, weight: Weight) -> Linear:
-        outputs, inputs = weight.shape
-        if not outputs or not inputs:
-            raise ValueError(f"A weight of shape {[outputs, inputs]} is empty.")
-        bias = None if weight.bias is None else weight.bias.contiguous()
-        described = CWeight(outputs=outputs, inputs=inputs)
-        if bias is not None:
-            described.bias = _address("bias", bias, float32, outputs)
-        data = _adopt(weight, described) if isinstance(weight, FloatWeight) else self._pack(weight, described)
-        described.tensors = data, bias  # they must live as long as the pointers to them
+        (outputs, inputs), described = weight.shape, take_over(weight, self._context)
         launch, context = self._library.nb_linear, self._context
 
         def apply(x: Tensor) -> Tensor:
             rows = x.shape[0]
             y = x.new_empty(rows, outputs)
-            if status := launch(context, described, _address("x", x, float32, rows, inputs), y.data_ptr(), rows):
+            if status := launch(context, described, address("x", x, float32, rows, inputs), y.data_ptr(), rows):
                 raise failure(status)
             return y
+
+        return apply
+
+    def grouped(self, weights: Sequence[Weight], columns: Tensor | None) -> Grouped:
+        if len({(weight.shape, weight.form) for weight in weights}) != 1:
+            raise ValueError("Experts must be one or more weights of one shape and form.")
+        (outputs, inputs), each = weights[0].shape, [take_over(weight, self._context) for weight in weights]
+        experts = CExperts((CWeight * len(each))(*each), len(each))
+        least_width = inputs
+        if columns is not None:
+            columns = columns.clone(memory_format=torch.contiguous_format)  # so that it stays as it was checked
+            experts.columns = address("columns", columns, int32, len(each), inputs)
+            least_width = int(columns.max()) + 1
+        experts.kept = each, columns
+        launch, context = self._library.nb_grouped, self._context
+
+        def apply(x: Tensor, choice: Tensor) -> Tensor:
+            (rows, k), given = choice.shape, x.shape[0]
+            width = inputs if columns is None else max(x.shape[-1], least_width)
+            source = address("x", x, float32, rows * k if given == rows * k else rows, width)
+            chosen, y = address("choice", choice, int32, rows, k), x.new_empty(rows * k, outputs)
+            if status := launch(context, experts, source, given, width, chosen, y.data_ptr(), rows * k):
+                raise failure(status)
+            return y
+
+        return apply
+
+    def best(self, weight: FloatWeight) -> Best:
+        library, context = self._library, self._context
+        (outputs, inputs), described = weight.shape, take_over(weight, context)
+        coarse = torch.empty(library.nb_screen_bytes(context, described), dtype=uint8, device="cpu")
+        screen = CScreen(ctypes.pointer(described), coarse.data_ptr())
+        screen.kept = coarse
+        if status := library.nb_build_screen(context, screen):
+            raise failure(status)
+
+        def apply(x: Tensor, k: int, allowed: Tensor | None = None) -> tuple[Tensor, Tensor]:
+            if not 1 <= k <= min(MOST_BEST, outputs):
+                raise ValueError(f"k must be from 1 to {min(MOST_BEST, outputs)}, not {k}.")
+            rows = x.shape[0]
+            source = address("x", x, float32, rows, inputs)
+            mask = None if allowed is None else address("allowed", allowed, int32, rows, -(-outputs // 32))
+            values, indexes = x.new_empty(rows, k), x.new_empty(rows, k, dtype=int64)
+            if status := library.nb_best(context, screen, source, mask, values.data_ptr(), indexes.data_ptr(), rows, k):
+                raise failure(status)
+            return values, indexes
 
         return apply
 
@@ -48,9 +90,9 @@ class Launchers:
         normed = torch.empty_like(x)
         if status := self._library.nb_add_norm(
             self._context,
-            _address("x", x, float32, rows, width),
-            _address("residual", residual, float32, rows, width),
-            _address("weight", weight, float32, width),
+            address("x", x, float32, rows, width),
+            address("residual", residual, float32, rows, width),
+            address("weight", weight, float32, width),
             normed.data_ptr(),
             rows,
             width,
@@ -64,9 +106,9 @@ class Launchers:
         if status := self._library.nb_rope(
             self._context,
             _describe_layout(layout),
-            _address("qkv", qkv, float32, rows, layout.qkv_width),
-            _address("rotation", rotation, float32, rows, size),
-            None if norm is None else _address("norm", norm, float32, layout.heads + layout.kv_heads, size),
+            address("qkv", qkv, float32, rows, layout.qkv_width),
+            address("rotation", rotation, float32, rows, size),
+            None if norm is None else address("norm", norm, float32, layout.heads + layout.kv_heads, size),
             rows,
             eps,
         ):
@@ -75,7 +117,7 @@ class Launchers:
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         rows, both = gate_up.shape
         width = both // 2
-        source = _address("gate_up", gate_up, float32, rows, 2 * width)
+        source = address("gate_up", gate_up, float32, rows, 2 * width)
         y = gate_up.new_empty(rows, width)
         if status := self._library.nb_silu_mul(self._context, source, y.data_ptr(), rows, width):
             raise failure(status)
@@ -95,53 +137,10 @@ class Launchers:
             raise failure(status)
         return y
 
-    def _pack(self, weight: QuantWeight, described: CWeight) -> Tensor:
-        (outputs, inputs), group_size = weight.shape, weight.group_size
-        if weight.bits not in (4, 8) or group_size <= 0 or group_size % GROUP_MULTIPLE or inputs % GROUP_MULTIPLE:
-            raise ValueError(
-                f"A quantized weight must have 4 or 8 bits, and inputs and groups in multiples of {GROUP_MULTIPLE}, "
-                f"not {weight.bits} bits and {inputs} inputs in groups of {group_size}."
-            )
-        described.bits, described.group_size = weight.bits, group_size
-        groups = -(-inputs // group_size)
-        codes, scales, zeros = weight.codes.contiguous(), weight.scales.contiguous(), weight.zeros.contiguous()
-        packed = torch.empty(self._library.nb_packed_bytes(self._context, described), dtype=uint8, device="cpu")
-        described.data = packed.data_ptr()
-        if status := self._library.nb_pack(
-            self._context,
-            described,
-            _address("codes", codes, uint8, outputs, inputs),
-            _address("scales", scales, float16, outputs, groups),
-            _address("zeros", zeros, float16, outputs, groups),
-        ):
-            raise failure(status)
-        return packed
-
-
-def _address(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int) -> int:
-    if tensor.dtype is not dtype or tensor.shape != shape or not tensor.is_cpu or not tensor.is_contiguous():
-        raise ValueError(
-            f"{name} must be a contiguous {dtype} tensor of shape {list(shape)} on the CPU, not {tensor.dtype} "
-            f"of shape {list(tensor.shape)} and strides {list(tensor.stride())} on {tensor.device}."
-        )
-    return tensor.data_ptr()
-
-
-def _dtype_code(name: str, dtype: torch.dtype) -> int:
-    if dtype not in DTYPES:
-        raise ValueError(f"{name} must be float16, bfloat16 or float32, not {dtype}.")
-    return DTYPES[dtype]
-
-
-def _adopt(weight: FloatWeight, described: CWeight) -> Tensor:
-    described.dtype = _dtype_code("A float weight", weight.values.dtype)
-    described.data = _address("values", weight.values, weight.values.dtype, *weight.shape)
-    return weight.values
-
 
 @cache
 def _describe_layout(layout: CacheLayout) -> CLayout:
-    dtype = _dtype_code("A cache", layout.dtype)
+    dtype = dtype_code("A cache", layout.dtype)
     if layout.head_size not in range(HEAD_SIZE_MULTIPLE, MAX_HEAD_SIZE + 1, HEAD_SIZE_MULTIPLE):
         raise ValueError(f"head_size must be a multiple of {HEAD_SIZE_MULTIPLE} up to {MAX_HEAD_SIZE}: {layout}.")
     if not 0 < layout.kv_heads <= layout.heads or layout.heads % layout.kv_heads:
@@ -155,12 +154,12 @@ def _describe_layout(layout: CacheLayout) -> CLayout:
 def _describe_step(qkv: Tensor, cache: Tensor, layout: CacheLayout, batch: Batch) -> CStep:
     rows, cache_blocks, spans, entries = qkv.shape[0], cache.shape[0], batch.spans.shape[0], batch.blocks.shape[0]
     return CStep(
-        _address("qkv", qkv, float32, rows, layout.qkv_width),
+        address("qkv", qkv, float32, rows, layout.qkv_width),
         rows,
-        _address("cache", cache, uint8, cache_blocks, layout.kv_heads, layout.block_bytes),
+        address("cache", cache, uint8, cache_blocks, layout.kv_heads, layout.block_bytes),
         cache_blocks,
-        _address("spans", batch.spans, int32, spans, _SPAN_FIELDS),
+        address("spans", batch.spans, int32, spans, _SPAN_FIELDS),
         spans,
-        _address("blocks", batch.blocks, int32, entries),
+        address("blocks", batch.blocks, int32, entries),
         entries,
     )

@@ -13,8 +13,10 @@ import torch
 from nbinfer_kernels.interface import KernelsUnavailable
 
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+FLOAT, QUANT, FP8, CODEBOOK = range(4)
+BOOK_SLACK = 16
 
-_NO_MEMORY = 1
+_NO_MEMORY, _BAD_INDEX = 1, 3
 _WAY_OUT = (
     "Install a C compiler (`apt install build-essential`, or `xcode-select --install` on macOS), then install nbinfer "
     "again with `pip install --force-reinstall --no-deps --no-cache-dir`; add `-v` to see the compiler's messages."
@@ -31,10 +33,24 @@ class CWeight(ctypes.Structure):
         ("bias", c_void_p),
         ("outputs", c_int64),
         ("inputs", c_int64),
+        ("kind", c_int32),
         ("dtype", c_int32),
-        ("bits", c_int32),
+        ("bits", c_int64),
         ("group_size", c_int64),
+        ("centroid_bits", c_int64),
+        ("centroids", c_void_p),
+        ("residuals", c_void_p),
+        ("input_scales", c_void_p),
+        ("input_offsets", c_void_p),
     )
+
+
+class CExperts(ctypes.Structure):
+    _fields_ = (("weights", POINTER(CWeight)), ("count", c_int64), ("columns", c_void_p))
+
+
+class CScreen(ctypes.Structure):
+    _fields_ = (("weight", POINTER(CWeight)), ("data", c_void_p))
 
 
 class CLayout(ctypes.Structure):
@@ -68,6 +84,10 @@ _SIGNATURES: dict[str, tuple[type, list[type]]] = {
     "nb_packed_bytes": (c_int64, [_CONTEXT, _WEIGHT]),
     "nb_pack": (c_int, [_CONTEXT, _WEIGHT, c_void_p, c_void_p, c_void_p]),
     "nb_linear": (c_int, [_CONTEXT, _WEIGHT, c_void_p, c_void_p, c_int64]),
+    "nb_grouped": (c_int, [_CONTEXT, POINTER(CExperts), c_void_p, c_int64, c_int64, c_void_p, c_void_p, c_int64]),
+    "nb_screen_bytes": (c_int64, [_CONTEXT, _WEIGHT]),
+    "nb_build_screen": (c_int, [_CONTEXT, POINTER(CScreen)]),
+    "nb_best": (c_int, [_CONTEXT, POINTER(CScreen), c_void_p, c_void_p, c_void_p, c_void_p, c_int64, c_int64]),
     "nb_add_norm": (c_int, [_CONTEXT, c_void_p, c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_float]),
     "nb_rope": (c_int, [_CONTEXT, _LAYOUT, c_void_p, c_void_p, c_void_p, c_int64, c_float]),
     "nb_silu_mul": (c_int, [_CONTEXT, c_void_p, c_void_p, c_int64, c_int64]),
@@ -100,4 +120,6 @@ def instruction_sets() -> list[str]:
 def failure(status: int) -> Exception:
     if status == _NO_MEMORY:
         return MemoryError("The C kernels could not allocate their scratch memory.")
+    if status == _BAD_INDEX:
+        return ValueError("`choice` names an expert that does not exist.")
     return ValueError("A span of the batch points outside its page, the step's rows, the block table or the cache.")

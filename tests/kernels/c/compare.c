@@ -61,23 +61,74 @@ static float *multiply(setting how, const nb_weight *weight, int64_t *width) {
 }
 
 static float *float_linear(setting how, const int *options, int64_t *width) {
-    nb_weight weight = {NULL, random_floats(23), 23, options[0], options[1], 0, 0};
+    nb_weight weight = {NULL, random_floats(23), 23, options[0], NB_FLOAT, options[1]};
     int64_t count = weight.outputs * weight.inputs;
     weight.data = weight.dtype == NB_FLOAT32 ? (void *)random_floats(count) : random_halves(count);
     return multiply(how, &weight, width);
 }
 
-static float *quant_linear(setting how, const int *options, int64_t *width) {
-    nb_weight weight = {NULL, random_floats(45), 45, 160, 0, options[0], options[1]};
-    how.context.exact = options[2];
+static nb_weight packed(setting how, nb_weight weight, const void *codes, const void *scales, const void *zeros) {
+    weight.data = allocate(nb_packed_bytes(&how.context, &weight));
+    check(nb_pack(&how.context, &weight, codes, scales, zeros));
+    return weight;
+}
+
+static nb_weight quant_weight(setting how, int bits, int group_size) {
+    nb_weight weight = {NULL, random_floats(45), 45, 160, NB_QUANT, 0, bits, group_size};
     int64_t count = weight.outputs * weight.inputs;
     int64_t groups = weight.outputs * divide_up(weight.inputs, weight.group_size);
     uint8_t *codes = allocate(count);
     for (int64_t i = 0; i < count; i++) codes[i] = (uint8_t)((uniform() + 1) * 128) >> (8 - weight.bits);
     uint16_t *scales = random_halves(groups), *zeros = random_halves(groups);
-    weight.data = allocate(nb_packed_bytes(&how.context, &weight));
-    check(nb_pack(&how.context, &weight, codes, scales, zeros));
+    return packed(how, weight, codes, scales, zeros);
+}
+
+static float *quant_linear(setting how, const int *options, int64_t *width) {
+    how.context.exact = options[2];
+    nb_weight weight = quant_weight(how, options[0], options[1]);
     return multiply(how, &weight, width);
+}
+
+static float *fp8_linear(setting how, const int *options, int64_t *width) {
+    nb_weight weight = {NULL, random_floats(45), 45, 160, NB_FP8, 0, 8, options[0]};
+    uint8_t *values = allocate(45 * 160);
+    for (int i = 0; i < 45 * 160; i++) values[i] = (uint8_t)((uniform() + 1) * 63) | (uniform() < 0) << 7;
+    weight = packed(how, weight, values, random_floats(45 * divide_up(160, options[0])), NULL);
+    return multiply(how, &weight, width);
+}
+
+static float *codebook_linear(setting how, const int *options, int64_t *width) {
+    const int length = options[0], count = divide_up(45, length) * 131;
+    nb_weight weight = {NULL, NULL, 45, 131, NB_CODEBOOK, NB_FLOAT16, options[1] + options[2], length, options[1]};
+    weight.centroids = random_halves((length << options[1]) + NB_BOOK_SLACK);
+    if (options[2]) weight.residuals = random_halves((length << options[2]) + NB_BOOK_SLACK);
+    weight.input_scales = random_floats(131), weight.input_offsets = random_floats(131);
+    uint32_t *codes = allocate(count * sizeof *codes);
+    for (int i = 0; i < count; i++) codes[i] = (uint32_t)((uniform() + 1) * (1 << 23)) >> (24 - weight.bits);
+    weight = packed(how, weight, codes, NULL, NULL);
+    return multiply(how, &weight, width);
+}
+
+static float *grouped(setting how, const int *options, int64_t *width) {
+    nb_weight weights[2] = {quant_weight(how, 4, 64)};
+    weights[1] = quant_weight(how, 4, 64);
+    float *x = random_floats(ROWS * 160), *y = random_floats(ROWS * (*width = 45));
+    int32_t choice[ROWS];
+    for (int i = 0; i < ROWS; i++) choice[i] = uniform() < 0;
+    const nb_experts experts = {weights, 2, NULL};
+    EACH_STEP(how) check(nb_grouped(&how.context, &experts, x + row * 160, rows, 160, choice + row, y + row * 45, rows));
+    return y;
+}
+
+static float *best(setting how, const int *options, int64_t *width) {
+    const int64_t k = *width = options[0];
+    const nb_weight weight = {random_halves(203 * 71), NULL, 203, 71, NB_FLOAT, NB_FLOAT16};
+    const nb_screen screen = {&weight, allocate(nb_screen_bytes(&how.context, &weight))};
+    check(nb_build_screen(&how.context, &screen));
+    float *x = random_floats(ROWS * 71), *y = random_floats(ROWS * k);
+    int64_t *indexes = allocate(ROWS * k * sizeof *indexes);
+    EACH_STEP(how) check(nb_best(&how.context, &screen, x + row * 71, NULL, y + row * k, indexes, rows, k));
+    return y;
 }
 
 static float *add_norm(setting how, const int *options, int64_t *width) {
@@ -141,6 +192,15 @@ static const trial trials[] = {
     {"quant linear", quant_linear, {8, 64, false}},
     {"quant linear", quant_linear, {4, 128, true}},
     {"quant linear", quant_linear, {8, 32, true}},
+    /* group size */
+    {"FP8 linear", fp8_linear, {64}},
+    /* vector length, centroid bits, residual bits */
+    {"codebook linear", codebook_linear, {8, 9, 4}},
+    {"codebook linear", codebook_linear, {6, 7, 0}},
+    {"codebook linear", codebook_linear, {19, 3, 2}},
+    {"grouped", grouped},
+    /* k */
+    {"best", best, {5}},
     /* width */
     {"add_norm", add_norm, {451}},
     {"silu_mul", silu_mul, {227}},

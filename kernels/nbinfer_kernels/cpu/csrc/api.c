@@ -1,18 +1,6 @@
 /* Each entry point cuts its work into tasks for the pool. No cut runs through a sum, so none can change a result. */
 #include "common.h"
 
-enum {
-    /* In elements touched. Less than this is done sooner than another core could fetch its share. */
-    SHARED_WORK = 32 * 1024,
-    BAND_BYTES = 192 * 1024,
-    /* A multiple of every kernel's tile height. */
-    BAND_MULTIPLE = 12,
-};
-
-static int thread_count(const nb_context *context, int64_t work) {
-    return work < SHARED_WORK ? 1 : (int)smaller(context->threads, POOL_MAX_THREADS);
-}
-
 static nb_status run(int threads, pool_task *task, const void *job, int64_t count) {
     if (!pool_acquire(0)) return NB_NO_MEMORY;
     pool_run(threads, task, job, count, POOL_ANY_RUN);
@@ -23,46 +11,6 @@ static nb_status run(int threads, pool_task *task, const void *job, int64_t coun
 const char *nb_instruction_set(int32_t index) {
     const kernel_table *kernels = runnable_kernels(index);
     return kernels ? kernels->name : NULL;
-}
-
-static int64_t panel_outputs(const nb_context *context, const nb_weight *weight) {
-    return weight->bits ? QUANT_PANEL_VECTORS * runnable_kernels(context->isa)->lanes : FLOAT_PANEL;
-}
-
-int64_t nb_packed_bytes(const nb_context *context, const nb_weight *weight) {
-    int64_t outputs = panel_outputs(context, weight);
-    return divide_up(weight->outputs, outputs) * panel_bytes(weight, outputs);
-}
-
-nb_status nb_pack(const nb_context *context, const nb_weight *weight, const uint8_t *codes, const uint16_t *scales,
-                  const uint16_t *zeros) {
-    pack_job job = {weight, codes, scales, zeros, panel_outputs(context, weight)};
-    int threads = thread_count(context, weight->outputs * weight->inputs);
-    return run(threads, pack_panel, &job, divide_up(weight->outputs, job.panel_outputs));
-}
-
-nb_status nb_linear(const nb_context *context, const nb_weight *weight, const float *x, float *y, int64_t rows) {
-    if (!rows) return NB_OK;
-    const kernel_table *kernels = runnable_kernels(context->isa);
-    bool rounded = weight->bits && !context->exact;
-    int64_t row_bytes = rounded ? weight->inputs / BLOCK * sizeof(int8_block) : weight->inputs * sizeof(float);
-    int64_t bands = divide_up(rows, round_up(divide_up(BAND_BYTES, row_bytes), BAND_MULTIPLE));
-    linear_job job = {
-        .weight = weight,
-        .x = x,
-        .rounded_x = pool_acquire(rounded ? rows * row_bytes : 0),
-        .y = y,
-        .rows = rows,
-        .band_rows = round_up(divide_up(rows, bands), BAND_MULTIPLE),
-        .panels = divide_up(weight->outputs, panel_outputs(context, weight)),
-    };
-    if (!job.rounded_x) return NB_NO_MEMORY;
-    if (rounded) pool_run(thread_count(context, rows * weight->inputs), kernels->round_row, &job, rows, POOL_ANY_RUN);
-    pool_task *multiply = rounded ? kernels->int8_linear : weight->bits ? kernels->exact_linear : kernels->float_linear;
-    int threads = thread_count(context, rows * weight->outputs * weight->inputs);
-    pool_run(threads, multiply, &job, divide_up(rows, job.band_rows) * job.panels, POOL_ANY_RUN);
-    pool_release();
-    return NB_OK;
 }
 
 nb_status nb_add_norm(const nb_context *context, const float *x, float *residual, const float *weight, float *normed,

@@ -6,7 +6,8 @@
 
 #define NB_EXPORT __attribute__((visibility("default")))
 
-typedef enum { NB_OK, NB_NO_MEMORY, NB_BAD_SPAN } nb_status;
+typedef enum { NB_OK, NB_NO_MEMORY, NB_BAD_SPAN, NB_BAD_INDEX } nb_status;
+typedef enum { NB_FLOAT, NB_QUANT, NB_FP8, NB_CODEBOOK } nb_kind;
 typedef enum { NB_FLOAT32, NB_FLOAT16, NB_BFLOAT16 } nb_dtype;
 
 typedef struct {
@@ -19,10 +20,29 @@ typedef struct {
     void *data;        /* row-major floats, or the panels that nb_pack fills */
     const float *bias; /* may be NULL */
     int64_t outputs, inputs;
-    int32_t dtype; /* of a float weight */
-    int32_t bits;  /* 0 for a float weight */
-    int64_t group_size;
+    int32_t kind;
+    int32_t dtype;      /* of a float weight, or of the codebooks */
+    int64_t bits;       /* of a code */
+    int64_t group_size; /* in inputs; for a codebook, the outputs in a vector */
+    /* A codebook's. Each book is followed by NB_BOOK_SLACK readable elements, and `residuals` may be NULL. */
+    int64_t centroid_bits;
+    const void *centroids, *residuals;
+    const float *input_scales, *input_offsets;
 } nb_weight;
+
+enum { NB_BOOK_SLACK = 16, NB_MOST_BEST = 256 };
+
+typedef struct {
+    const nb_weight *weights; /* all of one shape and form */
+    int64_t count;
+    const int32_t *columns; /* [count, inputs]; may be NULL */
+} nb_experts;
+
+/* A float weight, and the memory of nb_screen_bytes in which nb_build_screen keeps a coarse copy of it. */
+typedef struct {
+    const nb_weight *weight;
+    void *data;
+} nb_screen;
 
 typedef struct {
     int64_t heads, kv_heads, head_size, raw_tokens, block_bytes;
@@ -49,10 +69,17 @@ typedef struct {
 NB_EXPORT const char *nb_instruction_set(int32_t index);
 
 NB_EXPORT int64_t nb_packed_bytes(const nb_context *context, const nb_weight *weight);
-NB_EXPORT nb_status nb_pack(const nb_context *context, const nb_weight *weight, const uint8_t *codes,
-                            const uint16_t *scales, const uint16_t *zeros);
+/* The arrays are those of weights.py, or NULL for what this kind lacks. */
+NB_EXPORT nb_status nb_pack(const nb_context *context, const nb_weight *weight, const void *codes, const void *scales,
+                            const void *zeros);
 NB_EXPORT nb_status nb_linear(const nb_context *context, const nb_weight *weight, const float *x, float *y,
                               int64_t rows);
+NB_EXPORT nb_status nb_grouped(const nb_context *context, const nb_experts *experts, const float *x, int64_t rows,
+                               int64_t width, const int32_t *choice, float *y, int64_t results);
+NB_EXPORT int64_t nb_screen_bytes(const nb_context *context, const nb_weight *weight);
+NB_EXPORT nb_status nb_build_screen(const nb_context *context, const nb_screen *screen);
+NB_EXPORT nb_status nb_best(const nb_context *context, const nb_screen *screen, const float *x, const uint32_t *allowed,
+                            float *values, int64_t *indexes, int64_t rows, int64_t k);
 NB_EXPORT nb_status nb_add_norm(const nb_context *context, const float *x, float *residual, const float *weight,
                                 float *normed, int64_t rows, int64_t width, float eps);
 NB_EXPORT nb_status nb_rope(const nb_context *context, const nb_layout *layout, float *qkv, const float *rotation,

@@ -43,6 +43,8 @@ enum {
     CACHE_LINE = 64,
     BLOCK = 32,     /* inputs that share an activation scale; groups are whole blocks */
     WORD_CODES = 8, /* 4-bit codes in a packed word */
+    /* In elements touched. Less than this is done sooner than another core could fetch its share. */
+    SHARED_WORK = 32 * 1024,
 };
 
 /* A block of one row's activations, in int8. */
@@ -60,7 +62,42 @@ typedef struct {
     int64_t rows;
     int64_t band_rows; /* a task multiplies a band of so many rows, which stays in the L2 cache, by one panel */
     int64_t panels;
+    const int32_t *targets; /* the row of y for each row of x; NULL for its own */
+    uint8_t *scratch;       /* scratch_bytes for each worker */
+    int64_t scratch_bytes;
 } linear_job;
+
+/* The parts of a screen; ops/screen.h explains them. */
+typedef struct {
+    const nb_weight *weight;
+    nb_weight coarse;
+    float *means, *spreads, *dither; /* each [coarse.inputs] */
+    float *steps, *lengths;          /* each [outputs] */
+} screen_parts;
+
+typedef struct {
+    const screen_parts *screen;
+    float *scratch; /* scratch_floats for each worker */
+    int64_t scratch_floats;
+} coarsen_job;
+
+/* What one row's coarse scores may lack: offset + for_step * step + for_length * length, of each output. */
+typedef struct {
+    float offset, for_step, for_length;
+    float bar; /* at least k outputs reach this exact score */
+} screen_margin;
+
+typedef struct {
+    const screen_parts *screen;
+    const float *x;
+    const uint32_t *allowed;
+    float *scaled_x; /* [rows, coarse.inputs] */
+    linear_job coarse; /* its y holds the coarse scores, and then the exact ones */
+    screen_margin *margins;
+    float *values;
+    int64_t *indexes;
+    int64_t k, section_outputs;
+} best_job;
 
 typedef struct {
     const float *x, *weight;
@@ -95,10 +132,12 @@ typedef struct {
 typedef struct {
     const char *name;
     int lanes;
-    pool_task *float_linear, *exact_linear, *int8_linear; /* a task for each band and panel */
-    pool_task *round_row, *add_norm, *rope, *silu_mul;   /* for each row */
-    pool_task *store_tokens, *seal_page;                  /* for each span and KV head */
-    pool_task *attention;                                 /* for each span, KV head and part */
+    pool_task *float_linear, *exact_linear, *int8_linear, *widened_linear; /* a task for each band and panel */
+    pool_task *round_row, *add_norm, *rope, *silu_mul;                     /* for each row */
+    pool_task *survey_columns, *coarsen_panel;                             /* for each block; for each panel */
+    pool_task *prepare_screening, *set_bar, *rescore, *rank;               /* for each row; rescore, and section */
+    pool_task *store_tokens, *seal_page;                                   /* for each span and KV head */
+    pool_task *attention;                                                  /* for each span, KV head and part */
 } kernel_table;
 
 /* NULL past the last of those that this processor can run. */
@@ -111,28 +150,73 @@ INLINE int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
 INLINE int64_t dtype_bytes(int dtype) { return dtype == NB_FLOAT32 ? 4 : 2; }
 INLINE int64_t qkv_width(const nb_layout *layout) { return (layout->heads + 2 * layout->kv_heads) * layout->head_size; }
 
+INLINE int thread_count(const nb_context *context, int64_t work) {
+    return work < SHARED_WORK ? 1 : (int)smaller(context->threads, POOL_MAX_THREADS);
+}
+
+/* Cuts one allocation into aligned arrays. A first pass with no `base` counts the bytes. */
+typedef struct {
+    uint8_t *base;
+    int64_t bytes;
+} arena;
+
+INLINE void *take(arena *from, int64_t bytes) {
+    int64_t start = from->bytes;
+    from->bytes += round_up(bytes, 2 * CACHE_LINE);
+    return from->base ? from->base + start : NULL;
+}
+
+/* Between the two passes: take the pool, with the bytes that the first has counted. */
+INLINE bool acquire_arena(arena *memory) { return (*memory = (arena){pool_acquire(memory->bytes), 0}).base; }
+
 /* The first token that a query at `position` sees. */
 INLINE int64_t window_start(int64_t position, int64_t window) { return window ? larger(0, position + 1 - window) : 0; }
 
 /* A panel is the outputs that a kernel computes together. */
-enum { FLOAT_PANEL = 4, QUANT_PANEL_VECTORS = 2 };
+enum { FLOAT_PANEL = 4, QUANT_PANEL_VECTORS = 2, WIDENED_PANEL = 32, WIDENED_INPUTS = 128 };
 
-/* A quantized panel is one stream, read front to back. For each group: the outputs' float16 scales, their zeros, then
- * for each block one plane of 4-bit codes, or two for 8 bits (low halves first). A plane is [BLOCK / WORD_CODES,
- * outputs] words. A word's low nibbles are four inputs and its high nibbles the next four, so a mask or a shift yields
- * the operand of a four-way byte dot product, with an output in each lane and no horizontal sum to follow. */
-INLINE int64_t panel_bytes(const nb_weight *weight, int64_t panel_outputs) {
-    return panel_outputs * (4 * divide_up(weight->inputs, weight->group_size) + weight->inputs * weight->bits / 8);
+INLINE int64_t panel_outputs(const nb_weight *weight, int lanes) {
+    if (weight->kind == NB_CODEBOOK) return larger(1, WIDENED_PANEL / weight->group_size) * weight->group_size;
+    return weight->kind == NB_FP8 ? WIDENED_PANEL : weight->kind == NB_QUANT ? QUANT_PANEL_VECTORS * lanes : FLOAT_PANEL;
 }
 
-typedef struct {
-    const nb_weight *weight;
-    const uint8_t *codes;
-    const uint16_t *scales, *zeros;
-    int64_t panel_outputs;
-} pack_job;
+/* Each packed panel is one stream, read front to back.
+ *
+ * Integers. For each group: the outputs' float16 scales, their zeros, then for each block one plane of 4-bit codes, or
+ * two for 8 bits (low halves first). A plane is [BLOCK / WORD_CODES, outputs] words. A word's low nibbles are four
+ * inputs and its high nibbles the next four, so a mask or a shift yields the operand of a four-way byte dot product,
+ * with an output in each lane and no horizontal sum to follow.
+ *
+ * FP8. For each group: the outputs' float32 scales, then [inputs, outputs] bytes.
+ *
+ * Codebooks. [inputs, vectors] codes, bit against bit, then slack for reading 64 bits at any of them. */
+INLINE int64_t panel_bytes(const nb_weight *weight, int64_t outputs) {
+    if (weight->kind == NB_CODEBOOK)
+        return 8 * (divide_up(weight->inputs * (outputs / weight->group_size) * weight->bits, 64) + 1);
+    return outputs * (4 * divide_up(weight->inputs, weight->group_size) + weight->inputs * weight->bits / 8);
+}
 
-pool_task pack_panel;
+INLINE uint32_t nibble_word(const uint8_t *codes, int shift) {
+    uint64_t bytes;
+    memcpy(&bytes, codes, sizeof bytes);
+    bytes = bytes >> shift & 0x0f0f0f0f0f0f0f0f;
+    return (uint32_t)(bytes | bytes >> 28);
+}
+
+INLINE float *output_row(const linear_job *job, int64_t row) {
+    return job->y + (job->targets ? job->targets[row] : row) * job->weight->outputs;
+}
+
+/* The floats in a row of a widened panel: whole pairs of the widest vectors. */
+INLINE int64_t widened_width(int64_t panel_outputs) { return round_up(panel_outputs, 32); }
+
+/* A job whose scratch arrays come from `memory`, for a caller that holds the pool. */
+linear_job plan_linear(const nb_context *context, const nb_weight *weight, int64_t rows, arena *memory);
+/* If the job has a `rounded_x`, the caller has filled it. */
+void run_linear(const nb_context *context, const linear_job *job);
+
+/* Asks for huge pages, where there are any: streaming through small ones is slower, and so is their first use. */
+void prefer_huge_pages(void *start, int64_t bytes);
 
 /* Attention pads its rows to whole pairs of the widest vectors. */
 INLINE int64_t padded_head_size(const nb_layout *layout) { return round_up(layout->head_size, 32); }

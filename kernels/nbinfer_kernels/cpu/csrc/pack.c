@@ -1,31 +1,28 @@
-/* Repack a quantized weight into the panels that common.h describes. */
+/* Repack a weight into the panels that common.h describes. */
+#include <sys/mman.h>
+
 #include "common.h"
 
-static uint32_t nibble_word(const uint8_t *codes, int shift) {
-    uint64_t bytes;
-    memcpy(&bytes, codes, sizeof bytes);
-    bytes = bytes >> shift & 0x0f0f0f0f0f0f0f0f;
-    return (uint32_t)(bytes | bytes >> 28);
-}
+typedef struct {
+    const nb_weight *weight;
+    const void *codes, *scales, *zeros;
+    int64_t panel_outputs;
+} pack_job;
 
-void pack_panel(const void *untyped, int64_t panel, int worker) {
-    const pack_job job = *(const pack_job *)untyped;
+/* Each packer fills a panel of `width` outputs, of which `outputs` exist, from output `first` on. */
+static void pack_integers(pack_job job, uint8_t *out, int64_t first, int64_t outputs, int64_t width) {
     const nb_weight weight = *job.weight;
-    int64_t width = job.panel_outputs, groups = divide_up(weight.inputs, weight.group_size);
-    int64_t first = panel * width, outputs = smaller(width, weight.outputs - first);
-    uint8_t *out = (uint8_t *)weight.data + panel * panel_bytes(&weight, width);
-    if (outputs < width) memset(out, 0, panel_bytes(&weight, width));
-
+    const int64_t groups = divide_up(weight.inputs, weight.group_size);
     for (int64_t group = 0, input = 0; group < groups; group++) {
         for (int64_t o = 0; o < outputs; o++) {
-            memcpy(out + 2 * o, job.scales + (first + o) * groups + group, 2);
-            memcpy(out + 2 * (width + o), job.zeros + (first + o) * groups + group, 2);
+            memcpy(out + 2 * o, (const uint16_t *)job.scales + (first + o) * groups + group, 2);
+            memcpy(out + 2 * (width + o), (const uint16_t *)job.zeros + (first + o) * groups + group, 2);
         }
         out += 4 * width;
         for (int64_t end = smaller(input + weight.group_size, weight.inputs); input < end; input += BLOCK) {
             for (int shift = 0; shift < weight.bits; shift += 4, out += width * BLOCK / 2) {
                 for (int64_t o = 0; o < outputs; o++) {
-                    const uint8_t *codes = job.codes + (first + o) * weight.inputs + input;
+                    const uint8_t *codes = (const uint8_t *)job.codes + (first + o) * weight.inputs + input;
                     for (int step = 0; step < BLOCK / WORD_CODES; step++) {
                         uint32_t word = nibble_word(codes + step * WORD_CODES, shift);
                         memcpy(out + 4 * (step * width + o), &word, sizeof word);
@@ -34,4 +31,68 @@ void pack_panel(const void *untyped, int64_t panel, int worker) {
             }
         }
     }
+}
+
+static void pack_fp8(pack_job job, uint8_t *out, int64_t first, int64_t outputs, int64_t width) {
+    const int64_t inputs = job.weight->inputs, size = job.weight->group_size, groups = divide_up(inputs, size);
+    for (int64_t group = 0; group < groups; group++) {
+        const int64_t count = smaller(size, inputs - group * size);
+        for (int64_t o = 0; o < outputs; o++) {
+            const uint8_t *values = (const uint8_t *)job.codes + (first + o) * inputs + group * size;
+            bool has_nan = false;
+            for (int64_t i = 0; i < count; i++) has_nan |= ((out[(4 + i) * width + o] = values[i]) & 0x7f) == 0x7f;
+            /* Widening would read FP8's NaN as a number. */
+            float scale = has_nan ? NAN : ((const float *)job.scales)[(first + o) * groups + group];
+            memcpy(out + 4 * o, &scale, sizeof scale);
+        }
+        out += (4 + count) * width;
+    }
+}
+
+static void pack_codebook(pack_job job, uint8_t *out, int64_t first, int64_t outputs, int64_t width) {
+    const int64_t inputs = job.weight->inputs, length = job.weight->group_size, bits = job.weight->bits;
+    const int64_t vectors = width / length, present = divide_up(outputs, length);
+    const uint32_t *codes = (const uint32_t *)job.codes + first / length * inputs;
+    uint64_t pending = 0;
+    for (int64_t input = 0, filled = 0; input < inputs; input++) {
+        for (int64_t v = 0; v < vectors; v++) {
+            if (v < present) pending |= (codes[v * inputs + input] & (((uint64_t)1 << bits) - 1)) << filled;
+            if ((filled += bits) < 32) continue;
+            memcpy(out, &pending, 4);
+            out += 4, pending >>= 32, filled -= 32;
+        }
+    }
+    memcpy(out, &pending, sizeof pending);
+}
+
+static void pack_panel(const void *untyped, int64_t panel, int worker) {
+    const pack_job job = *(const pack_job *)untyped;
+    const int64_t width = job.panel_outputs, first = panel * width, bytes = panel_bytes(job.weight, width);
+    const int64_t outputs = smaller(width, job.weight->outputs - first), kind = job.weight->kind;
+    uint8_t *out = (uint8_t *)job.weight->data + panel * bytes;
+    if (outputs < width) memset(out, 0, bytes);
+    (kind == NB_QUANT ? pack_integers : kind == NB_FP8 ? pack_fp8 : pack_codebook)(job, out, first, outputs, width);
+}
+
+void prefer_huge_pages(void *start, int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+    const int64_t page = 2 << 20, skipped = (int64_t)(-(uintptr_t)start % page);
+    if (bytes - skipped >= page) madvise((uint8_t *)start + skipped, (bytes - skipped) / page * page, MADV_HUGEPAGE);
+#endif
+}
+
+int64_t nb_packed_bytes(const nb_context *context, const nb_weight *weight) {
+    int64_t outputs = panel_outputs(weight, runnable_kernels(context->isa)->lanes);
+    return divide_up(weight->outputs, outputs) * panel_bytes(weight, outputs);
+}
+
+nb_status nb_pack(const nb_context *context, const nb_weight *weight, const void *codes, const void *scales,
+                  const void *zeros) {
+    pack_job job = {weight, codes, scales, zeros, panel_outputs(weight, runnable_kernels(context->isa)->lanes)};
+    if (!pool_acquire(0)) return NB_NO_MEMORY;
+    prefer_huge_pages(weight->data, nb_packed_bytes(context, weight));
+    int threads = thread_count(context, weight->outputs * weight->inputs);
+    pool_run(threads, pack_panel, &job, divide_up(weight->outputs, job.panel_outputs), POOL_ANY_RUN);
+    pool_release();
+    return NB_OK;
 }

@@ -5,12 +5,15 @@
 #include "vectors.h"
 
 #include "cache.h"
+#include "product.h"
 
 #include "attention.h"
 #include "float_linear.h"
 #include "quant_linear.h"
 #include "rows.h"
+#include "screen.h"
+#include "widened_linear.h"
 
 #define KERNEL_TABLE(name)                                                                                             \
-    {name, LANES, float_linear, exact_linear, int8_linear, round_row, add_norm, rope, silu_mul,                        \
-     store_tokens, seal_page, attention}
+    {name, LANES, float_linear, exact_linear, int8_linear, widened_linear, round_row, add_norm, rope, silu_mul,        \
+     survey_columns, coarsen_panel, prepare_screening, set_bar, rescore, rank, store_tokens, seal_page, attention}

@@ -1,7 +1,7 @@
 /* Attention a page at a time, with a running softmax. Each page is widened once for all the queries that share it.
  * A query's sums run over its pages and tokens in order, whether it comes as a prefill or as a decode. */
 
-enum { QUERY_TILE = 6, WIDE_QUERY_TILE = 3, QUERY_BATCH = 2 * QUERY_TILE };
+enum { QUERY_BATCH = 2 * PRODUCT_ROWS };
 
 typedef struct {
     vf weight; /* the softmax denominator, spread over the lanes */
@@ -14,41 +14,6 @@ typedef struct {
     softmax_state *states;
     int64_t head_size;
 } query_set;
-
-typedef struct {
-    float *c;
-    const float *a, *b;
-    int64_t c_stride, a_stride, b_stride, depth;
-} product;
-
-INLINE void product_tile(product p, int64_t column, const int rows, const int vectors, const bool adding) {
-    vf sums[QUERY_TILE][4];
-    float *c = p.c + column;
-    const float *b = p.b + column;
-    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
-        sums[r][v] = adding ? load(c + r * p.c_stride + v * LANES) : (vf){0};
-    for (int64_t k = 0; k < p.depth; k++, b += p.b_stride) {
-        UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
-            sums[r][v] = fused(splat(p.a[r * p.a_stride + k]), load(b + v * LANES), sums[r][v]);
-    }
-    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
-        store(c + r * p.c_stride + v * LANES, sums[r][v]);
-}
-
-INLINE void product_rows(product p, int64_t columns, const int rows, const bool adding) {
-    int64_t column = 0;
-    if (rows <= WIDE_QUERY_TILE)
-        for (; column + 4 * LANES <= columns; column += 4 * LANES) product_tile(p, column, rows, 4, adding);
-    for (; column < columns; column += 2 * LANES) product_tile(p, column, rows, 2, adding);
-}
-
-/* c = a @ b, or c += a @ b. The rows of b and c are padded to a multiple of two vectors. */
-INLINE void multiply(product p, int64_t rows, int64_t columns, const bool adding) {
-    for (int64_t height; rows; rows -= height, p.a += height * p.a_stride, p.c += height * p.c_stride) {
-        height = tile_height(rows, QUERY_TILE);
-        WITH_HEIGHT(height, QUERY_TILE, product_rows(p, columns, ROWS, adding))
-    }
-}
 
 /* Turn a page's scores into weights, first rescaling what the query has gathered if they hold a new highest. */
 INLINE void weigh(float *scores, softmax_state *state, float *output, int64_t head_size) {

@@ -7,22 +7,25 @@ OUT_OF_LINE float float_tail(const nb_weight *weight, const float *x, const uint
     return lane_sum(w * load_tail(NB_FLOAT32, x + first, count));
 }
 
-INLINE void float_tile(const linear_job *job, int64_t row, int64_t output, float totals[][FLOAT_PANEL], const int rows,
-                       const int dtype) {
-    const nb_weight *weight = job->weight;
+INLINE const uint8_t *float_row(const nb_weight *weight, int64_t output) {
+    return (const uint8_t *)weight->data + output * weight->inputs * dtype_bytes(weight->dtype);
+}
+
+INLINE void float_tile(const nb_weight *weight, const float *x, const int64_t *outputs, float totals[][FLOAT_PANEL],
+                       const int rows, const int dtype) {
     const int64_t inputs = weight->inputs, size = dtype_bytes(dtype);
-    const float *x = job->x + row * inputs;
     const uint8_t *values[FLOAT_PANEL];
     vf sums[FLOAT_TILE_ROWS][FLOAT_PANEL];
     UNROLL for (int o = 0; o < FLOAT_PANEL; o++) {
-        /* A short panel repeats its last output. */
-        values[o] = (const uint8_t *)weight->data + smaller(output + o, weight->outputs - 1) * inputs * size;
+        values[o] = float_row(weight, outputs[o]);
         UNROLL for (int r = 0; r < rows; r++) sums[r][o] = (vf){0};
     }
+    /* Rows are too short for the hardware to learn, so fetch the next panel in the order of its addresses. Outputs that
+     * are no neighbours say nothing of what comes next. */
+    const int64_t ahead = outputs[FLOAT_PANEL - 1] - outputs[0] == FLOAT_PANEL - 1 ? FLOAT_PANEL * size : 0;
     for (int64_t input = 0; input + LANES <= inputs; input += LANES) {
-        /* Rows are too short for the hardware to learn, so fetch the next panel in the order of its addresses. */
         UNROLL for (int line = 0; line < FLOAT_PANEL * LANES * size; line += CACHE_LINE)
-            prefetch(values[0], FLOAT_PANEL * size * (inputs + input) + line);
+            prefetch(values[0], ahead * (inputs + input) + line);
         UNROLL for (int o = 0; o < FLOAT_PANEL; o++) {
             vf w = load_as(dtype, values[o] + input * size);
             UNROLL for (int r = 0; r < rows; r++) sums[r][o] = fused(w, load(x + r * inputs + input), sums[r][o]);
@@ -32,33 +35,38 @@ INLINE void float_tile(const linear_job *job, int64_t row, int64_t output, float
         totals[r][o] = lane_sum(sums[r][o]);
 }
 
-INLINE void finish_float_row(const linear_job *job, int64_t row, int64_t output, const float *totals) {
-    const nb_weight *weight = job->weight;
-    const int64_t inputs = weight->inputs, end = smaller(output + FLOAT_PANEL, weight->outputs);
-    for (int64_t o = output; o < end; o++) {
-        float total = totals[o - output];
-        if (inputs % LANES) {
-            const uint8_t *values = (const uint8_t *)weight->data + o * inputs * dtype_bytes(weight->dtype);
-            total += float_tail(weight, job->x + row * inputs, values);
+/* Any FLOAT_PANEL outputs, for up to FLOAT_TILE_ROWS rows. */
+static void float_outputs(const nb_weight *weight, const float *x, const int64_t *outputs, float totals[][FLOAT_PANEL],
+                          int64_t rows) {
+    if (weight->dtype == NB_FLOAT16) {
+        WITH_HEIGHT(rows, FLOAT_TILE_ROWS, float_tile(weight, x, outputs, totals, ROWS, NB_FLOAT16))
+    } else if (weight->dtype == NB_BFLOAT16) {
+        WITH_HEIGHT(rows, FLOAT_TILE_ROWS, float_tile(weight, x, outputs, totals, ROWS, NB_BFLOAT16))
+    } else {
+        WITH_HEIGHT(rows, FLOAT_TILE_ROWS, float_tile(weight, x, outputs, totals, ROWS, NB_FLOAT32))
+    }
+    for (int64_t r = 0; r < rows; r++, x += weight->inputs) {
+        for (int o = 0; o < FLOAT_PANEL; o++) {
+            if (weight->inputs % LANES) totals[r][o] += float_tail(weight, x, float_row(weight, outputs[o]));
+            if (weight->bias) totals[r][o] += weight->bias[outputs[o]];
         }
-        job->y[row * weight->outputs + o] = weight->bias ? total + weight->bias[o] : total;
     }
 }
 
 static void float_linear(const void *untyped, int64_t index, int worker) {
     const linear_job *job = untyped;
+    const nb_weight *weight = job->weight;
     int64_t row = index / job->panels * job->band_rows, end = smaller(row + job->band_rows, job->rows);
-    int64_t output = index % job->panels * FLOAT_PANEL;
+    int64_t outputs[FLOAT_PANEL];
+    /* A short panel repeats its last output. */
+    for (int o = 0; o < FLOAT_PANEL; o++) outputs[o] = smaller(index % job->panels * FLOAT_PANEL + o, weight->outputs - 1);
     float totals[FLOAT_TILE_ROWS][FLOAT_PANEL];
     for (int64_t rows; row < end; row += rows) {
         rows = tile_height(end - row, FLOAT_TILE_ROWS);
-        if (job->weight->dtype == NB_FLOAT16) {
-            WITH_HEIGHT(rows, FLOAT_TILE_ROWS, float_tile(job, row, output, totals, ROWS, NB_FLOAT16))
-        } else if (job->weight->dtype == NB_BFLOAT16) {
-            WITH_HEIGHT(rows, FLOAT_TILE_ROWS, float_tile(job, row, output, totals, ROWS, NB_BFLOAT16))
-        } else {
-            WITH_HEIGHT(rows, FLOAT_TILE_ROWS, float_tile(job, row, output, totals, ROWS, NB_FLOAT32))
+        float_outputs(weight, job->x + row * weight->inputs, outputs, totals, rows);
+        for (int64_t r = 0; r < rows; r++) {
+            float *y = output_row(job, row + r);
+            UNROLL for (int o = 0; o < FLOAT_PANEL; o++) y[outputs[o]] = totals[r][o];
         }
-        for (int64_t r = 0; r < rows; r++) finish_float_row(job, row + r, output, totals[r]);
     }
 }

@@ -27,7 +27,7 @@ OUT_OF_LINE void store_panel(const linear_job *job, int64_t row, int64_t output,
         int64_t count = weight->outputs - output;
         vf bias = weight->bias ? load_some(weight->bias + output, count) : (vf){0};
         for (int r = 0; r < rows; r++)
-            store_some(job->y + (row + r) * weight->outputs + output, sums[r][v] + bias, count);
+            store_some(output_row(job, row + r) + output, sums[r][v] + bias, count);
     }
 }
 

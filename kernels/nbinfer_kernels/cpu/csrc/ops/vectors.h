@@ -8,6 +8,8 @@ INLINE vf magnitude(vf v) { return (vf)((vu)v & 0x7fffffff); }
 INLINE vf choose(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask & (vi)no)); }
 INLINE vf to_float(vi v) { return __builtin_convertvector(v, vf); }
 
+INLINE bool any_lane(vi mask) { return lane_max((vf)(mask & (vi)splat(1))) > 0; }
+
 INLINE vf load(const void *from) {
     vf v;
     memcpy(&v, from, sizeof v);

@@ -26,6 +26,11 @@ INLINE vf load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(fr
 INLINE vu load_u16(const void *from) { return (vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)); }
 INLINE vu load_u8(const void *from) { return (vu)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from)); }
 
+INLINE vf load_fp8(const void *from) {
+    __m128i halves = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64(from)), 7);
+    return _mm256_cvtph_ps(_mm_and_si128(halves, _mm_set1_epi16(~0x4000)));
+}
+
 INLINE void store_i8(void *to, vi v) {
     __m128i words = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
     _mm_storel_epi64(to, _mm_packs_epi16(words, words));

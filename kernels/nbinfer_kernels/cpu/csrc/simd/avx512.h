@@ -11,3 +11,8 @@ INLINE vf load_f16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256
 INLINE vu load_u16(const void *from) { return (vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)); }
 INLINE vu load_u8(const void *from) { return (vu)_mm512_cvtepu8_epi32(_mm_loadu_si128(from)); }
 INLINE void store_i8(void *to, vi v) { _mm_storeu_si128(to, _mm512_cvtsepi32_epi8((__m512i)v)); }
+
+INLINE vf load_fp8(const void *from) {
+    __m256i halves = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(from)), 7);
+    return _mm512_cvtph_ps(_mm256_and_si256(halves, _mm256_set1_epi16(~0x4000)));
+}

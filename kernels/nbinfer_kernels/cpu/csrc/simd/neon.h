@@ -16,6 +16,13 @@ INLINE vu load_u8(const void *from) {
     return (vu)vmovl_u16(vget_low_u16(vmovl_u8(vreinterpret_u8_u32(vdup_n_u32(word)))));
 }
 
+INLINE vf load_fp8(const void *from) {
+    uint32_t word;
+    memcpy(&word, from, sizeof word);
+    int16x4_t halves = vget_low_s16(vshll_n_s8(vreinterpret_s8_u32(vdup_n_u32(word)), 7));
+    return (vf)vcvt_f32_f16(vreinterpret_f16_s16(vand_s16(halves, vdup_n_s16(~0x4000))));
+}
+
 INLINE void store_i8(void *to, vi v) {
     int16x4_t halves = vmovn_s32((int32x4_t)v);
     uint32_t word = vget_lane_u32(vreinterpret_u32_s8(vmovn_s16(vcombine_s16(halves, halves))), 0);

@@ -43,6 +43,12 @@ INLINE vf load_f16(const void *from) {
     return (vf)((vu)((tiny & subnormal) | (~tiny & normal)) | (vu)(half ^ size) << 16);
 }
 
+INLINE vf load_fp8(const void *from) {
+    vu bits = load_u8(from);
+    halves placed = __builtin_convertvector((bits & 0x7f) << 7 | (bits & 0x80) << 8, halves);
+    return load_f16(&placed);
+}
+
 INLINE void store_i8(void *to, vi v) {
     bytes narrow = __builtin_convertvector(v, bytes);
     memcpy(to, &narrow, sizeof narrow);

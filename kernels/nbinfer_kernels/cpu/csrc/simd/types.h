@@ -5,6 +5,7 @@
  *   float lane_sum(vf), lane_max(vf)
  *   vf load_f16(const void *)          LANES elements each, widened
  *   vu load_u16(const void *), load_u8(const void *)
+ *   vf load_fp8(const void *)          E4M3 divided by 256, which is its bits placed in a float16; NaN is not kept
  *   void store_i8(void *, vi)          LANES values within the range of int8
  *   dots                               running dot products, one for each lane, good for BLOCK / 4 additions
  *   dots add_dots(dots, vu codes, vu x)    of each lane's four bytes: codes 0 to 15, x -127 to 127

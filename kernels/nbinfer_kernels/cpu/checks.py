@@ -1,0 +1,23 @@
+"""C trusts the pointers that it is given, so every tensor is checked on its way there."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from nbinfer_kernels.cpu.library import DTYPES
+
+
+def address(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int) -> int:
+    if tensor.dtype is not dtype or tensor.shape != shape or not tensor.is_cpu or not tensor.is_contiguous():
+        raise ValueError(
+            f"{name} must be a contiguous {dtype} tensor of shape {list(shape)} on the CPU, not {tensor.dtype} "
+            f"of shape {list(tensor.shape)} and strides {list(tensor.stride())} on {tensor.device}."
+        )
+    return tensor.data_ptr()
+
+
+def dtype_code(name: str, dtype: torch.dtype) -> int:
+    if dtype not in DTYPES:
+        raise ValueError(f"{name} must be float16, bfloat16 or float32, not {dtype}.")
+    return DTYPES[dtype]

@@ -1,0 +1,160 @@
+/* Linear layers, alone or as experts, cut into tasks. */
+#include "common.h"
+
+enum {
+    BAND_BYTES = 192 * 1024,
+    /* A multiple of every kernel's tile height. */
+    BAND_MULTIPLE = 12,
+    /* Enough to make widening a small part of the work. */
+    WIDENED_BAND_ROWS = 120,
+};
+
+static bool is_rounded(const nb_context *context, const nb_weight *weight) {
+    return weight->kind == NB_QUANT && !context->exact;
+}
+
+static bool is_widened(const nb_weight *weight) { return weight->kind == NB_FP8 || weight->kind == NB_CODEBOOK; }
+
+static int64_t row_bytes(const nb_context *context, const nb_weight *weight) {
+    return is_rounded(context, weight) ? weight->inputs / BLOCK * sizeof(int8_block) : weight->inputs * sizeof(float);
+}
+
+static int64_t most_band_rows(const nb_context *context, const nb_weight *weight) {
+    if (is_widened(weight)) return WIDENED_BAND_ROWS;
+    return round_up(divide_up(BAND_BYTES, row_bytes(context, weight)), BAND_MULTIPLE);
+}
+
+static void set_rows(const nb_context *context, linear_job *job, int64_t rows) {
+    job->rows = rows;
+    job->band_rows = round_up(divide_up(rows, divide_up(rows, most_band_rows(context, job->weight))), BAND_MULTIPLE);
+}
+
+static int64_t task_count(const linear_job *job) { return divide_up(job->rows, job->band_rows) * job->panels; }
+
+static int threads_for(const nb_context *context, const linear_job *job) {
+    return thread_count(context, job->rows * job->weight->outputs * job->weight->inputs);
+}
+
+static pool_task *multiplier(const nb_context *context, const nb_weight *weight) {
+    const kernel_table *kernels = runnable_kernels(context->isa);
+    if (weight->kind == NB_QUANT) return context->exact ? kernels->exact_linear : kernels->int8_linear;
+    return is_widened(weight) ? kernels->widened_linear : kernels->float_linear;
+}
+
+linear_job plan_linear(const nb_context *context, const nb_weight *weight, int64_t rows, arena *memory) {
+    const int64_t outputs = panel_outputs(weight, runnable_kernels(context->isa)->lanes);
+    linear_job job = {.weight = weight, .panels = divide_up(weight->outputs, outputs)};
+    set_rows(context, &job, rows);
+    if (is_rounded(context, weight)) job.rounded_x = take(memory, rows * row_bytes(context, weight));
+    /* The widened inputs, a row for their overrun, and the band's sums. */
+    if (is_widened(weight))
+        job.scratch_bytes = (WIDENED_INPUTS + 1 + WIDENED_BAND_ROWS) * widened_width(outputs) * sizeof(float);
+    job.scratch = take(memory, threads_for(context, &job) * job.scratch_bytes);
+    return job;
+}
+
+void run_linear(const nb_context *context, const linear_job *job) {
+    pool_run(threads_for(context, job), multiplier(context, job->weight), job, task_count(job), POOL_ANY_RUN);
+}
+
+nb_status nb_linear(const nb_context *context, const nb_weight *weight, const float *x, float *y, int64_t rows) {
+    if (!rows) return NB_OK;
+    arena memory = {0};
+    plan_linear(context, weight, rows, &memory);
+    if (!acquire_arena(&memory)) return NB_NO_MEMORY;
+    linear_job job = plan_linear(context, weight, rows, &memory);
+    job.x = x, job.y = y;
+    int threads = thread_count(context, rows * weight->inputs);
+    if (job.rounded_x) pool_run(threads, runnable_kernels(context->isa)->round_row, &job, rows, POOL_ANY_RUN);
+    run_linear(context, &job);
+    pool_release();
+    return NB_OK;
+}
+
+typedef struct {
+    const nb_experts *experts;
+    const float *x;
+    const int32_t *choice;
+    int64_t width, results_per_row;
+    pool_task *round_row, *multiply;
+    linear_job sorted; /* all the results, ordered by expert */
+    float *gathered;
+    int32_t *order;
+    int64_t *ends;
+    linear_job *shares;   /* of each expert that was chosen */
+    int64_t *first_tasks; /* of each share, and one more */
+    int64_t share_count;
+} grouped_job;
+
+static void plan_grouped(const nb_context *context, grouped_job *job, int64_t results, arena *memory) {
+    const nb_experts *experts = job->experts;
+    job->sorted = plan_linear(context, experts->weights, results, memory);
+    job->sorted.x = job->gathered = take(memory, results * experts->weights->inputs * sizeof(float));
+    job->sorted.targets = job->order = take(memory, results * sizeof(int32_t));
+    job->ends = take(memory, experts->count * sizeof(int64_t));
+    job->shares = take(memory, experts->count * sizeof(linear_job));
+    job->first_tasks = take(memory, (experts->count + 1) * sizeof(int64_t));
+}
+
+static void sort_by_expert(const nb_context *context, grouped_job *job) {
+    const int64_t count = job->experts->count, results = job->sorted.rows, inputs = job->sorted.weight->inputs;
+    memset(job->ends, 0, count * sizeof *job->ends);
+    for (int64_t r = 0; r < results; r++) job->ends[job->choice[r]]++;
+    job->first_tasks[0] = 0;
+    for (int64_t expert = 0, first = 0; expert < count; expert++) {
+        const int64_t rows = job->ends[expert];
+        if (!rows) continue;
+        linear_job share = job->sorted;
+        share.weight += expert, share.x += first * inputs, share.targets += first;
+        if (share.rounded_x) share.rounded_x += first * inputs / BLOCK;
+        set_rows(context, &share, rows);
+        job->first_tasks[job->share_count + 1] = job->first_tasks[job->share_count] + task_count(&share);
+        job->shares[job->share_count++] = share;
+        job->ends[expert] = first;
+        first += rows;
+    }
+    for (int64_t r = 0; r < results; r++) job->order[job->ends[job->choice[r]]++] = (int32_t)r;
+}
+
+static void gather_row(const void *untyped, int64_t row, int worker) {
+    const grouped_job *job = untyped;
+    const int64_t result = job->order[row], inputs = job->sorted.weight->inputs;
+    const float *from = job->x + result / job->results_per_row * job->width;
+    float *to = job->gathered + row * inputs;
+    if (job->experts->columns) {
+        const int32_t *columns = job->experts->columns + job->choice[result] * inputs;
+        for (int64_t i = 0; i < inputs; i++) to[i] = columns[i] < 0 ? 0 : from[columns[i]];
+    } else {
+        memcpy(to, from, inputs * sizeof(float));
+    }
+    if (job->sorted.rounded_x) job->round_row(&job->sorted, row, worker);
+}
+
+static void multiply_share(const void *untyped, int64_t index, int worker) {
+    const grouped_job *job = untyped;
+    int64_t low = 0;
+    for (int64_t high = job->share_count; high - low > 1;) {
+        int64_t middle = (low + high) / 2;
+        *(job->first_tasks[middle] <= index ? &low : &high) = middle;
+    }
+    job->multiply(job->shares + low, index - job->first_tasks[low], worker);
+}
+
+nb_status nb_grouped(const nb_context *context, const nb_experts *experts, const float *x, int64_t rows, int64_t width,
+                     const int32_t *choice, float *y, int64_t results) {
+    if (!results) return NB_OK;
+    for (int64_t r = 0; r < results; r++)
+        if (choice[r] < 0 || choice[r] >= experts->count) return NB_BAD_INDEX;
+    grouped_job job = {experts, x, choice, width, results / rows, runnable_kernels(context->isa)->round_row};
+    job.multiply = multiplier(context, experts->weights);
+    arena memory = {0};
+    plan_grouped(context, &job, results, &memory);
+    if (!acquire_arena(&memory)) return NB_NO_MEMORY;
+    plan_grouped(context, &job, results, &memory);
+    job.sorted.y = y;
+    sort_by_expert(context, &job);
+    pool_run(thread_count(context, results * experts->weights->inputs), gather_row, &job, results, POOL_ANY_RUN);
+    pool_run(threads_for(context, &job.sorted), multiply_share, &job, job.first_tasks[job.share_count], POOL_ANY_RUN);
+    pool_release();
+    return NB_OK;
+}

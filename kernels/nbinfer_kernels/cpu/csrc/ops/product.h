@@ -1,0 +1,38 @@
+/* Small products of float32 matrices that lie in the L1 cache. Each sum runs in the order of its terms. */
+
+enum { PRODUCT_ROWS = 6, WIDE_PRODUCT_ROWS = 3 };
+
+typedef struct {
+    float *c;
+    const float *a, *b;
+    int64_t c_stride, a_stride, b_stride, depth;
+} product;
+
+INLINE void product_tile(product p, int64_t column, const int rows, const int vectors, const bool adding) {
+    vf sums[PRODUCT_ROWS][4];
+    float *c = p.c + column;
+    const float *b = p.b + column;
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
+        sums[r][v] = adding ? load(c + r * p.c_stride + v * LANES) : (vf){0};
+    for (int64_t k = 0; k < p.depth; k++, b += p.b_stride) {
+        UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
+            sums[r][v] = fused(splat(p.a[r * p.a_stride + k]), load(b + v * LANES), sums[r][v]);
+    }
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
+        store(c + r * p.c_stride + v * LANES, sums[r][v]);
+}
+
+INLINE void product_rows(product p, int64_t columns, const int rows, const bool adding) {
+    int64_t column = 0;
+    if (rows <= WIDE_PRODUCT_ROWS)
+        for (; column + 4 * LANES <= columns; column += 4 * LANES) product_tile(p, column, rows, 4, adding);
+    for (; column < columns; column += 2 * LANES) product_tile(p, column, rows, 2, adding);
+}
+
+/* c = a @ b, or c += a @ b. The rows of b and c are padded to a multiple of two vectors. */
+INLINE void multiply(product p, int64_t rows, int64_t columns, const bool adding) {
+    for (int64_t height; rows; rows -= height, p.a += height * p.a_stride, p.c += height * p.c_stride) {
+        height = tile_height(rows, PRODUCT_ROWS);
+        WITH_HEIGHT(height, PRODUCT_ROWS, product_rows(p, columns, ROWS, adding))
+    }
+}

@@ -1,0 +1,104 @@
+"""Each kind of weight as the C kernels hold it."""
+
+from __future__ import annotations
+
+from functools import singledispatch
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, float16, float32, int32, uint8
+
+from nbinfer_kernels.cpu import library
+from nbinfer_kernels.cpu.checks import address, dtype_code
+from nbinfer_kernels.cpu.library import CContext, CWeight, failure, load
+from nbinfer_kernels.weights import GROUP_MULTIPLE, CodebookWeight, FloatWeight, Fp8Weight, QuantWeight, Weight
+
+_MOST_BOOK_BITS = 16
+
+
+def take_over(weight: Weight, context: CContext) -> CWeight:
+    """The description keeps alive all that it points to, and nothing else of `weight`."""
+    outputs, inputs = weight.shape
+    if not outputs or not inputs:
+        raise ValueError(f"A weight of shape {[outputs, inputs]} is empty.")
+    described = CWeight(outputs=outputs, inputs=inputs)
+    described.tensors = []
+    if weight.bias is not None:
+        described.bias = _keep(described, "bias", weight.bias.contiguous(), float32, outputs)
+    _fill(weight, described, context)
+    return described
+
+
+@singledispatch
+def _fill(weight: Weight, described: CWeight, context: CContext) -> None:
+    raise TypeError(f"The C kernels take no {type(weight).__name__}.")
+
+
+@_fill.register
+def _(weight: FloatWeight, described: CWeight, context: CContext) -> None:
+    described.kind, described.dtype = library.FLOAT, dtype_code("A float weight", weight.values.dtype)
+    described.data = _keep(described, "values", weight.values, weight.values.dtype, *weight.shape)
+
+
+@_fill.register
+def _(weight: QuantWeight, described: CWeight, context: CContext) -> None:
+    if weight.bits not in (4, 8):
+        raise ValueError(f"A quantized weight must have 4 or 8 bits, not {weight.bits} bits.")
+    described.kind, described.bits, described.group_size = library.QUANT, weight.bits, weight.group_size
+    by_group = _shape_by_group(weight)
+    codes, scales, zeros = weight.codes.contiguous(), weight.scales.contiguous(), weight.zeros.contiguous()
+    ranges = address("scales", scales, float16, *by_group), address("zeros", zeros, float16, *by_group)
+    _pack(described, context, address("codes", codes, uint8, *weight.shape), *ranges)
+
+
+@_fill.register
+def _(weight: Fp8Weight, described: CWeight, context: CContext) -> None:
+    described.kind, described.bits, described.group_size = library.FP8, 8, weight.group_size
+    by_group, scales = _shape_by_group(weight), weight.scales.contiguous()
+    values = address("values", weight.values, torch.float8_e4m3fn, *weight.shape)
+    _pack(described, context, values, address("scales", scales, float32, *by_group))
+
+
+@_fill.register
+def _(weight: CodebookWeight, described: CWeight, context: CContext) -> None:
+    (outputs, inputs), (size, length) = weight.shape, weight.centroids.shape
+    books = {name: book for name in ("centroids", "residuals") if (book := getattr(weight, name)) is not None}
+    dtype = weight.centroids.dtype
+    if dtype not in library.DTYPES or any(book.dtype != dtype for book in books.values()):
+        dtype = float32
+    for name, book in books.items():
+        if len(book).bit_count() != 1 or len(book) > 1 << _MOST_BOOK_BITS or not length or book.shape[1:] != (length,):
+            raise ValueError(
+                f"{name} must hold a power of two, up to {1 << _MOST_BOOK_BITS}, of vectors of one length, "
+                f"not have shape {list(book.shape)}."
+            )
+        padded = F.pad(book.to(dtype).flatten(), (0, library.BOOK_SLACK))
+        setattr(described, name, _keep(described, name, padded, dtype, len(padded)))
+    described.kind, described.dtype, described.group_size = library.CODEBOOK, library.DTYPES[dtype], length
+    described.bits, described.centroid_bits = weight.code_bits, size.bit_length() - 1
+    described.input_scales = _keep(described, "scales", weight.scales.contiguous(), float32, inputs)
+    described.input_offsets = _keep(described, "offsets", weight.offsets.contiguous(), float32, inputs)
+    codes = weight.codes.contiguous()
+    _pack(described, context, address("codes", codes, int32, -(-outputs // length), inputs))
+
+
+def _shape_by_group(weight: QuantWeight | Fp8Weight) -> tuple[int, int]:
+    (outputs, inputs), size = weight.shape, weight.group_size
+    if size <= 0 or size % GROUP_MULTIPLE or inputs % GROUP_MULTIPLE:
+        raise ValueError(
+            f"A quantized weight must have inputs and groups in multiples of {GROUP_MULTIPLE}, "
+            f"not {inputs} inputs in groups of {size}."
+        )
+    return outputs, -(-inputs // size)
+
+
+def _keep(described: CWeight, name: str, tensor: Tensor, dtype: torch.dtype, *shape: int) -> int:
+    described.tensors.append(tensor)
+    return address(name, tensor, dtype, *shape)
+
+
+def _pack(described: CWeight, context: CContext, codes: int, scales: int = 0, zeros: int = 0) -> None:
+    size = load().nb_packed_bytes(context, described)
+    described.data = _keep(described, "panels", torch.empty(size, dtype=uint8, device="cpu"), uint8, size)
+    if status := load().nb_pack(context, described, codes, scales, zeros):
+        raise failure(status)
