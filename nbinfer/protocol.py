@@ -7,6 +7,7 @@ import json
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from nbinfer.crash.quarantine import Quarantine
 from nbinfer.crash.report import CrashReport
@@ -216,6 +217,12 @@ class Status(Message):
     gpu_bytes: int | None = None  # in use on this machine's cards, by all programs
     loading: Loading | None = None  # while starting or restarting
 
+    def without_engines(self, state: str) -> Status:
+        replicas = [replace(replica, state=state, requests=0, ranks=[]) for replica in self.replicas]
+        return replace(
+            self, state=state, engine_pid=None, engine_pids=[], replicas=replicas, memory_bytes=0, loading=None
+        )
+
 
 class Opened(Message):
     """An engine is ready, for the first time or again."""
@@ -271,7 +278,7 @@ class EngineArguments(Struct):
     last_words: int
     python_stack: int
     native_stack: int
-    faults: list[Fault]
+    armed: Arm
 
 
 class Load(Message):

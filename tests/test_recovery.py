@@ -62,7 +62,7 @@ def test_a_signal_from_outside(victim, undisturbed, name, kind):
         (Fault("segfault", "decode", after=35), "segfault", "SIGSEGV", "string_at"),
         (Fault("abort", "prefill", after=1), "abort", "SIGABRT", "injector.py"),
         (Fault("bus_error", after=3), "bus_error", "SIGBUS", "_read_truncated_mapping"),
-        (Fault("illegal_instruction", "rope", after=50), "illegal_instruction", "SIGILL", "llama.py"),
+        (Fault("illegal_instruction", "rope", after=50), "illegal_instruction", "SIGILL", "decoder.py"),
         (Fault("arithmetic", "prefill"), "arithmetic_fault", "SIGFPE", "_divide_by_zero"),
         (Fault("out_of_bounds_store", after=9), "segfault", "SIGSEGV", "wild_store.py"),
         (Fault("exit", after=70), "exit", None, ""),

@@ -18,7 +18,7 @@ from nbinfer.protocol import EngineArguments, ToEngine
 from nbinfer.system.processes import make_disposable
 from nbinfer.transport import Channel
 from nbinfer_engine.failures import fatal_kind
-from nbinfer_engine.injector import Injector
+from nbinfer_engine.ranks.faults import SharedInjector
 
 
 def main() -> None:
@@ -30,7 +30,7 @@ def main() -> None:
     words = LastWords(arguments.last_words)
     try:
         channel = Channel(zmq.Context(), Path(arguments.socket), ToEngine, bind=True)
-        injector = Injector(words, arguments.faults)
+        injector = SharedInjector(words, arguments.armed)
         injector.reach("import")
         # Importing torch makes much that lives for ever, which the collector would walk through again and again.
         gc.disable()

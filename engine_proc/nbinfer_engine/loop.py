@@ -27,8 +27,10 @@ from nbinfer.protocol import (
     Task,
 )
 from nbinfer.transport import Channel
-from nbinfer_engine.injector import Injector
 from nbinfer_engine.logit_rules import RowFailed
+from nbinfer_engine.ranks.faults import SharedInjector
+from nbinfer_engine.ranks.follower import follow
+from nbinfer_engine.ranks.placement import take_place
 from nbinfer_engine.runner import failed
 from nbinfer_engine.sequence import Sequence
 from nbinfer_engine.startup import Engine, start
@@ -37,14 +39,14 @@ Expected = TypeVar("Expected")
 
 
 @torch.inference_mode()
-def serve(channel: Channel, words: LastWords, injector: Injector) -> None:
+def serve(channel: Channel, words: LastWords, injector: SharedInjector) -> None:
     def wait_for(kind: type[Expected]) -> Expected:
         while True:
             for message in channel.receive(timeout=None):
                 if isinstance(message, kind):
                     return message
                 if isinstance(message, Arm):
-                    injector.arm(message.faults)
+                    injector.obey(message)
 
     def ask_for_room(device: torch.device) -> bool:
         channel.send(NeedsRoom(str(device)))
@@ -54,13 +56,15 @@ def serve(channel: Channel, words: LastWords, injector: Injector) -> None:
     load = wait_for(Load)
     words.enter("load")
     try:
-        engine = start(load, words, injector, lambda text: channel.send(Notice(text)), ask_for_room)
+        engine = start(take_place(load), words, injector, lambda text: channel.send(Notice(text)), ask_for_room)
     except (ConfigError, ModelError) as error:
         channel.send(Failed(Failure.of(error)))
         while True:  # exiting could lose the message, so wait to be killed
             wait_for(Load)
     words.enter("idle")
     channel.send(engine.ready)
+    if load.rank:
+        follow(channel, engine, words, injector)
     for number in count(1):
         _take_orders(channel, engine, words, injector)
         chunks = engine.scheduler.schedule()
@@ -80,7 +84,7 @@ def serve(channel: Channel, words: LastWords, injector: Injector) -> None:
             channel.send(Stepped(outputs))
 
 
-def _take_orders(channel: Channel, engine: Engine, words: LastWords, injector: Injector) -> None:
+def _take_orders(channel: Channel, engine: Engine, words: LastWords, injector: SharedInjector) -> None:
     """Handle all that has arrived, and wait until there is work."""
     timeout: float | None = 0
     while True:
@@ -92,7 +96,7 @@ def _take_orders(channel: Channel, engine: Engine, words: LastWords, injector: I
                 case Cancel():
                     engine.scheduler.remove(set(message.ids))
                 case Arm():
-                    injector.arm(message.faults)
+                    injector.obey(message)
         if engine.scheduler:
             return
         injector.reach("idle")

@@ -52,7 +52,9 @@ def _ps(options: Namespace) -> int:
 
 def _row(entry: Running) -> list[object]:
     status, up = entry.status, timedelta(seconds=max(0, round(time.time() - entry.started)))
-    pids = entry.owner_pid, entry.supervisor_pid, status.engine_pid
+    # Ranks are joined by a plus, and replicas by a comma.
+    engines = ",".join("+".join(str(rank.pid) for rank in replica.ranks) or "-" for replica in status.replicas)
+    pids = entry.owner_pid, entry.supervisor_pid, engines if status.engine_pids else status.engine_pid
     return [entry.name, status.state, up, status.restarts, *pids, entry.model]
 
 

@@ -191,7 +191,7 @@ class Connection:
                 case protocol.Notice():
                     self.notices.add(message.text)
                 case protocol.Crashed():
-                    self._keep(message.report)
+                    self._keep(message.report, message.heard)
                 case protocol.Failed():
                     self._fail(message.failure)
                 case protocol.Keep():
@@ -230,7 +230,7 @@ class Connection:
 
     def _fail(self, failure: Failure) -> None:
         self._failure = failure
-        self._reported = replace(self._reported, state="failed", engine_pid=None, loading=None)
+        self._reported = self._reported.without_engines("failed")
         self._end_all(failure, failure)
 
     def _end_all(self, of_calls: Failure | None, of_starts: Failure) -> None:
@@ -239,11 +239,12 @@ class Connection:
         while self._starts:
             self._starts.pop().open(of_starts.exception(self.crashes.get(of_starts.report_id)))
 
-    def _keep(self, report: CrashReport) -> None:
+    def _keep(self, report: CrashReport, heard: bool = False) -> None:
         if known := self.crashes.get(report.id):  # a trial has ended
             known.action = report.action
         else:
-            self.notices.add_crash(report)
+            if not heard:
+                self.notices.add_crash(report)
             self._ledger.add_crash(report)
 
     def _connect(self) -> None:
@@ -269,11 +270,11 @@ class Connection:
         report.settings = changed_fields(self._config)
         explain(report)
         last, self._supervisor = self._reported, None
-        self._reported = Status("restarting", last.model, kernels=last.kernels)
+        self._reported = Status("restarting", last.model, backend=last.backend, kernels=last.kernels)
         self._earlier_tokens += last.tokens_generated
         self._earlier_restarts += last.restarts + 1
         self._deaths += 1
-        supervisor.stop(last.engine_pid, gently=False)
+        supervisor.stop(last.engine_pids, gently=False)
         gives_up = self._failure or self._deaths >= _SUPERVISOR_DEATHS
         report.action = "nbinfer stopped. pipe.restart() starts over." if gives_up else "nbinfer started another."
         try:
@@ -293,8 +294,8 @@ class Connection:
             if supervisor and self._detaching:
                 supervisor.detach()
             elif supervisor:
-                supervisor.stop(self._reported.engine_pid)
-            self._reported = replace(self._reported, engine_pid=None, supervisor_pid=None, memory_bytes=0, loading=None)
+                supervisor.stop(self._reported.engine_pids)
+            self._reported = replace(self._reported.without_engines("closed"), supervisor_pid=None)
             self._act()
             self._context.term()
             self._bell.close()

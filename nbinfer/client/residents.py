@@ -25,7 +25,8 @@ def loaded_beside(newcomer: Connection) -> list[Connection]:
 def free_one_for(newcomer: Connection, device: str) -> bool:
     """Unload the idle engine on `device` that was used longest ago, and say so."""
     for other in sorted(loaded_beside(newcomer), key=lambda other: other.used_at):
-        if other.opened and other.opened.config["device"] == device and not other.status().unfinished:
+        status = other.status()
+        if any(rank.device == device for each in status.replicas for rank in each.ranks) and not status.unfinished:
             other.unload()
             deadline = time.monotonic() + _UNLOAD_TIME
             while (status := other.status()).state == "ready" and not status.unfinished and time.monotonic() < deadline:

@@ -51,7 +51,7 @@ class SupervisorProcess:
         self.channel.send(Detach())
         self._let_go(linger=0.5)
 
-    def stop(self, engine_pid: int | None, gently: bool = True) -> None:
+    def stop(self, engine_pids: list[int], gently: bool = True) -> None:
         if self._process is not None:
             with suppress(psutil.NoSuchProcess):
                 if gently:
@@ -60,10 +60,10 @@ class SupervisorProcess:
                 if not gently:
                     self._process.kill()
         # An engine dies with its supervisor, but what it started does not, and its memory is needed at once.
-        if engine_pid and not gently:
-            kill_group(engine_pid)
+        for pid in () if gently else engine_pids:
+            kill_group(pid)
             with suppress(psutil.NoSuchProcess):
-                wait_until_gone(psutil.Process(engine_pid), _STOP_TIME)
+                wait_until_gone(psutil.Process(pid), _STOP_TIME)
         registry.withdraw(self.pid)
         shutil.rmtree(self.folder, ignore_errors=True)
         self._let_go()
@@ -82,7 +82,7 @@ def find_or_start(context: zmq.Context[Any], opening: Open, environment: dict[st
             if found:
                 return _attach(context, opening, found)
             supervisor = _start(context, environment)
-            on_error.callback(supervisor.stop, None)
+            on_error.callback(supervisor.stop, [])
             registry.publish(opening, supervisor.pid, supervisor.folder, Status(model=opening.model))
             on_error.pop_all()
             return supervisor

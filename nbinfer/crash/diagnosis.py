@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from nbinfer.crash.report import CrashReport
+from nbinfer.crash.report import COLLECTIVE, CrashReport
 
 
 class Kind(NamedTuple):
@@ -98,7 +98,7 @@ def explain(report: CrashReport) -> None:
     cause = report.signal or (None if report.exit_code is None else f"exit code {report.exit_code}")
     if report.phase == ISOLATED:
         return _explain_isolated(report, kind, cause)
-    parts = ["The engine", kind.happened, cause and f"({cause})", _PHASES.get(report.phase), _place(report)]
+    parts = [_subject(report), kind.happened, cause and f"({cause})", _PHASES.get(report.phase), _place(report)]
     report.summary = " ".join(filter(None, parts)) + (f": {report.error.splitlines()[0]}" if report.error else ".")
     report.diagnosis, report.next_steps = kind.meaning, [kind.remedy]
     if report.from_outside:
@@ -127,12 +127,19 @@ def _explain_isolated(report: CrashReport, kind: Kind, cause: str | None) -> Non
         report.next_steps.append("The report's native stack shows in which library it happened.")
 
 
+def _subject(report: CrashReport) -> str:
+    engine = "the engine" if report.replica is None else f"the engine of replica {report.replica}"
+    return engine.capitalize() if report.rank is None else f"Rank {report.rank} of {engine}"
+
+
 def _place(report: CrashReport) -> str | None:
     if report.from_outside:
         return None
     if report.user_function:
         return f"in your logits processor `{report.user_function}`"
     if report.kernel and report.kind != "killed":
+        if report.kernel.name == COLLECTIVE:
+            return "in an exchange with the other ranks"
         where = "in" if report.kernel.confirmed else "at or before"
         return f"{where} the {report.kernel.name} kernel" if report.kernel.name != "all" else "in the kernel library"
     return None

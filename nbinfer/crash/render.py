@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from textwrap import indent
 
-from nbinfer.crash.report import CrashReport, MemorySample
+from nbinfer.crash.report import COLLECTIVE, CrashReport, MemorySample
 
 _MEMORY_SAMPLES_SHOWN = 8
 
@@ -35,12 +35,17 @@ def evidence(report: CrashReport) -> dict[str, str]:
 def _facts(report: CrashReport) -> dict[str, str]:
     kernel = None
     if call := report.kernel:
-        remarks = ["" if call.own else " (reference)", "" if call.confirmed else " (or an earlier kernel)"]
+        remarks = [
+            "" if call.own or call.name == COLLECTIVE else " (reference)",
+            "" if call.confirmed else " (or an earlier kernel)",
+        ]
         kernel = f"{call.name}{''.join(remarks)}: {call.call}"
     facts = {
         "id": report.id,
         "time": report.time,
         "kind": report.kind,
+        "replica": report.replica,
+        "rank": report.rank,
         "signal": report.signal,
         "exit code": report.exit_code,
         "fault address": report.fault_address,

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from nbinfer.errors import NbinferError
 from nbinfer.notebook import crash_card, frontend, markup
-from nbinfer.notebook.display import STATE_COLOURS, heading
+from nbinfer.notebook.display import STATE_COLOURS, heading, processes, replica_facts
 from nbinfer.notebook.markup import Html
 from nbinfer.notebook.plots import plot
 from nbinfer.notebook.wording import count, joined, model_name, size, speed
@@ -48,7 +48,7 @@ class _View:
 
     def update(self, pipe: Pipeline | None) -> None:
         if pipe is None:
-            self.status = replace(self.status, state="closed", engine_pid=None, unfinished=0)
+            self.status = replace(self.status.without_engines("closed"), unfinished=0)
             return
         status = self.status = pipe.status()
         self.crashes = pipe.crashes
@@ -65,11 +65,11 @@ class _View:
     def html(self) -> Html:
         status = self.status
         memory = status.memory_bytes and size(status.memory_bytes)
-        engine = joined(f"pid {status.engine_pid}", memory, status.kernels) if status.engine_pid else ""
+        engine = joined(processes(status), memory, status.kernels) if status.engine_pid else ""
         return markup.card(
             STATE_COLOURS.get(status.state, markup.GREY),
             heading(status),
-            markup.facts([("Work", joined(*self._work())), ("Engine", engine)]),
+            markup.facts([("Work", joined(*self._work())), ("Engine", engine), *replica_facts(status)]),
             self._plots(),
             markup.footnote(count(len(self.crashes), "crash", "crashes") if self.crashes else "No crashes"),
             crash_card.timeline(self.crashes),

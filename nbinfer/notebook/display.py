@@ -44,6 +44,7 @@ def pipeline_html(pipe: Pipeline) -> Html:
         ("Kernels", status.kernels),
         ("Cache", cache),
         ("Engine", engine_line(status)),
+        *replica_facts(status),
         ("Last crash", clipped(crashes[-1].summary, _ROW_CHARACTERS) if crashes else ""),
     ]
     return markup.card(STATE_COLOURS.get(status.state, GREY), heading(status), markup.facts(facts))
@@ -56,12 +57,35 @@ def heading(status: Status) -> Html:
 
 def engine_line(status: Status) -> str:
     return joined(
-        status.engine_pid and f"pid {status.engine_pid}",
+        processes(status),
         status.engine_pid and status.memory_bytes and size(status.memory_bytes),
         f"{count(status.tokens_generated, 'token')} generated",
         status.unfinished and f"{count(status.unfinished, 'request')} unfinished",
         status.restarts and count(status.restarts, "restart"),
     )
+
+
+def processes(status: Status) -> str:
+    if len(status.engine_pids) > 1:
+        return count(len(status.engine_pids), "process", "processes")
+    return f"pid {status.engine_pid}" if status.engine_pid else ""
+
+
+def replica_facts(status: Status) -> list[tuple[str, str]]:
+    """A line for each replica and for each rank, where there are several."""
+    facts = []
+    for number, replica in enumerate(status.replicas):
+        ranks = [
+            joined(f"pid {rank.pid}", rank.device, rank.memory_bytes and size(rank.memory_bytes))
+            for rank in replica.ranks
+        ]
+        if len(status.replicas) > 1:
+            work = replica.requests and count(replica.requests, "request"), count(replica.tokens_generated, "token")
+            restarts = replica.restarts and count(replica.restarts, "restart")
+            facts.append((f"Replica {number}", joined(replica.state, len(ranks) == 1 and ranks[0], *work, restarts)))
+        if len(ranks) > 1:
+            facts += [(f"Rank {place}", line) for place, line in enumerate(ranks)]
+    return facts
 
 
 def response_html(response: Response, *notes: object) -> Html:

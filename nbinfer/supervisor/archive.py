@@ -40,6 +40,9 @@ class Archive:
     def open_ids(self) -> list[int]:
         return list(self._open)
 
+    def among_open(self, ids: list[int]) -> list[int]:
+        return [number for number in ids if number in self._open]
+
     def extend(self, deltas: Iterable[Delta]) -> bool:
         """True if any of them belongs to a job."""
         any_kept = False
@@ -49,6 +52,7 @@ class Archive:
             any_kept = True
             if not answer.prompt_tokens:
                 answer.prompt_tokens, answer.cached_tokens = delta.prompt_tokens, delta.cached_tokens
+            answer.truncated |= delta.truncated
             answer.text += delta.text
             answer.tokens += delta.tokens
             if delta.logprobs is not None:

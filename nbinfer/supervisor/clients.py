@@ -82,8 +82,10 @@ class Clients:
                 self._opened = message
             case NeedsRoom():
                 self._owes_room = True
-            case Notice() | Crashed() if message not in self._news:
+            case Notice() if message not in self._news:
                 self._news.append(message)
+            case Crashed() if not any(isinstance(old, Crashed) and old.report is message.report for old in self._news):
+                self._news.append(Crashed(message.report, heard=bool(self._attached)))
         self._hub.send(self._attached, message)
 
     def receive(self, timeout: float = 0) -> Iterator[ToSupervisor]:
@@ -110,6 +112,9 @@ class Clients:
             self._uncollected = False
             for missed in filter(None, (*self._news, *self._archive.jobs, self._status, self._opened)):
                 self._hub.send([peer], missed)
+            for news in self._news:
+                if isinstance(news, Crashed):
+                    news.heard = True
 
     def _translate(self, peer: bytes, message: ToSupervisor) -> ToSupervisor:
         match message:
@@ -119,9 +124,13 @@ class Clients:
                 return self._archive.add(message)
             case Detach():
                 return Cancel(list(self._attached.pop(peer).waiting_for))
-            case Cancel():  # other clients may be watching this job
-                total = self._status.tokens_generated if self._status else 0
-                self.send(Progress([Delta(number, finish_reason="abort") for number in message.ids], total))
+            case Cancel():
+                self._attached[peer].waiting_for.difference_update(message.ids)
+                # Other clients may be watching a kept job. The one that cancels has ended its rows already.
+                if kept := self._archive.among_open(message.ids):
+                    self._note(deltas := [Delta(number, finish_reason="abort") for number in kept])
+                    total = self._status.tokens_generated if self._status else 0
+                    self._hub.send(self._attached.keys() - {peer}, Progress(deltas, total))
             case Room():
                 self._owes_room = False
         return message

@@ -17,10 +17,9 @@ import zmq
 
 from nbinfer.crash.death import report_death
 from nbinfer.crash.last_words import Activity, LastWords
-from nbinfer.crash.report import CrashReport, MemorySample
+from nbinfer.crash.report import COLLECTIVE, CrashReport, MemorySample
 from nbinfer.crash.scrub import without_secrets
-from nbinfer.faults import Fault
-from nbinfer.protocol import EngineArguments, FromEngine, Loading, Run, Settings, Task
+from nbinfer.protocol import Arm, EngineArguments, FromEngine, Loading, RankStatus, Ready, Run, Settings, Task
 from nbinfer.supervisor.log import log
 from nbinfer.supervisor.watchdog import Watchdog
 from nbinfer.system.limits import out_of_memory_kills
@@ -43,15 +42,15 @@ class Evidence(NamedTuple):
 
 class EngineProcess:
     def __init__(
-        self, context: zmq.Context[Any], folder: Path, faults: list[Fault], wrapper: list[str], hang_timeout: float
+        self, context: zmq.Context[Any], folder: Path, armed: Arm, wrapper: list[str], hang_timeout: float
     ) -> None:
         """Raises OSError if the process cannot be started."""
-        self.ready = False
+        self.ready: Ready | None = None
         self._socket_path = folder / f"engine-{next(_serials)}"  # a fresh one, so that no stale message arrives
         self._files = words, self._python_stack, self._native_stack = [anonymous_file() for _ in range(3)]
         self._words = LastWords(words.fileno())
         descriptors = words.fileno(), self._python_stack.fileno(), self._native_stack.fileno()
-        arguments = EngineArguments(os.getpid(), str(self._socket_path), *descriptors, faults)
+        arguments = EngineArguments(os.getpid(), str(self._socket_path), *descriptors, armed)
         self._process = subprocess.Popen(
             [*wrapper, *python_command("nbinfer_engine", msgspec.json.encode(arguments).decode())],
             stdin=subprocess.DEVNULL,
@@ -98,22 +97,37 @@ class EngineProcess:
     def has_exited(self) -> bool:
         return self._process.poll() is not None
 
-    def is_hung(self, has_work: bool) -> bool:
-        busy = has_work or not self.ready or (self._words.activity.get() or Activity()).phase != "idle"
-        return self._watchdog.is_hung(self._words.ticks(), busy, starting=not self.ready)
+    def activity(self) -> Activity:
+        return self._words.activity.get() or Activity()
+
+    def is_stalled(self, busy: bool, starting: bool) -> bool:
+        return self._watchdog.is_hung(self._words.ticks(), busy, starting)
+
+    def suspicion(self) -> tuple[bool, ...]:
+        """Largest for the rank that failed first. The others wait for it, or raise an error at having lost it."""
+        kernel, death = self._words.kernel(confirmed=False), self._words.death.get()
+        waits = kernel is not None and kernel.name == COLLECTIVE
+        if self.has_exited():
+            return True, not (waits and death)
+        return False, is_stopped(self.pid), not waits, self.activity().phase != "idle"
 
     def loading(self) -> Loading:
-        if (self._words.activity.get() or Activity()).phase == "import":
+        if self.activity().phase == "import":
             return Loading("importing")
         return Loading("loading", *self._words.loaded.get() or (0, 0))
 
     def memory(self) -> MemorySample | None:
         return next(reversed(self._watchdog.memory()), None)
 
-    def examine(self) -> Evidence:
-        """What an engine that has exited or hung left behind. A hung one is asked for its stacks first."""
+    def describe(self) -> RankStatus:
+        sample = self.memory()
+        return RankStatus(
+            self.pid, self.ready.config["device"] if self.ready else "", sample.engine_bytes if sample else 0
+        )
+
+    def examine(self, activity: Activity) -> Evidence:
+        """What a process that has exited or hung left behind. A hung one is asked for its stacks first."""
         words, code = self._words, self._process.poll()
-        activity = words.activity.get() or Activity()
         kernel, user_call = words.kernel(confirmed=activity.synchronous), words.user_call.get()
         death, platform, fault = words.death.get(), words.platform.get(), words.injected.get()
         stopped = code is None and is_stopped(self.pid)

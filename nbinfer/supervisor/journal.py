@@ -64,6 +64,7 @@ class Entry:
             finish_reason,
             output.failure,
             output.scores,
+            self.prepared.truncated,
         )
 
     def on_its_own(self) -> Submit:
@@ -89,14 +90,14 @@ class Journal:
             self._turns.append(Group(msgspec.structs.replace(submit, requests=[]), deque(submit.requests)))
             self._queued.update(request.id for request in submit.requests)
 
-    def can_admit(self, window: int) -> bool:
-        return bool(self._turns) and len(self.active) < window
+    def has_queued(self) -> bool:
+        return bool(self._turns)
 
     def admit(self, window: int, prepare: Callable[[Request, Submit], Prepared]) -> tuple[list[Entry], list[Delta]]:
         """Fill the window. Returns the new entries, and the last word on requests that need no engine."""
         entries: list[Entry] = []
         ended: list[Delta] = []
-        while self.can_admit(window) and len(entries) + len(ended) < _PREPARED_AT_ONCE:
+        while self._turns and len(self.active) < window and len(entries) + len(ended) < _PREPARED_AT_ONCE:
             group = self._turns.popleft()
             request = group.queued.popleft()
             if group.queued:
@@ -128,4 +129,6 @@ class Journal:
     def cancel(self, ids: list[int]) -> list[int]:
         """Returns those that the engine may hold."""
         self._queued.difference_update(ids)
+        if not self._queued:
+            self._turns.clear()
         return [number for number in ids if self.active.pop(number, None)]

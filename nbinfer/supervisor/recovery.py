@@ -48,6 +48,7 @@ class Recovery:
     def __init__(self) -> None:
         self.memory_pressure = 0
         self.trial: Trial | None = None
+        self.is_unproven = False  # there has been no output since a crash
         self._failed_starts = 0
         self._fruitless = 0
         self._ready_since: float | None = None
@@ -59,7 +60,7 @@ class Recovery:
 
     def progressed(self, entry: Entry, finished: bool) -> list[tuple[Quarantine, CrashReport]]:
         """Note an output. If it ends a trial, the kernels that the request did without are guilty."""
-        self._fruitless = 0
+        self._fruitless, self.is_unproven = 0, False
         if not finished and len(entry.prepared.task.output) < entry.cleared_at:
             return []
         entry.strikes = 0
@@ -71,6 +72,11 @@ class Recovery:
     def on_trial(self) -> list[Quarantine]:
         trial = self.trial
         return [Quarantine(kernel, trial.platform, "", "") for kernel in trial.reports] if trial else []
+
+    def detains(self, entry: Entry) -> bool:
+        """Whether a request must stay with the replica that crashed."""
+        on_trial = self.trial is not None and self.trial.entry is entry
+        return on_trial or entry.strikes > 0 or entry.crashes >= _CRASHES_UNTIL_ALONE_FOR_GOOD
 
     def order(self, entries: Iterable[Entry]) -> list[Entry]:
         """What a new engine gets. Suspects are shuffled, so that a run of bad rows cannot use up all the tries."""
@@ -84,6 +90,7 @@ class Recovery:
     ) -> Verdict:
         """`step` holds the fatal step's requests, `culprit` the one whose function ran; `busy` if any is unfinished."""
         ready_since, self._ready_since = self._ready_since, None
+        self.is_unproven = True
         blameless = report.from_outside or report.kind == "killed"
         if ready_since is not None and not busy and (blameless or time.monotonic() - ready_since > _STABLE_SECONDS):
             self._fruitless = 0

@@ -1,0 +1,39 @@
+"""The life of every rank but the first: run its shard of the layers for each step that the first one announces."""
+
+from __future__ import annotations
+
+from typing import NoReturn
+
+import torch
+import zmq
+
+from nbinfer.crash.last_words import LastWords
+from nbinfer.protocol import Arm
+from nbinfer.transport import Channel
+from nbinfer_engine.native import NativeExecutor
+from nbinfer_engine.ranks.faults import SharedInjector
+from nbinfer_engine.startup import Engine
+
+
+def follow(supervisor: Channel, engine: Engine, words: LastWords, injector: SharedInjector) -> NoReturn:
+    executor = engine.runner.executor
+    assert isinstance(executor, NativeExecutor)
+    leader = executor.ranks.from_leader
+    assert leader
+    poller = zmq.Poller()
+    for channel in (supervisor, leader):
+        poller.register(channel.socket, zmq.POLLIN)
+    while True:
+        injector.reach("idle")
+        poller.poll()
+        for message in supervisor.receive():
+            if isinstance(message, Arm):
+                injector.obey(message)
+        for order in leader.receive():
+            activity = order.activity
+            engine.monitor.synchronize = activity.synchronous
+            words.enter_step(activity.steps[-1], activity.requests, activity.synchronous)
+            injector.reach(activity.phase)
+            if executor.layers(executor.ranks.follow(order)).is_cuda:
+                torch.cuda.synchronize()  # or this rank would never learn of a fault on its card
+            words.enter("idle")

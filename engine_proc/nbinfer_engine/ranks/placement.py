@@ -1,0 +1,25 @@
+"""Each process's part of the machine."""
+
+from __future__ import annotations
+
+import os
+
+import torch
+from msgspec.structs import replace
+
+from nbinfer.config.engine import EngineConfig
+from nbinfer.protocol import Load
+from nbinfer.system.limits import cpu_threads
+
+
+def take_place(load: Load) -> Load:
+    """Ranks, then replicas, take the cards in order from `device`. All share the threads, and a CPU's memory."""
+    config = EngineConfig(**load.config)
+    processes, place = config.tp * config.dp, load.replica * config.tp + load.rank
+    if processes == 1:
+        return load
+    os.environ["NBINFER_THREADS"] = str(max(1, cpu_threads() // processes))
+    kind, _, first = config.device.partition(":")
+    if kind == "cuda" or (kind == "auto" and config.kernels != "cpu" and torch.cuda.is_available()):
+        return replace(load, config=load.config | {"device": f"cuda:{int(first or 0) + place}"})
+    return replace(load, config=load.config | {"cache_max_entry_count": config.cache_max_entry_count / processes})

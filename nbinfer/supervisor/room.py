@@ -1,0 +1,31 @@
+"""Ranks that are short of memory, and have asked the client to unload one of its other pipelines."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from nbinfer.protocol import Message, NeedsRoom, Room
+from nbinfer.supervisor.engine_process import EngineProcess
+
+
+class RoomRequests:
+    """The client gets one at a time, since what it frees for one rank may do for all."""
+
+    def __init__(self, send: Callable[[Message], None]) -> None:
+        self._send = send
+        self._asking: list[tuple[EngineProcess, NeedsRoom]] = []
+
+    def ask(self, rank: EngineProcess, request: NeedsRoom) -> None:
+        self._asking.append((rank, request))
+        if len(self._asking) == 1:
+            self._send(request)
+
+    def answer(self, room: Room) -> None:
+        asking, self._asking = self._asking, []
+        for rank, request in asking:
+            if rank.channel.socket.closed:
+                continue
+            if room.freed or request == asking[0][1]:
+                rank.channel.send(room)
+            else:
+                self.ask(rank, request)
