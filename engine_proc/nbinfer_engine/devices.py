@@ -18,16 +18,15 @@ from nbinfer.config.engine import EngineConfig
 from nbinfer.crash.environment import gpu_used_bytes, processor_name
 from nbinfer.crash.last_words import Platform
 from nbinfer.errors import ConfigError
+from nbinfer.model import hardware
 from nbinfer.model.spec import ModelSpec
 
 _TRITON_CACHE_BYTES = 100 << 20
 
 
 def choose_device(config: EngineConfig, notify: Callable[[str], None]) -> torch.device:
-    if config.device == "cpu" or (config.device == "auto" and config.kernels == "cpu"):
+    if hardware.wants_cpu(config):
         return torch.device("cpu")
-    if config.kernels == "cpu":
-        raise ConfigError(f"kernels='cpu' cannot run on device={config.device!r}. Leave one of them at 'auto'.")
     cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if config.device == "auto" and not cards:
         if gpu_used_bytes() is not None:
@@ -50,25 +49,14 @@ def choose_device(config: EngineConfig, notify: Callable[[str], None]) -> torch.
 def choose_dtype(
     config: EngineConfig, spec: ModelSpec, device: torch.device, notify: Callable[[str], None]
 ) -> torch.dtype:
-    has_bfloat16 = device.type == "cpu" or torch.cuda.get_device_capability(device) >= (8, 0)
-    if config.dtype == "bfloat16" and not has_bfloat16:
-        raise ConfigError(f"The {torch.cuda.get_device_name(device)} has no bfloat16. Use dtype='float16' or 'auto'.")
-    if config.dtype != "auto":
-        chosen: torch.dtype = getattr(torch, config.dtype)
-        return chosen
-    # A CPU computes in float32 and only stores in this type, so the finer float16 serves every model.
-    if device.type == "cpu" or spec.dtype != "bfloat16":
-        return torch.float16
-    if not has_bfloat16:
-        notify(
-            f"The {torch.cuda.get_device_name(device)} has no bfloat16, so this model runs in float16. If rows fail "
-            "with NaN, use dtype='float32'."
-        )
-    return torch.bfloat16 if has_bfloat16 else torch.float16
+    model, capability = "CPU", None
+    if device.type == "cuda":
+        model, capability = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
+    return getattr(torch, hardware.choose_dtype(config, spec.dtype, model, capability, notify))
 
 
 def kernel_family(config: EngineConfig, device: torch.device) -> str:
-    return config.kernels if config.kernels != "auto" else "triton" if device.type == "cuda" else "cpu"
+    return hardware.kernel_family(config, device.type == "cuda")
 
 
 def describe_platform(config: EngineConfig, device: torch.device) -> Platform:
@@ -82,7 +70,7 @@ def describe_platform(config: EngineConfig, device: torch.device) -> Platform:
     if family == "triton":
         versions += "".join(f", Triton {found.version}" for found in metadata.distributions(name="triton"))
     digest = hashlib.sha256()
-    for path in sorted((Path(nbinfer_kernels.__file__).parent / ("cuda" if family == "triton" else "cpu")).iterdir()):
+    for path in sorted((Path(nbinfer_kernels.__file__).parent / ("cuda" if family == "triton" else "cpu")).rglob("*")):
         if path.suffix in (".py", ".so"):
             digest.update(path.read_bytes())
     return Platform(f"{facts['device']}; {versions}; {family} kernels, build {digest.hexdigest()[:8]}", facts)

@@ -3,18 +3,32 @@
 from __future__ import annotations
 
 import json
+import re
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
 from nbinfer.errors import ModelError
+from nbinfer.model.pickled import read_pickled_header
+
+Header = dict[str, tuple[str, tuple[int, ...]]]  # each tensor's dtype and shape
+
+_NO_WEIGHTS = re.compile(r"\.|adapter_model|training_args|optimizer|scheduler|rng_state|openvino|ggml|.*/")
+_NUMBERED = re.compile(r"(.*-)(\d+)(-of-0*(\d{1,4})\.\w+)")
+_GGUF = "is a GGUF file, which nbinfer does not read. Use the model's safetensors release, or llama.cpp."
 
 
 class TensorInfo(NamedTuple):
     file: Path
     dtype: str  # as safetensors spells it: "F16", "I32", ...
     shape: tuple[int, ...]
+
+    @property
+    def itemsize(self) -> int:
+        bits = re.search(r"\d+", self.dtype)
+        return max(1, int(bits[0]) // 8) if bits else 1
 
 
 def read_json(path: Path, *, required: bool = False) -> dict[str, Any]:
@@ -31,42 +45,78 @@ def read_json(path: Path, *, required: bool = False) -> dict[str, Any]:
     return content
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """The files that should hold the weights; a shard that the index names may be missing."""
-    indexes = sorted(folder.glob("*.safetensors.index.json"), key=lambda path: not path.name.startswith("model."))
-    if (folder / "model.safetensors").exists():
-        return [folder / "model.safetensors"]
-    if not indexes:
-        return sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith("."))
-    weight_map = read_json(indexes[0]).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise ModelError(f"{indexes[0]} has no weight_map. Download the model again.")
-    return sorted({folder / str(name) for name in weight_map.values()})
+def refuse_gguf(place: Path) -> None:
+    for file in [place] if place.is_file() else sorted(place.glob("*.gguf")):
+        if file.suffix == ".gguf":
+            raise ModelError(f"{file} {_GGUF}")
 
 
-def tensor_headers(folder: Path) -> dict[str, TensorInfo]:
-    files = weight_files(folder)
+def weight_files(folder: Path, names: Collection[str] | None = None) -> list[Path]:
+    """The files that should hold the weights, of which some may be missing. `names` stands for the folder's listing."""
+    listed = sorted(path.name for path in folder.glob("*")) if names is None else sorted(names)
+    # A quantizer may leave the float model's index behind, so one that names no file at hand counts last.
+    stale: list[Path] = []
+    for usual, suffixes in (("model.safetensors", (".safetensors",)), ("pytorch_model.bin", (".bin", ".pt", ".pth"))):
+        if usual in listed:
+            return [folder / usual]
+        indexes = [name for name in listed if name.removesuffix(".index.json").endswith(suffixes) and ".index" in name]
+        for index in sorted(indexes, key=lambda name: not name.startswith(usual)):
+            shards = _indexed(folder / index)
+            if any(shard.name in listed for shard in shards):
+                return shards
+            stale = stale or shards
+        found = [name for name in listed if name.endswith(suffixes) and not _NO_WEIGHTS.match(name)]
+        if found := [name for name in found if not name.startswith("consolidated")] or found:
+            stem = read_json(folder / "quantize_config.json").get("model_file_base_name")
+            chosen = [name for name in found if Path(name).stem == stem] or found
+            return [folder / name for name in sorted({sibling for name in chosen for sibling in _siblings(name)})]
+    return stale
+
+
+def tensor_headers(
+    folder: Path, names: Collection[str] | None = None, read: Callable[[Path], Header] | None = None
+) -> dict[str, TensorInfo]:
+    """With `names` and `read`, the weights may be elsewhere than in the folder."""
+    files = weight_files(folder, names)
     if not files:
-        others = sorted(path.name for pattern in ("*.gguf", "*.bin", "*.pt", "*.pth") for path in folder.glob(pattern))
-        found = f", only {others[0]}, a format that nbinfer does not read" if others else ""
-        raise ModelError(f"{folder} has no .safetensors file{found}. Use the model's safetensors release.")
+        refuse_gguf(folder)
+        raise ModelError(f"{folder} has no .safetensors or .bin file. Download the model's weights.")
     tensors: dict[str, TensorInfo] = {}
     for file in files:
-        for name, info in _read_header(file).items():
+        for name, (dtype, shape) in (read or _read_header)(file).items():
             if name in tensors:
                 raise ModelError(f"Both {tensors[name].file} and {file} hold {name}. Remove the one that is not meant.")
-            tensors[name] = info
+            tensors[name] = TensorInfo(file, dtype, shape)
     return tensors
 
 
-def _read_header(file: Path) -> dict[str, TensorInfo]:
+def _indexed(index: Path) -> list[Path]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise ModelError(f"{index} has no weight_map. Download the model again.")
+    return sorted({index.parent / str(name) for name in weight_map.values()})
+
+
+def _siblings(name: str) -> list[str]:
+    """Without an index, only a shard's name tells of the others."""
+    if not (shard := _NUMBERED.fullmatch(name)) or not int(shard[2]):
+        return [name]
+    return [f"{shard[1]}{number:0{len(shard[2])}}{shard[3]}" for number in range(1, int(shard[4]) + 1)]
+
+
+def _read_header(file: Path) -> Header:
     try:
         with file.open("rb") as stream:
-            if stream.read(23) == b"version https://git-lfs":
+            start = stream.read(23)
+            if start == b"version https://git-lfs":
                 raise ModelError(f"{file} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
+            if start.startswith(b"GGUF"):
+                raise ModelError(f"{file} {_GGUF}")
+            if file.suffix != ".safetensors":
+                return read_pickled_header(stream, file)
         with safe_open(file, framework="numpy") as opened:
             slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118 (it is no dict)
-            return {name: TensorInfo(file, part.get_dtype(), tuple(part.get_shape())) for name, part in slices.items()}
+            return {name: (part.get_dtype(), tuple(part.get_shape())) for name, part in slices.items()}
     except OSError as error:
         raise ModelError(f"{file} cannot be read: {error.strerror or error}. Download the model again.") from None
     except SafetensorError as error:

@@ -6,18 +6,24 @@ import difflib
 import io
 import os
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nbinfer.errors import ConfigError, ModelError
+
+if TYPE_CHECKING:
+    from nbinfer.model.files import TensorInfo
 
 OnProgress = Callable[[int, int], None]  # bytes downloaded, and in all (0 if that is not known)
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-_WANTED = ["*.json", "*.safetensors", "*.jinja"]
-_UNWANTED = ["*/*", "consolidated*"]  # other runtimes' copies of the weights
+_VOCABULARIES = ["tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "*.tiktoken"]
+_SMALL = ["*.json", "*.jinja", "merges.txt", *_VOCABULARIES]
+# Other runtimes' copies of the model, and what training left behind.
+_UNWANTED = [f"*/*.{suffix}" for suffix in ("json", "safetensors", "bin", "py")]
+_UNWANTED += ["consolidated*", "openvino*", "ggml*", "optimizer*", "training_args*"]
 
 
 def locate(model: object) -> str:
@@ -28,86 +34,156 @@ def locate(model: object) -> str:
     if os.path.isdir(path):
         return str(path)
     if os.path.exists(path):
-        raise ModelError(f"{path} is a file. Give the folder that holds config.json and the .safetensors files.")
+        from nbinfer.model.files import refuse_gguf
+
+        refuse_gguf(path)
+        raise ModelError(f"{path} is a file. Give the folder that holds config.json and the weights.")
     if isinstance(model, str) and _HUB_ID.fullmatch(model):
         return model
     raise ModelError(f"There is no folder {path}.{_nearest_folder(path)} Give a model's folder, or a hub id.")
 
 
 def fetch(
-    model: str, revision: str | None, download_dir: str | None, on_progress: OnProgress = lambda done, total: None
+    model: str,
+    revision: str | None,
+    download_dir: str | None,
+    on_progress: OnProgress = lambda done, total: None,
+    *,
+    remote_code: bool = False,
 ) -> Path:
     """The folder of a located model, which is downloaded unless a whole copy is at hand."""
     if os.path.isabs(model):
         return Path(model)
-    if _switched_on("LMDEPLOY_USE_OPENMIND_HUB"):
-        raise ConfigError("LMDEPLOY_USE_OPENMIND_HUB is set, but nbinfer cannot use that hub. Give a local folder.")
-    modelscope = _switched_on("LMDEPLOY_USE_MODELSCOPE")
-    try:
-        return (_from_modelscope if modelscope else _from_hugging_face)(model, revision, download_dir, on_progress)
-    except ModelError:
-        raise
-    except Exception as error:  # each hub and HTTP library has errors of its own
-        raise ModelError(
-            f"{model!r} is not a folder here, and could not be downloaded from "
-            f"{'ModelScope' if modelscope else 'Hugging Face'}.{_nearest_folder(Path(model).absolute())} Check the "
-            f"name and the network; a gated model needs a login.\n{type(error).__name__}: {str(error).strip()}"
-        ) from None
+    source = _Source(model, revision, download_dir, on_progress)
+    wanted = [*_SMALL, "*.safetensors", *["*.py"] * remote_code]
+    if (folder := source.cached(wanted)) and _is_whole(folder, remote_code):
+        return folder
+    folder = source.download(wanted)
+    return folder if any(folder.glob("*.safetensors")) else source.download([*wanted, "*.bin"])
 
 
-def _from_hugging_face(model: str, revision: str | None, download_dir: str | None, on_progress: OnProgress) -> Path:
-    from huggingface_hub import snapshot_download
-    from tqdm.asyncio import tqdm_asyncio
-
-    from nbinfer.model.files import weight_files
-
-    class Bar(tqdm_asyncio):  # type: ignore[type-arg]
-        def __init__(self, *args: Any, **options: Any) -> None:
-            options.pop("name", None)
-            options.update(disable=False, file=io.StringIO())
-            super().__init__(*args, **options)
-
-        def display(self, *args: Any, **options: Any) -> None:
-            if self.unit == "B":  # another bar counts files
-                on_progress(int(self.n), int(self.total or 0))
-
-    def snapshot(local_files_only: bool) -> Path:
-        folder = snapshot_download(
-            model,
-            revision=revision,
-            cache_dir=download_dir,
-            allow_patterns=_WANTED,
-            ignore_patterns=_UNWANTED,
-            local_files_only=local_files_only,
-            tqdm_class=Bar,
-        )
-        return Path(folder)
-
-    with suppress(OSError):  # not cached
-        cached = snapshot(local_files_only=True)
-        weights = weight_files(cached)
-        needed = [cached / name for name in ("config.json", "tokenizer.json", "tokenizer_config.json")]
-        # A shard without its index is what an interrupted download leaves.
-        indexed = any(cached.glob("*.index.json")) or not any("-of-" in file.name for file in weights)
-        if weights and indexed and all(file.exists() for file in needed + weights):
-            return cached
-    on_progress(0, 0)
-    return snapshot(local_files_only=False)
+def fetch_files(model: str, names: list[str], download_dir: str | None) -> Path:
+    """A folder with these files of a located repository, as far as it has them."""
+    if os.path.isabs(model):
+        return Path(model)
+    source = _Source(model, None, download_dir)
+    folder = source.cached(names)
+    return folder if folder and all((folder / name).exists() for name in names) else source.download(names)
 
 
-def _from_modelscope(model: str, revision: str | None, download_dir: str | None, on_progress: OnProgress) -> Path:
-    on_progress(0, 0)
-    try:
-        from modelscope import snapshot_download
-    except ImportError:
-        raise ModelError(
-            "LMDEPLOY_USE_MODELSCOPE is set, but modelscope is missing. Run `pip install modelscope`, or unset it."
-        ) from None
-    return Path(
-        snapshot_download(
-            model, revision=revision, cache_dir=download_dir, allow_patterns=_WANTED, ignore_patterns=_UNWANTED
-        )
-    )
+def fetch_headers(
+    model: str, revision: str | None, download_dir: str | None
+) -> tuple[Path, dict[str, TensorInfo] | None]:
+    """A folder with a located model's small files and, if its weights are not there, their headers from the hub."""
+    if os.path.isabs(model):
+        return Path(model), None
+    source = _Source(model, revision, download_dir)
+    if (folder := source.cached(_SMALL)) and _is_whole(folder, remote_code=False):
+        return folder, None
+    if source.is_modelscope:  # it serves no part of a file
+        return fetch(model, revision, download_dir), None
+    folder = source.download(_SMALL)
+    return folder, source.headers(folder)
+
+
+class _Source:
+    def __init__(
+        self,
+        model: str,
+        revision: str | None,
+        download_dir: str | None,
+        on_progress: OnProgress = lambda done, total: None,
+    ) -> None:
+        if _switched_on("LMDEPLOY_USE_OPENMIND_HUB"):
+            raise ConfigError("LMDEPLOY_USE_OPENMIND_HUB is set, but nbinfer cannot use that hub. Give a local folder.")
+        self.is_modelscope = _switched_on("LMDEPLOY_USE_MODELSCOPE")
+        self._model, self._revision, self._on_progress = model, revision, on_progress
+        self._options: dict[str, Any] = {"revision": revision, "cache_dir": download_dir, "ignore_patterns": _UNWANTED}
+
+    def cached(self, patterns: list[str]) -> Path | None:
+        """It may lack some of the files."""
+        if not self.is_modelscope:
+            with self._explained(), suppress(OSError):
+                return self._from_hugging_face(patterns, local_files_only=True)
+        return None
+
+    def download(self, patterns: list[str]) -> Path:
+        self._on_progress(0, 0)
+        with self._explained():
+            if not self.is_modelscope:
+                return self._from_hugging_face(patterns, local_files_only=False)
+            try:
+                from modelscope import snapshot_download
+            except ImportError:
+                raise ModelError(
+                    "LMDEPLOY_USE_MODELSCOPE is set, but modelscope is missing. Run `pip install modelscope`, or unset "
+                    "it."
+                ) from None
+            return Path(snapshot_download(self._model, allow_patterns=patterns, **self._options))
+
+    def headers(self, folder: Path) -> dict[str, TensorInfo]:
+        from huggingface_hub import HfApi, HfFileSystem
+
+        from nbinfer.model.files import Header, tensor_headers
+        from nbinfer.model.pickled import read_pickled_header
+
+        def read(file: Path) -> Header:
+            if file.name not in names:
+                raise ModelError(f"{self._model} lacks the shard {file.name}. Use another release of the model.")
+            if file.suffix == ".safetensors":
+                found = api.parse_safetensors_file_metadata(self._model, file.name, revision=self._revision)
+                return {name: (info.dtype, tuple(info.shape)) for name, info in found.tensors.items()}
+            with HfFileSystem().open(f"{self._model}/{file.name}", revision=self._revision) as stream:
+                return read_pickled_header(stream, file)
+
+        with self._explained():
+            api = HfApi()
+            names = api.list_repo_files(self._model, revision=self._revision)
+            return tensor_headers(folder, names, read)
+
+    def _from_hugging_face(self, patterns: list[str], local_files_only: bool) -> Path:
+        from huggingface_hub import snapshot_download
+        from tqdm.asyncio import tqdm_asyncio
+
+        on_progress = self._on_progress
+
+        class Bar(tqdm_asyncio):  # type: ignore[type-arg]
+            def __init__(self, *args: Any, **options: Any) -> None:
+                options.pop("name", None)
+                options.update(disable=False, file=io.StringIO())
+                super().__init__(*args, **options)
+
+            def display(self, *args: Any, **options: Any) -> None:
+                if self.unit == "B":  # another bar counts files
+                    on_progress(int(self.n), int(self.total or 0))
+
+        options = self._options | {"allow_patterns": patterns, "local_files_only": local_files_only, "tqdm_class": Bar}
+        return Path(snapshot_download(self._model, **options))
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except ModelError:
+            raise
+        except Exception as error:  # each hub and HTTP library has errors of its own
+            hub, hint = (
+                "ModelScope" if self.is_modelscope else "Hugging Face",
+                _nearest_folder(Path(self._model).absolute()),
+            )
+            raise ModelError(
+                f"{self._model!r} is not a folder here, and could not be downloaded from {hub}.{hint} Check the name "
+                f"and the network; a gated model needs a login.\n{type(error).__name__}: {str(error).strip()}"
+            ) from None
+
+
+def _is_whole(folder: Path, remote_code: bool) -> bool:
+    from nbinfer.model.files import read_json, weight_files
+
+    weights, configs = weight_files(folder), [folder / "config.json", folder / "tokenizer_config.json"]
+    has_vocabulary = any(any(folder.glob(pattern)) for pattern in _VOCABULARIES)
+    lacks_code = remote_code and "auto_map" in read_json(configs[0]) and not any(folder.glob("*.py"))
+    return bool(weights) and all(file.exists() for file in configs + weights) and has_vocabulary and not lacks_code
 
 
 def _switched_on(variable: str) -> bool:

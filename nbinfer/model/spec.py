@@ -1,55 +1,57 @@
-"""A model's shape and options, from its config.json."""
+"""A model's shape, options and tensor names, in the terms of nbinfer's one decoder."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from nbinfer.errors import ModelError
-from nbinfer.model.files import read_json
+from nbinfer.model import architectures
+from nbinfer.model.config import NotNative, quantization_method, read_config
+from nbinfer.model.plugins import find_module, module_names
+from nbinfer_kernels.paging import HEAD_SIZE_MULTIPLE, MAX_HEAD_SIZE
 
-_Size = Annotated[int, msgspec.Meta(gt=0)]
-_ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
-_MLP = ("gate_proj", "up_proj", "down_proj")
-
-# For each model_type, the values that its config class in transformers gives to keys that the file leaves out.
-_ARCHITECTURES: dict[str, dict[str, Any]] = {
-    "llama": {},
-    "mistral": {"num_key_value_heads": 8, "sliding_window": 4096, "max_position_embeddings": 131072},
-    "qwen2": {"sliding_window": 4096, "max_window_layers": 28, "max_position_embeddings": 32768},
-    "qwen3": {"sliding_window": 4096, "max_window_layers": 28, "max_position_embeddings": 32768, "head_dim": 128},
+# Each kind of rope scaling, and the numbers that it cannot do without.
+_ROPE_KEYS = {
+    "default": (),
+    "linear": ("factor",),
+    "dynamic": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+    "yarn": (),
 }
 
 
-class _Config(msgspec.Struct):
-    model_type: str
-    vocab_size: _Size
-    hidden_size: _Size
-    intermediate_size: _Size
-    num_hidden_layers: _Size
-    num_attention_heads: _Size
-    num_key_value_heads: _Size | None = None
-    head_dim: _Size | None = None
-    max_position_embeddings: _Size = 2048
-    rms_norm_eps: float = 1e-6
-    hidden_act: str = "silu"
-    tie_word_embeddings: bool = False
-    attention_bias: bool = False
-    mlp_bias: bool = False
-    rope_theta: float = 10000.0
-    rope_scaling: dict[str, Any] | None = None
-    rope_parameters: dict[str, Any] | None = None
-    partial_rotary_factor: float | None = None
-    sliding_window: Annotated[int, msgspec.Meta(ge=0)] | None = None
-    use_sliding_window: bool = False
-    max_window_layers: int | None = None
-    layer_types: list[str] | None = None
-    dtype: str | None = None
-    torch_dtype: str | None = None
-    quantization_config: dict[str, Any] | None = None
+class Names(NamedTuple):
+    """What a checkpoint calls the decoder's modules. The defaults are Llama's and Qwen's."""
+
+    embedding: str = "model.embed_tokens"
+    final_norm: str = "model.norm"
+    head: str = "lm_head"
+    layers: str = "model.layers"  # the rest are within one of these
+    attention_norm: str = "input_layernorm"
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # or one fused module
+    head_norms: tuple[str, str] = ("self_attn.q_norm", "self_attn.k_norm")
+    output: str = "self_attn.o_proj"
+    mlp_norm: str = "post_attention_layernorm"
+    mlp: str = "mlp"
+    router: str = "mlp.gate"
+    experts: str = "mlp.experts"
+    shared_expert: str = "mlp.shared_expert"
+    shared_gate: str = "mlp.shared_expert_gate"
+    gate_up_down: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # within an MLP or expert
+
+
+class Experts(NamedTuple):
+    total: int
+    active: int  # for each token
+    size: int
+    normalized: bool  # the active experts' weights are rescaled to sum to 1
+    layers: frozenset[int]  # the others have a plain MLP
+    shared_size: int = 0  # of a gated expert that every token passes
 
 
 @dataclass(frozen=True)
@@ -65,95 +67,57 @@ class ModelSpec:
     trained_length: int
     norm_eps: float
     tied_embeddings: bool
-    biased: tuple[str, ...]  # the projections that must have a bias
-    head_norms: bool
     rope: dict[str, Any]  # rope_type, rope_theta and the type's own keys
     dtype: str
-    format: str  # "hf" for float weights, else the quantization method
-    quantization: dict[str, Any]
+    biased: tuple[str, ...] = ()  # which of "qkv", "output" and "mlp" must have biases
+    head_norms: bool = False
+    experts: Experts | None = None
+    spellings: tuple[Names, ...] = (Names(),)  # a checkpoint follows one of them
+    fused_heads: Callable[[ModelSpec], Sequence[int]] | None = None  # where a fused module has each Q, K and V head
+    tower: tuple[str, ...] = ()  # how the names of a vision tower's tensors begin
+    format: str = "hf"  # "hf" for float weights, else the quantization method
+    quantization: dict[str, Any] | None = None
 
     @property
     def layers(self) -> int:
         return len(self.windows)
 
+    @property
+    def sees_images(self) -> bool:
+        return bool(self.tower)
+
 
 def read_spec(folder: Path, overrides: dict[str, Any] | None = None) -> ModelSpec:
-    path = folder / "config.json"
-    config = _read_config(path, overrides or {})
-    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads or config.num_attention_heads
-    rope = _rope(config)
-    if config.hidden_act not in ("silu", "swish"):
-        raise ModelError(f"{path} has hidden_act={config.hidden_act!r}, but nbinfer supports only 'silu'.")
-    if heads % kv_heads:
-        raise ModelError(f"{path}: num_attention_heads ({heads}) is no multiple of num_key_value_heads ({kv_heads}).")
-    if (rope.get("partial_rotary_factor") or config.partial_rotary_factor or 1) != 1:
-        raise ModelError(f"{path} has a partial_rotary_factor, but nbinfer rotates only whole heads.")
-    quantization = config.quantization_config or _separate_quantization(folder)
-    biased = _ATTENTION[:3] if config.model_type == "qwen2" else _ATTENTION * config.attention_bias
-    return ModelSpec(
-        architecture=config.model_type,
-        vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
-        intermediate_size=config.intermediate_size,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=config.head_dim or config.hidden_size // heads,
-        windows=_windows(config, path),
-        trained_length=config.max_position_embeddings,
-        norm_eps=config.rms_norm_eps,
-        tied_embeddings=config.tie_word_embeddings,
-        biased=biased + _MLP * config.mlp_bias,
-        head_norms=config.model_type == "qwen3",
-        rope=rope,
-        dtype=config.dtype or config.torch_dtype or "float32",
-        format=str(quantization.get("quant_method", "gptq")).lower() if quantization else "hf",
-        quantization=quantization,
+    path, values = folder / "config.json", read_config(folder, overrides)
+    kind = str(values.get("model_type"))
+    if not (architecture := find_module(architectures, kind)):
+        native = ", ".join(module_names(architectures))
+        raise NotNative(f"{path} has model_type={kind!r}, but the native backend runs only {native}.")
+    try:
+        spec: ModelSpec = architecture.describe(values)
+        _validate(spec)
+    except NotNative as error:
+        raise NotNative(f"{path} has {error}.") from None
+    except (msgspec.ValidationError, ValueError) as error:
+        raise ModelError(f"{path}{' with hf_overrides' if overrides else ''} is not valid: {error}.") from None
+    return replace(
+        spec, architecture=kind, format=quantization_method(values), quantization=values.get("quantization_config")
     )
 
 
-def _read_config(path: Path, overrides: dict[str, Any]) -> _Config:
-    if not path.exists():
-        inner = next(
-            (found.parent for pattern in ("*", "*/*") for found in path.parent.glob(f"{pattern}/config.json")), 0
+def _validate(spec: ModelSpec) -> None:
+    if spec.heads % spec.kv_heads:
+        raise ValueError(f"num_attention_heads ({spec.heads}) is no multiple of num_key_value_heads ({spec.kv_heads})")
+    if spec.experts and spec.experts.active > spec.experts.total:
+        raise ValueError(f"num_experts_per_tok is above the number of experts, {spec.experts.total}")
+    if spec.head_size % HEAD_SIZE_MULTIPLE or not 0 < spec.head_size <= MAX_HEAD_SIZE:
+        raise NotNative(
+            f"a head size of {spec.head_size}, but nbinfer's attention takes only multiples of {HEAD_SIZE_MULTIPLE} "
+            f"up to {MAX_HEAD_SIZE}"
         )
-        hint = f"Did you mean {inner}?" if inner else "Give the folder that holds it and the .safetensors files."
-        raise ModelError(f"{path.parent} has no config.json. {hint}")
-    values = read_json(path, required=True)
-    for key, value in overrides.items():
-        merges = isinstance(value, dict) and isinstance(values.get(key), dict)
-        values[key] = values[key] | value if merges else value
-    architecture = str(values.get("model_type"))
-    if architecture not in _ARCHITECTURES:
-        raise ModelError(f"{path} has model_type={architecture!r}, but nbinfer runs only {', '.join(_ARCHITECTURES)}.")
-    try:
-        return msgspec.convert(_ARCHITECTURES[architecture] | values, _Config)
-    except msgspec.ValidationError as error:
-        raise ModelError(f"{path}{' with hf_overrides' if overrides else ''} is not valid: {error}.") from None
-
-
-def _separate_quantization(folder: Path) -> dict[str, Any]:
-    """Early releases of auto-gptq and AutoAWQ kept their settings out of config.json."""
-    if awq := read_json(folder / "quant_config.json"):
-        return {"quant_method": "awq", "bits": awq.get("w_bit", 4), "group_size": awq.get("q_group_size", 128)} | awq
-    return read_json(folder / "quantize_config.json")
-
-
-def _rope(config: _Config) -> dict[str, Any]:
-    """transformers 5 writes rope_parameters; earlier ones wrote rope_theta and rope_scaling, at first with `type`."""
-    rope: dict[str, Any] = {"rope_theta": config.rope_theta, "rope_type": "default"}
-    for given in (config.rope_parameters or {}, config.rope_scaling or {}):
-        rope |= {"rope_type": given.get("type", rope["rope_type"])} | given
-    return {key: value for key, value in rope.items() if value is not None}
-
-
-def _windows(config: _Config, path: Path) -> tuple[int, ...]:
-    layers = range(config.num_hidden_layers)
-    if not config.model_type.startswith("qwen"):
-        sliding = [config.model_type == "mistral" for _ in layers]
-    elif config.layer_types is None:
-        sliding = [config.use_sliding_window and layer >= (config.max_window_layers or 0) for layer in layers]
-    elif len(config.layer_types) >= len(layers):
-        sliding = [config.use_sliding_window and config.layer_types[layer] == "sliding_attention" for layer in layers]
-    else:
-        raise ModelError(f"{path} has fewer layer_types than num_hidden_layers. Download the model again.")
-    return tuple((config.sliding_window or 0) * slides for slides in sliding)
+    kind = str(spec.rope["rope_type"])
+    if kind not in _ROPE_KEYS:
+        raise NotNative(f"{kind!r} rope scaling, but the native backend has only {', '.join(list(_ROPE_KEYS)[1:])}")
+    for key in ("rope_theta", *_ROPE_KEYS[kind], *{"factor"} & set(spec.rope)):
+        if not isinstance(value := spec.rope.get(key), int | float) or value <= 0:
+            raise ValueError(f"its {kind!r} rope has a missing or invalid value: {key!r}")

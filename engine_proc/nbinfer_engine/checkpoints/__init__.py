@@ -1,1 +1,1 @@
-"""Reading weights. Each quantized format is one file, named in `linears.FORMATS`."""
+"""Loading weights onto a device. What the files mean is known to `nbinfer.model`."""

@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from nbinfer.config.engine import EngineConfig
+from nbinfer.model.parts import Part
+from nbinfer.model.plan import heads_of
 from nbinfer.model.projection import Projection
 from nbinfer.model.spec import ModelSpec
-from nbinfer_engine.checkpoints.linears import LinearLoader, read_weights
+from nbinfer.model.stored import StoredModel
+from nbinfer_engine.checkpoints.linears import LinearLoader, Wrap
 from nbinfer_engine.checkpoints.on_load import QuantizeOnLoad
 from nbinfer_engine.checkpoints.reader import Checkpoint
 from nbinfer_engine.models.decoder import Decoder
 from nbinfer_engine.models.shard import Shard
-from nbinfer_kernels.interface import KernelSet, Linear
+from nbinfer_kernels.interface import KernelSet
 from nbinfer_kernels.paging import CacheLayout
-
-Wrap = Callable[[Linear, Sequence[Projection]], Linear]
 
 
 def cache_layout(spec: ModelSpec, dtype: torch.dtype, quant_policy: int, shard: Shard) -> CacheLayout:
+    queries, keys = heads_of(spec, shard.rank, shard.ranks)
     raw_dtype = torch.float16 if quant_policy and dtype == torch.float32 else dtype
-    return CacheLayout(spec.heads, spec.kv_heads, spec.head_size, raw_dtype, quant_policy)
+    return CacheLayout(len(queries), len(keys), spec.head_size, raw_dtype, quant_policy)
 
 
 def load_model(
@@ -42,18 +45,31 @@ def load_model(
     on_read: Callable[[int, int], None] = lambda done, total: None,
     wrap: Wrap = lambda linear, projections: linear,
 ) -> Decoder:
-    checkpoint = Checkpoint(folder, spec, device, dtype, kernels.dtype, on_read)
-    make_room(checkpoint.loaded_bytes(config.quantization))
-    weights = read_weights(checkpoint)
+    """`wrap` sees each linear of the layers but the routed experts. `on_read` gets bytes done, and in all."""
+    stored, done = StoredModel(folder, spec), 0
+    weight_bytes = stored.weight_bytes(
+        dtype.itemsize, config.quantization, shard.rank, shard.ranks, kernels.dtype.itemsize
+    )
+    make_room(weight_bytes)
+
+    def count(size: int) -> None:
+        nonlocal done
+        done += size
+        on_read(min(done // passes, total), total)
+
+    checkpoint = Checkpoint(stored, device, dtype, kernels.dtype, count)
+    passes = 2 if config.quantization == "int4" else 1  # calibration reads the weights too
+    total = sum(map(checkpoint.stored_bytes, stored.projections(shard.rank, shard.ranks)))
+    read: Callable[[Projection], list[Part]] = checkpoint.parts
     if config.quantization:
-        weights = QuantizeOnLoad(checkpoint, config.quantization, calibration, scratch, notify)
-    loader = LinearLoader(kernels, weights)
-
-    def load_linear(*projections: Projection) -> Linear:
-        linear = loader(*projections)
-        return linear if projections[0].name == "lm_head" else wrap(linear, projections)
-
-    layout = cache_layout(spec, dtype, config.quant_policy, shard)
-    model = Decoder(checkpoint, kernels, load_linear, layout, config.session_len or spec.trained_length)
-    checkpoint.report_unused(notify)
+        has_room = shutil.disk_usage(scratch.parent).free > 4 * weight_bytes * shard.ranks
+        bits = int(config.quantization.removeprefix("int"))
+        read = QuantizeOnLoad(checkpoint, bits, calibration, scratch if has_room else None, shard.rank)
+    layout, max_length = (
+        cache_layout(spec, dtype, config.quant_policy, shard),
+        config.session_len or spec.trained_length,
+    )
+    model = Decoder(checkpoint, kernels, LinearLoader(kernels, read, wrap), layout, max_length, shard)
+    for notice in stored.notices() if shard.rank == 0 else ():
+        notify(notice)
     return model

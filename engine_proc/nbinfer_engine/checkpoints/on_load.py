@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import shutil
-from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 import safetensors.torch
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from nbinfer.model.packing import take, unpack
+from nbinfer.model.parts import Part, padded
+from nbinfer.model.projection import Projection
 from nbinfer.system.folders import write_atomically
 from nbinfer_engine.checkpoints.calibration import measure_inputs
-from nbinfer_engine.checkpoints.packing import unpack_words
-from nbinfer_engine.checkpoints.reader import Checkpoint, Projection, Stored
-from nbinfer_kernels.weights import GROUP_MULTIPLE, FloatWeight, QuantWeight
+from nbinfer_engine.checkpoints.reader import Checkpoint
+from nbinfer_kernels.weights import FloatWeight, QuantWeight
 
 _GROUP_SIZE = 32
 _REFITS = 2
@@ -24,35 +25,37 @@ _ROUNDED_AT_ONCE = {"cpu": 1 << 17, "cuda": 1 << 24}  # weights; on a CPU the te
 
 
 class QuantizeOnLoad:
-    """Keeps its results in `scratch` where the disk has room, so that a restart need not round again."""
+    """Keeps its results in `scratch`, if there is one, so that a restart need not round again."""
 
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        quantization: str,
-        calibration: list[int],
-        scratch: Path,
-        notify: Callable[[str], None],
+        self, checkpoint: Checkpoint, bits: int, calibration: list[int], scratch: Path | None, rank: int
     ) -> None:
-        self._checkpoint, self._calibration, self._scratch, self._notify = checkpoint, calibration, scratch, notify
-        self._bits = int(quantization.removeprefix("int"))
-        self._keeps = shutil.disk_usage(scratch.parent).free > 4 * checkpoint.loaded_bytes(quantization)
+        self._checkpoint, self._bits, self._calibration = checkpoint, bits, calibration
+        self._scratch, self._rank = scratch, rank
 
-    def __call__(self, projection: Projection) -> Stored:
-        if projection.name == "lm_head":
-            return Stored(self._checkpoint.float_weight(projection))
-        if projection.inputs % GROUP_MULTIPLE:
-            self._notify(f"Layers with {projection.inputs} inputs stay in float: that is no multiple of 32.")
-            return Stored(self._checkpoint.float_weight(projection))
-        path = self._scratch / f"{projection.name}.safetensors"
-        if path.exists():
-            return Stored(self._restore(path, projection))
-        # In 8 bits the error is too small to be worth a calibration.
-        importance = self._importance[projection.name] if self._bits == 4 else None
-        weight = quantize(self._checkpoint.float_weight(projection), self._bits, importance)
-        if self._keeps:
-            self._keep(path, weight)
-        return Stored(weight)
+    def __call__(self, projection: Projection) -> list[Part]:
+        if projection.delicate:
+            return self._checkpoint.parts(projection)
+        path = self._scratch and self._scratch / f"{projection.name}.{self._rank}.safetensors"
+        if path and path.exists():
+            weight = self._restore(path, projection)
+        else:
+            weight = self._quantize(projection)
+            if path:
+                self._keep(path, weight)
+        inputs, columns = len(projection.columns), torch.arange(weight.shape[1], device=self._checkpoint.device)
+        return [Part(weight, None if inputs == len(columns) else columns.masked_fill(columns >= inputs, -1))]
+
+    def _quantize(self, projection: Projection) -> QuantWeight:
+        inputs, importance = len(projection.columns), None
+        padding = (0, padded(inputs) - inputs)
+        if self._bits == 4:  # in 8 bits the error is too small to be worth a calibration
+            even = torch.ones(projection.inputs, device=self._checkpoint.device)
+            importance = F.pad(take(self._importance.get(projection.name, even), 0, projection.columns), padding)
+        weight = self._checkpoint.float_weight(projection)
+        if any(padding):
+            weight = FloatWeight(F.pad(weight.values, padding), weight.bias)
+        return quantize(weight, self._bits, importance)
 
     @cached_property
     def _importance(self) -> dict[str, Tensor]:
@@ -67,8 +70,8 @@ class QuantizeOnLoad:
 
     def _restore(self, path: Path, projection: Projection) -> QuantWeight:
         kept = safetensors.torch.load_file(path, device=str(self._checkpoint.device))
-        self._checkpoint.mark_used(projection)
-        codes, bias = unpack_words(kept["codes"], self._bits), self._checkpoint.bias(projection)
+        self._checkpoint.count_as_read(projection)
+        codes, bias = unpack(kept["codes"], self._bits), self._checkpoint.bias(projection)
         return QuantWeight(codes, kept["scales"], kept["zeros"], self._bits, _GROUP_SIZE, bias)
 
 

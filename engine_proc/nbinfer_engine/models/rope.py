@@ -1,4 +1,4 @@
-"""Rotary position angles, with the kinds of scaling that depend on nothing but the config."""
+"""Rotary position angles, and the ways of scaling them."""
 
 from __future__ import annotations
 
@@ -12,21 +12,25 @@ from nbinfer.errors import ModelError
 from nbinfer.model.spec import ModelSpec
 
 
-def rotation_table(spec: ModelSpec, length: int) -> Tensor:
-    """`[length, head_size]` float32: each position's cosines, then its sines."""
-    kind = spec.rope["rope_type"]
-    if kind == "dynamic" and length <= spec.trained_length:
-        kind = "default"  # it sets in only beyond the trained length
-    if kind not in _SCALINGS:
-        way_out = f"Keep session_len within {spec.trained_length}." if kind == "dynamic" else "Use another model."
-        raise ModelError(f"config.json asks for {kind!r} rope scaling, which nbinfer does not support. {way_out}")
+def rotation_table(spec: ModelSpec, length: int, *, at_once: bool = False) -> Tensor:
+    """`[length, head_size]` float32: each position's cosines, then its sines.
+
+    Dynamic scaling depends on how long the sequence is when a row is computed. Each row is taken to be the last,
+    unless all come `at_once`.
+    """
+    kind, positions = spec.rope["rope_type"], torch.arange(length).float()[:, None]
+    base = spec.rope["rope_theta"]
+    if kind == "dynamic":
+        lengths = torch.tensor([[length]]) if at_once else torch.arange(1, length + 1)[:, None]
+        stretch = spec.rope["factor"] * (lengths.double() / spec.trained_length - 1).clamp_min(0) + 1
+        base = (base * stretch ** (spec.head_size / (spec.head_size - 2))).float()
     try:
-        frequencies = 1.0 / spec.rope["rope_theta"] ** (torch.arange(0, spec.head_size, 2).float() / spec.head_size)
-        frequencies, gain = _SCALINGS[kind](frequencies, spec.rope, spec)
-    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
-        raise ModelError(f"config.json's {kind!r} rope scaling has a missing or invalid value: {error}.") from None
+        frequencies = 1.0 / base ** (torch.arange(0, spec.head_size, 2).float() / spec.head_size)
+        frequencies, gain = _SCALINGS[kind](frequencies, spec.rope, spec) if kind in _SCALINGS else (frequencies, 1.0)
+    except (TypeError, ValueError, ZeroDivisionError) as error:
+        raise ModelError(f"config.json's {kind!r} rope scaling has an invalid value: {error}.") from None
     # float32, as in training: the models have learnt these very roundings.
-    angles = torch.arange(length).float()[:, None] * frequencies
+    angles = positions * frequencies
     return torch.cat([angles.cos(), angles.sin()], dim=1) * gain
 
 
@@ -62,7 +66,6 @@ def _yarn(frequencies: Tensor, rope: dict[str, Any], spec: ModelSpec) -> tuple[T
 
 
 _SCALINGS: dict[str, Any] = {
-    "default": lambda frequencies, rope, spec: (frequencies, 1.0),
     "linear": lambda frequencies, rope, spec: (frequencies / rope["factor"], 1.0),
     "llama3": _llama3,
     "yarn": _yarn,

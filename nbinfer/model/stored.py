@@ -1,0 +1,193 @@
+"""A checkpoint's tensors, matched against those that its architecture and format expect."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from nbinfer.errors import ModelError
+from nbinfer.model import formats
+from nbinfer.model.files import TensorInfo, tensor_headers
+from nbinfer.model.formats import FLOATS, Expected, Format
+from nbinfer.model.parts import padded
+from nbinfer.model.plan import LayerPlan, plan_layer
+from nbinfer.model.plugins import find_module, module_names
+from nbinfer.model.projection import Projection
+from nbinfer.model.spec import ModelSpec, Names
+
+_FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(\w*)")
+
+
+class Located(NamedTuple):
+    """A tensor, or one expert's part of a tensor that holds them all."""
+
+    info: TensorInfo
+    key: str  # in its file
+    index: tuple[int | slice, ...] = ()
+
+
+class UnknownMethod(ModelError):
+    def __init__(self, folder: Path, method: str) -> None:
+        known = ", ".join(name.replace("_", "-") for name in module_names(formats))
+        super().__init__(
+            f"{folder / 'config.json'} has quant_method={method!r}, but nbinfer reads only {known}. Use such a "
+            "release, or the float model with quantization='int4'. With that method's own library installed, "
+            "backend='transformers' may run it."
+        )
+
+
+class StoredModel:
+    """Making one finds every tensor that is missing or misshapen, from the headers alone."""
+
+    def __init__(self, folder: Path, spec: ModelSpec, headers: dict[str, TensorInfo] | None = None) -> None:
+        self.folder, self.spec, self.format = folder, spec, _open_format(folder, spec)
+        headers = headers or tensor_headers(folder)
+        self._modules: dict[str, dict[str, Located]] = {}  # what has been matched, by module and end of name
+        self._expected: dict[str, dict[str, Expected]] = {}
+        self._tensors = {name: Located(info, name) for name, info in headers.items()}
+        self.names = max(spec.spellings, key=self._modules_present)
+        self._split_fused_experts()
+
+        def outer(name: str) -> Projection:
+            return Projection.whole(name, spec.vocab_size, spec.hidden_size, delicate=True)
+
+        stored = {name for name in (self.names.embedding, self.names.head) if self._has_module(name)}
+        # Of two tied tensors, some writers keep only the head.
+        only_head = spec.tied_embeddings and stored == {self.names.head}
+        self.embedding = outer(self.names.head if only_head else self.names.embedding)
+        self.head = self.embedding if spec.tied_embeddings and len(stored) < 2 else outer(self.names.head)
+        self._match_all()
+        used = {found.key for module in self._modules.values() for found in module.values()}
+        self.unused = sorted(name for name in headers if name not in used and not self._is_spare(name))
+        self._tower = [info for name, info in headers.items() if name.startswith(spec.tower)]
+
+    def layers(self, rank: int = 0, ranks: int = 1) -> Iterator[LayerPlan]:
+        return (plan_layer(self.spec, self.names, index, rank, ranks) for index in range(self.spec.layers))
+
+    def projections(self, rank: int = 0, ranks: int = 1) -> list[Projection]:
+        """Those that a rank holds, the embedding among them."""
+        ends = dict.fromkeys((self.embedding, self.head) if rank == 0 else ())
+        return [*ends, *(projection for layer in self.layers(rank, ranks) for projection in layer.projections())]
+
+    def tensors(self, module: str) -> dict[str, Located]:
+        """By the ends of their names."""
+        return self._modules[module]
+
+    def is_float(self, module: str) -> bool:
+        """Quantizers leave some modules in float, and do not always say which."""
+        weight = self._tensors.get(f"{module}.weight")
+        return self.format is None or (weight is not None and weight.info.dtype in FLOATS)
+
+    def notices(self) -> list[str]:
+        notices = list(self.format.notices) if self.format else []
+        if names := self.unused:
+            listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+            notices.append(
+                f"The checkpoint has tensors that a {self.spec.architecture} model of this config does not use: "
+                f"{listed}. If they matter, the answers will be wrong."
+            )
+        return notices
+
+    def weight_bytes(self, float_bytes: int, quantization: str | None, rank: int, ranks: int, tower_bytes: int) -> int:
+        """About what a rank's weights will take in memory, given the most that a float takes in each place."""
+        total = sum(math.prod(info.shape) for info in self._tower) * tower_bytes if rank == 0 else 0.0
+        for projection in self.projections(rank, ranks):
+            if quantization and not projection.delicate:  # a scale and a zero point add a bit to each weight
+                bits = int(quantization.removeprefix("int")) + 1
+                total += len(projection.rows) * padded(len(projection.columns)) * bits / 8
+                continue
+            for name, (info, *_) in self._modules[projection.name].items():
+                expected = self._expected[projection.name][name]
+                size = min(info.itemsize, float_bytes) if info.dtype in FLOATS else info.itemsize
+                total += math.prod(info.shape) * size * expected.growth * (1 if expected.shared else projection.share)
+        return int(total)
+
+    def _match_all(self) -> None:
+        spec = self.spec
+        self._match(self.embedding.name, {"weight": Expected((spec.vocab_size, spec.hidden_size), FLOATS)})
+        if self.head != self.embedding:
+            self._match_projection(self.head)
+        for layer in self.layers():
+            norms = dict.fromkeys((layer.attention_norm, layer.mlp_norm), spec.hidden_size)
+            for name, size in (norms | dict.fromkeys(layer.head_norms, spec.head_size)).items():
+                self._match(name, {"weight": Expected((size,), FLOATS)})
+            for projection in layer.projections():
+                self._match_projection(projection)
+        self._match(self.names.final_norm, {"weight": Expected((spec.hidden_size,), FLOATS)})
+
+    def _match_projection(self, projection: Projection) -> None:
+        name = projection.name
+        if self.format and not self.is_float(name):
+            expected = self.format.expects(projection, _Endings(self._tensors, name))
+        else:
+            expected = {"weight": Expected((projection.outputs, projection.inputs), FLOATS)}
+        self._match(name, expected | {"bias": Expected((projection.outputs,), FLOATS, not projection.biased)})
+
+    def _match(self, module: str, tensors: dict[str, Expected]) -> None:
+        self._expected[module], self._modules[module] = tensors, {}
+        for ending, expected in tensors.items():
+            name = f"{module}.{ending}"
+            if (found := self._tensors.get(name)) is None:
+                if expected.optional:
+                    continue
+                raise ModelError(
+                    f"The checkpoint in {self.folder} has no tensor {name}. Its config.json does not match its "
+                    "weights, or a shard is missing: download the model again."
+                )
+            if not _fits(found.info, expected):
+                raise ModelError(
+                    f"{name} in {found.info.file} is {found.info.dtype} {list(found.info.shape)}, but config.json "
+                    f"implies {' or '.join(expected.dtypes)} {list(expected.shape)}. Check that the config belongs to "
+                    "these weights."
+                )
+            self._modules[module][ending] = found
+
+    def _has_module(self, module: str) -> bool:
+        return any(name.startswith(f"{module}.") for name in self._tensors)
+
+    def _modules_present(self, names: Names) -> int:
+        return sum(map(self._has_module, (names.embedding, names.final_norm, f"{names.layers}.0.{names.router}")))
+
+    def _split_fused_experts(self) -> None:
+        """transformers 5 can keep a layer's experts in one tensor, with each one's gate above its up."""
+        gate, up, down = self.names.gate_up_down
+        for key, (info, *_) in list(self._tensors.items()):
+            if not (fused := _FUSED_EXPERTS.fullmatch(key)) or len(info.shape) != 3:
+                continue
+            if self.spec.experts and info.shape[0] != self.spec.experts.total:
+                raise ModelError(f"{key} in {info.file} holds {info.shape[0]} experts, unlike what config.json says.")
+            modules = (gate, up) if fused[2] == "gate_up" else (down,)
+            rows = -(-info.shape[1] // len(modules))
+            part = info._replace(shape=(rows, info.shape[2]))
+            for expert in range(info.shape[0]):
+                for module, first in zip(modules, (0, info.shape[1] - rows), strict=False):
+                    name = f"{fused[1]}.{expert}.{module}.weight{fused[3]}"
+                    self._tensors[name] = Located(part, key, (expert, slice(first, first + rows)))
+
+    def _is_spare(self, name: str) -> bool:
+        known = self.format and self.format.spare and self.format.spare.search(name)
+        return bool(known) or name.endswith("rotary_emb.inv_freq") or name.startswith(self.spec.tower)
+
+
+class _Endings(NamedTuple):
+    tensors: dict[str, Located]
+    module: str
+
+    def __contains__(self, ending: object) -> bool:
+        return f"{self.module}.{ending}" in self.tensors
+
+
+def _open_format(folder: Path, spec: ModelSpec) -> Format | None:
+    if spec.format == "hf":
+        return None
+    if not (module := find_module(formats, spec.format)):
+        raise UnknownMethod(folder, spec.format)
+    return module.Reader(spec.quantization)
+
+
+def _fits(info: TensorInfo, expected: Expected) -> bool:
+    shaped = info.shape == expected.shape or math.prod(info.shape) == math.prod(expected.shape) == 1
+    return (shaped and info.dtype in expected.dtypes) or bool(expected.otherwise and _fits(info, expected.otherwise))
