@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 _ALWAYS_SHOWN = ("text", "finish_reason", "input_token_len", "generate_token_len", "index", "token_ids")
-_SHOWN_IF_SET = ("logprobs", "cached_tokens", "sample", "error_code", "error")
+_SHOWN_IF_SET = ("logprobs", "cached_tokens", "sample", "error_code", "error", "truncated", "cut_off", "parse_error")
 
 
 @dataclass(repr=False)
@@ -25,6 +25,11 @@ class Response:
     cached_tokens: int = field(default=0, kw_only=True, compare=False)
     error: str | None = field(default=None, kw_only=True)
     error_code: str | None = field(default=None, kw_only=True)
+    truncated: bool = field(default=False, kw_only=True)  # the prompt was shortened to fit
+    # With response_format or choices, a finished answer has either `parsed` or `parse_error`.
+    parsed: Any = field(default=None, kw_only=True, compare=False)
+    parse_error: str | None = field(default=None, kw_only=True)
+    cut_off: bool = field(default=False, kw_only=True)  # the answer ended before its value did
 
     # lmdeploy's fields for outputs that GenerationConfig refuses.
     logits = last_hidden_state = routed_experts = None
@@ -44,10 +49,13 @@ class Response:
         self.generate_token_len, self.input_token_len = chunk.generate_token_len, chunk.input_token_len
         self.cached_tokens, self.index, self.sample = chunk.cached_tokens, chunk.index, chunk.sample
         self.error, self.error_code, self.finish_reason = chunk.error, chunk.error_code, chunk.finish_reason
+        self.parsed, self.parse_error, self.cut_off = chunk.parsed, chunk.parse_error, chunk.cut_off
+        self.truncated |= chunk.truncated
         return self
 
     def __repr__(self) -> str:
         names = [*_ALWAYS_SHOWN, *(name for name in _SHOWN_IF_SET if getattr(self, name))]
+        names += ["parsed"] * (self.parsed is not None)
         lines = [f"{name}={getattr(self, name)!r}" for name in names]
         return "\n".join(lines + ([f"samples={[sample.text for sample in self.samples]!r}"] if self.samples else []))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import secrets
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import count
 from queue import SimpleQueue
@@ -17,6 +17,7 @@ from nbinfer.crash.report import CrashReport
 from nbinfer.errors import NbinferError
 from nbinfer.protocol import Delta, Failure, Keep, Request, Settings, Submit
 from nbinfer.response import Response
+from nbinfer.structured.reader import Reader
 
 # Clients of one named pipeline must not collide.
 new_id = count(secrets.randbits(62)).__next__
@@ -29,6 +30,14 @@ class Row:
     failure: Failure | None = None
     report: CrashReport | None = None
     scores: list[float] | None = None
+    reader: Reader | None = None  # until a constrained answer has been read
+
+    def read(self) -> Response:
+        """The answer so far, parsed if it is finished. Not for the connection's thread: a user's validators run."""
+        if (reader := self.reader) and self.response.finish_reason:
+            reader.read(self.response)
+            self.reader = None
+        return self.response
 
     @property
     def error(self) -> NbinferError | None:
@@ -45,7 +54,10 @@ class Call:
         self.ended_by: tuple[Failure, CrashReport | None] | None = None
         self.done = Latch()
         self.chunks: SimpleQueue[Response | None] | None = SimpleQueue() if streaming else None  # None ends it
+        # Called in the connection's thread with each chunk, the last with its text and its end. It must not block.
+        self.on_chunk: Callable[[Response], object] | None = None
         self._settings, self._template_variables = settings, template_variables
+        self._readers = [Reader.of(each.fields) for each in settings]
         self._lock = threading.Lock()
 
     @classmethod
@@ -73,7 +85,8 @@ class Call:
         self.rows = {row.request.id: row for row in self.rows.values()}
 
     def add(self, request: Request, index: int) -> None:
-        self.rows[request.id] = Row(request, Response("", 0, 0, index=index, sample=request.sample))
+        reader = None if request.settings is None else self._readers[request.settings]
+        self.rows[request.id] = Row(request, Response("", 0, 0, index=index, sample=request.sample), reader=reader)
         self.unfinished += 1
 
     def open_ids(self) -> list[int]:
@@ -101,6 +114,7 @@ class Call:
             cached_tokens=whole.cached_tokens if whole.input_token_len else delta.cached_tokens,
             error=delta.failure.message if delta.failure else None,
             error_code=delta.failure.code if delta.failure else None,
+            truncated=delta.truncated or whole.truncated,
         )
         with self._lock:
             whole.extend(chunk)
@@ -114,6 +128,8 @@ class Call:
                 self.chunks.put(replace(chunk, finish_reason=None, error=None, error_code=None))
             if chunk.finish_reason:
                 self.chunks.put(replace(chunk, text="", token_ids=[], logprobs=None if chunk.logprobs is None else []))
+        if self.on_chunk:
+            self.on_chunk(chunk)
 
     def close(self) -> None:
         if self.chunks is not None:
@@ -124,8 +140,9 @@ class Call:
         """A snapshot: one for each prompt, in order."""
         by_prompt: dict[int, list[Response]] = {}
         with self._lock:
-            for row in self.rows.values():
-                by_prompt.setdefault(row.response.index, []).append(_snapshot(row.response))
+            rows = [(row, _snapshot(row.response)) for row in self.rows.values()]
+        for row, seen in rows:
+            by_prompt.setdefault(seen.index, []).append(row.read() if seen.finish_reason else seen)
         return [replace(each[0], samples=each) if len(each) > 1 else each[0] for each in by_prompt.values()]
 
 
@@ -136,4 +153,5 @@ def _snapshot(response: Response) -> Response:
 def _answer(row: Row) -> Delta:
     whole = row.response
     counts = whole.input_token_len, whole.cached_tokens
-    return Delta(row.request.id, *counts, whole.text, whole.token_ids, whole.logprobs, whole.finish_reason, row.failure)
+    output = whole.text, whole.token_ids, whole.logprobs
+    return Delta(row.request.id, *counts, *output, whole.finish_reason, row.failure, truncated=whole.truncated)

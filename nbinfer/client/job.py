@@ -102,7 +102,7 @@ class Job:
             raise
 
     def _conclude(self) -> None:
-        """Raise what ended the call or its lone prompt; else warn, once, of failed rows."""
+        """Raise what ended the call or its lone prompt; else warn, once, of failed and unparsed rows."""
         failed = [row for row in self._call.rows.values() if row.failure]
         error = self._call.fatal or (failed[0].error if failed and not self._is_batch else None)
         if error:
@@ -110,15 +110,22 @@ class Job:
                 error.responses = self.responses
             self._connection.notices.say(with_crashes=not isinstance(error, EngineCrashed))
             raise error.with_traceback(None)
-        summary = []
-        if failed and not self._warned:
-            self._warned = True
-            first = failed[0].response
-            summary.append(
-                f"{len(failed)} of {len(self._call.rows)} rows failed, and have finish_reason='error'. "
-                f"The first is row {first.index}: {first.error}"
-            )
+        summary = [] if self._warned else list(_shortfalls([row.read() for row in self._call.rows.values()]))
+        self._warned = True
         self._connection.notices.say(*summary)
+
+
+def _shortfalls(answers: list[Response]) -> Iterator[str]:
+    if failed := [answer for answer in answers if answer.error is not None]:
+        yield (
+            f"{len(failed)} of {len(answers)} rows failed, and have finish_reason='error'. "
+            f"The first is row {failed[0].index}: {failed[0].error}"
+        )
+    if unparsed := [answer for answer in answers if answer.parse_error and answer.finish_reason in ("stop", "length")]:
+        yield (
+            f"{len(unparsed)} of {len(answers)} answers have no parsed value, and have a parse_error. "
+            f"The first is row {unparsed[0].index}: {unparsed[0].parse_error}"
+        )
 
 
 class Stream(Iterator[Response]):
@@ -128,7 +135,7 @@ class Stream(Iterator[Response]):
         self._job, self._whole_answers = job, whole_answers
         self._ended = False
         self._while_waiting: Callable[[], object] = int
-        self._rows = {(row.response.index, row.response.sample): row.response for row in job._call.rows.values()}
+        self._rows = {(row.response.index, row.response.sample): row for row in job._call.rows.values()}
         self.close = weakref.finalize(self, job._connection.cancel, job._call)
 
     def __next__(self) -> Response:
@@ -146,8 +153,10 @@ class Stream(Iterator[Response]):
                     self._job._conclude()
                 elif chunk.error and not self._job._is_batch:
                     continue  # a lone prompt raises instead
+                elif chunk.finish_reason:
+                    whole = self._rows[chunk.index, chunk.sample].read()
+                    chunk.parsed, chunk.parse_error, chunk.cut_off = whole.parsed, whole.parse_error, whole.cut_off
+                    return whole if self._whole_answers else chunk
                 elif not self._whole_answers:
                     return chunk
-                elif chunk.finish_reason:
-                    return self._rows[chunk.index, chunk.sample]
         raise StopIteration

@@ -125,6 +125,8 @@ class Checked(metaclass=_RoutesUnknownKeywords):
             rule = fields[name].metadata["rule"]
             try:
                 value = rule.convert(value)
+            except ConfigError:
+                raise
             except (TypeError, ValueError):
                 raise ConfigError(f"{name}={value!r} is not allowed: it must be {rule.expected}.") from None
         else:

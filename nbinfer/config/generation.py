@@ -21,11 +21,26 @@ from nbinfer.config.checked import (
     satisfying,
     setting,
 )
+from nbinfer.structured.formats import RESPONSE_FORMAT
 
 _WORDS = optional(list_of(WORD))
 _TOKEN_IDS = optional(list_of(integer(0)))
 _FUNCTIONS = optional(list_of(satisfying("a function f(input_ids, logits) -> logits", callable)))
-_FREE_TEXT = Rule("None: constrained output is not supported", one_of(None, {"type": "text"}).convert)
+
+
+def _biases(value: Any) -> dict[str, float]:
+    """Keyed by strings, as in JSON."""
+    return {str(integer(0).convert(int(str(key)))): number(-100, 100).convert(bias) for key, bias in {**value}.items()}
+
+
+def _choices(value: Any) -> list[str]:
+    if not (choices := list_of(WORD).convert(value)):
+        raise ValueError
+    return sorted(choices) if isinstance(value, set | frozenset) else choices  # stored answers are keyed by settings
+
+
+_BIASES = optional(Rule("a dict from token ids to numbers from -100 to 100", _biases))
+_CHOICES = optional(Rule("a list of one or more strings that are not empty", _choices))
 
 
 def _unsupported(default: object, way_out: str) -> Any:
@@ -54,7 +69,7 @@ class GenerationConfig(Checked):
     skip_special_tokens: bool = setting(True, FLAG)
     spaces_between_special_tokens: bool = setting(True, FLAG)
     logprobs: int | None = setting(None, optional(integer(0, 1024)))
-    response_format: dict[str, Any] | None = setting(None, _FREE_TEXT)
+    response_format: dict[str, Any] | type | None = setting(None, optional(RESPONSE_FORMAT))
     logits_processors: list[Callable[[Any, Any], Any]] | None = setting(None, _FUNCTIONS)
     output_logits: str | None = _unsupported(None, "use `logprobs`, `pipe.score` or a logits processor")
     output_last_hidden_state: str | None = _unsupported(None, "hidden states stay in the engine")
@@ -63,9 +78,19 @@ class GenerationConfig(Checked):
     with_cache: bool = _unsupported(False, "one engine does both prefill and decode")
     preserve_cache: bool = _unsupported(False, "use `enable_prefix_caching`")
     migration_request: Any = _unsupported(None, "one engine does both prefill and decode")
-    return_routed_experts: bool = _unsupported(False, "none of the supported architectures has experts")
+    return_routed_experts: bool = _unsupported(False, "the choice of experts stays in the engine")
     repetition_ngram_size: int = setting(0, integer(0))
     repetition_ngram_threshold: int = setting(0, integer(0))
+    choices: list[str] | None = setting(None, _CHOICES)
+    presence_penalty: float = setting(0.0, number(-2, 2))
+    frequency_penalty: float = setting(0.0, number(-2, 2))
+    logit_bias: dict[str, float] | None = setting(None, _BIASES)
+
+
+def is_constrained(config: GenerationConfig) -> bool:
+    """Whether its answers follow a grammar."""
+    wanted = config.response_format
+    return bool(config.choices or (isinstance(wanted, dict) and wanted["type"] != "text"))
 
 
 def idle_settings_notices(config: GenerationConfig) -> list[str]:
@@ -83,4 +108,6 @@ def idle_settings_notices(config: GenerationConfig) -> list[str]:
         notices.append("repetition_ngram_size and repetition_ngram_threshold have no effect unless both are above 0.")
     if config.max_new_tokens and (config.min_new_tokens or 0) > config.max_new_tokens:
         notices.append("min_new_tokens is above max_new_tokens, so answers end at max_new_tokens.")
+    if config.ignore_eos and is_constrained(config):
+        notices.append("ignore_eos has no effect with response_format or choices: an answer ends with its value.")
     return notices

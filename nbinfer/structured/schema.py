@@ -1,0 +1,96 @@
+"""A JSON schema, made ready for llguidance, which would pass over any keyword that it does not know."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterator
+from typing import Any
+
+from nbinfer.errors import ConfigError
+
+_BY_TYPE = {
+    "object": {"properties", "patternProperties", "additionalProperties", "required", "minProperties", "maxProperties"},
+    "array": {"items", "prefixItems", "additionalItems", "minItems", "maxItems"},
+    "string": {"minLength", "maxLength", "pattern"},
+    "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
+}
+_COMBINING = {"$ref", "anyOf", "oneOf", "allOf"}
+_ENFORCED = {"type", "enum", "const", "format"}.union(_COMBINING, *_BY_TYPE.values())
+_ANNOTATIONS = {
+    *("$schema", "$id", "id", "$anchor", "$defs", "definitions", "$comment", "title", "description", "default"),
+    *("example", "examples", "deprecated", "readOnly", "writeOnly", "contentMediaType", "contentEncoding"),
+    "discriminator",
+}
+_UNENFORCEABLE = {
+    *("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems", "unevaluatedProperties"),
+    *("not", "if", "then", "else", "dependencies", "dependentRequired", "dependentSchemas", "propertyNames"),
+    *("$dynamicRef", "$dynamicAnchor", "$recursiveRef", "$recursiveAnchor", "contentSchema", "x-guidance"),
+}
+_HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_NAME_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+
+
+def prepare(schema: dict[str, Any]) -> dict[str, Any]:
+    """In place, and allowing no value that was forbidden. Raises ConfigError for a keyword without effect."""
+    nodes = list(_nodes(schema, "#"))
+    for place, node in nodes:
+        node.pop("$schema", None)  # under an old draft, newer keywords would be passed over
+        if node.get("uniqueItems") is False:
+            del node["uniqueItems"]
+        if "discriminator" in node and "oneOf" in node and "anyOf" not in node:
+            node["anyOf"] = node.pop("oneOf")  # a tag tells them apart, which llguidance cannot see through $ref
+        for keyword in node:
+            if problem := _problem(keyword, node):
+                raise ConfigError(f"In response_format's schema, {keyword!r} at {place} {problem}")
+    # Where schemas are merged, one part's keys are another part's additional ones.
+    if not any(_merges(node) for _, node in nodes):
+        for _, node in nodes:
+            if _lists_its_keys(node):
+                node.setdefault("additionalProperties", False)
+    return schema
+
+
+def _nodes(node: Any, place: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    if isinstance(node, list):
+        for index, item in enumerate(node):
+            yield from _nodes(item, f"{place}/{index}")
+    elif isinstance(node, dict):
+        yield place, node
+        for keyword, value in node.items():
+            if keyword in _HOLD_SCHEMAS:
+                yield from _nodes(value, f"{place}/{keyword}")
+            elif keyword in _NAME_SCHEMAS and isinstance(value, dict):
+                for name, item in value.items():
+                    yield from _nodes(item, f"{place}/{keyword}/{name}")
+
+
+def _problem(keyword: str, node: dict[str, Any]) -> str | None:
+    if keyword in _UNENFORCEABLE:
+        return "cannot be enforced token by token. Remove it, and check it on the answer, as a Pydantic validator can."
+    if keyword == "nullable":
+        return "is not JSON Schema. Add 'null' to the type instead: ['string', 'null']."
+    if keyword not in _ENFORCED | _ANNOTATIONS and not keyword.startswith("x-"):
+        nearest = difflib.get_close_matches(keyword, sorted(_ENFORCED), n=1, cutoff=0.7)
+        hint = f"Did you mean {nearest[0]!r}?" if nearest else "Fields go under 'properties'; notes start with 'x-'."
+        return f"is not a keyword. {hint}"
+    owner = next((kind for kind, keywords in _BY_TYPE.items() if keyword in keywords), None)
+    types = node.get("type", owner)
+    types = ["number" if kind == "integer" else kind for kind in (types if isinstance(types, list) else [types])]
+    if owner and owner not in types:
+        return f"applies to {owner}s, but the type there is {node['type']!r}. Correct one of them."
+    return None
+
+
+def _merges(node: dict[str, Any]) -> bool:
+    constraints = node.keys() & (_ENFORCED - {"type"})
+    several = isinstance(node.get("allOf"), list) and len(node["allOf"]) > 1
+    return several or (bool(constraints & _COMBINING) and len(constraints) > 1)
+
+
+def _lists_its_keys(node: dict[str, Any]) -> bool:
+    """If so, further keys are left out: a model that may invent them often does, without end."""
+    listed, required = node.get("properties"), node.get("required", [])
+    if not (listed and isinstance(listed, dict) and isinstance(required, list)):
+        return False
+    others = node.keys() & {"patternProperties", "minProperties", "enum", "const"}
+    return not others and all(isinstance(name, str) and name in listed for name in required)
