@@ -1,5 +1,8 @@
 """Tokenizing, templates, and turning tokens into text as they come."""
 
+import json
+import os
+from dataclasses import asdict
 from functools import partial
 
 import pytest
@@ -7,14 +10,18 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nbinfer import ChatTemplateConfig, ConfigError, PromptError
+from nbinfer import ChatTemplateConfig, ConfigError, EngineConfig, ModelError, PromptError
+from nbinfer.protocol import Open, Request, Settings, Submit
+from nbinfer.supervisor.intake import Intake
 from nbinfer.text.stream import TextStream
 from nbinfer.text.template import ChatTemplate
 from nbinfer.text.tokenizer import Tokenizer
-from tests.support import GPTQ, edit_json
+from nbinfer.vl.constants import IMAGE_TOKEN
+from tests.support import DATA, GPTQ, edit_json
 
 TOKENIZER = Tokenizer(GPTQ)
 DECODE = partial(TOKENIZER.decode, skip_special_tokens=True)
+PROSE = (DATA / "prose.txt").read_text()
 HI = [{"role": "user", "content": "Hi"}]
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 
@@ -133,3 +140,129 @@ def test_the_token_that_ends_a_turn_stops_an_answer_even_if_no_file_lists_it(mod
         edit_json(model_copy / name, eos_token_id=509)
     edit_json(model_copy / "tokenizer_config.json", eos_token="<|endoftext|>")
     assert ChatTemplate(model_copy, Tokenizer(model_copy), ChatTemplateConfig()).stop_words == ["<|im_end|>"]
+
+
+def test_chat_template_json_comes_first_and_a_template_of_parts_gets_parts(model_copy):
+    source = (
+        "{% for m in messages %}{% for part in m.content | selectattr('type', 'eq', 'image') %}<img>{% endfor %}"
+        "{% for part in m.content | selectattr('type', 'eq', 'text') %}{{ part.text }}{% endfor %}{% endfor %}"
+    )
+    (model_copy / "chat_template.json").write_text(json.dumps({"chat_template": source}))
+    template = ChatTemplate(model_copy, Tokenizer(model_copy), ChatTemplateConfig())
+    marked = [{"role": "user", "content": f"a{IMAGE_TOKEN}b"}]
+    assert template.render(HI, {}).text == "Hi"
+    assert template.render(marked, {}, has_images=True).text == "<img>ab"
+    of_strings = ChatTemplate(GPTQ, TOKENIZER, ChatTemplateConfig(), image_marker="[picture]")
+    assert "a[picture]b" in of_strings.render(marked, {}, has_images=True).text
+    assert f"a{IMAGE_TOKEN}b" in of_strings.render(marked, {}).text
+
+
+def test_internlm2s_sentencepiece_model_needs_none_of_its_code():
+    folder = DATA / "internlm2-gptq-actorder"
+    tokenizer = Tokenizer(folder)
+    exported = tokenizers.Tokenizer.from_str(tokenizer.to_json())
+    for case in json.loads((folder / "expected-tokenizer.json").read_text())["cases"]:
+        assert tokenizer.encode(case["text"]) == exported.encode(case["text"]).ids == case["ids"]
+        assert tokenizer.decode(case["ids"], skip_special_tokens=False) == case["text"]
+    assert tokenizer.encode_prompt("Hi")[0] == 1
+    assert tokenizer.decode([511, 510, 2], skip_special_tokens=True) == ""
+
+
+LLAMAS = {"byte_fallback": True, "normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"model_type": "bpe", "split_digits": True, **LLAMAS}, {"model_type": "unigram"}],
+    ids=["bpe", "unigram"],
+)
+def test_a_sentencepiece_model_encodes_as_sentencepiece_does(tmp_path, options):
+    import sentencepiece
+
+    with (tmp_path / "tokenizer.model").open("wb") as file:
+        lines = iter(PROSE.replace(". ", ".\n").splitlines())
+        size = {"vocab_size": 500, "hard_vocab_limit": False, "minloglevel": 2, "num_threads": 1}
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=lines, model_writer=file, **size, **options)
+    theirs, ours = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model")), Tokenizer(tmp_path)
+
+    @seeded
+    @given(st.lists(st.sampled_from([*PROSE.split()[:60], " ", " ", " ", "  ", "\n", "é", "語", "12"]), max_size=12))
+    def check(words):
+        ids = theirs.encode("".join(words))
+        assert ours.encode("".join(words)) == ids
+        assert theirs.unk_id() in ids or ours.decode(ids, skip_special_tokens=True) == theirs.decode(ids)
+
+    check()
+
+
+def only_vocabulary_and_merges(folder):
+    tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).model.save(str(folder))
+    (folder / "tokenizer.json").unlink()
+
+
+SAMPLE = "<|im_start|>It's  2024, cafe\u0301!\n\n  def f(x):<|endoftext|>"
+
+
+@pytest.mark.parametrize("name", ["Qwen2Tokenizer", "GPT2Tokenizer"])
+def test_vocab_json_with_merges_encodes_as_in_transformers(model_copy, name):
+    from transformers import GPT2Tokenizer, Qwen2Tokenizer
+
+    only_vocabulary_and_merges(model_copy)
+    edit_json(model_copy / "tokenizer_config.json", tokenizer_class=name)
+    theirs = {"Qwen2Tokenizer": Qwen2Tokenizer, "GPT2Tokenizer": GPT2Tokenizer}[name].from_pretrained(model_copy)
+    assert Tokenizer(model_copy).encode_prompt(SAMPLE + PROSE) == theirs.encode(SAMPLE + PROSE)
+
+
+@pytest.mark.slow
+def test_a_tokenizer_in_the_models_own_code_runs_only_if_trusted_and_in_another_process(model_copy, monkeypatch):
+    monkeypatch.setenv("HF_MODULES_CACHE", str(model_copy.parent / "modules"))
+    only_vocabulary_and_merges(model_copy)
+    witness = model_copy.parent / "ran"
+    (model_copy / "own.py").write_text(
+        f"import os\nfrom transformers import GPT2Tokenizer\nprint('loading')\nopen({str(witness)!r}, 'w').write("
+        "str(os.getpid()))\nclass OwnTokenizer(GPT2Tokenizer): pass\n"
+    )
+    own = {"tokenizer_class": "OwnTokenizer", "auto_map": {"AutoTokenizer": [None, "own.OwnTokenizer"]}}
+    edit_json(model_copy / "tokenizer_config.json", **own)
+    with pytest.raises(ModelError, match=r"OwnTokenizer.*trust_remote_code=True"):
+        Tokenizer(model_copy)
+    assert not witness.exists()
+    assert Tokenizer(model_copy, trust_remote_code=True).encode("the answer") == TOKENIZER.encode("the answer")
+    assert int(witness.read_text()) != os.getpid()
+
+
+def test_missing_and_damaged_tokenizer_files_are_named(tmp_path):
+    with pytest.raises(ModelError, match=r"no tokenizer\.json, tokenizer\.model or vocab\.json"):
+        Tokenizer(tmp_path)
+    (tmp_path / "tokenizer.model").write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(ModelError, match=r"tokenizer\.model cannot be read"):
+        Tokenizer(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def intake():
+    return Intake(Open(str(GPTQ), asdict(EngineConfig(session_len=128))), on_progress=pytest.fail)
+
+
+def test_an_answer_is_scored_as_a_whole_turn_or_as_the_rest_of_a_text(intake):
+    def split(**fields):
+        task = intake.prepare(Request(0, answer="yes", **fields), Submit([], [])).task
+        return task.prompt[: task.scored_from], task.prompt[task.scored_from :]
+
+    yes, end = TOKENIZER.encode("yes"), TOKENIZER.encode("<|im_end|>")
+    assert split(messages=HI) == (TOKENIZER.encode(render(GPTQ, HI)), yes + end)
+    assert split(text="Well: ") == (TOKENIZER.encode("Well: "), yes)
+
+
+@settings(seeded, max_examples=60)
+@given(st.text("ab the\né😀語", max_size=200), st.integers(1, 5), st.integers(1, 200))
+def test_truncation_leaves_room_and_keeps_both_ends_and_the_markers(intake, middle, repeats, room):
+    messages = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": f"Rate {middle * repeats} now"}]
+    prepared = intake.prepare(Request(0, messages=messages, settings=0, truncate_for=room), Submit([], [Settings({})]))
+    whole, limit = render(GPTQ, messages), 128 - min(room, 64)
+    text = TOKENIZER.decode(prepared.task.prompt, skip_special_tokens=False)
+    assert prepared.truncated == (text != whole) == (len(TOKENIZER.encode(whole)) > limit)
+    assert (limit - 8) * prepared.truncated <= len(prepared.task.prompt) <= limit
+    assert text.startswith("<|im_start|>system\nBe brief<|im_end|>\n<|im_start|>user\nRate ")
+    assert text.endswith(" now<|im_end|>\n<|im_start|>assistant\n")
+    assert "\ufffd" not in text

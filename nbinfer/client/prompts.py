@@ -4,12 +4,19 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Iterable, Mapping, Set
+import os
+from collections.abc import Callable, Iterable, Mapping, Set
+from itertools import groupby
 from typing import Any
 
 import msgspec
 
 from nbinfer.errors import PromptError
+from nbinfer.protocol import Opened
+from nbinfer.vl.constants import IMAGE_TOKEN
+from nbinfer.vl.sources import names_an_image, read_image
+
+ImageReader = Callable[[Any], bytes]
 
 _SHAPES = "a string, a list of messages or a list of token ids"
 _NO_IMAGES = "this model reads only text"
@@ -29,16 +36,74 @@ def split_batch(prompts: Any) -> tuple[list[Any], bool]:
     return items, True
 
 
-def encode(prompt: Any, templated: bool) -> dict[str, Any]:
-    """The field of a Request that holds this prompt."""
-    prompt = _from_array(prompt)
+def encode(prompt: Any, templated: bool, reader: ImageReader | None = None) -> dict[str, Any]:
+    """The fields of a Request that hold this prompt. A model without a `reader` takes only text."""
+    prompt, sources = _from_array(prompt), list[Any]()
+    if isinstance(prompt, tuple):
+        if reader is None:
+            raise PromptError(f"A tuple means (text, image), and {_NO_IMAGES}. For a batch, give a list.")
+        text, sources = _split_pair(prompt)
+        prompt = _with_places([IMAGE_TOKEN] * len(sources) + [text], [text])
+    fields = _encode_text(prompt, templated, sources)
+    if not sources:
+        return fields
+    if reader is None:
+        raise PromptError(f"The prompt has an image, but {_NO_IMAGES}. Use a vision-language model.")
+    texts = [message.get("content") or "" for message in fields["messages"]] if templated else [fields["text"]]
+    if (places := sum(text.count(IMAGE_TOKEN) for text in texts)) != len(sources):
+        raise PromptError(f"The prompt has {IMAGE_TOKEN} {places} times, but {len(sources)} images. They must match.")
+    return fields | {"images": [reader(source) for source in sources]}
+
+
+def image_reader(model: Opened) -> ImageReader | None:
+    """For one call: an image that several of its rows name is read once."""
+    if not model.sees_images:
+        return None
+    known: dict[Any, tuple[Any, bytes]] = {}
+
+    def read(source: Any) -> bytes:
+        key = source if isinstance(source, str | os.PathLike) else id(source)
+        if key not in known:
+            known[key] = source, read_image(source, model.config.get("allowed_media_domains"))
+        return known[key][1]
+
+    return read
+
+
+def image_of_part(part: Any) -> Any:
+    """What a message's part gives as its image; None if it gives none."""
+    kind = part.get("type") if isinstance(part, Mapping) else None
+    if kind not in ("image_url", "image_data", "image"):
+        return None
+    holder = part[kind] if isinstance(part.get(kind), Mapping) else part
+    return next((holder[key] for key in (kind, "url", "data", "path") if holder.get(key) is not None), None)
+
+
+def _split_pair(pair: tuple[Any, ...]) -> tuple[str, list[Any]]:
+    if len(pair) == 2:
+        for text, images in (pair, pair[::-1]):
+            if isinstance(text, str) and (not isinstance(images, str) or names_an_image(images)):
+                return text, list(images) if isinstance(images, list | tuple) else [images]
+    raise PromptError(
+        "A tuple must be (text, image) or (text, [images]), where an image is a PIL image, a file's path or a URL. "
+        "For a batch, give a list."
+    )
+
+
+def _with_places(pieces: list[str], texts: list[str]) -> str:
+    """Images stay where they are among the pieces, unless the texts themselves mark places for them."""
+    if any(IMAGE_TOKEN in text for text in texts):
+        return "\n".join(texts)
+    return "".join(("" if mark else "\n").join(run) for mark, run in groupby(pieces, IMAGE_TOKEN.__eq__))
+
+
+def _encode_text(prompt: Any, templated: bool, sources: list[Any]) -> dict[str, Any]:
+    """Adds the images of messages to `sources`."""
     if isinstance(prompt, str):
         if not (prompt.strip() if templated else prompt):
             raise PromptError("The prompt is empty. Give some text, or leave this row out.")
         text = _plain(str(prompt), str)
         return {"messages": [{"role": "user", "content": text}]} if templated else {"text": text}
-    if isinstance(prompt, tuple):
-        raise PromptError(f"A tuple means (text, image), and {_NO_IMAGES}. For a batch, give a list.")
     if not isinstance(prompt, list):
         raise PromptError(f"The prompt is {_describe(prompt)}. It must be {_SHAPES}.")
     if not prompt:
@@ -46,7 +111,7 @@ def encode(prompt: Any, templated: bool) -> dict[str, Any]:
     if isinstance(prompt[0], Mapping):
         if not templated:
             raise PromptError("Messages need the chat template, which score() and do_preprocess=False leave out.")
-        messages = [_message(message, place) for place, message in enumerate(prompt)]
+        messages = [_message(message, place, sources) for place, message in enumerate(prompt)]
         if not any((message.get("content") or "").strip() or message.get("tool_calls") for message in messages):
             raise PromptError("The prompt is empty: none of its messages has any text.")
         return {"messages": _plain(messages, list[dict[str, Any]])}
@@ -58,12 +123,19 @@ def encode(prompt: Any, templated: bool) -> dict[str, Any]:
     return {"tokens": [int(item) for item in prompt]}
 
 
-def _message(message: Any, place: int) -> dict[str, Any]:
+def _message(message: Any, place: int, sources: list[Any]) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise PromptError(f"Message {place} has no role. A message looks like {{'role': 'user', 'content': 'Hi'}}.")
     content = _from_array(message.get("content"))
     if isinstance(content, list):
-        content = "\n".join(_text_of_part(part, place) for part in content)
+        images = [image_of_part(part) for part in content]
+        pieces = [
+            _text_of_part(part, place) if image is None else IMAGE_TOKEN
+            for part, image in zip(content, images, strict=True)
+        ]
+        texts = [piece for piece, image in zip(pieces, images, strict=True) if image is None]
+        sources += [image for image in images if image is not None]
+        content = _with_places(pieces, texts)
     if content is None and message.get("tool_calls"):
         return dict(message)
     if not isinstance(content, str):
@@ -73,7 +145,10 @@ def _message(message: Any, place: int) -> dict[str, Any]:
 
 def _text_of_part(part: Any, place: int) -> str:
     if not isinstance(part, Mapping) or part.get("type") != "text" or not isinstance(part.get("text"), str):
-        raise PromptError(f"Message {place} has a part that is not {{'type': 'text', 'text': ...}}, and {_NO_IMAGES}.")
+        raise PromptError(
+            f"Message {place} has a part that is neither {{'type': 'text', 'text': ...}} nor an image, such as "
+            "{'type': 'image_url', 'image_url': {'url': ...}}."
+        )
     return str(part["text"])
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import TYPE_CHECKING, Any, Self
 
 from nbinfer.client import prompts
@@ -10,6 +11,7 @@ from nbinfer.config.generation import GenerationConfig
 from nbinfer.errors import NbinferError, PromptError
 from nbinfer.notebook.wording import transcript
 from nbinfer.response import Response
+from nbinfer.vl.constants import IMAGE_TOKEN
 
 if TYPE_CHECKING:
     from nbinfer.client.pipeline import Pipeline
@@ -28,6 +30,8 @@ class Session:
         self.generator: Iterator[Response] = iter(())
         self._pipe, self._gen_config = pipe, gen_config
         self._closed = False
+        # By the prompt's id. Later turns see an image as it was, even if its file has changed since.
+        self._with_images: dict[int, tuple[Any, list[dict[str, Any]]]] = {}
 
     def __call__(
         self, prompt: Any, gen_config: GenerationConfig | None = None, stream_response: bool = False, **keywords: Any
@@ -75,8 +79,22 @@ class Session:
             raise NbinferError("This session is closed. Start another with pipe.chat(prompt).")
         messages: list[dict[str, Any]] = [{"role": "system", "content": self.system}] if self.system else []
         for asked, answer in self.history:
-            messages += [*_messages(asked), {"role": "assistant", "content": answer}]
-        return messages + _messages(prompt)
+            said = self._with_images[id(asked)][1] if id(asked) in self._with_images else self._messages(asked)
+            messages += [*said, {"role": "assistant", "content": answer}]
+        return messages + self._messages(prompt)
+
+    def _messages(self, prompt: Any) -> list[dict[str, Any]]:
+        fields = prompts.encode(prompt, True, prompts.image_reader(self._pipe._opened))
+        if "messages" not in fields:
+            raise PromptError("A turn of a chat must be a string or a list of messages, not token ids.")
+        messages: list[dict[str, Any]] = fields["messages"]
+        if "images" in fields:
+            images = ({"type": "image", "image": image} for image in fields["images"])
+            for message in messages:
+                if count := (message.get("content") or "").count(IMAGE_TOKEN):
+                    message["content"] = [{"type": "text", "text": message["content"]}, *islice(images, count)]
+            self._with_images[id(prompt)] = prompt, messages
+        return messages
 
     def _relay(self, prompt: Any, stream: Iterator[Response]) -> Iterator[Response]:
         answer = Response("", 0, 0)
@@ -90,10 +108,3 @@ class Session:
         self.response = response
         if response.finish_reason != "abort":
             self.history.append((prompt, response.text))
-
-
-def _messages(prompt: Any) -> list[dict[str, Any]]:
-    messages: list[dict[str, Any]] | None = prompts.encode(prompt, templated=True).get("messages")
-    if messages is None:
-        raise PromptError("A turn of a chat must be a string or a list of messages, not token ids.")
-    return messages

@@ -9,22 +9,25 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbinfer.config.chat_template import ChatTemplateConfig
 from nbinfer.config.engine import EngineConfig
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.errors import ConfigError, ModelError, NbinferError, PromptError
-from nbinfer.model.files import tensor_headers
+from nbinfer.model.files import read_json, tensor_headers
 from nbinfer.model.hub import OnProgress, fetch
+from nbinfer.model.identity import stamp
 from nbinfer.model.spec import read_spec
 from nbinfer.protocol import Loading, Open, Opened, Request, Submit, Task
+from nbinfer.text import truncation
 from nbinfer.text.stream import TextStream
 from nbinfer.text.template import ChatTemplate
 from nbinfer.text.tokenizer import Tokenizer
 
 _CALIBRATION_TOKENS = 192
 _CONTEXT_TOKENS = 4
+_IMAGE_MARKER_IDS = ("vision_start_token_id", "image_token_id", "image_token_index", "vision_end_token_id")
 _LONGEST_TOKEN = 256  # characters; more than in any known vocabulary
 
 
@@ -35,6 +38,12 @@ class PromptTooLong(PromptError):
             "the answer together. Shorten the prompt, or raise session_len."
         )
         self.tokens = tokens
+
+
+class _Prompt(NamedTuple):
+    tokens: list[int]
+    text: str
+    opens_turn: bool
 
 
 @dataclass
@@ -51,11 +60,14 @@ class Intake:
     def __init__(self, opening: Open, on_progress: OnProgress) -> None:
         config = EngineConfig(**opening.config)
         self.folder = Path(opening.folder or fetch(opening.model, config.revision, config.download_dir, on_progress))
+        self._stamp = stamp(self.folder)
         self.spec = read_spec(self.folder, config.hf_overrides)
         tensor_headers(self.folder)
         self._check_format(config)
-        self._tokenizer = Tokenizer(self.folder)
-        self._template = ChatTemplate(self.folder, self._tokenizer, ChatTemplateConfig(**opening.chat_template or {}))
+        self._sees_images = False
+        self._tokenizer = Tokenizer(self.folder, config.trust_remote_code)
+        markers = ChatTemplateConfig(**opening.chat_template or {})
+        self._template = ChatTemplate(self.folder, self._tokenizer, markers, self._image_marker())
         self.session_len = config.session_len or self.spec.trained_length
         self._banned = lru_cache(maxsize=8)(self._find_banned)  # a batch's rows share them
         self.notices = list(self._template.notices)
@@ -69,7 +81,13 @@ class Intake:
 
     def describe(self, config: dict[str, Any], log: Path | None) -> Opened:
         return Opened(
-            str(self.folder), config, self.spec.vocab_size, sorted(self._template.variables), str(log) if log else None
+            str(self.folder),
+            config,
+            self.spec.vocab_size,
+            sorted(self._template.variables),
+            str(log) if log else None,
+            sees_images=self._sees_images,
+            stamp=self._stamp,
         )
 
     def calibration(self) -> list[int]:
@@ -80,7 +98,9 @@ class Intake:
     def prepare(self, request: Request, submit: Submit) -> Prepared:
         settings = None if request.settings is None else submit.settings[request.settings]
         config = GenerationConfig(**settings.fields) if settings else GenerationConfig()
-        prompt, opens_turn = self._tokens(request, submit.template_variables)
+        if request.images and not self._sees_images:
+            raise PromptError("The prompt has an image, but this model reads only text. Use a vision-language model.")
+        (prompt, text, opens_turn), truncated = self._fit(request, submit.template_variables)
         scored_from = 1
         if request.answer is not None:
             scored_from, prompt = len(prompt), prompt + self._answer(request.answer, prompt, opens_turn)
@@ -102,12 +122,13 @@ class Intake:
             adapter=request.adapter,
             shares_prefix=request.shares_prefix,
             scored_from=scored_from,
+            text=text if request.images else None,
         )
         decode = partial(self._tokenizer.decode, skip_special_tokens=config.skip_special_tokens)
         context = [] if opens_turn else prompt[-_CONTEXT_TOKENS:]
         stream = TextStream(decode, context, stop_strings, config.include_stop_str_in_output)
         stream.skip(request.output)
-        return Prepared(task, config, stream)
+        return Prepared(task, config, stream, truncated)
 
     def _check_format(self, config: EngineConfig) -> None:
         found = self.spec.format
@@ -121,12 +142,30 @@ class Intake:
                 f"({found}). Leave it at None."
             )
 
-    def _tokens(self, request: Request, variables: dict[str, Any]) -> tuple[list[int], bool]:
-        tokens, opens_turn = request.tokens, False
+    def _image_marker(self) -> str:
+        config = read_json(self.folder / "config.json")
+        ids = [config.get(name) for name in _IMAGE_MARKER_IDS]
+        known = [number for number in dict.fromkeys(ids) if isinstance(number, int) and number >= 0]
+        return "".join(self._tokenizer.token_name(number) or "" for number in known)
+
+    def _fit(self, request: Request, variables: dict[str, Any]) -> tuple[_Prompt, bool]:
+        """The prompt, and whether it had to be cut."""
+        if not request.truncate_for:
+            return self._tokens(request, variables), False
+        limit = self.session_len - min(request.truncate_for, self.session_len // 2)
+        cut = truncation.clip(request, self.session_len * _LONGEST_TOKEN // 4)
+        prompt = self._tokens(cut, variables)
+        while (excess := len(prompt.tokens) - limit) > 0 and (less := truncation.shorten(cut, excess, self._tokenizer)):
+            cut, prompt = less, self._tokens(less, variables)
+        return prompt, cut != request
+
+    def _tokens(self, request: Request, variables: dict[str, Any]) -> _Prompt:
+        tokens, text, opens_turn = request.tokens, request.text or "", False
         if tokens is None:
-            text = request.text or ""
             if request.messages:
-                text, opens_turn = self._template.render(request.messages, variables)
+                text, opens_turn = self._template.render(request.messages, variables, bool(request.images))
+            elif request.images:
+                text = self._template.mark_images(text)
             if len(text) > self.session_len * _LONGEST_TOKEN:  # tokenizing it could take minutes
                 raise PromptTooLong(f"{len(text):,} characters", self.session_len)
             tokens = self._tokenizer.encode_prompt(text)
@@ -139,7 +178,7 @@ class Intake:
                 f"Token id {token}, at position {place}, is outside the model's vocabulary (0 to {size - 1}). "
                 "Use this model's own tokenizer."
             )
-        return tokens, opens_turn
+        return _Prompt(tokens, text, opens_turn)
 
     def _answer(self, text: str, prompt: list[int], opens_turn: bool) -> list[int]:
         """The tokens in which the model would give this as its whole reply."""

@@ -1,4 +1,4 @@
-"""A model's tokenizer, straight from tokenizer.json: importing transformers would cost seconds."""
+"""A model's tokenizer, straight from its files: importing transformers would cost seconds."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any
 
 import tokenizers
 
-from nbinfer.errors import ModelError
 from nbinfer.model.files import read_json
+from nbinfer.text.vocabularies import load_vocabulary
 
 _SPECIAL_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token")
 _BOUNDARY = "\n"  # a word does not merge with it
@@ -19,18 +19,17 @@ _ADDED_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 class Tokenizer:
     def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
         self.config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
-        self._backend = _load(folder / "tokenizer.json")
-        # Where the two files disagree on a token, transformers follows the config.
-        known = {token.content: token for token in self._backend.get_added_tokens_decoder().values()}
-        for _, entry in sorted(self.config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
-            options = {name: entry[name] for name in _ADDED_OPTIONS if name in entry}
-            token = known.get(entry["content"])
-            if token is None or any(getattr(token, name) != value for name, value in options.items()):
-                self._backend.add_tokens([tokenizers.AddedToken(entry["content"], **options)])
+        self._backend = load_vocabulary(folder, self.config, trust_remote_code)
+        # A file saved after training or calibration may still cut or pad every prompt.
+        self._backend.no_truncation()
+        self._backend.no_padding()
         self.special_tokens = {name: text for name in _SPECIAL_NAMES if (text := _content(self.config.get(name)))}
+        converted = not (folder / "tokenizer.json").exists()
+        self._add_tokens(self.config.get("added_tokens_decoder") or (self._older_entries(folder) if converted else {}))
         self._added = {token.content: number for number, token in self._backend.get_added_tokens_decoder().items()}
         bos = self.token_id(self.special_tokens.get("bos_token", ""))
-        adds_bos = self.config.get("add_bos_token") or self._backend.encode("").ids[:1] == [bos]
+        usually = converted and (folder / "tokenizer.model").exists()  # as Llama's tokenizer does
+        adds_bos = self.config.get("add_bos_token", usually) or self._backend.encode("").ids[:1] == [bos]
         self._start = [bos] if adds_bos and bos is not None else []
         self.end_ids = self._find_end_ids(folder)
 
@@ -61,32 +60,42 @@ class Tokenizer:
         number: int | None = self._backend.token_to_id(token)
         return number
 
+    def token_name(self, number: int) -> str | None:
+        """As the vocabulary spells it."""
+        name: str | None = self._backend.id_to_token(number)
+        return name
+
     def added_token_id(self, text: str) -> int | None:
         return self._added.get(text)
+
+    def _add_tokens(self, entries: dict[str, dict[str, Any]]) -> None:
+        """Where the vocabulary and the config disagree on a token, transformers follows the config."""
+        known = {token.content: token for token in self._backend.get_added_tokens_decoder().values()}
+        for _, entry in sorted(entries.items(), key=lambda item: int(item[0])):
+            options = {name: entry[name] for name in _ADDED_OPTIONS if name in entry}
+            token = known.get(entry["content"])
+            if token is None or any(getattr(token, name) != value for name, value in options.items()):
+                self._backend.add_tokens([tokenizers.AddedToken(entry["content"], **options)])
+
+    def _older_entries(self, folder: Path) -> dict[str, dict[str, Any]]:
+        """From before configs had `added_tokens_decoder`."""
+        extra = self.config.get("additional_special_tokens") or self.config.get("extra_special_tokens") or []
+        special = {*self.special_tokens.values(), *filter(None, map(_content, extra))}
+        numbers = {text: self.token_id(text) for text in special} | read_json(folder / "added_tokens.json")
+        return {
+            str(number): {"content": text, "special": text in special, "normalized": False}
+            for text, number in numbers.items()
+            if number is not None
+        }
 
     def _find_end_ids(self, folder: Path) -> set[int]:
         """Models often name different end tokens in different files, and each of them ends an answer."""
         ids = {self.token_id(self.special_tokens.get("eos_token", ""))}
         for name in ("generation_config.json", "config.json"):
-            listed = read_json(folder / name).get("eos_token_id")
-            ids.update(listed if isinstance(listed, list) else [listed])
+            content = read_json(folder / name)
+            for listed in (content.get("eos_token_id"), (content.get("text_config") or {}).get("eos_token_id")):
+                ids.update(listed if isinstance(listed, list) else [listed])
         return {number for number in ids if isinstance(number, int) and number >= 0}
-
-
-def _load(path: Path) -> Any:
-    if not path.exists():
-        raise ModelError(
-            f"{path.parent} has no tokenizer.json. Copy it from the model that this one was made from, or write it "
-            "with transformers: AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
-        )
-    try:
-        backend = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-    except Exception as error:  # tokenizers raises nothing narrower
-        raise ModelError(f"{path} cannot be read: {error}. Download it again, or upgrade `tokenizers`.") from None
-    # A file saved after training or calibration may still cut or pad every prompt.
-    backend.no_truncation()
-    backend.no_padding()
-    return backend
 
 
 def _content(token: Any) -> str | None:

@@ -1,0 +1,136 @@
+"""From a model's tokenizer files, of whichever kind, to a tokenizer of the `tokenizers` library."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers
+
+from nbinfer.errors import ModelError
+from nbinfer.model.files import read_json
+
+# Classes that add nothing to their files. Others may, in code: offsets, prefixes or more tokens.
+_SENTENCEPIECE_CLASSES = ("", "Llama", "CodeLlama", "Gemma", "InternLM", "InternLM2", "InternLM3", "Yi", "Baichuan")
+_BYTE_LEVEL_CLASSES = ("GPT2", "Qwen2")
+_QWEN2_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_SPACE = "\u2581"
+_EXPORT_TIMEOUT = 300
+
+
+def load_vocabulary(folder: Path, config: dict[str, Any], trust_remote_code: bool) -> Any:
+    """`config` is the content of tokenizer_config.json."""
+    kind = (config.get("tokenizer_class") or "").removesuffix("Fast").removesuffix("Tokenizer")
+    path = folder / "tokenizer.json"
+    try:
+        if path.exists():
+            return tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        if (path := folder / "tokenizer.model").exists() and kind in _SENTENCEPIECE_CLASSES:
+            return _from_sentencepiece(path, config)
+        if (path := folder / "vocab.json").exists() and kind in _BYTE_LEVEL_CLASSES:
+            return _from_merges(path, kind, config)
+    except ImportError:
+        raise ModelError(f"Reading {path} takes two more packages: pip install sentencepiece protobuf.") from None
+    except ModelError:
+        raise
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise ModelError(f"{path} cannot be read: {error}. Download it again, or upgrade `tokenizers`.") from None
+    return _from_transformers(folder, config, trust_remote_code)
+
+
+def _from_sentencepiece(path: Path, config: dict[str, Any]) -> Any:
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+
+    proto, kinds = ModelProto.FromString(path.read_bytes()), ModelProto.SentencePiece
+    trainer, normalizer = proto.trainer_spec, proto.normalizer_spec
+    if not proto.pieces or trainer.model_type not in (TrainerSpec.BPE, TrainerSpec.UNIGRAM):
+        raise ValueError("it holds no BPE or unigram model of SentencePiece")
+    # InternLM2 has placeholder pieces, which its config names.
+    renamed = {int(number): entry["content"] for number, entry in config.get("added_tokens_decoder", {}).items()}
+    texts = [renamed.get(number, piece.piece) for number, piece in enumerate(proto.pieces)]
+    pieces = list(zip(texts, proto.pieces, strict=True))
+    unknown = next(number for number, piece in enumerate(proto.pieces) if piece.type == kinds.UNKNOWN)
+    if trainer.model_type == TrainerSpec.UNIGRAM:
+        model = models.Unigram([(text, piece.score) for text, piece in pieces], unknown, trainer.byte_fallback)
+    else:
+        scores = {text: piece.score for text, piece in pieces if piece.type == kinds.NORMAL}
+        merges = [
+            (text[:cut], text[cut:])
+            for text in sorted(scores, key=lambda text: -scores[text])
+            for cut in range(1, len(text))
+            if text[:cut] in scores and text[cut:] in scores
+        ]
+        numbers = {text: number for number, text in enumerate(texts)}
+        model = models.BPE(
+            numbers, merges, unk_token=texts[unknown], fuse_unk=True, byte_fallback=trainer.byte_fallback
+        )
+    backend = tokenizers.Tokenizer(model)
+    steps = [normalizers.Precompiled(normalizer.precompiled_charsmap)] if normalizer.precompiled_charsmap else []
+    if normalizer.remove_extra_whitespaces:
+        steps.append(normalizers.Replace(tokenizers.Regex(r"\A +| +(?= |\z)"), ""))
+    given = config.get("add_prefix_space")
+    adds_space = normalizer.add_dummy_prefix if given is None else given
+    if adds_space and config.get("legacy") is False:  # no space after a special token, nor before another space
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme="first", split=False)
+    else:
+        steps += [normalizers.Prepend(_SPACE)] * adds_space + [normalizers.Replace(" ", _SPACE)]
+    backend.normalizer = normalizers.Sequence(steps)
+    joining = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence(joining + [decoders.Strip(" ", 1)] * adds_space)
+    backend.add_tokens(
+        [
+            # Pieces with a space can only be found once spaces are spelled as in the vocabulary.
+            tokenizers.AddedToken(text, normalized=_SPACE in text, special=piece.type != kinds.USER_DEFINED)
+            for text, piece in pieces
+            if piece.type in (kinds.UNKNOWN, kinds.CONTROL, kinds.USER_DEFINED)
+        ]
+    )
+    return backend
+
+
+def _from_merges(path: Path, kind: str, config: dict[str, Any]) -> Any:
+    lines = (path.parent / "merges.txt").read_text(encoding="utf-8-sig").split("\n")
+    merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
+    backend = tokenizers.Tokenizer(models.BPE(read_json(path), merges))
+    backend.decoder = decoders.ByteLevel()
+    if kind == "Qwen2":
+        backend.normalizer = normalizers.NFC()
+        words = pre_tokenizers.Split(tokenizers.Regex(_QWEN2_WORDS), "isolated")
+        as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
+    else:
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(config.get("add_prefix_space")))
+    if backend.token_to_id("<|endoftext|>") is not None:  # both classes' end token, which a config need not name
+        backend.add_special_tokens(["<|endoftext|>"])
+    return backend
+
+
+def _from_transformers(folder: Path, config: dict[str, Any], trust_remote_code: bool) -> Any:
+    """In a child process, since it imports torch and may run the model's own code."""
+    name = config.get("tokenizer_class") or "its tokenizer"
+    missing = f"{folder} has no tokenizer.json"
+    way_out = "Copy tokenizer.json from the model that this one was made from, or use a release that has one."
+    patterns = ("*vocab*", "*.model", "*.tiktoken", "tekken.json", "tokeniz*.py")
+    if not any(any(folder.glob(pattern)) for pattern in patterns):
+        raise ModelError(f"{missing}, tokenizer.model or vocab.json. {way_out}")
+    if config.get("auto_map") and not trust_remote_code:
+        raise ModelError(f"{missing}, and {name} is the model's own code. Read it, then set trust_remote_code=True.")
+    if not find_spec("transformers"):
+        raise ModelError(f"{missing}, and reading {name} takes transformers: pip install 'nbinfer[transformers]'.")
+    arguments = [str(folder), str(int(trust_remote_code)), str(os.getpid())]
+    command = [sys.executable, "-P", "-m", "nbinfer.text.export", *arguments]
+    try:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_EXPORT_TIMEOUT)
+    except subprocess.TimeoutExpired:
+        raise ModelError(f"{missing}, and {name} did not load in {_EXPORT_TIMEOUT} s. {way_out}") from None
+    if done.returncode:
+        last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "it crashed"
+        raise ModelError(f"{missing}, and {name} cannot be converted: {last_line.rstrip('.')}. {way_out}")
+    return tokenizers.Tokenizer.from_str(done.stdout.decode())

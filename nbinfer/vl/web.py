@@ -1,0 +1,141 @@
+"""Downloading an image, within limits on where from, how long and how much."""
+
+from __future__ import annotations
+
+import http.client
+import ipaddress
+import math
+import os
+import socket
+import threading
+import urllib.request
+from collections.abc import Collection
+from contextlib import ExitStack, suppress
+from typing import Any
+from urllib.parse import quote, urljoin, urlsplit
+
+from nbinfer._version import __version__
+from nbinfer.errors import ConfigError, PromptError
+
+_MOST_REDIRECTS = 3
+_REDIRECTS = (301, 302, 303, 307, 308)
+_TIMEOUT_VARIABLES = ("LMDEPLOY_IMAGE_FETCH_TIMEOUT", "LMDEPLOY_FETCH_TIMEOUT")
+_DEFAULT_TIMEOUT = 10.0
+
+
+def checked_host(url: str, allowed_domains: Collection[str] | None) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.username is not None:
+        raise ValueError("only http and https URLs with a host and without a login are followed")
+    if allowed_domains is not None and parts.hostname not in {domain.lower() for domain in allowed_domains}:
+        raise ValueError(f"{parts.hostname} is not in allowed_media_domains")
+    return parts.hostname
+
+
+def check_address(text: str, public_only: bool) -> bool:
+    """Whether it is public. Link-local addresses, where clouds keep credentials, are always refused."""
+    address = ipaddress.ip_address(text)
+    address = getattr(address, "ipv4_mapped", None) or address
+    if address.is_link_local or address.is_multicast or (public_only and not address.is_global):
+        raise ValueError(f"{address} is not a public address")
+    return address.is_global
+
+
+def fetch(url: str, allowed_domains: Collection[str] | None, public_only: bool, most_bytes: int) -> bytes:
+    seconds = _timeout()
+    connector = _Connector(seconds, public_only)
+    try:
+        with connector.cleanup:
+            content = _follow(url, allowed_domains, connector, most_bytes)
+        if not connector.expired:
+            return content
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        if not (connector.expired or isinstance(getattr(error, "reason", error), TimeoutError)):
+            raise PromptError(f"The image {_shown(url)} cannot be downloaded: {error}.") from None
+    raise PromptError(f"The image {_shown(url)} took over {seconds:g} s. {_TIMEOUT_VARIABLES[0]} sets that limit.")
+
+
+def _follow(url: str, allowed_domains: Collection[str] | None, connector: _Connector, most_bytes: int) -> bytes:
+    opener = urllib.request.OpenerDirector()
+    opener.add_handler(urllib.request.ProxyHandler())
+    opener.add_handler(connector)
+    opener.addheaders = [("User-Agent", f"nbinfer/{__version__}")]
+    for _ in range(_MOST_REDIRECTS + 1):
+        url = quote(url, safe="%/:=&?~#+!$,;'@()*[]")
+        connector.aim_at(checked_host(url, allowed_domains))
+        with opener.open(url, timeout=connector.seconds) as response:
+            if response.status in _REDIRECTS and "Location" in response.headers:
+                url = urljoin(url, response.headers["Location"])
+                continue
+            if response.status != 200:
+                raise ValueError(f"the server answered {response.status} {response.reason}")
+            content: bytes = response.read(most_bytes + 1)
+            if len(content) > most_bytes:
+                raise ValueError(f"it is larger than {most_bytes >> 20} MiB")
+            return content
+    raise ValueError(f"it is redirected more than {_MOST_REDIRECTS} times")
+
+
+class _Connector(urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
+    """Connects to the very addresses that it has checked, and cuts its connections when the time is up."""
+
+    def __init__(self, seconds: float, public_only: bool) -> None:
+        urllib.request.HTTPSHandler.__init__(self)
+        self.seconds, self.expired, self.cleanup = seconds, False, ExitStack()
+        self._public_only, self._host = public_only, ""
+        self._addresses: list[str] = []
+        self._sockets: list[socket.socket] = []
+        timer = threading.Timer(seconds, self._expire)
+        timer.start()
+        self.cleanup.callback(timer.cancel)
+
+    def aim_at(self, host: str) -> None:
+        self._host, self._addresses = host, []
+        with suppress(socket.gaierror):  # a proxy may still know it
+            self._addresses = [str(found[4][0]) for found in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
+        # A public server may not redirect into the private network.
+        self._public_only |= any([check_address(address, self._public_only) for address in self._addresses])  # noqa: C419
+
+    def do_open(self, http_class: Any, req: urllib.request.Request, **options: Any) -> http.client.HTTPResponse:
+        def connection(*arguments: Any, **keywords: Any) -> Any:
+            made = http_class(*arguments, **keywords)
+            made._create_connection = self._connect
+            return made
+
+        return super().do_open(connection, req, **options)
+
+    def _connect(self, peer: tuple[str, int], *options: Any) -> socket.socket:
+        is_proxy = peer[0].lower() != self._host and bool(urllib.request.getproxies())
+        error = OSError(f"the host {self._host} is unknown")
+        for address in [peer[0]] if is_proxy else self._addresses:
+            try:
+                connected = socket.create_connection((address, peer[1]), *options)
+            except OSError as failure:
+                error = failure
+            else:
+                self._sockets.append(self.cleanup.enter_context(connected.dup()))  # TLS takes over the original
+                if self.expired:
+                    self._expire()
+                return connected
+        raise error
+
+    def _expire(self) -> None:
+        self.expired = True
+        for each in self._sockets:
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+
+
+def _timeout() -> float:
+    name = next((name for name in _TIMEOUT_VARIABLES if os.environ.get(name)), None)
+    if name is None:
+        return _DEFAULT_TIMEOUT
+    with suppress(ValueError):
+        if 0 < (seconds := float(os.environ[name])) < math.inf:
+            return seconds
+    raise ConfigError(f"{name}={os.environ[name]!r} must be a number of seconds above 0.")
+
+
+def _shown(url: str) -> str:
+    """Without the query or login, which may hold a secret."""
+    return url.partition("?")[0].rpartition("@")[2][:200]
