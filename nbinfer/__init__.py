@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from nbinfer.crash.report import CrashReport
     from nbinfer.errors import ConfigError, EngineCrashed, ModelError, NbinferError, NbinferWarning, PromptError
     from nbinfer.isolation.decorator import isolated
+    from nbinfer.model.preflight import check
     from nbinfer.response import Response
     from nbinfer.vl import VisionConfig
 
@@ -31,6 +32,7 @@ _HOMES = {
     "crash.report": ["CrashReport"],
     "errors": ["ConfigError", "EngineCrashed", "ModelError", "NbinferError", "NbinferWarning", "PromptError"],
     "isolation.decorator": ["isolated"],
+    "model.preflight": ["check"],
     "response": ["Response"],
     "vl": ["VisionConfig"],
 }
@@ -54,6 +56,7 @@ __all__ = [
     "TurbomindEngineConfig",
     "VisionConfig",
     "__version__",
+    "check",
     "isolated",
     "pipeline",
     "version_info",

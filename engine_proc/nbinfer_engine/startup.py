@@ -104,7 +104,7 @@ def start(
     )
     monitor.synchronize = False
 
-    cache, pool = memory.allocate_cache()
+    cache, pool = memory.allocate_cache(ranks.least)
     if pool.longest_sequence < session_len and not load.session_len:
         session_len = pool.longest_sequence
         notify(
