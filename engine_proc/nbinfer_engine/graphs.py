@@ -1,4 +1,4 @@
-"""Decode steps as CUDA graphs: one launch in place of hundreds."""
+"""Decode steps that are recorded once and then replayed: as CUDA graphs, or on the CPU as tapes."""
 
 from __future__ import annotations
 
@@ -8,14 +8,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from nbinfer_engine.injector import Injector
 from nbinfer_engine.inputs import Inputs, Shape, pack, unpack
 from nbinfer_engine.scheduler import Chunk
+from nbinfer_kernels.cpu.tape import Tape
 from nbinfer_kernels.paging import PAGE, CacheLayout
 
 Step = Callable[[], Tensor]
 Recorder = Callable[[Step], Step]
 
 _LARGEST_BATCH = 256  # beyond this, launches are a small part of a step
+LARGEST_TAPE = 4  # the same for the CPU, where padding is not free either
 
 
 def cuda_recorder() -> Recorder:
@@ -36,6 +39,27 @@ def cuda_recorder() -> Recorder:
     return record
 
 
+def tape_recorder(injector: Injector) -> Recorder:
+    """Recording costs a whole step, so it waits for the first real one."""
+
+    def record(step: Step) -> Step:
+        tape: Tape | None = None
+
+        def replay() -> Tensor:
+            nonlocal tape
+            if injector.faults:  # they strike from the monitor's code, which a tape leaves out
+                return step()
+            if tape is None:
+                tape = Tape(step)
+                return tape.result
+            # A step can be run twice, and then reports its failure in the usual way.
+            return tape.result if tape.replayable and tape.replay() else step()
+
+        return replay
+
+    return record
+
+
 class DecodeGraphs:
     """A graph for each of a few batch sizes, all reading one buffer. A step is padded to the next size."""
 
@@ -50,7 +74,7 @@ class DecodeGraphs:
     ) -> None:
         largest = min(max_sequences, _LARGEST_BATCH)
         self._layout = layout
-        self._sizes = sorted({size for size in (1, 2, 4, 8, *range(16, largest, 16), largest) if size <= largest})
+        self._sizes = sorted({size for size in (1, 2, 3, 4, 8, *range(16, largest, 16), largest) if size <= largest})
         entries = largest * (-(-max_length // PAGE) + PAGE // layout.raw_tokens)
         # All zeros is a step of nothing but padding, so recording leaves the cache alone.
         self._buffer = torch.zeros(Shape(*[largest] * 3).offsets()[-1] + entries, dtype=torch.int32, device=device)

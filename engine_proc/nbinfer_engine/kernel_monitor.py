@@ -15,6 +15,7 @@ from nbinfer.crash.quarantine import WHOLE_LIBRARY
 from nbinfer_engine.failures import BrokenKernel, fatal_kind
 from nbinfer_engine.injector import Injector
 from nbinfer_engine.kernel_choice import FIELDS, KernelChoice
+from nbinfer_kernels.cpu.tape import Tape
 from nbinfer_kernels.interface import Best, Grouped, KernelSet, KernelsUnavailable, Linear
 from nbinfer_kernels.paging import CacheLayout
 from nbinfer_kernels.weights import FloatWeight, Weight
@@ -86,6 +87,8 @@ class KernelMonitor:
             # Within one model, only the number of rows changes between calls.
             label = label or kernel_label(name, own, f"{call}({_describe_arguments(x, rest)})")
             mark(label, x.shape[0])
+            if tape := Tape.recording:
+                tape.add(mark, label, x.shape[0])
             try:
                 spoil = own and injector.faults and injector.reach(name)
                 result = function(x, *rest)
@@ -98,6 +101,8 @@ class KernelMonitor:
             if self._asynchronous and self.synchronize:
                 torch.cuda.synchronize()
             mark()
+            if tape:
+                tape.add(mark)
             return result
 
         return run

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, float32, int32, int64, uint8
 from nbinfer_kernels.cpu.checks import address, dtype_code
 from nbinfer_kernels.cpu.library import CContext, CExperts, CLayout, CScreen, CStep, CWeight, failure, load
 from nbinfer_kernels.cpu.packing import take_over
+from nbinfer_kernels.cpu.tape import Tape
 from nbinfer_kernels.interface import MOST_BEST, Best, Grouped, Linear
 from nbinfer_kernels.paging import HEAD_SIZE_MULTIPLE, MAX_HEAD_SIZE, Batch, CacheLayout, Span
 from nbinfer_kernels.weights import FloatWeight, Weight
@@ -32,9 +33,8 @@ class Launchers:
 
         def apply(x: Tensor) -> Tensor:
             rows = x.shape[0]
-            y = x.new_empty(rows, outputs)
-            if status := launch(context, described, address("x", x, float32, rows, inputs), y.data_ptr(), rows):
-                raise failure(status)
+            y = _new_output(x, rows, outputs)
+            _launch(launch, context, described, address("x", x, float32, rows, inputs), y.data_ptr(), rows)
             return y
 
         return apply
@@ -56,9 +56,8 @@ class Launchers:
             (rows, k), given = choice.shape, x.shape[0]
             width = inputs if columns is None else max(x.shape[-1], least_width)
             source = address("x", x, float32, rows * k if given == rows * k else rows, width)
-            chosen, y = address("choice", choice, int32, rows, k), x.new_empty(rows * k, outputs)
-            if status := launch(context, experts, source, given, width, chosen, y.data_ptr(), rows * k):
-                raise failure(status)
+            chosen, y = address("choice", choice, int32, rows, k), _new_output(x, rows * k, outputs)
+            _launch(launch, context, experts, source, given, width, chosen, y.data_ptr(), rows * k)
             return y
 
         return apply
@@ -69,8 +68,7 @@ class Launchers:
         coarse = torch.empty(library.nb_screen_bytes(context, described), dtype=uint8, device="cpu")
         screen = CScreen(ctypes.pointer(described), coarse.data_ptr())
         screen.kept = coarse
-        if status := library.nb_build_screen(context, screen):
-            raise failure(status)
+        _launch(library.nb_build_screen, context, screen)
 
         def apply(x: Tensor, k: int, allowed: Tensor | None = None) -> tuple[Tensor, Tensor]:
             if not 1 <= k <= min(MOST_BEST, outputs):
@@ -79,16 +77,16 @@ class Launchers:
             source = address("x", x, float32, rows, inputs)
             mask = None if allowed is None else address("allowed", allowed, int32, rows, -(-outputs // 32))
             values, indexes = x.new_empty(rows, k), x.new_empty(rows, k, dtype=int64)
-            if status := library.nb_best(context, screen, source, mask, values.data_ptr(), indexes.data_ptr(), rows, k):
-                raise failure(status)
+            _launch(library.nb_best, context, screen, source, mask, values.data_ptr(), indexes.data_ptr(), rows, k)
             return values, indexes
 
         return apply
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         rows, width = x.shape
-        normed = torch.empty_like(x)
-        if status := self._library.nb_add_norm(
+        normed = _new_output(x, rows, width)
+        _launch(
+            self._library.nb_add_norm,
             self._context,
             address("x", x, float32, rows, width),
             address("residual", residual, float32, rows, width),
@@ -97,13 +95,13 @@ class Launchers:
             rows,
             width,
             eps,
-        ):
-            raise failure(status)
+        )
         return normed
 
     def rope(self, qkv: Tensor, rotation: Tensor, layout: CacheLayout, norm: Tensor | None, eps: float) -> None:
         rows, size = qkv.shape[0], layout.head_size
-        if status := self._library.nb_rope(
+        _launch(
+            self._library.nb_rope,
             self._context,
             _describe_layout(layout),
             address("qkv", qkv, float32, rows, layout.qkv_width),
@@ -111,31 +109,38 @@ class Launchers:
             None if norm is None else address("norm", norm, float32, layout.heads + layout.kv_heads, size),
             rows,
             eps,
-        ):
-            raise failure(status)
+        )
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         rows, both = gate_up.shape
         width = both // 2
         source = address("gate_up", gate_up, float32, rows, 2 * width)
-        y = gate_up.new_empty(rows, width)
-        if status := self._library.nb_silu_mul(self._context, source, y.data_ptr(), rows, width):
-            raise failure(status)
+        y = _new_output(gate_up, rows, width)
+        _launch(self._library.nb_silu_mul, self._context, source, y.data_ptr(), rows, width)
         return y
 
     def cache_write(self, qkv: Tensor, cache: Tensor, layout: CacheLayout, batch: Batch) -> None:
         described, step = _describe_layout(layout), _describe_step(qkv, cache, layout, batch)
-        if status := self._library.nb_cache_write(self._context, described, step):
-            raise failure(status)
+        _launch(self._library.nb_cache_write, self._context, described, step)
 
     def attention(self, qkv: Tensor, cache: Tensor, layout: CacheLayout, batch: Batch, window: int) -> Tensor:
         if window < 0:
             raise ValueError(f"window must be 0 or more, not {window}.")
         described, step = _describe_layout(layout), _describe_step(qkv, cache, layout, batch)
-        y = qkv.new_empty(step.rows, layout.heads * layout.head_size)
-        if status := self._library.nb_attention(self._context, described, step, y.data_ptr(), window):
-            raise failure(status)
+        y = _new_output(qkv, step.rows, layout.heads * layout.head_size)
+        _launch(self._library.nb_attention, self._context, described, step, y.data_ptr(), window)
         return y
+
+
+def _launch(function: Callable[..., int], *arguments: object) -> None:
+    if status := function(*arguments):
+        raise failure(status)
+    if Tape.recording:
+        Tape.recording.add(function, *arguments)
+
+
+def _new_output(x: Tensor, rows: int, width: int) -> Tensor:
+    return Tape.recording.new_output(rows, width) if Tape.recording else x.new_empty(rows, width)
 
 
 @cache

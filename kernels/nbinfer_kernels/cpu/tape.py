@@ -1,0 +1,89 @@
+"""The CPU's counterpart of a CUDA graph: a step's calls, recorded with their addresses, to be made again unchecked.
+
+Streaming the weights leaves Python's own code and data cold, so that checking and allocating for each of a few hundred
+launches takes a fifth of a small model's step.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+# What a step may ask of a tensor on the host, since the answer is the same in every replay. `__get__` is any property.
+_CONSTANT = frozenset({"__get__", "__len__", "data_ptr", "dim", "is_contiguous", "numel", "size", "stride"})
+
+
+class Tape(TorchFunctionMode):
+    """As under a CUDA graph, the step must take its inputs from fixed tensors, and do all its work through tensors."""
+
+    recording: ClassVar[Tape | None] = None
+
+    def __init__(self, step: Callable[[], Tensor]) -> None:
+        """Runs the step once."""
+        super().__init__()
+        self.replayable = True  # unless the step has read a tensor's contents on the host
+        self._calls: list[tuple[Callable[..., Any], Sequence[Any]]] = []
+        self._blocks: list[Tensor] = []
+        self._free: dict[int, list[int]] = defaultdict(list)  # addresses, by their number of floats
+        self._allocating = False
+        Tape.recording = self
+        try:
+            with self:
+                self.result = step()
+        finally:
+            Tape.recording = None
+
+    def replay(self) -> bool:
+        """Renew `result`. False if a call has failed."""
+        for function, arguments in self._calls:  # noqa: SIM110 - a generator would double the cost of a call
+            if function(*arguments):
+                return False
+        return True
+
+    def add(self, function: Callable[..., Any], *arguments: Any) -> None:
+        """`function` returns something true when it fails."""
+        self._calls.append((function, arguments))
+
+    def new_output(self, rows: int, width: int) -> Tensor:
+        """float32 memory that lives as long as the tape. Once the step lets go of it, a later output may have it."""
+        self._allocating = True
+        free = self._free[rows * width]
+        if not free:
+            self._blocks.append(torch.empty(rows * width, dtype=torch.float32, device="cpu"))
+            free.append(self._blocks[-1].data_ptr())
+        lease = (ctypes.c_float * (rows * width)).from_address(address := free.pop())
+        lease.blocks = self._blocks  # type: ignore[attr-defined]
+        weakref.finalize(lease, free.append, address)
+        output = torch.frombuffer(lease, dtype=torch.float32).view(rows, width)
+        self._allocating = False
+        return output
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **kwargs or {})
+        if self._allocating:
+            return result
+        if result is None or all(isinstance(each, Tensor) for each in _listed(result) or [None]):
+            self.add(_repeat, func, args, kwargs or {}, result)
+        elif func.__name__ not in _CONSTANT:
+            self.replayable = False
+        return result
+
+
+def _listed(result: Any) -> Sequence[Any]:
+    return result if isinstance(result, tuple | list) else (result,)
+
+
+def _repeat(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], recorded: Any) -> None:
+    for old, new in zip(_listed(recorded), _listed(function(*args, **kwargs)), strict=True):
+        # Views and in-place operations give the same memory again.
+        if old is not None and old.data_ptr() != new.data_ptr():
+            old.copy_(new)
