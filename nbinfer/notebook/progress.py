@@ -1,4 +1,4 @@
-"""Progress of a load or a call, drawn by the thread that waits for it."""
+"""Progress of a load, a call or a durable batch, drawn by the thread that waits for it."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from nbinfer.notebook import frontend, markup, tracebacks
@@ -142,3 +143,54 @@ def running(
     average = (call.tokens - tokens_before) / max(meter.elapsed, 1e-3)
     last = frame(markup.AMBER if call.failed else markup.GREEN, average and speed(average), duration(meter.elapsed))
     meter.finish(last if leaves_a_line else _Frame(""))
+
+
+@dataclass
+class Tally:
+    """A durable batch's rows so far."""
+
+    total: int | None = None
+    done: int = 0  # the restored and the failed ones among them
+    restored: int = 0
+    failed: int = 0
+    unsaved: int = 0
+
+
+class Activity(NamedTuple):
+    tokens: int
+    waiting: str = ""  # for what, if nothing is being generated
+
+
+@contextmanager
+def mapping(
+    tally: Tally, activity: Callable[[], Activity], wanted: bool | None, if_stopped: str
+) -> Iterator[Callable[[], None]]:
+    """Yields a function to call often while a durable batch runs."""
+    row_rate, token_rate = _Rate(), _Rate()
+    row_rate.update(0)
+    token_rate.update(0)
+
+    def frame(colour: str, *details: object) -> _Frame:
+        rows = count(tally.done, "row") if tally.total is None else f"{tally.done:,}/{tally.total:,} rows"
+        counts = {"from the checkpoint": tally.restored, "failed": tally.failed, "not saved": tally.unsaved}
+        text = joined(rows, *(number and f"{number:,} {what}" for what, number in counts.items()), *details)
+        return _Frame(text, tally.done / tally.total if tally.total else None, colour)
+
+    def describe() -> _Frame:
+        now = activity()
+        rows, tokens = row_rate.update(tally.done - tally.restored), token_rate.update(now.tokens)
+        if now.waiting:
+            return frame(markup.AMBER, now.waiting)
+        left = rows and tally.total and f"{duration((tally.total - tally.done) / rows)} left"
+        return frame(markup.AMBER if tally.unsaved else markup.BLUE, tokens and speed(tokens), left)
+
+    meter = _Meter(describe, wanted)
+    try:
+        yield meter.tick
+    except BaseException as error:
+        tracebacks.shorten(error)
+        meter.finish(frame(markup.AMBER, if_stopped))
+        raise
+    average = activity().tokens / max(meter.elapsed, 1e-3)
+    is_whole = tally.done == tally.total and not tally.failed
+    meter.finish(frame(markup.GREEN if is_whole else markup.AMBER, average and speed(average), duration(meter.elapsed)))

@@ -1,0 +1,1 @@
+"""The files that `nbinfer batch` reads and writes."""

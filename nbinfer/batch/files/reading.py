@@ -1,0 +1,108 @@
+"""From a file to a checked table, and from that to prompts."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from nbinfer.batch.files import delimited
+from nbinfer.batch.files.table import ABSENT, BadFile, Table, format_of, lines_of, pyarrow
+from nbinfer.batch.sources import Source, filled
+from nbinfer.batch.template import Template
+from nbinfer.errors import ConfigError
+from nbinfer.notebook.wording import clipped
+
+ROWS_AT_ONCE = 4096
+
+
+def read(path: Path, template: Template, encoding: str | None = None) -> Table:
+    """Reads all of the file once, so that a fault in its last line is found before any work."""
+    kind = format_of(path)
+    if not path.is_file():
+        raise BadFile(f"There is no file {path}.")
+    if kind == "parquet" and encoding:
+        raise ConfigError("--encoding is for text files, and Parquet is not one. Leave it out.")
+    if kind == "parquet":
+        table = _parquet(path)
+    else:
+        table = _json_lines(path, encoding) if kind == "jsonl" else delimited.read(path, template, encoding)
+    template.bind(table.columns)
+    return table
+
+
+def prompts(table: Table, template: Template) -> Source:
+    binding = template.bind(table.columns)
+    rows = table.rows()
+    if format_of(table.path) in ("csv", "tsv"):  # there, a cell of spaces looks empty too
+        rows = ([cell if cell and cell.strip() else None for cell in row] for row in rows)
+    return Source((filled(template, binding, row) for row in rows), table.total)
+
+
+def parquet_parts(path: Path) -> Iterator[Any]:
+    arrow = pyarrow()
+    try:
+        with arrow.parquet.ParquetFile(path) as file:
+            if not file.metadata.num_rows:
+                yield file.schema_arrow.empty_table()
+            for part in file.iter_batches(ROWS_AT_ONCE):
+                yield arrow.Table.from_batches([part])
+    except (arrow.ArrowException, OSError) as error:
+        raise BadFile(f"{path} cannot be read as Parquet: {error}") from None
+
+
+def _parquet(path: Path) -> Table:
+    def rows() -> Iterator[list[Any]]:
+        for part in parquet_parts(path):
+            try:
+                yield from map(list, zip(*(column.to_pylist() for column in part.columns), strict=True))
+            except (ValueError, OverflowError) as error:
+                raise BadFile(f"{path} holds a value that Python cannot represent: {error}") from None
+
+    return Table(path, next(parquet_parts(path)).column_names, sum(1 for _ in rows()), rows)
+
+
+def _json_lines(path: Path, encoding: str | None) -> Table:
+    found: dict[str, set[type]] = {}
+    total = 0
+    for record in _records(path, encoding):
+        total += 1
+        for key, value in record.items():
+            is_huge = type(value) is int and abs(value) >= 2**63
+            found.setdefault(key, set()).add(object if is_huge else type(value))
+    if not total:
+        raise BadFile(f"{path} is empty. It needs a JSON object on each line.")
+
+    def rows() -> Iterator[list[Any]]:
+        return ([record.get(key, ABSENT) for key in found] for record in _records(path, encoding))
+
+    return Table(path, list(found), total, rows, [_one_kind(kinds - {type(None)}) for kinds in found.values()])
+
+
+def _one_kind(kinds: set[type]) -> type:
+    return float if kinds == {int, float} else kinds.pop() if len(kinds) == 1 else object
+
+
+def _records(path: Path, encoding: str | None) -> Iterator[dict[str, Any]]:
+    for number, line in enumerate(lines_of(path, encoding), 1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line, object_pairs_hook=_object)
+            if not isinstance(record, dict):
+                raise ValueError("it is not an object")
+        except (ValueError, RecursionError) as error:
+            cause = f"{error.msg} at character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
+            raise BadFile(
+                f"{path}, line {number}, cannot be read ({cause}): {clipped(line.strip(), 60)}\nJSON Lines has one "
+                "whole JSON object on each line, with no commas, comments or brackets between them."
+            ) from None
+        yield record
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(made := dict(pairs)) < len(pairs):
+        keys = [key for key, _ in pairs]
+        raise ValueError(f"it has the key {next(key for key in made if keys.count(key) > 1)!r} twice")
+    return made

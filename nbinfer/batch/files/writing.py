@@ -1,0 +1,125 @@
+"""The input's columns and the answers', in a file that appears whole or not at all."""
+
+from __future__ import annotations
+
+import base64
+import csv
+import json
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from nbinfer.batch import results
+from nbinfer.batch.files.reading import ROWS_AT_ONCE, parquet_parts
+from nbinfer.batch.files.table import ABSENT, Table, format_of, pyarrow
+from nbinfer.batch.template import is_missing, plain
+from nbinfer.response import Response
+
+# Some spreadsheets skip leading space, or take the full-width signs too. A number is no formula.
+_FORMULA = re.compile(r"[\t\r]|\s*(?![-+][\d.]+(?:[eE][-+]?\d+)?\Z)[-+=@\uff0d\uff0b\uff1d\uff20]")
+
+
+def write(path: Path, table: Table, answers: Iterator[Response], names: list[str]) -> None:
+    kind, target = format_of(path), path.resolve()
+    partial = target.with_name(f".partial-{secrets.token_hex(8)}")
+    try:
+        if kind == "parquet":
+            _parquet(partial, table, answers, names)
+        else:
+            # Half of a surrogate pair is written as the escape that JSON had for it.
+            with partial.open("x", encoding="utf-8", errors="backslashreplace", newline="") as file:
+                if kind == "jsonl":
+                    file.writelines(_json_lines(table, answers, names))
+                else:
+                    csv.writer(file, delimiter="\t" if kind == "tsv" else ",").writerows(_cells(table, answers, names))
+        with partial.open("rb") as written:
+            os.fsync(written.fileno())
+        with suppress(OSError):
+            shutil.copymode(target, partial)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def headings(table: Table, names: Iterable[str]) -> list[str]:
+    """Of the answers' columns."""
+    return results.beside(names, table.columns, "output_")
+
+
+def _cells(table: Table, answers: Iterator[Response], names: list[str]) -> Iterator[list[str]]:
+    names = [name for name in names if name != "parsed"]  # `text` has the same
+    kept = _text if format_of(table.path) in ("csv", "tsv") else _inert  # a cell that was a cell stays as it was
+    yield [*map(kept, table.columns), *headings(table, names)]
+    for row, answer in zip(table.rows(), answers, strict=True):
+        yield [*map(kept, row), *(_inert(results.cell(answer, name)) for name in names)]
+
+
+def _json_lines(table: Table, answers: Iterator[Response], names: list[str]) -> Iterator[str]:
+    keys = _distinct([*table.columns, *headings(table, names)])
+    for row, answer in zip(table.rows(), answers, strict=True):
+        values = [*row, *(results.cell(answer, name) for name in names)]
+        yield _json({key: value for key, value in zip(keys, values, strict=True) if value is not ABSENT}) + "\n"
+
+
+def _parquet(path: Path, table: Table, answers: Iterator[Response], names: list[str]) -> None:
+    with ExitStack() as stack:
+        writer = None
+        for part in parquet_parts(table.path) if table.kinds is None else _arrow_parts(table, table.kinds):
+            added = results.arrow(list(islice(answers, len(part))), names)
+            for heading, column in zip(headings(table, added.column_names), added.columns, strict=True):
+                part = part.append_column(heading, column)
+            writer = writer or stack.enter_context(pyarrow().parquet.ParquetWriter(path, part.schema))
+            writer.write_table(part)
+
+
+def _arrow_parts(table: Table, kinds: list[type]) -> Iterator[Any]:
+    """A column of mixed or nested values becomes JSON text."""
+    arrow, rows = pyarrow(), table.rows()
+    types = {int: arrow.int64(), float: arrow.float64(), bool: arrow.bool_()}
+
+    def converted(value: Any, kind: type) -> Any:
+        if is_missing(value):
+            return None
+        return kind(value) if kind in types else _text(value).encode(errors="backslashreplace").decode()
+
+    for _ in range(0, table.total or 1, ROWS_AT_ONCE):
+        part = list(islice(rows, ROWS_AT_ONCE))
+        columns = [
+            arrow.array([converted(row[place], kind) for row in part], types.get(kind, arrow.string()))
+            for place, kind in enumerate(kinds)
+        ]
+        yield arrow.table(columns, names=_distinct(table.columns))
+
+
+def _distinct(names: list[str]) -> list[str]:
+    made: dict[str, None] = {}
+    for name in names:
+        while name in made:
+            name += "_"
+        made[name] = None
+    return list(made)
+
+
+def _inert(value: Any) -> str:
+    text = _text(value)
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def _text(value: Any) -> str:
+    if is_missing(value):
+        return ""
+    return _json(value) if isinstance(value, list | dict) else _scalar(value)
+
+
+def _json(value: Any) -> str:
+    return json.dumps(plain(value), ensure_ascii=False, default=_scalar)
+
+
+def _scalar(value: Any) -> str:
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)

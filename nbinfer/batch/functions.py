@@ -1,0 +1,81 @@
+"""What a logits processor does, as data that is the same in every kernel until its code or its values change.
+
+A pickle would not do: it holds the cell's temporary file name, and only the name of a function from the user's module.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import hashlib
+import sys
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+_PLACES = {"__module__", "__firstlineno__", "__dict__", "__weakref__", "__slotnames__", "_abc_impl"}
+
+
+def describe(value: Any, within: tuple[int, ...] = ()) -> Any:
+    """Installed code counts by name, and the user's own by its bytecode and all that it refers to."""
+    if value is None or value is ... or type(value) in (bool, int, float, complex, str):
+        return repr(value)
+    if isinstance(value, bytes):
+        return hashlib.sha256(value).hexdigest()
+    if id(value) in within:
+        return ["again", within.index(id(value))]
+    inner = (*within, id(value))
+    parts = [describe(part, inner) for part in _parts(value)]
+    return [type(value).__name__, sorted(parts, key=repr) if isinstance(value, set | frozenset) else parts]
+
+
+def _parts(value: Any) -> list[Any]:
+    if type(value) in (list, tuple, set, frozenset):
+        return list(value)
+    if type(value) is dict:
+        return list(value.items())
+    if isinstance(value, ModuleType):
+        return [value.__name__] if _is_installed(value.__name__) else [_source(value)]
+    if isinstance(value, CodeType):
+        return [value.co_code, value.co_consts, value.co_names, value.co_varnames, value.co_freevars]
+    if isinstance(value, FunctionType):
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        if _is_installed(value.__globals__.get("__name__", "")):
+            return [value.__module__, value.__qualname__, cells]
+        used = {name: value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__}
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, cells, used, vars(value)]
+    if isinstance(value, type):
+        if _is_installed(value.__module__):
+            return [value.__module__, value.__qualname__]
+        return [value.__bases__, {name: member for name, member in vars(value).items() if name not in _PLACES}]
+    if isinstance(value, property | staticmethod | classmethod):
+        return [value.fget if isinstance(value, property) else value.__func__]
+    if hasattr(value, "tolist") and hasattr(value, "dtype"):  # a tensor's pickle holds its address
+        return [str(value.dtype), repr(value.tolist()).encode()]
+    try:
+        reducer = copyreg.dispatch_table.get(type(value))  # type: ignore[attr-defined]
+        reduced = reducer(value) if reducer else value.__reduce_ex__(4)
+    except TypeError:  # only cloudpickle knows how
+        return [dict(value) if hasattr(value, "keys") else repr(value)]
+    if isinstance(reduced, str):
+        return [reduced, getattr(value, "__wrapped__", None)]
+    return [list(part) if isinstance(part, Iterator) else part for part in reduced]
+
+
+def _names(code: CodeType) -> list[str]:
+    inner = [name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant)]
+    return [*code.co_names, *inner]
+
+
+def _source(module: ModuleType) -> bytes:
+    file = getattr(module, "__file__", None)
+    return Path(file).read_bytes() if file else module.__name__.encode()
+
+
+def _is_installed(module: str) -> bool:
+    if module == "__main__" or module not in sys.modules:
+        return False
+    file = getattr(sys.modules[module], "__file__", None) or ""
+    in_packages = {"site-packages", "dist-packages"} & set(Path(file).parts)
+    return not file or bool(in_packages) or file.startswith(sysconfig.get_path("stdlib"))

@@ -1,0 +1,160 @@
+"""A batch on one pipeline."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from nbinfer.batch import results, sources
+from nbinfer.batch.plan import Item, Model, Options, Order, Plan
+from nbinfer.batch.run import Finished, Run
+from nbinfer.batch.template import Template
+from nbinfer.client.call import Call, Row, new_id
+from nbinfer.config.generation import GenerationConfig
+from nbinfer.errors import EngineCrashed, ModelError
+from nbinfer.model import identity
+from nbinfer.notebook.progress import Activity
+from nbinfer.response import Response
+
+if TYPE_CHECKING:
+    from nbinfer.client.pipeline import Pipeline
+
+_SMALLEST_WINDOW = 256
+_GATHER_SECONDS = 0.02  # rows that finish together are saved together
+
+
+def map_rows(
+    pipe: Pipeline,
+    data: Any,
+    template: Any,
+    gen_config: GenerationConfig | None,
+    checkpoint: Any,
+    timeout: float | None,
+    truncate: bool,
+    use_tqdm: bool | None,
+    keywords: Mapping[str, Any],
+) -> Any:
+    plan = plan_for(pipe, Options(checkpoint, timeout, truncate, use_tqdm), gen_config, keywords)
+    source = sources.read(data, None if template is None else Template(template))
+    answers = Answers(keeps_tokens="token_ids" in plan.columns or not sources.library_of(data))
+    try:
+        run_on(pipe, plan, source, answers.add)
+    except EngineCrashed as error:
+        error.responses = answers.rows
+        raise
+    return results.like(data, answers.rows, plan.columns)
+
+
+def plan_for(
+    pipe: Pipeline, options: Options, gen_config: GenerationConfig | None, keywords: Mapping[str, Any]
+) -> Plan:
+    model = Model(pipe._opened, pipe._config, pipe._connection._opening.chat_template, pipe._adapters)
+    if options.checkpoint:
+        model.digest = identity.digest(Path(model.opened.folder))
+    return Plan(model, options, gen_config, keywords, pipe._connection.notices.add)
+
+
+def run_on(pipe: Pipeline, plan: Plan, source: sources.Source, deliver: Callable[[Response], object]) -> Run:
+    window = Window(pipe, plan.order, watches_files=bool(plan.options.checkpoint))
+    run = Run(plan, window, pipe._connection.notices, deliver)
+    run.through(source)
+    return run
+
+
+class Answers:
+    """Token ids take far more memory than text, so they are kept only if they are returned."""
+
+    def __init__(self, keeps_tokens: bool) -> None:
+        self.rows: list[Response] = []
+        self._keeps_tokens = keeps_tokens
+
+    def add(self, answer: Response) -> None:
+        if not self._keeps_tokens:
+            for sample in (answer, *(answer.samples or ())):
+                sample.token_ids = []
+        self.rows.append(answer)
+
+
+class Window:
+    """The rows that a pipeline has been given: enough that it never waits for more."""
+
+    takes_all_at_once = False
+
+    def __init__(self, pipe: Pipeline, order: Order, watches_files: bool) -> None:
+        self._pipe, self._order, self._watches_files = pipe, order, watches_files
+        config = pipe._opened.config
+        self._size = max(max(4 * config["max_batch_size"] * config["dp"], _SMALLEST_WINDOW) // order.samples, 4)
+        self._open: dict[int, tuple[Call, list[Row]]] = {}  # by position
+        self._ends: SimpleQueue[int] = SimpleQueue()
+        self._failed: Call | None = None
+        self._tokens_before = pipe.status().tokens_generated
+        self._stamp, self._engine = pipe._opened.stamp, (-1, None)
+        self._require_same_files()
+
+    def room(self) -> int:
+        free = self._size - len(self._open)
+        return free if free >= self._size // 4 and not self._failed else 0
+
+    def add(self, items: list[Item]) -> None:
+        call = Call([self._order.settings], self._order.template_variables, streaming=False)
+        call.generates = False  # a slice of a batch is nothing to show as `last_job`
+        ends = self._ends
+        call.on_chunk = lambda chunk: chunk.finish_reason and ends.put(chunk.index)
+        for item in items:
+            first = item.request
+            requests = [replace(first, id=new_id(), sample=first.sample + n) for n in range(self._order.samples)]
+            for request in requests:
+                call.add(request, item.position)
+            self._open[item.position] = call, [call.rows[request.id] for request in requests]
+        self._pipe._connection.submit(call)
+
+    def no_more(self) -> None:
+        pass
+
+    def finished(self, wait: float) -> list[Finished]:
+        if self._failed and not self._open and (error := self._failed.fatal):
+            raise error
+        positions = []
+        with suppress(Empty):
+            positions.append(self._ends.get(timeout=wait))
+            time.sleep(min(wait, _GATHER_SECONDS))
+            while True:
+                positions.append(self._ends.get_nowait())
+        self._require_same_files()
+        return [row for position in dict.fromkeys(positions) if (row := self._pop(position))]
+
+    def activity(self) -> Activity:
+        status = self._pipe.status()
+        waiting = "waiting for a new engine" * (status.state in ("starting", "restarting"))
+        return Activity(status.tokens_generated - self._tokens_before, waiting)
+
+    def stop(self) -> None:
+        for call in {call for call, _ in self._open.values()}:
+            self._pipe._connection.cancel(call)
+        self._open.clear()
+
+    def _pop(self, position: int) -> Finished | None:
+        call, rows = self._open.get(position, (None, []))
+        if call is None or not all(row.response.finish_reason for row in rows):
+            return None
+        del self._open[position]
+        if call.ended_by:
+            self._failed = call
+        return Finished(position, [row.response for row in rows], self._pipe._opened.config["session_len"])
+
+    def _require_same_files(self) -> None:
+        """Keys come from the files, and answers from what an engine read when it started."""
+        status, folder = self._pipe.status(), Path(self._pipe._opened.folder)
+        if self._watches_files and (engine := (status.restarts, status.engine_pid)) != self._engine:
+            if identity.stamp(folder) != self._stamp:
+                raise ModelError(
+                    f"The files in {folder} have changed since this pipeline loaded them, so a checkpoint could mix "
+                    "two models' answers. Close the pipeline and open it again."
+                )
+            self._engine = engine

@@ -1,0 +1,183 @@
+"""A batch's checked arguments, and for each row its request and the key under which its answer is saved."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import repeat
+from typing import Any
+
+import msgspec
+
+from nbinfer.batch import functions, results
+from nbinfer.batch.checkpoint import Saved
+from nbinfer.batch.sources import Source
+from nbinfer.client.adapters import choose_adapters
+from nbinfer.client.prompts import encode, image_reader
+from nbinfer.client.requests import checked_config, in_transit, take_template_variables
+from nbinfer.config.checked import FLAG, PATH, changed_fields, number, optional
+from nbinfer.config.engine import EngineConfig
+from nbinfer.config.generation import GenerationConfig
+from nbinfer.errors import ConfigError, PromptError
+from nbinfer.protocol import Adapter, Opened, Request, Settings
+from nbinfer.structured.reader import Reader
+
+# Any other engine setting is part of the key, so a new one is safe until it is listed.
+_NOT_IN_THE_KEY = {
+    *("device", "tp", "dp"),  # other hardware only rounds differently, and should be able to finish a batch
+    *("adapters", "revision", "download_dir", "model_format"),  # the files' content stands for these
+    *("max_batch_size", "max_prefill_token_num", "cache_max_entry_count", "enable_prefix_caching"),
+    *("speculative_tokens", "eager_mode", "hang_timeout", "logprobs_mode", "name", "idle_timeout"),
+    "allowed_media_domains",
+    "session_len",  # see `still_holds`
+}
+_OPTIONS = {"checkpoint": optional(PATH), "timeout": optional(number(0, math.inf)), "truncate": FLAG}
+
+
+@dataclass
+class Options:
+    """The arguments that `map` has beyond a call's."""
+
+    checkpoint: str | os.PathLike[str] | None = None
+    timeout: float | None = None
+    truncate: bool = False
+    use_tqdm: bool | None = None
+
+    def __post_init__(self) -> None:
+        for name, rule in _OPTIONS.items():
+            try:
+                setattr(self, name, rule.convert(value := getattr(self, name)))
+            except (TypeError, ValueError):
+                raise ConfigError(f"{name}={value!r} is not allowed: it must be {rule.expected}.") from None
+        self.deadline = time.monotonic() + (math.inf if self.timeout is None else self.timeout)
+
+
+@dataclass
+class Model:
+    """What answers the rows."""
+
+    opened: Opened
+    config: EngineConfig  # as it was given: what "auto" comes to depends on the machine
+    chat_template: dict[str, Any] | None
+    adapters: Mapping[str, Adapter]
+    digest: str = ""  # of its files; only a checkpoint needs it
+
+
+class Order(msgspec.Struct):
+    """What all rows ask of an engine."""
+
+    settings: Settings
+    template_variables: dict[str, Any]
+    samples: int
+
+
+class Item(msgspec.Struct):
+    position: int
+    key: bytes
+    request: Request  # for its first sample
+
+
+class Plan:
+    def __init__(
+        self,
+        model: Model,
+        options: Options,
+        gen_config: GenerationConfig | None,
+        keywords: Mapping[str, Any],
+        notify: Callable[[str], None],
+    ) -> None:
+        if isinstance(gen_config, list | tuple):
+            raise ConfigError("map() takes one gen_config for all rows. Call it once for each group of rows.")
+        fields = dict(keywords)
+        self.options, self._model = options, model
+        self._adapter_names, self._templated = fields.pop("adapter_name", None), fields.pop("do_preprocess", True)
+        variables = take_template_variables(fields)
+        if variables and not self._templated:
+            raise ConfigError(f"{', '.join(variables)} needs the chat template, which do_preprocess=False leaves out.")
+        for name in variables.keys() - model.opened.template_variables:
+            notify(f"{name} has no effect: this model's chat template does not use it.")
+        self._config = config = checked_config(gen_config, fields, model.opened.vocab_size, notify)
+        self.order = Order(in_transit(config), variables, config.n)
+        self.reader = Reader.of(self.order.settings.fields)
+        self.columns = results.column_names(config, options.truncate)
+        self._answer_room = (config.max_new_tokens or 2**31 - 1) * options.truncate
+
+    def items(self, source: Source, salt: bytes) -> Iterator[Item | PromptError]:
+        return self._items(source.prompts, self._adapters(source.total), self._digest(), salt)
+
+    def still_holds(self, saved: Saved) -> bool:
+        """Under another session_len or `truncate`, an answer holds unless the old limit or the new one touches it."""
+        session_len = self._model.opened.config["session_len"]
+        if (saved.session_len, saved.truncate) == (session_len, self.options.truncate):
+            return True
+        return all(
+            not sample.truncated
+            and sample.input_token_len + sample.generate_token_len < min(saved.session_len, session_len)
+            and sample.input_token_len + min(self._answer_room, session_len // 2) <= session_len
+            for sample in saved.samples
+        )
+
+    def _items(
+        self, prompts: Iterator[Any], adapters: Iterator[Adapter | None], digest: bytes, salt: bytes
+    ) -> Iterator[Item | PromptError]:
+        seen: Counter[bytes] = Counter()
+        for position, prompt in enumerate(prompts):
+            adapter = next(adapters)
+            try:
+                if isinstance(prompt, PromptError):
+                    raise prompt
+                fields = encode(prompt, self._templated, image_reader(self._model.opened))
+            except PromptError as error:
+                yield error.with_traceback(None)
+                continue
+            content = [digest, adapter and adapter.digest, {name: fields[name] for name in sorted(fields)}]
+            same = _hash(msgspec.msgpack.encode(content))
+            # A repeated prompt draws the next samples of the same seed, wherever it stands.
+            repeats = seen[same]
+            seen[same] += 1
+            seed = self._config.random_seed
+            request = Request(
+                0,
+                settings=0,
+                seed=int.from_bytes(_hash(salt + same)[:8]) if seed is None else seed,
+                sample=repeats * self._config.n,
+                adapter=adapter,
+                shares_prefix=True,
+                truncate_for=self._answer_room,
+                **fields,
+            )
+            yield Item(position, same + repeats.to_bytes(4), request)
+
+    def _adapters(self, total: int | None) -> Iterator[Adapter | None]:
+        if self._adapter_names is None or isinstance(self._adapter_names, str):
+            return repeat(choose_adapters(self._adapter_names, self._model.adapters, 1)[0])
+        if total is None:
+            raise ConfigError("An adapter name for each row needs data of known length. Give a list, or one name.")
+        return iter(choose_adapters(self._adapter_names, self._model.adapters, total))
+
+    def _digest(self) -> bytes:
+        """Of all that the rows share. Settings at their defaults are left out, so that new ones change no key."""
+        if not self.options.checkpoint:
+            return b""
+        engine = {key: value for key, value in changed_fields(self._model.config).items() if key not in _NOT_IN_THE_KEY}
+        chat = {key: value for key, value in (self._model.chat_template or {}).items() if value not in (None, "hf")}
+        try:
+            processors = functions.describe(self._config.logits_processors or None)
+        except Exception as error:  # it runs the objects' own code
+            raise ConfigError(
+                f"A checkpoint must be able to tell when logits_processors change, but cannot read these ({error!r}). "
+                "Use plain functions that refer only to plain values and tensors."
+            ) from error
+        # A schema's order is that of the answer, so only the names of settings are sorted.
+        groups = (engine, chat, self.order.settings.fields, self.order.template_variables)
+        return _hash(json.dumps([self._model.digest, processors, *(sorted(each.items()) for each in groups)]).encode())
+
+
+def _hash(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()[:16]

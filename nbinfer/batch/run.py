@@ -1,0 +1,221 @@
+"""The loop of a batch: read rows, skip the saved ones, keep the engines busy, save answers, deliver them in order."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
+
+import msgspec
+
+from nbinfer.batch.checkpoint import Checkpoint, Sample, Saved
+from nbinfer.batch.plan import Item, Plan
+from nbinfer.batch.sources import Source
+from nbinfer.client.latch import WAKE_EVERY
+from nbinfer.client.notices import Notices
+from nbinfer.errors import EngineCrashed, NbinferError, PromptError
+from nbinfer.notebook import progress
+from nbinfer.notebook.wording import count
+from nbinfer.response import Response
+
+_READ_AT_ONCE = 500
+_LONGEST_READ = 0.05  # seconds, so that a slow generator holds up neither the engine nor the saving
+_MOST_HELD = 20_000  # answers that wait for an earlier row's
+_READING_GRACE = 2.0  # seconds past the timeout, for an iterator that may never end
+_QUIET_FAILURE = 10.0  # seconds for which saving may fail before the user hears of it
+
+
+class Finished(NamedTuple):
+    position: int
+    samples: list[Response]
+    session_len: int
+
+
+class Workers(Protocol):
+    """The engines that answer a batch."""
+
+    takes_all_at_once: bool  # nothing finishes before `no_more`
+
+    def room(self) -> int:
+        """How many more rows they want now."""
+
+    def add(self, items: list[Item]) -> None: ...
+
+    def no_more(self) -> None: ...
+
+    def finished(self, wait: float) -> list[Finished]:
+        """Raises what keeps them from going on, once all that did finish has been taken."""
+
+    def activity(self) -> progress.Activity: ...
+
+    def stop(self) -> None: ...
+
+
+class Run:
+    def __init__(self, plan: Plan, workers: Workers, notices: Notices, deliver: Callable[[Response], object]) -> None:
+        self._plan, self._workers, self._notices, self._deliver = plan, workers, notices, deliver
+        self._checkpoint: Checkpoint | None = None
+        self._running: dict[int, bytes] = {}  # keys, by position
+        self._held: dict[int, Response] = {}
+        self._read = self._delivered = self._unparsed = 0
+        self._has_read_all = self._has_warned = False
+        self._first_error = self._first_parse_error = ""
+        self.tally = progress.Tally()
+
+    def through(self, source: Source) -> None:
+        options, self.tally.total = self._plan.options, source.total
+        if_stopped = "stopped; the same call goes on from here" if options.checkpoint else "stopped"
+        try:
+            with ExitStack() as stack:
+                tick = stack.enter_context(
+                    progress.mapping(self.tally, self._workers.activity, options.use_tqdm, if_stopped)
+                )
+                if options.checkpoint:
+                    self._checkpoint = Checkpoint(options.checkpoint)
+                    stack.callback(self._checkpoint.close)
+                stack.callback(self._stop)
+                items = self._plan.items(source, self._checkpoint.salt if self._checkpoint else secrets.token_bytes())
+                self._work(items, tick)
+                self._workers.stop()
+                self._abort_the_rest(items)
+        except NbinferError as error:
+            self._notices.say(*self._unsaved(), with_crashes=not isinstance(error, EngineCrashed))
+            raise error.with_traceback(None) from error.__cause__
+        except BaseException as error:
+            for note in self._unsaved():
+                error.add_note(note)
+            raise
+        self._notices.say(*self._shortfalls(), *self._unsaved())
+
+    def _work(self, items: Iterator[Item | PromptError], tick: Callable[[], None]) -> None:
+        while (self._running or not self._has_read_all) and time.monotonic() < self._plan.options.deadline:
+            if room := self._room():
+                if missing := self._take(items, room):
+                    self._workers.add(missing)
+                if self._has_read_all:
+                    self._workers.no_more()
+            self._keep(self._workers.finished(WAKE_EVERY if self._running and not self._room() else 0))
+            self._save()
+            self._hand_over()
+            tick()
+        self._keep(self._workers.finished(0))  # raises if the last rows took the engine with them
+
+    def _room(self) -> int:
+        if self._has_read_all or (len(self._held) > _MOST_HELD and not self._workers.takes_all_at_once):
+            return 0
+        return min(self._workers.room(), _READ_AT_ONCE)
+
+    def _take(self, items: Iterator[Item | PromptError], most: int) -> list[Item]:
+        """Reads more rows, and returns those that need an engine."""
+        until, taken = time.monotonic() + _LONGEST_READ, []
+        for item in items:
+            if isinstance(item, PromptError):
+                self._hold(self._read, self._unanswered("error", error=str(item), error_code="invalid_request"))
+            else:
+                taken.append(item)
+            self._read += 1
+            if len(taken) == most or time.monotonic() > until:
+                break
+        else:
+            self._has_read_all, self.tally.total = True, self._read
+        found = self._checkpoint.load([item.key for item in taken]) if self._checkpoint else {}
+        for item in taken:
+            if (saved := found.get(item.key)) and self._plan.still_holds(saved):
+                self.tally.restored += 1
+                self._hold(item.position, [Response(**msgspec.structs.asdict(sample)) for sample in saved.samples])
+            else:
+                self._running[item.position] = item.key
+        return [item for item in taken if item.position in self._running]
+
+    def _keep(self, rows: list[Finished]) -> None:
+        for position, samples, session_len in rows:  # first, since a user's validator or an interrupt may follow
+            if self._checkpoint and all(sample.finish_reason in ("stop", "length") for sample in samples):
+                stored = [msgspec.convert(sample, Sample, from_attributes=True) for sample in samples]
+                self._checkpoint.add(self._running[position], Saved(stored, session_len, self._plan.options.truncate))
+        for position, samples, _ in rows:
+            del self._running[position]
+            self._hold(position, samples)
+
+    def _save(self) -> None:
+        if not (checkpoint := self._checkpoint):
+            return
+        checkpoint.save()
+        self.tally.unsaved = checkpoint.unsaved
+        if checkpoint.problem and not self._has_warned and time.monotonic() - checkpoint.failing_since > _QUIET_FAILURE:
+            self._has_warned = True
+            self._notices.say(
+                f"Rows cannot be saved in {checkpoint.path} ({checkpoint.problem}). The batch goes on and keeps trying."
+            )
+
+    def _hold(self, position: int, samples: list[Response]) -> None:
+        for number, sample in enumerate(samples):
+            sample.index, sample.sample = position, number
+            if self._plan.reader and sample.finish_reason in ("stop", "length"):
+                self._plan.reader.read(sample)
+        answer = replace(samples[0], samples=samples) if len(samples) > 1 else samples[0]
+        # A row is saved whole or not at all, so it is only as good as its worst sample.
+        if worst := next((sample for sample in samples if sample.finish_reason in ("error", "abort")), None):
+            answer.finish_reason, answer.error, answer.error_code = worst.finish_reason, worst.error, worst.error_code
+        self._held[position] = answer
+        self.tally.done += answer.finish_reason != "abort"
+        self.tally.failed += answer.finish_reason == "error"
+
+    def _hand_over(self) -> None:
+        while answer := self._held.pop(self._delivered, None):
+            if answer.error and not self._first_error:
+                self._first_error = f"row {answer.index}: {answer.error}"
+            if answer.parse_error:
+                self._unparsed += 1
+                self._first_parse_error = self._first_parse_error or f"row {answer.index}: {answer.parse_error}"
+            self._delivered += 1
+            self._deliver(answer)
+
+    def _stop(self) -> None:
+        try:
+            with suppress(NbinferError):
+                self._keep(self._workers.finished(0))
+        finally:
+            self._workers.stop()
+
+    def _abort_the_rest(self, items: Iterator[Item | PromptError]) -> None:
+        """Rows that an earlier run has saved still get their answers."""
+        until = time.monotonic() + _READING_GRACE
+        while True:
+            while self._running:
+                self._hold(self._running.popitem()[0], self._unanswered("abort"))
+            self._hand_over()
+            if self._has_read_all or (self.tally.total is None and time.monotonic() > until):
+                return
+            self._take(items, _READ_AT_ONCE)
+
+    def _unanswered(self, finish_reason: str, **fields: Any) -> list[Response]:
+        return [Response("", 0, 0, finish_reason, **fields) for _ in range(self._plan.order.samples)]
+
+    def _shortfalls(self) -> Iterator[str]:
+        of_all = f"of {count(self._read, 'row')}"
+        if self.tally.failed:
+            yield (
+                f"{self.tally.failed:,} {of_all} failed, and have finish_reason='error'. "
+                f"The first is {self._first_error}"
+            )
+        if self._unparsed:
+            yield (
+                f"{self._unparsed:,} {of_all} have no parsed value, and have a parse_error. "
+                f"The first is {self._first_parse_error}"
+            )
+        if aborted := self._read - self.tally.done:
+            cause = "The time was up" if time.monotonic() >= self._plan.options.deadline else "The engine was closed"
+            way_on = " Run the same again to finish them." * bool(self._checkpoint)
+            yield f"{cause} before {aborted:,} {of_all} were done, which have finish_reason='abort'.{way_on}"
+        if not self._has_read_all:
+            yield f"The time was up before the data ended, so only its first {count(self._read, 'row')} are returned."
+
+    def _unsaved(self) -> Iterator[str]:
+        if (checkpoint := self._checkpoint) and checkpoint.unsaved:
+            yield (
+                f"{count(checkpoint.unsaved, 'finished row')} could not be saved in {checkpoint.path} "
+                f"({checkpoint.problem}), and would be generated again."
+            )

@@ -1,0 +1,179 @@
+"""From a row to its prompt. A field is only ever a column's name, and a value is only ever text."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from nbinfer.errors import ConfigError, PromptError
+from nbinfer.notebook.wording import clipped
+
+_BRACES = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
+_FIELD = re.compile(r"(.*?)(!r)?(?::(.*))?", re.DOTALL)
+_LITERAL = "For a brace that is part of the text, write {{ or }}."
+
+
+class Field(NamedTuple):
+    column: int
+    name: str
+    quoted: bool = False
+    spec: str = ""
+
+
+Binding = dict[str, Field]  # by what stands between the braces
+
+
+class Template:
+    """A string, or messages or a (text, image) pair whose strings have fields. `lenient` ignores case and spacing."""
+
+    def __init__(self, source: Any, lenient: bool = False) -> None:
+        if not isinstance(source, str | list | tuple):
+            raise ConfigError(
+                f"template must be a string such as 'Review: {{text}}', or a list of messages, not "
+                f"{type(source).__name__}."
+            )
+        self._source, self._lenient = source, lenient
+        self._fields = list(dict.fromkeys(field for text in _strings(source) for field in _fields_in(text)))
+        if not self._fields:
+            raise ConfigError(
+                "The template has no field, so every row would get the same prompt. Name a column in braces, as in "
+                "'Review: {text}', and not in an f-string."
+            )
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(_parts(field)[0] for field in self._fields))
+
+    def bind(self, columns: Sequence[object]) -> Binding:
+        """Raises ConfigError unless each field names exactly one of `columns`."""
+        names = [str(column) for column in columns]
+        return {field: self._find(field, names) for field in self._fields}
+
+    def finds_all(self, columns: Sequence[str]) -> bool:
+        return all(self._places(field, columns) or self._places(_parts(field)[0], columns) for field in self._fields)
+
+    def fill(self, binding: Binding, row: Sequence[Any] | Mapping[int, Any]) -> Any:
+        """Raises PromptError for a value that cannot stand in a prompt."""
+
+        def replace(match: re.Match[str]) -> str:
+            return match[0][0] if match[1] is None else _as_text(row[binding[match[1]].column], binding[match[1]])
+
+        def fill_in(text: str) -> Any:
+            if (match := _BRACES.fullmatch(text)) and match[1] is not None and text is not self._source:
+                value = row[binding[match[1]].column]
+                if isinstance(value, bytes) or hasattr(value, "getbands"):  # an image
+                    return value
+            return _BRACES.sub(replace, text)
+
+        return _mapped(self._source, fill_in)
+
+    def _find(self, field: str, columns: list[str]) -> Field:
+        name, quoted, spec = (field, False, "") if self._places(field, columns) else _parts(field)
+        places = self._places(name, columns)
+        if len(places) > 1:
+            raise ConfigError(f"The template's {{{field}}} could be any of {len(places)} columns. Rename all but one.")
+        if not places:
+            raise ConfigError(f"The template's {{{field}}} is not a column. {_hint(name, columns)}")
+        if not _is_format(spec):
+            raise ConfigError(f"In the template's {{{field}}}, {spec!r} is not a format such as '.2f'. {_LITERAL}")
+        return Field(places[0], name, quoted, spec)
+
+    def _places(self, name: str, columns: Sequence[str]) -> list[int]:
+        exact = [place for place, column in enumerate(columns) if column == name]
+        if exact or not self._lenient:
+            return exact
+        return [place for place, column in enumerate(columns) if _folded(column) == _folded(name) != ""]
+
+
+def is_missing(value: Any) -> bool:
+    """None, or NaN, NA or NaT of any library."""
+    if value is None or type(value).__name__ in ("NAType", "MaskedConstant"):
+        return True
+    with suppress(ValueError, RuntimeError):  # an array compares item by item
+        return bool(value != value)
+    return False
+
+
+def _as_text(value: Any, field: Field) -> str:
+    if is_missing(value):
+        raise PromptError(f"The value of {{{field.name}}} is missing. Fill it in, or leave this row out.")
+    try:
+        if isinstance(value, bytes):
+            value = value.decode()
+        elif hasattr(value, "getbands"):
+            raise ValueError("it is an image, whose place is in a pair such as ('Describe this.', '{image}')")
+        elif isinstance(value, list | tuple | dict) or getattr(value, "shape", ()):
+            return json.dumps(plain(value), ensure_ascii=False, default=str)
+        if field.quoted:
+            value = repr(str(value)) if isinstance(value, str) else str(value)
+        return format(value, field.spec) if field.spec else str(value)
+    except (TypeError, ValueError) as error:
+        raise PromptError(f"The value of {{{field.name}}} cannot be written into the prompt: {error}.") from None
+
+
+def plain(value: Any) -> Any:
+    """With lists for arrays, and None for each missing value."""
+    if getattr(value, "shape", ()) or type(value).__module__ == "numpy":
+        value = value.to_list() if hasattr(value, "to_list") else value.tolist()
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return None if is_missing(value) else value
+
+
+def _strings(source: Any) -> list[str]:
+    found: list[str] = []
+    _mapped(source, found.append)
+    return found
+
+
+def _mapped(source: Any, change: Callable[[str], Any]) -> Any:
+    if isinstance(source, Mapping):
+        return {key: _mapped(value, change) for key, value in source.items()}
+    if isinstance(source, list | tuple):
+        items = [_mapped(item, change) for item in source]
+        return tuple(items) if isinstance(source, tuple) else items
+    return change(source) if isinstance(source, str) else source
+
+
+def _fields_in(text: str) -> Iterator[str]:
+    for match in _BRACES.finditer(text):
+        if len(match[0]) == 1:
+            raise ConfigError(f"The template has a lone {match[0]!r}, at character {match.end()}. {_LITERAL}")
+        if match[1] is not None:
+            yield match[1]
+
+
+def _parts(field: str) -> tuple[str, bool, str]:
+    match = _FIELD.fullmatch(field)
+    assert match
+    return match[1], bool(match[2]), match[3] or ""
+
+
+def _is_format(spec: str) -> bool:
+    for example in ("", 0, 0.0):
+        with suppress(ValueError):
+            format(example, spec)
+            return True
+    return "%" in spec  # a date's
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"[\s_-]+", " ", name).strip().casefold()
+
+
+def _hint(name: str, columns: list[str]) -> str:
+    if re.match(r"\w+[.\[]", name):
+        advice = "A field is a column's name, and cannot reach attributes or items."
+    elif not re.match(r"\s*\w", name):
+        advice = _LITERAL
+    else:
+        by_folded = {_folded(column): column for column in columns}
+        nearest = difflib.get_close_matches(_folded(name), list(by_folded), n=1, cutoff=0.4)
+        advice = f"Did you mean {by_folded[nearest[0]]!r}?" if nearest else _LITERAL
+    return f"{advice} The columns are {clipped(', '.join(map(repr, columns)), 300)}."

@@ -1,0 +1,87 @@
+"""nbinfer batch."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+
+from nbinfer.batch.files import reading, writing
+from nbinfer.batch.files.table import BadFile, format_of, pyarrow
+from nbinfer.batch.local import plan_for, run_on
+from nbinfer.batch.plan import Options
+from nbinfer.batch.template import Template
+from nbinfer.cli.commands import Commands
+from nbinfer.cli.flags import add_flags, read_flags
+from nbinfer.cli.generate import _opened
+from nbinfer.cli.output import say, warn
+from nbinfer.config.engine import EngineConfig
+from nbinfer.config.generation import GenerationConfig
+from nbinfer.errors import ConfigError
+from nbinfer.notebook.wording import count, joined
+
+
+def declare(commands: Commands) -> None:
+    parser = commands.add("batch", _batch, json=False)
+    parser.add_argument("model", metavar="MODEL", help="a folder or a hub id")
+    parser.add_argument("input", metavar="INPUT", type=Path, help="a .csv, .tsv, .jsonl or .parquet file")
+    parser.add_argument("--template", required=True, metavar="TEXT", help="the prompt, as in 'Review: {text}'")
+    parser.add_argument("--output", required=True, metavar="FILE", type=Path, help="in any of those formats")
+    parser.add_argument("--checkpoint", metavar="FILE", type=Path, help="(default: the output's name, and .db)")
+    parser.add_argument("--timeout", metavar="SECONDS", type=float, help="write what is finished by then")
+    parser.add_argument("--truncate", action="store_true", help="shorten prompts that are too long")
+    parser.add_argument("--encoding", metavar="NAME", help="of an input that is not UTF-8 and has no byte-order mark")
+    parser.add_argument("--adapter-name", metavar="NAME", help="one of --adapters")
+    add_flags(parser, EngineConfig)
+    add_flags(parser, GenerationConfig)
+
+
+def _batch(arguments: Namespace) -> int:
+    """Answer each row of a file.
+
+    The output has the input's columns and the answers. Run it again to go on after a stop, or to retry failed rows.
+    """
+    source, output = arguments.input.expanduser(), arguments.output.expanduser()
+    checkpoint = (arguments.checkpoint or Path(f"{output}.db")).expanduser()
+    options = Options(checkpoint, arguments.timeout, arguments.truncate)
+    config = GenerationConfig(**read_flags(arguments, GenerationConfig))
+    template = Template(arguments.template, lenient=True)
+    _check_places(source, output, checkpoint)
+    as_read = _version(source)
+    table = reading.read(source, template, arguments.encoding)
+    for notice in table.notices:
+        warn(notice)
+    # Answers wait on disk, in a file without a name: memory stays bounded, and a kill leaves nothing behind.
+    with tempfile.TemporaryFile(dir=output.parent) as answers:
+        with _opened(arguments) as pipe:
+            plan = plan_for(pipe, options, config, {"adapter_name": arguments.adapter_name})
+            tally = run_on(pipe, plan, reading.prompts(table, template), lambda row: pickle.dump(row, answers)).tally
+        if _version(source) != as_read:
+            raise BadFile(f"{source} has changed meanwhile. Run this again: the rows that are the same are saved.")
+        answers.seek(0)
+        writing.write(output, table, (pickle.load(answers) for _ in range(table.total)), plan.columns)
+    counts = {"from the checkpoint": tally.restored, "failed": tally.failed, "not done": table.total - tally.done}
+    wrote = f"Wrote {count(table.total, 'row')} to {output}, with the answers in {writing.headings(table, ['text'])[0]}"
+    say(joined(wrote, *(number and f"{number:,} {what}" for what, number in counts.items())))
+    return int(tally.done < table.total)
+
+
+def _check_places(source: Path, output: Path, checkpoint: Path) -> None:
+    if format_of(output) == "parquet":
+        pyarrow()
+    if _same(source, output):
+        raise ConfigError(f"--output {output} is the input, which is never written over. Name another file.")
+    if _same(checkpoint, source) or _same(checkpoint, output):
+        raise ConfigError(f"--checkpoint {checkpoint} is the input or the output. Name another file.")
+    if output.is_dir() or not output.parent.is_dir() or not os.access(output.resolve().parent, os.W_OK):
+        raise ConfigError(f"--output {output} must name a file in a folder that exists and can be written to.")
+
+
+def _same(one: Path, other: Path) -> bool:
+    return one.samefile(other) if one.exists() and other.exists() else one.resolve() == other.resolve()
+
+
+def _version(path: Path) -> tuple[int, int] | None:
+    return (path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None
