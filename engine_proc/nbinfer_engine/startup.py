@@ -16,7 +16,7 @@ from nbinfer.system.limits import cpu_threads
 from nbinfer_engine.adapters import Adapters
 from nbinfer_engine.checkpoints.load import cache_layout, load_model
 from nbinfer_engine.devices import choose_device, choose_dtype, describe_platform, ensure_triton_cache
-from nbinfer_engine.graphs import DecodeGraphs, cuda_recorder
+from nbinfer_engine.graphs import LARGEST_TAPE, DecodeGraphs, cuda_recorder, tape_recorder
 from nbinfer_engine.injector import Injector
 from nbinfer_engine.kernel_check import KernelCheck
 from nbinfer_engine.kernel_choice import choose_kernels
@@ -117,15 +117,13 @@ def start(
     )
     runner = Runner(executor, rules, sample_rows_apart=device.type == "cpu" or config.deterministic)
     # The reference attention reads its tables on the host, which a graph cannot do.
-    if device.type == "cuda" and "attention" in choice.own and not (config.eager_mode or load.synchronous):
-        if config.tp > 1:
-            notify(
-                "With tp, steps run without CUDA graphs, which slows small batches. eager_mode=True ends this notice."
-            )
-        else:
-            executor.graphs = DecodeGraphs(
-                executor.plain_step, layout, memory.sequences, session_len, device, cuda_recorder()
-            )
+    records = "attention" in choice.own and not (config.eager_mode or load.synchronous)
+    if records and config.tp == 1 and (device.type == "cuda" or choice.family == "cpu"):
+        on_gpu = device.type == "cuda"
+        rows, recorder = (memory.sequences, cuda_recorder()) if on_gpu else (LARGEST_TAPE, tape_recorder(injector))
+        executor.graphs = DecodeGraphs(executor.plain_step, layout, rows, session_len, device, recorder)
+    elif records and device.type == "cuda":
+        notify("With tp, steps run without CUDA graphs, which slows small batches. eager_mode=True ends this notice.")
     if {"quant_linear", "float_linear"} <= choice.own:
         torch.set_num_threads(1)  # torch's idle threads spin, and would take the cores from the kernels' pool
 
