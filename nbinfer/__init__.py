@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from nbinfer.client.job import Job
     from nbinfer.client.pipeline import Pipeline, pipeline
     from nbinfer.client.session import Session
+    from nbinfer.comparison import compare
     from nbinfer.config.chat_template import ChatTemplateConfig
     from nbinfer.config.engine import EngineConfig, PytorchEngineConfig, TurbomindEngineConfig
     from nbinfer.config.generation import GenerationConfig
@@ -26,6 +27,7 @@ _HOMES = {
     "client.job": ["Job"],
     "client.pipeline": ["Pipeline", "pipeline"],
     "client.session": ["Session"],
+    "comparison": ["compare"],
     "config.chat_template": ["ChatTemplateConfig"],
     "config.engine": ["EngineConfig", "PytorchEngineConfig", "TurbomindEngineConfig"],
     "config.generation": ["GenerationConfig"],
@@ -57,6 +59,7 @@ __all__ = [
     "VisionConfig",
     "__version__",
     "check",
+    "compare",
     "isolated",
     "pipeline",
     "version_info",

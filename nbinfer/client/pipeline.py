@@ -12,6 +12,7 @@ from typing import Any, Self
 from nbinfer.client import residents
 from nbinfer.client.adapters import choose_adapters, find_adapter
 from nbinfer.client.call import Call
+from nbinfer.client.classify import classify
 from nbinfer.client.connection import Connection
 from nbinfer.client.job import Job, Stream
 from nbinfer.client.latch import Latch
@@ -182,6 +183,18 @@ class Pipeline:
         if not all(scores):
             raise PromptError(f"Sequence {scores.index([])} has one token, and a perplexity needs at least two.")
         return [-sum(each) / len(each) for each in scores]
+
+    def classify(
+        self,
+        prompts: Any,
+        labels: Sequence[str],
+        adapter_name: Any = None,
+        do_preprocess: bool = True,
+        use_tqdm: bool | None = None,
+        **keywords: Any,
+    ) -> Any:
+        """Each prompt's likeliest label and every label's probability: a `Classification`, or a list for a batch."""
+        return classify(self, prompts, labels, adapter_name, do_preprocess, use_tqdm, **keywords)
 
     def get_reward_score(self, input_ids: Any) -> list[float]:
         """lmdeploy's call for reward models, which nbinfer does not run."""
