@@ -251,7 +251,7 @@ def test_an_answer_is_scored_as_a_whole_turn_or_as_the_rest_of_a_text(intake):
 
     yes, end = TOKENIZER.encode("yes"), TOKENIZER.encode("<|im_end|>")
     assert split(messages=HI) == (TOKENIZER.encode(render(GPTQ, HI)), yes + end)
-    assert split(text="Well: ") == (TOKENIZER.encode("Well: "), yes)
+    assert split(text="Well: ") == (TOKENIZER.encode("Well: "), TOKENIZER.encode("yes\n"))
 
 
 @settings(seeded, max_examples=60)

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 from nbinfer.config.chat_template import ChatTemplateConfig
 from nbinfer.config.engine import EngineConfig
-from nbinfer.config.generation import GenerationConfig
-from nbinfer.errors import ConfigError, ModelError, NbinferError, PromptError
-from nbinfer.model.files import read_json, tensor_headers
+from nbinfer.config.generation import GenerationConfig, is_constrained
+from nbinfer.errors import ModelError, NbinferError, PromptError
+from nbinfer.model.files import read_json
 from nbinfer.model.hub import OnProgress, fetch
 from nbinfer.model.identity import stamp
-from nbinfer.model.spec import read_spec
+from nbinfer.model.support import examine
 from nbinfer.protocol import Loading, Open, Opened, Request, Submit, Task
 from nbinfer.text import truncation
 from nbinfer.text.stream import TextStream
@@ -59,21 +59,23 @@ class Intake:
 
     def __init__(self, opening: Open, on_progress: OnProgress) -> None:
         config = EngineConfig(**opening.config)
-        self.folder = Path(opening.folder or fetch(opening.model, config.revision, config.download_dir, on_progress))
+        self.folder = Path(
+            opening.folder
+            or fetch(
+                opening.model, config.revision, config.download_dir, on_progress, remote_code=config.trust_remote_code
+            )
+        )
         self._stamp = stamp(self.folder)
-        self.spec = read_spec(self.folder, config.hf_overrides)
-        tensor_headers(self.folder)
-        self._check_format(config)
-        self._sees_images = False
+        self._model = examine(self.folder, config)
         self._tokenizer = Tokenizer(self.folder, config.trust_remote_code)
         markers = ChatTemplateConfig(**opening.chat_template or {})
         self._template = ChatTemplate(self.folder, self._tokenizer, markers, self._image_marker())
-        self.session_len = config.session_len or self.spec.trained_length
+        self.session_len = config.session_len or self._model.trained_length
         self._banned = lru_cache(maxsize=8)(self._find_banned)  # a batch's rows share them
-        self.notices = list(self._template.notices)
-        if self.session_len > self.spec.trained_length:
+        self.notices = [*self._model.notices, *self._template.notices]
+        if self.session_len > self._model.trained_length:
             self.notices.append(
-                f"session_len={self.session_len} is beyond the {self.spec.trained_length} tokens that this model was "
+                f"session_len={self.session_len} is beyond the {self._model.trained_length} tokens that this model was "
                 "trained on. Answers may degrade past that length."
             )
         if os.path.isabs(opening.model) and (config.revision or config.download_dir):
@@ -83,22 +85,22 @@ class Intake:
         return Opened(
             str(self.folder),
             config,
-            self.spec.vocab_size,
+            self._model.vocab_size,
             sorted(self._template.variables),
             str(log) if log else None,
-            sees_images=self._sees_images,
+            sees_images=self._model.sees_images,
             stamp=self._stamp,
         )
 
     def calibration(self) -> list[int]:
         text = files("nbinfer.text").joinpath("calibration.txt").read_text(encoding="utf-8")
         tokens = self._tokenizer.encode_prompt(text)[:_CALIBRATION_TOKENS]
-        return [token for token in tokens if token < self.spec.vocab_size][: self.spec.trained_length]
+        return [token for token in tokens if token < self._model.vocab_size][: self._model.trained_length]
 
     def prepare(self, request: Request, submit: Submit) -> Prepared:
         settings = None if request.settings is None else submit.settings[request.settings]
         config = GenerationConfig(**settings.fields) if settings else GenerationConfig()
-        if request.images and not self._sees_images:
+        if request.images and not self._model.sees_images:
             raise PromptError("The prompt has an image, but this model reads only text. Use a vision-language model.")
         (prompt, text, opens_turn), truncated = self._fit(request, submit.template_variables)
         scored_from = 1
@@ -130,18 +132,6 @@ class Intake:
         stream.skip(request.output)
         return Prepared(task, config, stream, truncated)
 
-    def _check_format(self, config: EngineConfig) -> None:
-        found = self.spec.format
-        if config.model_format not in (None, found):
-            raise ConfigError(
-                f"model_format={config.model_format!r}, but the checkpoint is {found!r}. Leave it at None."
-            )
-        if config.quantization and found != "hf":
-            raise ConfigError(
-                f"quantization={config.quantization!r} is for float checkpoints, and this one is already quantized "
-                f"({found}). Leave it at None."
-            )
-
     def _image_marker(self) -> str:
         config = read_json(self.folder / "config.json")
         ids = [config.get(name) for name in _IMAGE_MARKER_IDS]
@@ -171,7 +161,7 @@ class Intake:
             tokens = self._tokenizer.encode_prompt(text)
         if not tokens:
             raise PromptError("The prompt is empty: it comes to no tokens. Give some text.")
-        size = self.spec.vocab_size
+        size = self._model.vocab_size
         if min(tokens) < 0 or max(tokens) >= size:
             place, token = next((place, token) for place, token in enumerate(tokens) if not 0 <= token < size)
             raise PromptError(
@@ -183,29 +173,30 @@ class Intake:
     def _answer(self, text: str, prompt: list[int], opens_turn: bool) -> list[int]:
         """The tokens in which the model would give this as its whole reply."""
         starts_afresh = opens_turn and not self._tokenizer.decode(prompt[-2:], skip_special_tokens=False)[-1:].isspace()
-        tokens = self._tokenizer.encode(text) if starts_afresh else self._tokenizer.encode_continuation(text)
-        if opens_turn and self._template.end_of_turn is not None:
-            tokens.append(self._template.end_of_turn)
-        if not tokens or max(tokens) >= self.spec.vocab_size:
+        encode = self._tokenizer.encode if starts_afresh else self._tokenizer.encode_continuation
+        end = self._template.end_of_turn if opens_turn else None
+        # Without an end, an answer that begins another would always score higher.
+        tokens = encode(text + "\n") if end is None else [*encode(text), end]
+        if not tokens or max(tokens) >= self._model.vocab_size:
             raise PromptError(f"The answer {text!r} cannot be spelled in this model's tokens.")
         return tokens
 
     def _stops(self, config: GenerationConfig) -> tuple[list[int], list[str]]:
         ids = set(config.stop_token_ids or ())
         words = list(config.stop_words or ())
-        if not config.ignore_eos:
+        if not config.ignore_eos or is_constrained(config):  # a number can only end with an end token
             ids |= self._tokenizer.end_ids
             words += self._template.stop_words
         # Special tokens leave no text to match.
         ids |= {token for word in words if (token := self._tokenizer.added_token_id(word)) is not None}
-        return sorted(token for token in ids if token < self.spec.vocab_size), words
+        return sorted(token for token in ids if token < self._model.vocab_size), words
 
     def _find_banned(self, ids: tuple[int, ...], words: tuple[str, ...]) -> list[list[int]]:
         banned: set[tuple[int, ...]] = {(token,) for token in ids}
         for word in words:
             spellings = [word] if self._tokenizer.added_token_id(word) is not None else [word, f" {word}"]
             banned |= {tuple(self._tokenizer.encode(text)) for text in spellings}
-        return sorted(list(tokens) for tokens in banned if tokens and max(tokens) < self.spec.vocab_size)
+        return sorted(list(tokens) for tokens in banned if tokens and max(tokens) < self._model.vocab_size)
 
 
 class PendingIntake:

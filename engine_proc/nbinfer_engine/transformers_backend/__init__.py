@@ -1,0 +1,1 @@
+"""The backend for every other model: transformers' own code, under our scheduler and sampler."""

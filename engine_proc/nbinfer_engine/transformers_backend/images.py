@@ -1,0 +1,50 @@
+"""A prompt with images, through the model's own processor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from nbinfer.protocol import Task
+from nbinfer_engine.failures import fatal_kind
+from nbinfer_engine.logit_rules import RowFailed
+from nbinfer_engine.vision.admission import loading_for_images, read_pixels
+
+
+class ImageProcessor:
+    def __init__(self, folder: Path, model: Any, trust_remote_code: bool, mark: Callable[[], None]) -> None:
+        self._folder, self._model, self._trust_remote_code, self._mark = folder, model, trust_remote_code, mark
+
+    def process(self, task: Task) -> tuple[list[int], dict[str, Any]]:
+        """The prompt's tokens, and the model's other inputs. Those are large, so a waiting task does not keep them."""
+        processor, text = self._processor, task.text or ""
+        images = [read_pixels(task, place) for place in range(len(task.images))]
+        self._mark()
+        start = processor.tokenizer.bos_token
+        try:
+            inputs = processor(
+                text=[text],
+                images=[images],
+                add_special_tokens=not (start and text.startswith(start)),
+                return_tensors="pt",
+            )
+        except Exception as error:  # each processor has its own checks
+            if fatal_kind(error):
+                raise
+            raise RowFailed("invalid_request", f"The model's processor refused the prompt: {error!r}") from None
+        inputs = dict(inputs.to(self._model.device, dtype=self._model.dtype))
+        inputs.pop("attention_mask", None)
+        return inputs.pop("input_ids")[0].tolist(), inputs
+
+    @cached_property
+    def _processor(self) -> Any:
+        with loading_for_images(self._mark):
+            options = {"trust_remote_code": self._trust_remote_code, "local_files_only": True}
+            processor = transformers.AutoProcessor.from_pretrained(self._folder, **options)
+            if not hasattr(processor, "image_processor") or not hasattr(processor, "tokenizer"):
+                raise ValueError(f"{self._folder} has no processor for images and text")
+            return processor

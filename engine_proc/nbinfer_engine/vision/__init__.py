@@ -1,0 +1,1 @@
+"""Images on the native backend: transformers' vision tower in front of our decoder."""

@@ -1,0 +1,84 @@
+"""What both backends do with a task that has images."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from torch import nn
+
+from nbinfer.errors import ModelError, PromptError
+from nbinfer.protocol import Task
+from nbinfer.vl.pixels import decode
+from nbinfer_engine.logit_rules import RowFailed
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+IMAGES_NEED = "Images need transformers 5.17 or later, and Pillow: pip install 'nbinfer[transformers]'."
+
+
+def read_pixels(task: Task, place: int) -> Image:
+    try:
+        return decode(task.images[place])
+    except PromptError as error:
+        which = f"Image {place + 1} of {len(task.images)}: " if len(task.images) > 1 else ""
+        raise RowFailed("invalid_request", f"{which}{error}") from None
+
+
+def require_places(task: Task, image_token: int) -> None:
+    if (places := task.prompt.count(image_token)) != len(task.images):
+        raise RowFailed(
+            "invalid_request",
+            f"The prompt has {len(task.images)} images, but the model's image token {places} times. Take that token "
+            "out of the text, and give images only in messages where the chat template shows them.",
+        )
+
+
+def lengthened(task: Task, prompt: list[int], session_len: int) -> Task:
+    """The task with `prompt`, in which each image has all its tokens."""
+    if len(prompt) + bool(task.settings) > session_len or len(prompt) + len(task.output) > session_len:
+        raise RowFailed(
+            "context_length_exceeded",
+            f"The prompt is too long: with its images it has {len(prompt)} tokens, but session_len allows "
+            f"{session_len} for the prompt and the answer together. Scale the images down, or raise session_len.",
+        )
+    growth = len(prompt) - len(task.prompt)
+    longest = min(task.max_length + growth, session_len)
+    return msgspec.structs.replace(task, prompt=prompt, max_length=longest, scored_from=task.scored_from + growth)
+
+
+@contextmanager
+def loading_for_images(mark: Callable[[], None]) -> Iterator[None]:
+    """Whatever is missing fails only the rows with images."""
+    try:
+        with marking_imports(mark):
+            yield
+    except ImportError as error:
+        raise RowFailed("invalid_model", f"{IMAGES_NEED} ({' '.join(str(error).split())})") from None
+    except ModelError as error:
+        raise RowFailed("invalid_model", str(error)) from None
+    except (OSError, ValueError) as error:
+        raise RowFailed("invalid_model", f"The model's files for images cannot be used: {error}") from None
+
+
+@contextmanager
+def marking_imports(mark: Callable[[], None]) -> Iterator[None]:
+    """Importing transformers takes seconds, which must not look like a hang."""
+    finder: Any = SimpleNamespace(find_spec=lambda *arguments: mark())
+    sys.meta_path.insert(0, finder)
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(finder)
+
+
+def mark_layers(model: nn.Module, mark: Callable[[], None]) -> None:
+    for layers in model.modules():
+        if isinstance(layers, nn.ModuleList):
+            for layer in layers.children():
+                layer.register_forward_pre_hook(lambda module, arguments: mark())

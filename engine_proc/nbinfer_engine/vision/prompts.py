@@ -1,0 +1,141 @@
+"""Prompts with images for Qwen2-VL and Qwen2.5-VL: their tokens, embeddings and three-axis positions (M-RoPE)."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from nbinfer.config.engine import EngineConfig
+from nbinfer.model.config import read_config
+from nbinfer.model.files import tensor_headers
+from nbinfer.model.spec import ModelSpec
+from nbinfer.protocol import Task
+from nbinfer.vl.pixels import decode
+from nbinfer.vl.tower import tower_tensors
+from nbinfer_engine.checkpoints.files import TensorFiles
+from nbinfer_engine.logit_rules import RowFailed
+from nbinfer_engine.sequence import Sequence
+from nbinfer_engine.vision.admission import lengthened, loading_for_images, read_pixels, require_places
+
+if TYPE_CHECKING:
+    from nbinfer_engine.vision.tower import Tower
+
+_USUAL_IMAGE_TOKEN = 151655
+_KEPT_BYTES = 256 << 20  # of recent images' embeddings, in main memory
+_PLANNED_TOKENS = 4096  # of one image; after a larger one runs out of memory, the next engine has a smaller cache
+_WORK_PER_TOKEN = 80  # values, in widths of the tower: four patches, each with its attention and MLP
+
+
+class Placed(NamedTuple):
+    content: bytes
+    digest: bytes
+    start: int  # its first row in the prompt
+    tokens: int
+
+
+@dataclass(frozen=True)
+class ImagePatch:
+    images: list[Placed]
+    positions: Tensor  # [rows, 3]: time, height and width, which are equal for text
+    shift: int
+    table: Tensor  # the decoder's rotations
+    axes: Tensor  # which of the three turns each of the table's columns
+    embed: Callable[[Placed], Tensor]
+
+    @property
+    def key(self) -> bytes:
+        return b"".join(image.digest for image in self.images)
+
+    def apply(self, start: int, x: Tensor, rotation: Tensor) -> None:
+        end = start + len(x)
+        rotation.copy_(self.table.gather(0, self.positions[start:end, self.axes].to(self.table.device)))
+        for image in self.images:
+            first, last = max(start, image.start), min(end, image.start + image.tokens)
+            if first < last:
+                x[first - start : last - start] = self.embed(image)[first - image.start : last - image.start]
+
+
+class ImagePrompts:
+    """The tower is checked at once, but loaded at the first image, and runs only for rows that are not cached."""
+
+    def __init__(
+        self,
+        folder: Path,
+        spec: ModelSpec,
+        config: EngineConfig,
+        device: torch.device,
+        dtype: torch.dtype,
+        mark: Callable[[], None],
+        notify: Callable[[str], None],
+    ) -> None:
+        self._folder, self._device, self._dtype, self._mark = folder, device, dtype, mark
+        self._config, self._headers = read_config(folder, config.hf_overrides), tensor_headers(folder)
+        self._stored, unused = tower_tensors(folder, self._config, self._headers, spec.hidden_size)
+        if unused:
+            notify(f"The vision tower has no use for {len(unused)} of its tensors, such as {unused[0]}.")
+        self._image_token = self._config.get("image_token_id", _USUAL_IMAGE_TOKEN)
+        sections = spec.rope["mrope_section"]
+        self._axes = torch.tensor([place % 3 for place, size in enumerate(sections) for _ in range(size)] * 2)
+        self._recent: OrderedDict[bytes, Tensor] = OrderedDict()
+        shapes = {name: self._headers[stored].shape for name, stored in self._stored.items()}
+        tokens = min(config.session_len or spec.trained_length, _PLANNED_TOKENS)
+        work = tokens * _WORK_PER_TOKEN * shapes["merger.ln_q.weight"][0]
+        self.reserved_bytes = (sum(map(math.prod, shapes.values())) + work) * dtype.itemsize
+
+    def admit(self, rotations: Tensor, session_len: int, task: Task) -> Sequence:
+        require_places(task, self._image_token)
+        prompt: list[int] = []
+        positions: list[tuple[int, int, int]] = []
+        images: list[Placed] = []
+        at = 0
+        for token in task.prompt:
+            rows = columns = 1
+            if token == self._image_token:
+                content = task.images[len(images)]
+                rows, columns = self._grid(task, len(images))
+                images.append(Placed(content, hashlib.sha256(content).digest(), len(prompt), rows * columns))
+            prompt += [token] * (rows * columns)
+            positions += [(at, at + row, at + column) for row in range(rows) for column in range(columns)]
+            at += max(rows, columns)
+        patch = ImagePatch(images, torch.tensor(positions), at - len(prompt), rotations, self._axes, self._embed)
+        return Sequence(lengthened(task, prompt, session_len), patch)
+
+    def _grid(self, task: Task, place: int) -> tuple[int, int]:
+        image = read_pixels(task, place)
+        self._mark()
+        try:
+            return self._tower.grid(image)
+        except ValueError as error:
+            message = f"The model cannot take an image of {image.width} x {image.height}: {error}."
+            raise RowFailed("invalid_request", message) from None
+
+    def _embed(self, image: Placed) -> Tensor:
+        if image.digest not in self._recent:
+            while sum(each.nbytes for each in self._recent.values()) > _KEPT_BYTES:
+                self._recent.popitem(last=False)
+            self._recent[image.digest] = self._tower.embed(decode(image.content)).cpu()
+        self._recent.move_to_end(image.digest)
+        return self._recent[image.digest]
+
+    @cached_property
+    def _tower(self) -> Tower:
+        with loading_for_images(self._mark):
+            from nbinfer_engine.vision.tower import Tower
+
+            return Tower(self._folder, self._config, self._read_weights, self._mark)
+
+    def _read_weights(self) -> dict[str, Tensor]:
+        files, weights = TensorFiles(), {}
+        for name, stored in self._stored.items():
+            weights[name] = files.read(self._headers[stored].file, stored).to(self._device, self._dtype, copy=True)
+            self._mark()
+        return weights
