@@ -150,12 +150,36 @@ def test_help(kernel):
         ("%nbinfer load x --quant-p", "%nbinfer load x --quant-policy"),
         (f"%nbinfer load {str(GPTQ)[:-4]}", f"%nbinfer load {GPTQ}/"),
         ("%%generate --max-n", "%%generate --max-new-tokens"),
-        ("%%chat --res", "%%chat --reset"),
+        ("%%chat --rese", "%%chat --reset"),
     ],
 )
 def test_tab_completion(kernel, typed, completed):
     reply = kernel.client.complete(typed, reply=True, timeout=120)["content"]
     assert [typed[: reply["cursor_start"]] + match for match in reply["matches"]] == [completed]
+
+
+def test_generate_takes_choices_a_regex_and_a_schema(kernel):
+    kernel.run("labels, shape = ['red wine', 'tea'], {'enum': [[1], [2]]}")
+    for flags, allowed in [
+        ("--choices $labels", ["red wine", "tea"]),
+        ("--regex 'a{2}\\.[01]'", ["aa.0", "aa.1"]),
+        ("--schema shape", [[1], [2]]),
+        ("""--response-format '{"type": "regex_schema", "regex_schema": "x"}'""", ["x"]),
+    ]:
+        kernel.run(f"%%generate --out answer {flags}\nWhich?")
+        assert kernel.value("answer.parsed") in allowed
+
+
+def test_compare_shows_and_stores_its_rows(kernel):
+    html = shown(kernel, f"%nbinfer compare {GPTQ} quantization=int4 --device cpu --out rows")
+    assert "already quantized" in html
+    assert kernel.value("rows[0].setting") == {"quantization": "int4"}
+
+
+def test_logs_reach_into_the_rotated_file(kernel):
+    kernel.run("older = pipe._log_path.with_suffix('.log.1'); older.write_text('from before\\n')")
+    assert kernel.run("%nbinfer logs -n 100000").startswith("from before\n")
+    kernel.run("older.unlink()")
 
 
 def test_status_logs_and_crashes(kernel):

@@ -86,7 +86,7 @@ def test_sampled_answers_validate_or_are_flagged_and_survive_kills(home):
             wait_until(lambda done=done: sum(bool(each.finish_reason) for each in job.responses) >= done)
             os.kill(wait_until(lambda victim=victim: getattr(pipe.status(), victim)), signal.SIGKILL)
         answers = job.result()
-        assert pipe.status().restarts == 2
+        assert len(pipe.crashes) == 2, pipe.crashes
     assert token_ids(answers[::5]) == token_ids(calm)
     assert {answer.finish_reason for answer in answers} == {"stop", "length"}
     for answer in answers:

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
-from nbinfer.cli.flags import FlagParser, add_flags
+from nbinfer.cli.flags import FlagParser, add_flags, read_flags
 from nbinfer.config.engine import EngineConfig
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.notebook.variables import fill_word
@@ -70,6 +70,20 @@ def _variable(name: str) -> str:
     return name
 
 
+def _setting(word: str) -> dict[str, Any]:
+    """Read as the flags of `load` are."""
+    parser = Parser(prog="%nbinfer compare")
+    parser.add_argument("--model")
+    add_flags(parser, EngineConfig)
+    pairs = [] if word == "default" else re.split(r",(?=[\w-]+=)", word)
+    given, unknown = parser.parse_known_args([f"--{pair}" for pair in pairs if "=" in pair])
+    if unknown or not all("=" in pair for pair in pairs):
+        wrong = unknown[0].partition("=")[0] if unknown else word
+        nearest = "".join(f" Did you mean {flag[2:]}?" for flag in difflib.get_close_matches(wrong, parser.flags(), 1))
+        raise argparse.ArgumentTypeError(f"{word!r} is neither `default` nor FIELD=VALUE,FIELD=VALUE.{nearest}")
+    return ({"model": given.model} if given.model else {}) | read_flags(given, EngineConfig)
+
+
 def nbinfer_parser() -> Parser:
     parser = Parser(prog="%nbinfer", description="Load a model, and look after its engine.")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", prog="%nbinfer")
@@ -86,6 +100,14 @@ def nbinfer_parser() -> Parser:
     load.add_argument("model", metavar="MODEL", help="a folder or a hub id")
     load.add_argument("--as", dest="variable", type=_variable, default="pipe", metavar="NAME", help="(default: pipe)")
     add_flags(load, EngineConfig)
+    compare = add("compare", "measure the quality, speed and memory of several settings", on_a_pipeline=False)
+    compare.usage = "%(prog)s MODEL [SETTING ...] [--texts NAME] [--out NAME] [--FIELD VALUE ...]"
+    compare.add_argument("model", metavar="MODEL", help="a folder or a hub id")
+    example = "`default`, or fields such as quantization=int4,quant_policy=4; the first is the baseline"
+    compare.add_argument("settings", nargs="*", type=_setting, metavar="SETTING", help=example)
+    compare.add_argument("--texts", type=_variable, metavar="NAME", help="a variable that holds the texts to score")
+    compare.add_argument("--out", type=_variable, metavar="NAME", help="store the result in this variable")
+    add_flags(compare, EngineConfig)
     add("status", "show the engine's state and settings")
     add("restart", "start over in a new engine, where unfinished requests go on")
     add("stop", "close the pipeline, and free its memory")
@@ -114,5 +136,8 @@ def _prompt_parser(name: str, summary: str) -> Parser:
     parser.add_argument("--out", type=_variable, metavar="NAME", help="store the Response in this variable")
     parser.add_argument("--pipe", metavar="NAME", help=_WHICH_PIPELINE)
     parser.add_argument("--verbatim", action="store_true", help="fill no {name} in the cell")
+    shape = parser.add_mutually_exclusive_group()
+    shape.add_argument("--schema", type=_variable, metavar="NAME", help="a variable: a Pydantic class or JSON schema")
+    shape.add_argument("--regex", metavar="PATTERN", help="what the answer must match, in quotes")
     add_flags(parser, GenerationConfig)
     return parser

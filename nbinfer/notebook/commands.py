@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -20,6 +19,7 @@ from nbinfer.notebook import frontend
 from nbinfer.notebook.crash_card import card_html
 from nbinfer.notebook.display import pipeline_html
 from nbinfer.notebook.wording import model_name, printable
+from nbinfer.supervisor import log
 
 _STORED_CRASHES = 9
 
@@ -40,6 +40,8 @@ def run(arguments: Namespace, variables: dict[str, Any]) -> None:
             pipe = pipeline(arguments.model, **read_flags(arguments, EngineConfig))
             variables[arguments.variable] = pipe
             frontend.show(repr(pipe), pipeline_html(pipe))
+        case "compare":
+            _compare(arguments, variables)
         case "doctor":
             from nbinfer import doctor
 
@@ -48,6 +50,22 @@ def run(arguments: Namespace, variables: dict[str, Any]) -> None:
             _show_crashes(_stored_crashes(), "No crash is on record.")
         case _:
             _run_on(chosen_pipeline(arguments.pipe, variables), arguments)
+
+
+def value_of(name: str, variables: Mapping[str, Any]) -> Any:
+    if name not in variables:
+        raise UsageError(f"There is no variable {name}.")
+    return variables[name]
+
+
+def _compare(arguments: Namespace, variables: dict[str, Any]) -> None:
+    from nbinfer.comparison import compare
+
+    texts = arguments.texts and value_of(arguments.texts, variables)
+    result = compare(arguments.model, arguments.settings or None, texts, **read_flags(arguments, EngineConfig))
+    if arguments.out:
+        variables[arguments.out] = result
+    frontend.show(repr(result), result._repr_html_())
 
 
 def _run_on(pipe: Pipeline, arguments: Namespace) -> None:
@@ -94,7 +112,7 @@ def _log_tail(pipe: Pipeline, lines: int) -> str:
     if (path := pipe._log_path) is None:
         raise UsageError("This pipeline has no log: NBINFER_HOME cannot be written to.")
     try:
-        with path.open(encoding="utf-8", errors="replace") as log:
-            return "".join(deque(log, maxlen=lines))
+        with log.open_log(path) as file:
+            return "".join(log.tail(file, lines))
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None

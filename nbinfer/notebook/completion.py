@@ -44,7 +44,7 @@ def _words(parser: Parser, before: list[str], typed: str, variables: Mapping[str
         words = command.flags()
     elif command.commands:
         words = list(command.commands)
-    elif before == ["load"]:
+    elif before in (["load"], ["compare"]):
         words = [*_cached_models(), *glob.glob(glob.escape(typed) + "*/")]
     elif before[-1:] == ["--pipe"] or (command is not parser and len(before) == 1):
         words = [name for name, value in variables.items() if isinstance(value, Pipeline) and name[0] != "_"]

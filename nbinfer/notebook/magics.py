@@ -101,13 +101,25 @@ class _Magics:
 
     def _answer(self, pipe: Pipeline, prompt: Any, arguments: Namespace) -> Response:
         answer = LiveAnswer(pipe)
-        stream = pipe.stream_infer(prompt, **read_flags(arguments, GenerationConfig))
+        stream = pipe.stream_infer(prompt, **self._fields(arguments))
         try:
             answer.follow(stream)
         finally:
             if arguments.out:
                 self._shell.user_ns[arguments.out] = answer.response
         return answer.response
+
+    def _fields(self, arguments: Namespace) -> dict[str, Any]:
+        fields = read_flags(arguments, GenerationConfig)
+        if arguments.schema is None and arguments.regex is None:
+            return fields
+        if "response_format" in fields:
+            raise UsageError("--schema and --regex each set --response-format. Give only one of them.")
+        if arguments.schema is None:
+            return fields | {"response_format": {"type": "regex_schema", "regex_schema": arguments.regex}}
+        schema = commands.value_of(arguments.schema, self._shell.user_ns)
+        wanted = schema if isinstance(schema, type) else {"type": "json_schema", "json_schema": {"schema": schema}}
+        return fields | {"response_format": wanted}
 
     def _prompt(self, arguments: Namespace, cell: str) -> str:
         text = cell.strip("\n")

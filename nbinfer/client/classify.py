@@ -1,0 +1,177 @@
+"""`pipe.classify`: each label is scored as the model's whole reply, so long and short labels compete fairly."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import groupby, islice
+from typing import TYPE_CHECKING, Any
+
+from nbinfer.client.adapters import choose_adapters
+from nbinfer.client.call import Call, Row, new_id
+from nbinfer.client.prompts import encode, image_reader, split_batch
+from nbinfer.client.requests import take_template_variables
+from nbinfer.config.checked import WORD, list_of
+from nbinfer.errors import ConfigError, EngineCrashed, NbinferError, PromptError
+from nbinfer.notebook import progress
+from nbinfer.protocol import Delta, Failure, Request
+
+if TYPE_CHECKING:
+    from nbinfer.client.pipeline import Pipeline
+
+_REQUESTS_AT_ONCE = 512  # in a call; two calls are under way, so that the engine never waits
+
+
+@dataclass(slots=True)
+class Classification:
+    """A failed row has only its `error`."""
+
+    label: str | None = None
+    probabilities: dict[str, float] = field(default_factory=dict)  # they add up to 1
+    coverage: float | None = None  # the probability that the model, left alone, would reply with one of the labels
+    error: str | None = None
+
+    def _repr_html_(self) -> str:
+        from nbinfer.notebook.labels import classification_html
+
+        return classification_html(self)
+
+
+class Classifications(list[Classification]):
+    """A list, with a row for each prompt."""
+
+    _labels: tuple[str, ...] = ()
+    _index: Any = None  # of the Series that held the prompts
+
+    def to_pandas(self) -> Any:
+        """`label`, a column `p_LABEL` for each label, `coverage` and `error`; on the prompts' index if they had one."""
+        try:
+            import pandas
+        except ImportError as error:
+            raise NbinferError(f"to_pandas needs pandas ({error}): pip install pandas") from None
+        columns: dict[str, list[Any]] = {"label": [row.label for row in self]}
+        columns |= {f"p_{label}": [row.probabilities.get(label, math.nan) for row in self] for label in self._labels}
+        columns["coverage"] = [math.nan if row.coverage is None else row.coverage for row in self]
+        return pandas.DataFrame(columns | {"error": [row.error for row in self]}, index=self._index)
+
+    def _repr_html_(self) -> str:
+        from nbinfer.notebook.labels import classifications_html
+
+        return classifications_html(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        from nbinfer.notebook.labels import classifications_text
+
+        printer.text(classifications_text(self))
+
+
+def classify(
+    pipe: Pipeline,
+    prompts: Any,
+    labels: Any,
+    adapter_name: Any = None,
+    do_preprocess: bool = True,
+    use_tqdm: bool | None = None,
+    **keywords: Any,
+) -> Any:
+    items, is_batch = split_batch(prompts)
+    results = Classifications()
+    results._labels = _checked_labels(labels)
+    results._index = prompts.index if hasattr(prompts, "iloc") else None
+    variables = _template_variables(pipe, keywords, do_preprocess)
+    rows = zip(items, choose_adapters(adapter_name, pipe._adapters, len(items)), strict=True)
+    calls = _calls(pipe, rows, results._labels, variables, do_preprocess)
+    _run(pipe, calls, results, len(items), use_tqdm if is_batch else bool(use_tqdm), is_batch)
+    failed = [place for place, result in enumerate(results) if result.error]
+    summary = [
+        f"{len(failed)} of {len(results)} rows failed, and have no label. The first is row {first}: "
+        f"{results[first].error}"
+        for first in failed[:1]
+    ]
+    pipe._connection.notices.say(*summary)
+    return results if is_batch else results[0]
+
+
+def _checked_labels(labels: Any) -> tuple[str, ...]:
+    try:
+        checked = tuple(list_of(WORD).convert(labels))
+    except (TypeError, ValueError):
+        raise ConfigError(f"labels={labels!r} is not allowed: it must be a list of strings, none empty.") from None
+    if repeated := [label for label, times in Counter(checked).items() if times > 1]:
+        raise ConfigError(f"labels holds {repeated[0]!r} more than once. Give each label once.")
+    if len(checked) < 2:
+        raise ConfigError("classify needs two labels or more to choose from.")
+    return checked
+
+
+def _template_variables(pipe: Pipeline, keywords: dict[str, Any], templated: bool) -> dict[str, Any]:
+    variables = take_template_variables(keywords)
+    if keywords:
+        raise ConfigError(f"classify generates nothing, and takes no {', '.join(keywords)}. Leave that out.")
+    if variables and not templated:
+        raise ConfigError(f"{', '.join(variables)} needs the chat template, which do_preprocess=False leaves out.")
+    for name in variables.keys() - pipe._opened.template_variables:
+        pipe._connection.notices.add(f"{name} has no effect: this model's chat template does not use it.")
+    return variables
+
+
+def _calls(
+    pipe: Pipeline, rows: Iterator[Any], labels: tuple[str, ...], variables: dict[str, Any], templated: bool
+) -> Iterator[Call]:
+    while some := list(islice(rows, max(1, _REQUESTS_AT_ONCE // len(labels)))):
+        call, reader = Call([], variables, streaming=False), image_reader(pipe._opened)
+        for index, (prompt, adapter) in enumerate(some):
+            try:
+                fields: Mapping[str, Any] = encode(prompt, templated, reader)
+            except PromptError as error:
+                call.add(request := Request(new_id()), index)
+                call.apply(Delta(request.id, finish_reason="error", failure=Failure.of(error)))
+                continue
+            for label in labels:
+                call.add(Request(new_id(), adapter=adapter, shares_prefix=True, answer=label, **fields), index)
+        yield call
+
+
+def _run(
+    pipe: Pipeline, calls: Iterator[Call], results: Classifications, total: int, shown: bool | None, is_batch: bool
+) -> None:
+    connection, running, tally = pipe._connection, deque[Call](), progress.Tally(total)
+
+    def tick() -> None:
+        scored = sum(len(call.rows) - call.unfinished for call in running)
+        tally.done = len(results) + scored // len(results._labels)
+        draw()
+
+    with progress.mapping(tally, lambda: progress.Activity(0), shown, "stopped") as draw:
+        try:
+            while len(results) < total:
+                for call in islice(calls, 2 - len(running)):
+                    running.append(call)
+                    connection.submit(call)
+                running[0].done.wait(tick=tick)
+                rows = list(running[0].rows.values())
+                lone_error = None if is_batch else next((row.error for row in rows if row.failure), None)
+                if error := running.popleft().fatal or lone_error:
+                    connection.notices.say(with_crashes=not isinstance(error, EngineCrashed))
+                    raise error
+                fresh = [_classification(list(each)) for _, each in groupby(rows, lambda row: row.response.index)]
+                results += fresh
+                tally.done, tally.failed = len(results), tally.failed + sum(bool(each.error) for each in fresh)
+        finally:
+            for call in running:
+                connection.cancel(call)
+
+
+def _classification(rows: list[Row]) -> Classification:
+    if failure := next((row.failure for row in rows if row.failure), None):
+        return Classification(error=failure.message)
+    if any(row.scores is None for row in rows):
+        raise NbinferError("The pipeline was closed before the labels were ready.")
+    scores = {str(row.request.answer): math.fsum(row.scores or ()) for row in rows}
+    label = max(scores, key=scores.__getitem__)
+    weights = {each: math.exp(score - scores[label]) for each, score in scores.items()}
+    total = math.fsum(weights.values())
+    probabilities = {each: weight / total for each, weight in weights.items()}
+    return Classification(label, probabilities, total * math.exp(scores[label]))
