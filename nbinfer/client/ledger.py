@@ -24,7 +24,7 @@ class Ledger:
     def add(self, call: Call) -> None:
         if call.is_job:
             self.jobs = with_job(self.jobs, call, lambda old: not old.unfinished)
-        if call.generates:
+        if call.generates and not call.on_chunk:  # a remote caller's request is not the owner's last job
             self.last = call
         self._calls.update(dict.fromkeys(call.open_ids(), call))
         if not call.unfinished:

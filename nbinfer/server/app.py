@@ -1,0 +1,109 @@
+"""The routes, and what every request passes on its way to them."""
+
+from __future__ import annotations
+
+import time
+from concurrent.futures import Executor
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route, Router
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from nbinfer.server import orders
+from nbinfer.server.access import Access
+from nbinfer.server.config import ServerConfig
+from nbinfer.server.exchange import Completions, Reader, json_response, log
+from nbinfer.server.metrics import Metrics
+from nbinfer.server.model import ServedModel
+from nbinfer.server.refusal import Refusal, unavailable
+
+_READERS: dict[str, Reader] = {"/v1/chat/completions": orders.chat, "/v1/completions": orders.completion}
+_DISCONNECTED = 499
+
+
+def make_app(model: ServedModel, config: ServerConfig, is_local: bool, pool: Executor) -> ASGIApp:
+    app = _App(model, config, is_local, pool)
+    if not config.allow_origins:
+        return app
+    return CORSMiddleware(app, allow_origins=config.allow_origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+
+
+class _App:
+    def __init__(self, model: ServedModel, config: ServerConfig, is_local: bool, pool: Executor) -> None:
+        self._model, self._access, self._created = model, Access(config, is_local), int(time.time())
+        self._metrics = Metrics(model.connection.status)
+        completions = Completions(_READERS, model, config, self._metrics, pool)
+        routes = [
+            *(Route(path, completions, methods=["POST"]) for path in _READERS),
+            Route("/v1/models", self._models),
+            Route("/v1/models/{name:path}", self._one_model),
+            Route("/health", self._health),
+            Route("/metrics", self._prometheus),
+        ]
+        self._router, self._paths = Router(routes, redirect_slashes=False), [route.path for route in routes]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["app"] = self  # the router then raises, and does not answer in plain text
+        state = scope["state"] = {}
+
+        async def send_noting_status(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                state["status"] = message["status"]
+            await send(message)
+
+        try:
+            self._access.check(Headers(scope=scope), needs_key=scope["path"] != "/health")
+            await self._router(scope, receive, send_noting_status)
+        except ClientDisconnect:
+            state["status"] = _DISCONNECTED
+        except Exception as error:
+            refusal, has_begun = self._refusal(error), "status" in state
+            state["status"] = refusal.status
+            if not has_begun:
+                await json_response(refusal.body(), refusal.status)(scope, receive, send)
+        route = scope["path"] if scope["path"] in self._paths else "other"  # callers must not invent labels
+        self._metrics.requests.labels(route, state["status"]).inc()
+
+    def _refusal(self, error: Exception) -> Refusal:
+        if isinstance(error, Refusal):
+            return error
+        if isinstance(error, HTTPException):
+            routes = ", ".join(
+                f"{'POST' if path in _READERS else 'GET'} {path}" for path in self._paths if "{" not in path
+            )
+            return Refusal(f"{error.detail}. The routes are {routes}.", status=error.status_code)
+        log.error("A request failed in the server.", exc_info=error)
+        return Refusal("The server failed. Its owner can see the pipeline's log.", status=500, code="internal_error")
+
+    async def _models(self, request: Request) -> Response:
+        return json_response({"object": "list", "data": [self._card(name) for name in self._model.names()]})
+
+    async def _one_model(self, request: Request) -> Response:
+        self._model.require_name(name := request.path_params["name"])
+        return json_response(self._card(name))
+
+    def _card(self, name: str) -> dict[str, Any]:
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "nbinfer",
+            "parent": None if name == self._model.name else self._model.name,
+            "max_model_len": self._model.pipe.backend_config.session_len,
+        }
+
+    async def _health(self, request: Request) -> Response:
+        """A restart counts as healthy: requests wait for it, and lose nothing."""
+        state = self._model.connection.status().state
+        if state in ("failed", "closed"):
+            raise unavailable(state)
+        return json_response({"state": state})
+
+    async def _prometheus(self, request: Request) -> Response:
+        return Response(generate_latest(self._metrics.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})

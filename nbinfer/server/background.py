@@ -1,0 +1,157 @@
+"""A server in a thread of the pipeline's own process, for as long as the pipeline lasts."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import socket
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from nbinfer.client.pipeline import Pipeline
+from nbinfer.errors import ConfigError, NbinferError, NbinferWarning
+from nbinfer.server.access import is_loopback
+from nbinfer.server.config import DEFAULT_PORT, ServerConfig
+from nbinfer.server.model import ServedModel
+
+_LOGGERS = ("uvicorn.error", "uvicorn.access", "asyncio", "nbinfer.server")
+_READING_THREADS, _GRACE_SECONDS = 4, 1
+
+_servers: list[Server] = []
+_servers_lock = threading.Lock()
+
+
+def serve(pipe: Pipeline, fields: dict[str, Any]) -> str:
+    """A pipeline has one server. The same settings find it again, and others replace it."""
+    config = ServerConfig(**fields)
+    require_packages()
+    if pipe.status().state == "closed":
+        raise NbinferError("This pipeline is closed. Open a new one with Pipeline(...).")
+    model = ServedModel(pipe, config)
+    with _servers_lock:
+        for server in list(_servers):
+            is_own = server.model.connection is pipe._connection
+            if is_own and server.config == config and not server.is_ending:
+                return server.url
+            if is_own or server.is_ending:
+                server.stop()
+                _servers.remove(server)
+        try:
+            listener = listen(config.host, DEFAULT_PORT if config.port is None else config.port)
+        except ConfigError:
+            if config.port is not None:
+                raise
+            listener = listen(config.host, 0)
+        _servers.append(server := Server(model, config, listener))
+    if server.warning:
+        warnings.warn(server.warning, NbinferWarning, stacklevel=3)
+    return server.url
+
+
+def require_packages() -> None:
+    if missing := [name for name in ("starlette", "uvicorn", "prometheus_client") if not find_spec(name)]:
+        raise NbinferError(f"The server needs {' and '.join(missing)}. Run: pip install 'nbinfer[server]'")
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise ConfigError(
+            f"The server cannot listen on {host}, port {port}: {error.strerror}. Choose another, or port 0 for any."
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it; tokens must not wait
+    return listener
+
+
+class Server(logging.Filter):
+    """Takes over `listener`. What its thread logs goes to the pipeline's log, and never to a notebook."""
+
+    def __init__(self, model: ServedModel, config: ServerConfig, listener: socket.socket) -> None:
+        import uvicorn
+
+        from nbinfer.server.app import make_app
+
+        super().__init__()
+        self.model, self.config, self._listener = model, config, listener
+        address, port = listener.getsockname()[:2]
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, config.host)
+        self.url = f"{'https' if config.ssl else 'http'}://{f'[{host}]' if ':' in host else host}:{port}/v1"
+        is_open = not (config.api_keys or is_loopback(address))
+        self.warning = f"Anyone who can reach {address}, port {port}, can use this server. Set api_keys." * is_open
+        self._pool = ThreadPoolExecutor(_READING_THREADS, "nbinfer request")
+        try:
+            settings = uvicorn.Config(
+                make_app(model, config, is_loopback(address), self._pool),
+                interface="asgi3",
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                proxy_headers=False,
+                server_header=False,
+                timeout_graceful_shutdown=_GRACE_SECONDS,
+                **tls_files(config),
+            )
+            settings.load()
+        except BaseException:
+            listener.close()
+            raise
+        self._uvicorn = uvicorn.Server(settings)
+        self._thread = threading.Thread(target=self._run, name="nbinfer server", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_ending(self) -> bool:
+        return self._uvicorn.should_exit or self.model.connection.status().state == "closed"
+
+    def stop(self) -> None:
+        self._uvicorn.should_exit = True
+        self.wait()
+
+    def wait(self) -> None:
+        self._thread.join()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.thread != self._thread.ident:
+            return True
+        opened = self.model.connection.opened
+        if record.levelno >= logging.ERROR and opened and opened.log:
+            with suppress(OSError), Path(opened.log).open("a", encoding="utf-8", errors="backslashreplace") as file:
+                print(logging.Formatter("%(asctime)s server: %(message)s").format(record), file=file)
+        return False
+
+    def _run(self) -> None:
+        loggers = [logging.getLogger(name) for name in _LOGGERS]
+        for logger in loggers:
+            logger.addFilter(self)
+        try:
+            # Not asyncio.run, which some notebooks patch to use the kernel's loop.
+            with asyncio.Runner() as runner:
+                runner.run(self._serve())
+        finally:
+            self._uvicorn.should_exit = True
+            self._listener.close()
+            self._pool.shutdown(wait=False, cancel_futures=True)
+            for logger in loggers:
+                logger.removeFilter(self)
+
+    async def _serve(self) -> None:
+        serving = asyncio.create_task(self._uvicorn.serve([self._listener]))
+        while not (serving.done() or self.is_ending):
+            await asyncio.wait([serving], timeout=0.1)
+        self._uvicorn.should_exit = True
+        await serving
+
+
+def tls_files(config: ServerConfig) -> dict[str, Any]:
+    """As lmdeploy finds them."""
+    files = {name: os.environ.get(name.upper(), "") for name in ("ssl_keyfile", "ssl_certfile") if config.ssl}
+    if not all(map(os.path.isfile, files.values())):
+        raise ConfigError("ssl needs the environment variables SSL_KEYFILE and SSL_CERTFILE, each naming a PEM file.")
+    return files

@@ -1,0 +1,179 @@
+"""One completion request, from its first byte to its last. It waits in the event loop, not in a thread."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Executor
+from contextlib import suppress
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response as HttpResponse
+from starlette.types import Receive, Scope, Send
+
+from nbinfer.client.call import Call
+from nbinfer.errors import NbinferError
+from nbinfer.response import Response
+from nbinfer.server.config import ServerConfig
+from nbinfer.server.metrics import Metrics
+from nbinfer.server.model import ServedModel
+from nbinfer.server.orders import Order
+from nbinfer.server.refusal import Refusal, unavailable
+from nbinfer.server.replies import Json, usage
+
+log = logging.getLogger("nbinfer.server")
+
+_BODY_SECONDS = 60
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+Reader = Callable[[bytes, ServedModel, ServerConfig], Order]
+
+
+def json_response(value: object, status: int = 200) -> HttpResponse:
+    headers = {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(status)
+    return HttpResponse(msgspec.json.encode(value), status, headers, "application/json")
+
+
+class Completions:
+    """An ASGI app for the routes that generate, which share one limit."""
+
+    def __init__(
+        self, readers: dict[str, Reader], model: ServedModel, config: ServerConfig, metrics: Metrics, pool: Executor
+    ) -> None:
+        self._readers, self._model, self._config, self._metrics, self._pool = readers, model, config, metrics, pool
+        self._active = 0
+        metrics.active.set_function(lambda: self._active)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._active >= (most := self._config.max_concurrent_requests):
+            problem = f"The server has {most} requests already, its max_concurrent_requests. Try again shortly."
+            raise Refusal(problem, status=429, code="queue_full")
+        self._active += 1
+        try:
+            start, body = time.monotonic(), await self._body(Request(scope, receive))
+            # Reading can mean decoding images, or compiling a grammar.
+            order = await asyncio.get_running_loop().run_in_executor(self._pool, self._read, scope["path"], body)
+            del body
+            await self._answer(order, start, scope, receive, send)
+        finally:
+            self._active -= 1
+
+    async def _body(self, request: Request) -> bytes:
+        most, body = self._config.max_body_bytes, bytearray()
+        size = int(request.headers.get("content-length", 0))
+        try:
+            async with asyncio.timeout(_BODY_SECONDS):
+                parts = aiter(request.stream())
+                while size <= most and (part := await anext(parts, None)) is not None:
+                    body += part
+                    size = len(body)
+        except TimeoutError:
+            raise Refusal(f"The body did not arrive within {_BODY_SECONDS} s.", status=408) from None
+        if size > most:
+            raise Refusal(
+                f"The body is over {most:,} bytes, the server's max_body_bytes.", status=413, code="too_large"
+            )
+        return bytes(body)
+
+    def _read(self, path: str, body: bytes) -> Order:
+        try:
+            return self._readers[path](body, self._model, self._config)
+        except RecursionError:
+            raise Refusal("The body is nested too deeply.", code="invalid_json") from None
+
+    async def _answer(self, order: Order, start: float, scope: Scope, receive: Receive, send: Send) -> None:
+        connection, answers = self._model.connection, [row.response for row in order.call.rows.values()]
+        inbox = _Inbox(order.call)
+        watcher = asyncio.create_task(inbox.watch(receive))
+        try:
+            try:
+                connection.submit(order.call)
+            except NbinferError:
+                raise unavailable("closed") from None
+            chunks = self._chunks(order.call, inbox, start)
+            if order.streams:
+                await self._stream(order, chunks, answers, scope, send)
+            else:
+                async for _ in chunks:
+                    pass
+                await json_response(order.reply.whole(answers))(scope, receive, send)
+        finally:
+            watcher.cancel()
+            connection.cancel(order.call)
+            counts = usage(answers)
+            self._metrics.prompt_tokens.inc(counts["prompt_tokens"])
+            self._metrics.completion_tokens.inc(counts["completion_tokens"])
+
+    async def _chunks(self, call: Call, inbox: _Inbox, start: float) -> AsyncIterator[list[Response]]:
+        """All that has come since the last time. The first row that fails ends the request."""
+        unfinished, is_first = len(call.rows), True
+        while unfinished:
+            chunks = await inbox.take()
+            if any(chunk.finish_reason in ("error", "abort") for chunk in chunks):
+                raise self._failure(call)
+            if is_first:
+                self._metrics.first_token.observe(time.monotonic() - start)
+            unfinished, is_first = unfinished - sum(bool(chunk.finish_reason) for chunk in chunks), False
+            yield chunks
+        self._metrics.duration.observe(time.monotonic() - start)
+
+    def _failure(self, call: Call) -> Refusal:
+        failure = next((row.failure for row in call.rows.values() if row.failure), None)
+        if failure is None:
+            return unavailable("closed")
+        refusal = Refusal.of(failure)
+        if refusal.status >= 500:
+            log.error("A request failed: %s", failure.message)
+        return refusal
+
+    async def _stream(
+        self, order: Order, chunks: AsyncIterator[list[Response]], answers: list[Response], scope: Scope, send: Send
+    ) -> None:
+        async def write(events: list[Json], end: bytes = b"") -> None:
+            body = b"".join(b"data: %b\n\n" % msgspec.json.encode(event) for event in events) + end
+            await send({"type": "http.response.body", "body": body, "more_body": not end})
+
+        ready: list[Response] | None = await anext(chunks)  # until here, a bad prompt can have its own status
+        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        await write(order.reply.opening_chunks())
+        try:
+            while ready is not None:
+                await write([order.reply.chunk(each) for each in ready if each.token_ids or each.finish_reason])
+                ready = await anext(chunks, None)
+            last = [order.reply.usage_chunk(answers)] if order.streams_usage else []
+        except Refusal as refusal:
+            last, scope["state"]["status"] = [refusal.body()], refusal.status
+        await write(last, b"data: [DONE]\n\n")
+
+
+class _Inbox:
+    """Carries a call's chunks from the connection's thread to the event loop."""
+
+    def __init__(self, call: Call) -> None:
+        self._queue: asyncio.Queue[Response | None] = asyncio.Queue()
+        self._loop = asyncio.get_running_loop()
+        call.on_chunk = self._put
+
+    def _put(self, chunk: Response) -> None:
+        with suppress(RuntimeError):  # the server has stopped
+            self._loop.call_soon_threadsafe(self._queue.put_nowait, chunk)
+
+    async def watch(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._queue.put_nowait(None)
+
+    async def take(self) -> list[Response]:
+        items = [await self._queue.get()]
+        items += [self._queue.get_nowait() for _ in range(self._queue.qsize())]
+        chunks = [item for item in items if item is not None]
+        if len(chunks) < len(items):
+            raise ClientDisconnect
+        return chunks

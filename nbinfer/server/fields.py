@@ -1,0 +1,119 @@
+"""The fields that a request may have. Any other is refused by name."""
+
+from __future__ import annotations
+
+import difflib
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from nbinfer.config.checked import JSON_OBJECT, TEXT, WORD, Rule, integer, list_of, one_of, satisfying
+from nbinfer.config.generation import GenerationConfig
+from nbinfer.server.refusal import Refusal
+
+_MOST_STOPS, _LONGEST_STOP = 32, 512  # the supervisor looks for each, after each token
+
+BOOLEAN = satisfying("true or false", lambda value: isinstance(value, bool))
+OBJECT = satisfying("an object", lambda value: isinstance(value, dict))
+ITEMS = satisfying("a list that is not empty", lambda value: isinstance(value, list) and value)
+LIST = satisfying("a list", lambda value: isinstance(value, list))
+ANYTHING = Rule("anything", lambda value: value)
+
+
+def only(value: object, reason: str) -> Rule:
+    """For a feature that is missing. Clients often send the value that leaves it off."""
+    return Rule(f"left out: {reason}", one_of(value).convert)
+
+
+def _stops(value: Any) -> list[str]:
+    stops: list[str] = list_of(WORD).convert([value] if isinstance(value, str) else value)
+    if len(stops) > _MOST_STOPS or any(len(stop) > _LONGEST_STOP for stop in stops):
+        raise ValueError
+    return stops
+
+
+def _prompts(value: Any) -> list[Any]:
+    is_one = isinstance(value, str) or isinstance(ITEMS.convert(value)[0], int)
+    return [
+        each if isinstance(each, str) else list_of(integer(0)).convert(each) for each in ([value] if is_one else value)
+    ]
+
+
+# These mean the same in a request and in a GenerationConfig.
+SAMPLING = {
+    name: GenerationConfig._fields()[name].metadata["rule"]
+    for name in (
+        *("n", "temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias", "top_k", "min_p"),
+        *("repetition_penalty", "ignore_eos", "min_new_tokens", "stop_token_ids", "include_stop_str_in_output"),
+        *("skip_special_tokens", "spaces_between_special_tokens"),
+    )
+}
+SAMPLING["top_k"] = Rule("an integer from -1 up", lambda value: max(0, integer(-1).convert(value)))
+
+_SHARED = SAMPLING | {
+    "model": TEXT,
+    "max_tokens": integer(1),
+    "max_completion_tokens": integer(1),
+    "seed": integer(-(2**63), 2**64 - 1),
+    "stop": Rule(f"up to {_MOST_STOPS} strings of 1 to {_LONGEST_STOP} characters", _stops),
+    "stream": BOOLEAN,
+    "stream_options": OBJECT,
+    "response_format": OBJECT,
+    # Labels, which never change an answer.
+    "user": TEXT,
+    "safety_identifier": TEXT,
+    "prompt_cache_key": TEXT,
+    "metadata": OBJECT,
+    "session_id": only(-1, "the server keeps no conversations, so send all the messages"),
+}
+CHAT = _SHARED | {
+    "messages": ITEMS,
+    "logprobs": BOOLEAN,
+    "top_logprobs": integer(0, 20),
+    "tools": LIST,
+    "tool_choice": satisfying(
+        "'none', 'auto', 'required' or an object", lambda value: isinstance(value, dict) or value in _TOOL_CHOICES
+    ),
+    "parallel_tool_calls": BOOLEAN,
+    "reasoning_effort": WORD,
+    "enable_thinking": BOOLEAN,
+    "chat_template_kwargs": JSON_OBJECT,
+    "service_tier": one_of("auto", "default"),
+    "store": only(False, "the server stores nothing"),
+    "modalities": only(["text"], "models here write only text"),
+    "functions": only([], "use `tools`"),
+    "function_call": only(None, "use `tool_choice`"),
+    "prediction": only(None, "start the server with speculative_tokens, and put the text in the prompt"),
+}
+_TOOL_CHOICES = ("none", "auto", "required")
+COMPLETION = _SHARED | {
+    "prompt": Rule("a string, a list of token ids, or a list of either", _prompts),
+    "logprobs": integer(0, 20),
+    "echo": BOOLEAN,
+    "best_of": integer(1),
+    "suffix": only("", "write the model's fill-in-the-middle tokens into the prompt"),
+}
+STREAM_OPTIONS = {"include_usage": BOOLEAN, "include_obfuscation": only(False, "chunks are not padded")}
+
+
+def read(given: object, rules: Mapping[str, Rule], *required: str, at: str = "") -> dict[str, Any]:
+    """The checked fields of the object found `at` this path. As in OpenAI's API, null is the same as absent."""
+    if not isinstance(given, dict):
+        raise Refusal(f"{at or 'The body'} must be a JSON object.", at or None, code="invalid_type")
+    prefix, fields = at + "." * bool(at), {}
+    for name, value in given.items():
+        if value is None:
+            continue
+        path = prefix + name[:100]
+        if name not in rules:
+            hint = "".join(f" Did you mean {each!r}?" for each in difflib.get_close_matches(name[:100], rules, 1, 0.8))
+            raise Refusal(f"{path} is not supported. Leave it out.{hint}", path, code="unsupported_parameter")
+        try:
+            fields[name] = rules[name].convert(value)
+        except (TypeError, ValueError):
+            problem = f"{path}={reprlib.repr(value)} is not allowed: it must be {rules[name].expected}."
+            raise Refusal(problem, path, code="invalid_value") from None
+    for name in required:
+        if name not in fields:
+            raise Refusal(f"{prefix}{name} is missing.", prefix + name, code="missing_required_parameter")
+    return fields

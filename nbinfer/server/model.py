@@ -1,0 +1,115 @@
+"""What a server knows of its pipeline's model. The tokenizer is loaded only when a request needs it."""
+
+from __future__ import annotations
+
+import re
+import weakref
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from nbinfer.client.pipeline import Pipeline
+from nbinfer.config.chat_template import ChatTemplateConfig
+from nbinfer.errors import ConfigError, PromptError
+from nbinfer.model.files import read_json
+from nbinfer.server.config import ServerConfig
+from nbinfer.server.fields import SAMPLING, read
+from nbinfer.server.refusal import Refusal, unavailable
+from nbinfer.server.tool_calls import PARSERS, Bare, Parser, Tagged
+from nbinfer.text.template import ChatTemplate
+from nbinfer.text.tokenizer import Tokenizer
+
+_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_PROBE_CALL = {"id": "probe0000", "type": "function", "function": {"name": "probe", "arguments": {"x": 1}}}
+_PROBE: list[dict[str, Any]] = [
+    {"role": "user", "content": "?"},
+    {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]},
+    {"role": "tool", "content": "!", "tool_call_id": "probe0000"},
+]
+_PROBE_SHOWN = {Tagged: r'<tool_call>\s*\{[^<]*"x": 1', Bare: r'\{"name": "probe", "parameters": \{"x": 1\}\}'}
+_PROBE_TOOL = {"name": "probe", "description": "", "parameters": {"type": "object", "properties": {}}}
+# Byte-level vocabularies write a visible byte as itself, and the others as the characters from U+0100 on.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(0x100 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
+}
+
+
+class ServedModel:
+    def __init__(self, pipe: Pipeline, config: ServerConfig) -> None:
+        self._pipe = weakref.ref(pipe)  # a server does not keep an engine alive
+        self._config, self._folder = config, Path(pipe._opened.folder)
+        self._variables = set(pipe._opened.template_variables)
+        self._trusts_code = pipe.backend_config.trust_remote_code
+        self.connection = pipe._connection
+        self.name = config.model_name or pipe.status().model
+        self.sampling = _sampling_defaults(self._folder, config.generation_config)
+        self._bytes: dict[int, bytes] = {}
+
+    @property
+    def pipe(self) -> Pipeline:
+        pipe, state = self._pipe(), self.connection.status().state
+        if pipe is None or state in ("failed", "closed"):
+            raise unavailable(state)
+        return pipe
+
+    def names(self) -> list[str]:
+        return [self.name, *self.pipe.adapters]
+
+    def require_name(self, name: str) -> None:
+        if name not in self.names():
+            problem = f"There is no model {name[:200]!r} here. Use {' or '.join(map(repr, self.names()))}."
+            raise Refusal(problem, "model", status=404, code="model_not_found")
+
+    def require_variable(self, name: str, at: str) -> None:
+        if name not in self._variables:
+            problem = f"{at} cannot be honoured: this model's chat template does not use it. Leave it out."
+            raise Refusal(problem, at, code="unsupported_parameter")
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._folder, self._trusts_code)
+
+    @cached_property
+    def tool_parser(self) -> type[Parser] | None:
+        """A model writes calls the way that its chat template shows earlier ones."""
+        if self._config.tool_call_parser != "auto":
+            return PARSERS[self._config.tool_call_parser]
+        with suppress(PromptError):
+            template = ChatTemplate(self._folder, self.tokenizer, ChatTemplateConfig())
+            text = template.render(_PROBE, {"tools": [{"type": "function", "function": _PROBE_TOOL}]}).text
+            return next((parser for parser, shown in _PROBE_SHOWN.items() if re.search(shown, text)), None)
+        return None
+
+    def is_skipped(self, text: str) -> bool:
+        """Whether it is a special token, which answers leave out."""
+        return not self.tokenizer.decode(self.tokenizer.encode(text), skip_special_tokens=True)
+
+    def token_bytes(self, token: int) -> bytes:
+        if token not in self._bytes:
+            self._bytes[token] = self._spell(token)
+        return self._bytes[token]
+
+    def _spell(self, token: int) -> bytes:
+        # Some decoders drop the space that starts a text, so another token goes first.
+        lead = self.tokenizer.encode("a")
+        before, text = (self.tokenizer.decode(ids, skip_special_tokens=False) for ids in (lead, [*lead, token]))
+        name = self.tokenizer.token_name(token) or ""
+        if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", name):
+            return bytes.fromhex(byte[1])
+        if "\ufffd" in text and set(name) <= _BYTE_OF.keys():
+            return bytes(map(_BYTE_OF.__getitem__, name))
+        return text.removeprefix(before).encode()
+
+
+def _sampling_defaults(folder: Path, source: str) -> dict[str, Any]:
+    if source == "lmdeploy":
+        return {}
+    path = (folder if source == "auto" else Path(source).expanduser()) / "generation_config.json"
+    if source != "auto" and not path.is_file():
+        raise ConfigError(f"generation_config must be 'auto', 'lmdeploy' or a folder, and there is no {path}.")
+    try:
+        return read({name: value for name, value in read_json(path).items() if name in _DEFAULTS}, SAMPLING)
+    except Refusal as error:
+        raise ConfigError(f"In {path}, {error} To leave this file aside, set generation_config='lmdeploy'.") from None

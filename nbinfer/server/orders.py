@@ -1,0 +1,130 @@
+"""From a request's body to a call of the pipeline, and the reply that will carry its answers."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import msgspec
+
+from nbinfer.client.call import Call
+from nbinfer.config.checked import JSON_OBJECT, TEXT, one_of
+from nbinfer.errors import ConfigError, PromptError
+from nbinfer.server.config import ServerConfig
+from nbinfer.server.conversation import read_messages
+from nbinfer.server.fields import BOOLEAN, CHAT, COMPLETION, OBJECT, SAMPLING, STREAM_OPTIONS, read
+from nbinfer.server.media import Media
+from nbinfer.server.model import ServedModel
+from nbinfer.server.refusal import Refusal
+from nbinfer.server.replies import ChatReply, Reply, TextReply
+from nbinfer.server.tools import read_tools
+
+_COMPLETION_TOKENS = 16  # OpenAI's default
+_FORMAT = {
+    "type": one_of("text", "json_object", "json_schema", "regex_schema"),
+    "json_schema": OBJECT,
+    "regex_schema": TEXT,
+}
+_JSON_SCHEMA = {"name": TEXT, "description": TEXT, "schema": JSON_OBJECT, "strict": BOOLEAN}
+
+
+class Order(NamedTuple):
+    call: Call
+    reply: Reply
+    streams: bool
+    streams_usage: bool
+
+
+def chat(body: bytes, model: ServedModel, config: ServerConfig) -> Order:
+    fields = read(_decode(body), CHAT, "messages")
+    keywords = _keywords(fields, 1, model, config)
+    if fields.get("logprobs"):
+        keywords["logprobs"] = fields.get("top_logprobs", 0)
+    elif fields.get("top_logprobs"):
+        raise Refusal("top_logprobs needs logprobs=true.", "top_logprobs")
+    tools = read_tools(fields, model)
+    keywords |= tools.keywords | {"chat_template_kwargs": _template_variables(fields, model)}
+    messages = read_messages(fields["messages"], Media(config, model.pipe.backend_config.allowed_media_domains))
+    reply = ChatReply(model, fields, tools.parser)
+    return _order([messages], True, keywords, fields, reply, model)
+
+
+def completion(body: bytes, model: ServedModel, config: ServerConfig) -> Order:
+    fields = read(_decode(body), COMPLETION, "prompt")
+    prompts = fields["prompt"]
+    keywords = _keywords(fields, len(prompts), model, config) | {"logprobs": fields.get("logprobs")}
+    keywords["max_new_tokens"] = keywords["max_new_tokens"] or _COMPLETION_TOKENS
+    if fields.get("best_of") not in (None, fields.get("n", 1)):
+        raise Refusal("best_of must equal n. Ask for n answers with logprobs, and choose among them.", "best_of")
+    if fields.get("echo") and "logprobs" in fields:
+        raise Refusal("echo cannot go with logprobs: the server does not score prompts. See pipe.score().", "echo")
+    return _order(prompts, False, keywords, fields, TextReply(model, fields), model)
+
+
+def _decode(body: bytes) -> Any:
+    try:
+        return msgspec.json.decode(body)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise Refusal(f"The body is not valid JSON in UTF-8: {error}.", code="invalid_json") from None
+
+
+def _keywords(fields: dict[str, Any], prompts: int, model: ServedModel, config: ServerConfig) -> dict[str, Any]:
+    model.require_name(name := fields.setdefault("model", model.name))
+    if (choices := prompts * fields.get("n", 1)) > config.max_choices:
+        problem = f"This asks for {choices} answers, and the server's max_choices is {config.max_choices}. Split it."
+        raise Refusal(problem, "n" if prompts <= config.max_choices else "prompt")
+    lengths = {fields[name] for name in ("max_tokens", "max_completion_tokens") if name in fields}
+    if len(lengths) > 1:
+        raise Refusal("max_tokens and max_completion_tokens differ. Give only one.", "max_tokens")
+    return {
+        **model.sampling,
+        **{name: fields[name] for name in SAMPLING if name in fields},
+        "do_sample": True,
+        "max_new_tokens": max(lengths, default=None),
+        "random_seed": fields["seed"] % 2**64 if "seed" in fields else None,
+        "stop_words": fields.get("stop"),
+        "response_format": _response_format(fields.get("response_format", {"type": "text"})),
+        "adapter_name": None if name == model.name else name,
+    }
+
+
+def _response_format(given: dict[str, Any]) -> dict[str, Any] | None:
+    kind = read(given, _FORMAT, "type", at="response_format")["type"]
+    needed = ["type", kind] if kind in _FORMAT else ["type"]
+    fields = read(given, {name: _FORMAT[name] for name in needed}, *needed, at="response_format")
+    if kind == "json_schema":
+        schema = read(fields[kind], _JSON_SCHEMA, "schema", at="response_format.json_schema")
+        fields[kind] = {"name": schema.get("name", "answer"), "schema": schema["schema"]}
+    return None if kind == "text" else fields
+
+
+def _template_variables(fields: dict[str, Any], model: ServedModel) -> dict[str, Any]:
+    variables = dict(fields.get("chat_template_kwargs", {}))
+    for name in variables:
+        if name in ("messages", "tools"):
+            raise Refusal(f"Give {name} as a field of the request.", f"chat_template_kwargs.{name}")
+        model.require_variable(name, f"chat_template_kwargs.{name[:100]}")
+    for name in fields.keys() & {"enable_thinking", "reasoning_effort"}:
+        model.require_variable(name, name)
+        variables[name] = fields[name]
+    return variables
+
+
+def _order(
+    prompts: list[Any],
+    templated: bool,
+    keywords: dict[str, Any],
+    fields: dict[str, Any],
+    reply: Reply,
+    model: ServedModel,
+) -> Order:
+    options = read(fields.get("stream_options", {}), STREAM_OPTIONS, at="stream_options")
+    if options and not fields.get("stream"):
+        raise Refusal("stream_options needs stream=true.", "stream_options")
+    try:
+        # What is left for notices, such as equal samples at temperature 0, is as OpenAI's API has it.
+        call = model.pipe._call(prompts, None, templated, False, keywords, lambda notice: None)
+    except (ConfigError, PromptError) as error:
+        raise Refusal(str(error), code="invalid_value") from None
+    if failure := next((row.failure for row in call.rows.values() if row.failure), None):
+        raise Refusal.of(failure)
+    return Order(call, reply, fields.get("stream", False), options.get("include_usage", False))

@@ -1,0 +1,35 @@
+"""Errors as OpenAI's clients expect them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbinfer.protocol import Failure
+
+_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_CALLERS_FAULT = ("invalid_request", "invalid_config", "context_length_exceeded")
+
+
+class Refusal(Exception):
+    def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param, self.status, self.code = param, status, code
+
+    @classmethod
+    def of(cls, failure: Failure) -> Refusal:
+        """The engine's own failures quote its log and paths, which are not for a remote caller."""
+        if failure.code in _CALLERS_FAULT:
+            return cls(failure.message, code=failure.code)
+        where = f"crash report {failure.report_id}" if failure.report_id else "the pipeline's log"
+        return cls(
+            f"The engine failed ({failure.code}). The server's owner can see {where}.", status=500, code=failure.code
+        )
+
+    def body(self) -> dict[str, Any]:
+        kind = _KINDS.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+def unavailable(state: str) -> Refusal:
+    way_out = " Its owner can call pipe.restart(), or start it again." * (state == "failed")
+    return Refusal(f"The pipeline's state is {state!r}.{way_out}", status=503, code="engine_unavailable")

@@ -1,0 +1,149 @@
+"""From answers to OpenAI's JSON. A whole answer is written as one chunk would be, so the two always agree."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from nbinfer.response import Response
+from nbinfer.server.model import ServedModel
+from nbinfer.server.tool_calls import Parser, ToolCall
+
+Json = dict[str, Any]
+
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class Reply(ABC):
+    _id_prefix: str
+    _whole_kind: str
+    _chunk_kind: str
+
+    def __init__(self, model: ServedModel, fields: Json) -> None:
+        self._model, self._samples = model, fields.get("n", 1)
+        self._id, self._created, self._name = self._id_prefix + secrets.token_hex(12), int(time.time()), fields["model"]
+        if fields.get("logprobs", False) is not False:
+            model.token_bytes(0)  # loads the tokenizer now, and not in the event loop
+
+    def whole(self, answers: list[Response]) -> Json:
+        choices = [self._choice(answer, is_whole=True) for answer in answers]
+        return self._envelope(self._whole_kind, choices) | {"usage": usage(answers)}
+
+    def opening_chunks(self) -> list[Json]:
+        return []
+
+    def chunk(self, chunk: Response) -> Json:
+        return self._envelope(self._chunk_kind, [self._choice(chunk, is_whole=False)])
+
+    def usage_chunk(self, answers: list[Response]) -> Json:
+        return self._envelope(self._chunk_kind, []) | {"usage": usage(answers)}
+
+    def _envelope(self, kind: str, choices: list[Json]) -> Json:
+        return {"id": self._id, "object": kind, "created": self._created, "model": self._name, "choices": choices}
+
+    def _choice(self, chunk: Response, is_whole: bool) -> Json:
+        index = chunk.index * self._samples + chunk.sample
+        logprobs = None if chunk.logprobs is None else self._logprobs(index, chunk.token_ids, chunk.logprobs)
+        choice = {"index": index, "logprobs": logprobs, "finish_reason": chunk.finish_reason}
+        return choice | self._text(index, chunk, is_whole)
+
+    @abstractmethod
+    def _text(self, index: int, chunk: Response, is_whole: bool) -> Json: ...
+
+    @abstractmethod
+    def _logprobs(self, index: int, tokens: list[int], logprobs: list[dict[int, float]]) -> Json: ...
+
+    def _token_text(self, token: int) -> str:
+        spelling = self._model.token_bytes(token)
+        try:
+            return spelling.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+
+
+class ChatReply(Reply):
+    _id_prefix, _whole_kind, _chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, model: ServedModel, fields: Json, parser: Callable[[], Parser]) -> None:
+        super().__init__(model, fields)
+        self._top, self._allows_several = fields.get("top_logprobs", 0), fields.get("parallel_tool_calls", True)
+        self._parsers: dict[int, Parser] = defaultdict(parser)
+        self._calls: Counter[int] = Counter()
+
+    def opening_chunks(self) -> list[Json]:
+        """The openai client needs to meet the choices in order."""
+        opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return [self._envelope(self._chunk_kind, [{"index": index, **opening}]) for index in range(self._samples)]
+
+    def _text(self, index: int, chunk: Response, is_whole: bool) -> Json:
+        message: Json = {"role": "assistant"} if is_whole else {}
+        pieces = self._parsers[index].push(chunk.text, is_last=bool(chunk.finish_reason))
+        for call in pieces:
+            if isinstance(call, ToolCall) and (self._allows_several or not self._calls[index]):
+                written = {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": call._asdict()}
+                message.setdefault("tool_calls", []).append(
+                    written | ({} if is_whole else {"index": self._calls[index]})
+                )
+                self._calls[index] += 1
+        text = "".join(piece for piece in pieces if isinstance(piece, str))
+        message["content"] = text or (None if self._calls[index] else "")
+        ending = {"finish_reason": "tool_calls"} if self._calls[index] and chunk.finish_reason == "stop" else {}
+        return {"message" if is_whole else "delta": message, **ending}
+
+    def _logprobs(self, index: int, tokens: list[int], logprobs: list[dict[int, float]]) -> Json:
+        content = []
+        for token, known in zip(tokens, logprobs, strict=True):
+            top = [
+                self._entry(other, known) for other in sorted(known, key=known.__getitem__, reverse=True)[: self._top]
+            ]
+            content.append(self._entry(token, known) | {"top_logprobs": top})
+        return {"content": content}
+
+    def _entry(self, token: int, known: dict[int, float]) -> Json:
+        logprob = max(known[token], _LOWEST_LOGPROB)
+        return {"token": self._token_text(token), "logprob": logprob, "bytes": list(self._model.token_bytes(token))}
+
+
+class TextReply(Reply):
+    _id_prefix, _whole_kind, _chunk_kind = "cmpl-", "text_completion", "text_completion"
+
+    def __init__(self, model: ServedModel, fields: Json) -> None:
+        super().__init__(model, fields)
+        self._echoes: dict[int, str] = {}
+        for place, prompt in enumerate(fields["prompt"] if fields.get("echo") else ()):
+            text = prompt if isinstance(prompt, str) else model.tokenizer.decode(prompt, skip_special_tokens=False)
+            self._echoes |= dict.fromkeys(range(place * self._samples, (place + 1) * self._samples), text)
+        self._offsets: Counter[int] = Counter()
+
+    def _text(self, index: int, chunk: Response, is_whole: bool) -> Json:
+        return {"text": self._echoes.pop(index, "") + chunk.text}
+
+    def _logprobs(self, index: int, tokens: list[int], logprobs: list[dict[int, float]]) -> Json:
+        offsets = []
+        for token in tokens:
+            offsets.append(self._offsets[index])
+            # In UTF-8, each byte that does not continue a character starts one.
+            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in self._model.token_bytes(token))
+        floored = [{token: max(value, _LOWEST_LOGPROB) for token, value in known.items()} for known in logprobs]
+        return {
+            "tokens": [self._token_text(token) for token in tokens],
+            "token_logprobs": [known[token] for token, known in zip(tokens, floored, strict=True)],
+            "top_logprobs": [{self._token_text(token): value for token, value in known.items()} for known in floored],
+            "text_offset": offsets,
+        }
+
+
+def usage(answers: list[Response]) -> Json:
+    """A prompt counts once, however many samples it has."""
+    firsts = [answer for answer in answers if answer.sample == 0]
+    read, written = sum(each.input_token_len for each in firsts), sum(each.generate_token_len for each in answers)
+    return {
+        "prompt_tokens": read,
+        "completion_tokens": written,
+        "total_tokens": read + written,
+        "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in firsts)},
+    }

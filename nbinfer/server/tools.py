@@ -1,0 +1,89 @@
+"""A request's `tools` and `tool_choice`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from nbinfer.config.checked import JSON_OBJECT, TEXT, WORD, one_of
+from nbinfer.server.fields import BOOLEAN, OBJECT, read
+from nbinfer.server.model import ServedModel
+from nbinfer.server.refusal import Refusal
+from nbinfer.server.tool_calls import OPEN, Bare, Parser, Tagged
+
+_TOOL = {"type": one_of("function"), "function": OBJECT}
+_FUNCTION = {"name": WORD, "description": TEXT, "parameters": JSON_OBJECT, "strict": BOOLEAN}
+_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+_FORCE = "tool_choice='required' or a named function"
+
+
+class ToolUse(NamedTuple):
+    keywords: dict[str, Any]  # for the pipeline
+    parser: Callable[[], Parser] = Parser
+
+
+def read_tools(fields: dict[str, Any], model: ServedModel) -> ToolUse:
+    functions = [_function(tool, _FUNCTION, f"tools[{place}]") for place, tool in enumerate(fields.get("tools", []))]
+    by_name, choice = {function["name"]: function for function in functions}, fields.get("tool_choice", "auto")
+    if len(by_name) < len(functions):
+        raise Refusal("Two tools have the same name.", "tools")
+    if choice == "none" or (choice == "auto" and not functions):
+        return ToolUse({})
+    if not functions:
+        raise Refusal("This tool_choice needs `tools`.", "tool_choice")
+    model.require_variable("tools", "tools")
+    if fields.get("response_format", {}).get("type", "text") != "text":
+        raise Refusal("response_format leaves no room for a tool call. Set tool_choice='none'.", "response_format")
+    described = [{name: value for name, value in each.items() if name != "strict"} for each in functions]
+    keywords: dict[str, Any] = {"tools": [{"type": "function", "function": each} for each in described]}
+    if isinstance(choice, dict):
+        name = _function(choice, {"name": WORD}, "tool_choice")["name"]
+        if name not in by_name:
+            raise Refusal(f"tool_choice names {name!r}, which is not among the tools.", "tool_choice")
+        functions = [by_name[name]]
+    if choice != "auto":
+        schema = _call_schema(functions, (model.tool_parser or Parser).arguments_key)
+        keywords["response_format"] = {"type": "json_schema", "json_schema": {"name": "call", "schema": schema}}
+        return ToolUse(keywords, partial(Bare, by_name))
+    if (place := next((place for place, each in enumerate(functions) if each.get("strict")), None)) is not None:
+        at = f"tools[{place}].function.strict"
+        raise Refusal(f"{at} can be enforced only with {_FORCE}. Use one of those, or leave strict out.", at)
+    if model.tool_parser is None:
+        raise Refusal(
+            f"This model writes tool calls in neither Qwen's nor Llama 3's format. Use {_FORCE}, or start the server "
+            "with tool_call_parser.",
+            "tool_choice",
+        )
+    if model.tool_parser is Tagged and model.is_skipped(OPEN):
+        keywords["skip_special_tokens"] = False
+    return ToolUse(keywords, partial(model.tool_parser, by_name))
+
+
+def _function(given: object, rules: dict[str, Any], at: str) -> dict[str, Any]:
+    return read(read(given, _TOOL, "function", at=at)["function"], rules, "name", at=f"{at}.function")
+
+
+def _call_schema(functions: list[dict[str, Any]], arguments_key: str) -> dict[str, Any]:
+    """One call of any of the functions."""
+    calls, definitions = [], {}
+    for place, function in enumerate(functions):
+        root = f"#/$defs/tool{place}"
+        definitions[f"tool{place}"] = _moved({"type": "object", **(function.get("parameters") or _NO_PARAMETERS)}, root)
+        properties = {"name": {"const": function["name"]}, arguments_key: {"$ref": root}}
+        calls.append(
+            {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+        )
+    return {"anyOf": calls, "$defs": definitions}
+
+
+def _moved(schema: Any, root: str) -> Any:
+    """A schema's references to its own parts, once it lies at `root` in a larger one."""
+    if isinstance(schema, list):
+        return [_moved(each, root) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    moved = {name: _moved(value, root) for name, value in schema.items()}
+    if isinstance(target := schema.get("$ref"), str) and (target == "#" or target.startswith("#/")):
+        moved["$ref"] = root + target[1:]
+    return moved
