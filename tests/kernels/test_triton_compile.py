@@ -50,11 +50,16 @@ def test_registers_hardly_spill(variants: list[SimpleNamespace]) -> None:
     assert [v for v in variants if v.spilled_bytes > allowed(v)] == []
 
 
-def test_16_bit_products_use_tensor_cores(variants: list[SimpleNamespace], capability: int) -> None:
+def test_16_bit_products_use_tensor_cores_and_load_ahead(variants: list[SimpleNamespace], capability: int) -> None:
     if capability < 80:
         pytest.skip("Triton does not use this card's tensor cores")
     products = [v for v in variants if v.kernel in MULTIPLYING and "float32" not in v.workload]
-    assert [v for v in products if not v.tensor_cores] == []
+    assert [v for v in products if v.tile_rows > 1 and not (v.tensor_cores and v.early_loads)] == []
+
+
+def test_decoding_takes_few_instructions_for_each_int4_weight(variants: list[SimpleNamespace]) -> None:
+    counted = [v for v in variants if v.instructions_per_weight and v.tile_rows <= (16 if v.tensor_cores else 1)]
+    assert [v for v in counted if not 1.5 < v.instructions_per_weight < (2.8 if v.tensor_cores else 5.5)] == []
 
 
 def test_nothing_is_rounded_to_tf32(variants: list[SimpleNamespace]) -> None:

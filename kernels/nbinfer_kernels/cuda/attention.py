@@ -42,40 +42,53 @@ _NO_SCORE = tl.constexpr(-1e30)  # the peak before any token is seen; infinity w
 
 
 @dataclass(frozen=True)
-class _Tile:
+class Tile:
     queries: int
     warps: int
-    stages: int
+    stages: int  # a page is found through a table, so it takes 5 to load one while another is in use
+    fill: int = 10  # decoding splits the context into up to so many programs for each multiprocessor
 
 
-def _choose_tile(layout: CacheLayout, tensor_cores: bool, rows: int) -> _Tile:
+def choose_tile(layout: CacheLayout, tensor_cores: bool, rows: int) -> Tile:
     """The tile for spans of up to so many rows."""
     queries = triton.next_power_of_2(rows * layout.heads // layout.kv_heads)
     if not tensor_cores:
         most = 16 if layout.head_size <= 128 else 8  # more would spill registers
-        return _Tile(min(queries, most), warps=4 if layout.head_size <= 64 else 8, stages=1)
+        return Tile(min(queries, most), warps=4 if layout.head_size <= 64 else 8, stages=1, fill=6)
     if layout.head_size > 128:
-        return _Tile(16, warps=4, stages=2)
+        return Tile(16, warps=4, stages=2)
     if layout.head_size > 64 and queries >= 128 and not layout.bits:
         # With as many queries as channels, Triton gives each warp whole queries, and the softmax needs no barriers.
         # Each warp would then also widen all of a sealed page, which costs more than it saves.
-        return _Tile(128, warps=8, stages=3)
-    return _Tile(min(max(queries, 16), 64), warps=4, stages=3)
+        return Tile(128, warps=8, stages=5)
+    if queries > 16:
+        return Tile(min(queries, 64), warps=4, stages=5)
+    if layout.bits:  # every warp repeats the softmax and the loop's overhead, for which a small page leaves no time
+        return Tile(16, warps=1 if layout.head_size <= 64 else 2, stages=5)
+    return Tile(16, warps=4, stages=3)  # less shared memory, so that more programs wait for their loads together
 
 
 def attention(
-    qkv: Tensor, cache: Tensor, layout: CacheLayout, batch: Batch, window: int, *, card: Card, deterministic: bool
+    qkv: Tensor,
+    cache: Tensor,
+    layout: CacheLayout,
+    batch: Batch,
+    window: int,
+    *,
+    card: Card,
+    deterministic: bool,
+    decode_tile: Tile | None = None,
 ) -> Tensor:
     require_paged(qkv, cache, layout, batch)
     out = qkv.new_empty(len(qkv), layout.heads * layout.head_size)
     group = layout.heads // layout.kv_heads
     tensor_cores = card.has_tensor_cores_for(qkv.dtype)
-    decode_tile = _choose_tile(layout, tensor_cores, rows=1)
-    prefill_tile = _choose_tile(layout, tensor_cores, rows=paging.PAGE)
+    decode_tile = decode_tile or choose_tile(layout, tensor_cores, rows=1)
+    prefill_tile = choose_tile(layout, tensor_cores, rows=paging.PAGE)
     if deterministic:  # one tile, since the compiler may order another's sums differently
         decode_tile = prefill_tile = decode_tile if tensor_cores else prefill_tile
 
-    def launch(spans: range, rows: int, tile: _Tile, out: Tensor, masses: Tensor | None = None) -> None:
+    def launch(spans: range, rows: int, tile: Tile, out: Tensor, masses: Tensor | None = None) -> None:
         tiles = triton.cdiv(rows * group, tile.queries)
         _attention_kernel[len(spans) * tiles, layout.kv_heads, 1 if masses is None else masses.shape[-1]](
             qkv,
@@ -103,7 +116,7 @@ def attention(
         launch(range(batch.decodes), 1, decode_tile, out)
     elif batch.decodes:
         # Flash decoding. A graph's grid cannot follow the context's length, so a short one leaves splits idle.
-        splits = min(card.splits_to_fill(batch.decodes * layout.kv_heads), _MOST_SPLITS)
+        splits = min(decode_tile.fill * card.multiprocessors // (batch.decodes * layout.kv_heads) or 1, _MOST_SPLITS)
         masses = qkv.new_empty(batch.decodes, layout.heads, splits, dtype=torch.float32)
         partial = masses.new_empty(*masses.shape, layout.head_size)
         launch(range(batch.decodes), 1, decode_tile, partial, masses)
@@ -168,6 +181,9 @@ def _attention_kernel(
     q = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * HEAD + channel, inside, 0.0)
     if not TENSOR_CORES:
         q = q.to(tl.float32)
+    sealed_q = q
+    if BITS != 0 and q.dtype == tl.bfloat16:  # sealed pages are float16, and converting them would take far longer
+        sealed_q = clamp(q, FLOAT16_MAX).to(tl.float16)
 
     peak = tl.full((QUERIES,), _NO_SCORE, tl.float32)
     mass = tl.full((QUERIES,), 0.0, tl.float32)
@@ -184,7 +200,7 @@ def _attention_kernel(
         if BITS == 0:
             scores, values = _read_raw(q, block + token[:, None] * HEAD + channel, channel < HEAD, PAGE * HEAD)
         else:
-            scores, values = _read_sealed(q, block, HEAD, BITS)
+            scores, values = _read_sealed(sealed_q, block, HEAD, BITS)
             visible &= seen >= RAW_TOKENS
         peak, mass, total = _absorb(scores * (SCALE * HISTORY_UNIT), visible, values, peak, mass, total)
     total *= HISTORY_UNIT
@@ -203,7 +219,8 @@ def _attention_kernel(
         visible = written[None, :] & (seen <= newest) & (seen > newest - window)
         peak, mass, total = _absorb(scores * SCALE, visible, values, peak, mass, total)
 
-    mass = tl.where(mass == 0, 1.0, mass)  # an idle split gives zeros, and its peak gives them no weight
+    idle = mass == 0  # a split with no tokens stores only its peak, which gives it no weight
+    mass = tl.where(idle, 1.0, mass)
     if masses is None:
         slot = row * HEADS + head
     else:
@@ -212,7 +229,7 @@ def _attention_kernel(
     total /= mass[:, None]
     if qkv.dtype.element_ty == tl.float16:
         total = clamp(total, FLOAT16_MAX)  # a rounded step can lift the largest value just past the limit
-    tl.store(out + slot[:, None] * HEAD + channel, total, inside)
+    tl.store(out + slot[:, None] * HEAD + channel, total, inside & ~idle[:, None])
 
 
 @triton.jit
@@ -226,18 +243,17 @@ def _read_raw(q, at, inside, VALUES_OFFSET: tl.constexpr):
 @triton.jit
 def _read_sealed(q, block, HEAD: tl.constexpr, BITS: tl.constexpr):
     """As `_read_raw`, with both divided by `SHRINK`."""
-    ARITHMETIC: tl.constexpr = tl.float16 if q.dtype == tl.float16 else tl.float32
     key_plane, value_plane = sealed_planes(block, HEAD, BITS)
     codes, step, low = load_plane(key_plane, PAGE, HEAD, PAGE, q.shape[1], BITS)
-    above_low = codes.to(ARITHMETIC) * step
+    above_low = codes.to(q.dtype) * step
     if q.dtype == tl.float32:
-        scores = tl.dot(q, above_low + low, input_precision="ieee")
+        scores = tl.dot(q, tl.trans(above_low + low), input_precision="ieee")
     else:
         # Rounding a key near 100 to 16 bits would lose more than quantizing it did, so its low is multiplied apart.
-        scores = tl.dot(q, tl.broadcast_to(low.to(q.dtype), above_low.shape))
-        scores = tl.dot(q, above_low.to(q.dtype), scores)
+        scores = tl.dot(q, tl.trans(tl.broadcast_to(low, above_low.shape)))
+        scores = tl.dot(q, tl.trans(above_low), scores)
     codes, step, low = load_plane(value_plane, HEAD, PAGE, q.shape[1], PAGE, BITS)
-    return scores, (codes.to(ARITHMETIC) * step + low).to(q.dtype)
+    return scores, tl.trans(codes.to(q.dtype) * step + low)
 
 
 @triton.jit
@@ -264,7 +280,7 @@ def _merge_kernel(
     slot = (tl.program_id(0) * heads + head) * splits + split
     log_mass = tl.load(masses + slot, split < splits, float("-inf"))
     weight = tl.exp2(log_mass - tl.max(log_mass))
-    inside = (split < splits)[:, None] & (channel < HEAD)[None, :]
+    inside = (log_mass > _NO_SCORE)[:, None] & (channel < HEAD)[None, :]
     parts = tl.load(partial + slot[:, None] * HEAD + channel[None, :], inside, 0.0)
     merged = tl.sum(parts * weight[:, None], 0) / tl.sum(weight)
     tl.store(out + (tl.load(span + ROW).to(tl.int64) * heads + head) * HEAD + channel, merged, channel < HEAD)

@@ -13,11 +13,10 @@ import triton
 import triton.language as tl
 
 from nbinfer_kernels import paging
-from nbinfer_kernels.cuda.codes import as_float
+from nbinfer_kernels.cuda.codes import quarter_codes
 
 PAGE = tl.constexpr(paging.PAGE)
-_HALVINGS = tl.constexpr(2)
-SHRINK = tl.constexpr(2**_HALVINGS.value)
+SHRINK = tl.constexpr(4)
 
 SPAN_FIELDS = tl.constexpr(len(paging.Span._fields))
 ROW, ROWS, POSITION, HISTORY, RAW, SINKS = (
@@ -82,16 +81,11 @@ def load_plane(
     PADDED_COLUMNS: tl.constexpr,
     BITS: tl.constexpr,
 ):
-    """Codes `[column, line]`, and steps and lows `[column, 1]`: all float16, and zero in the padding.
+    """Codes `[line, column]`, and steps and lows `[1, column]`: all float16, and zero in the padding.
 
     Codes and lows come divided by `SHRINK`, since a column's range may be twice the largest float16.
     """
     at, inside, steps, columns = _plane_parts(plane, LINES, COLUMNS, PADDED_LINES, PADDED_COLUMNS, BITS)
-    packed = tl.load(at, inside, 0).to(tl.uint16)
-    codes = as_float(packed, 0, BITS, tl.float16, 0, _HALVINGS)
-    if BITS == 4:
-        codes = tl.reshape(
-            tl.join(codes, as_float(packed, 4, BITS, tl.float16, 0, _HALVINGS)), (PADDED_LINES, PADDED_COLUMNS)
-        )
+    codes = quarter_codes(tl.load(at, inside, 0), BITS)
     low = tl.load(steps + COLUMNS, columns, 0.0) * (1 / SHRINK)
-    return tl.trans(codes), tl.load(steps, columns, 0.0)[:, None], low[:, None]
+    return codes, tl.load(steps, columns, 0.0)[None, :], low[None, :]

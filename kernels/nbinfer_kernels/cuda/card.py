@@ -31,10 +31,6 @@ class Card:
         """Triton does not use those of sm_75, and on any card they would round float32 to TF32."""
         return self.capability >= 80 and dtype != torch.float32
 
-    def splits_to_fill(self, programs: int) -> int:
-        """Into how many parts to cut each of so many programs, for every multiprocessor to have loads in flight."""
-        return -(-4 * self.multiprocessors // programs)
-
 
 # The interpreter runs programs one by one, so it poses as the smallest card that still splits work.
 INTERPRETER = Card(capability=80, multiprocessors=1, interpreted=True)

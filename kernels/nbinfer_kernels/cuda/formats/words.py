@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nbinfer_kernels.cuda.checks import require
-from nbinfer_kernels.cuda.codes import as_float, fp8_as_float16
+from nbinfer_kernels.cuda.codes import centred, fp8_as_float16
 from nbinfer_kernels.cuda.formats.packed import MOST_LANES, Packed
 from nbinfer_kernels.weights import GROUP_MULTIPLE, Fp8Weight, QuantWeight
 
@@ -108,12 +108,11 @@ def _read(step, first, end, inputs, LANES: tl.constexpr, DTYPE: tl.constexpr, FO
 def _widen_integers(packed, pair, INDEX: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr):
     # bfloat16 has too few digits for 8-bit codes.
     ARITHMETIC: tl.constexpr = tl.bfloat16 if DTYPE.is_bf16() and BITS == 4 else tl.float16
-    MIDDLE: tl.constexpr = 2 ** (BITS - 1)
-    codes = as_float(packed, INDEX * BITS, BITS, ARITHMETIC, MIDDLE, 0)
+    codes = centred(packed, INDEX * BITS, BITS, ARITHMETIC)
     scale = pair.to(tl.int16).to(ARITHMETIC, bitcast=True)
     second = (pair >> 16).to(tl.int16).to(ARITHMETIC, bitcast=True)
     if DTYPE.is_fp32():
-        return (codes.to(tl.float32) + (MIDDLE - second.to(tl.float32))) * scale
+        return (codes.to(tl.float32) + (2 ** (BITS - 1) - second.to(tl.float32))) * scale
     else:
         return codes * scale + second
 
