@@ -11,7 +11,7 @@ _DEFAULT_SEQUENCES = {"cpu": 64, "cuda": 128}
 _SHORT_PREFILL = 512  # tokens; on a CPU a longer step is no faster, but takes memory and delays a cancel
 _LARGEST_WORKING_SHARE = 0.25
 _CACHE_KEPT_PER_HALVING = 0.8
-_DRAWN_AT_ONCE = 16  # rows that the sampler draws from the whole vocabulary, at 64 bytes for each logit
+DRAWN_AT_ONCE = 16  # rows that the sampler draws from the whole vocabulary, at 64 bytes for each logit
 
 
 class Budget:
@@ -51,7 +51,7 @@ class Budget:
         blocks = min(blocks, max(self._longest_blocks, int(blocks * _CACHE_KEPT_PER_HALVING**self._pressure)))
         if self.longest_sequence(blocks) <= 0:
             raise ModelError(
-                f"No room is left for the KV cache: {gibibytes(free)} is free on {self._device} beside the weights, "
+                f"No room is left for the KV cache: {in_units(free)} is free on {self._device} beside the weights, "
                 f"and cache_max_entry_count is {share}. Raise that, free some memory, or lower max_batch_size."
             )
         return blocks
@@ -67,7 +67,7 @@ class Budget:
         if experts := spec.experts:
             inner, results = max(inner, experts.active * experts.size + experts.shared_size), 3 * experts.active
         row = 3 * inner // ranks + (6 + results) * spec.hidden_size + 2 * self._layout.qkv_width
-        logits = (self.sequences * 10 + min(self.sequences, _DRAWN_AT_ONCE) * 64) * spec.vocab_size
+        logits = (self.sequences * 10 + min(self.sequences, DRAWN_AT_ONCE) * 64) * spec.vocab_size
         widened = min(2 * spec.intermediate_size * spec.hidden_size, 1 << 25)
         return ((self.prefill_tokens + self.sequences) * row + widened) * self._activation_bytes + logits
 
@@ -77,10 +77,10 @@ def require_room(weight_bytes: int, free: int, device: str, config: EngineConfig
         ways_out = ["set quantization='int4'"] if spec and spec.format == "hf" and not config.quantization else []
         ways_out += ["spread it over more GPUs with tp"] if spec and device != "cpu" else []
         raise ModelError(
-            f"The weights need {gibibytes(weight_bytes)} of memory, but only {gibibytes(free)} is free on {device}. "
+            f"The weights need {in_units(weight_bytes)} of memory, but only {in_units(free)} is free on {device}. "
             f"{', '.join(['Close other pipelines and programs', *ways_out])}, or use a smaller model."
         )
 
 
-def gibibytes(count: int) -> str:
-    return f"{count / 2**30:.2f} GiB"
+def in_units(count: int) -> str:
+    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

@@ -17,7 +17,7 @@ from nbinfer.config.chat_template import ChatTemplateConfig
 from nbinfer.config.engine import EngineConfig
 from nbinfer.errors import ConfigError, ModelError
 from nbinfer.model import adapter, hardware
-from nbinfer.model.budget import Budget, gibibytes, require_room
+from nbinfer.model.budget import Budget, in_units, require_room
 from nbinfer.model.hardware import Device
 from nbinfer.model.hub import fetch_files, fetch_headers, locate
 from nbinfer.model.plan import heads_of
@@ -28,6 +28,8 @@ from nbinfer.protocol import Open
 from nbinfer.text.template import ChatTemplate
 from nbinfer.text.tokenizer import Tokenizer
 from nbinfer_kernels.paging import PAGE, CacheLayout
+
+_KERNELS = {"cpu": "C kernels", "triton": "Triton kernels", "reference": "reference (plain torch)"}
 
 
 @dataclass
@@ -55,6 +57,8 @@ class Preflight:
     kernels: str | None = None
     session_len: int | None = None  # the context that fits, up to what was asked for
     kv_bytes_per_token: int | None = None
+    memory_needed_bytes: int | None = None  # these two are summed over the devices
+    memory_free_bytes: int | None = None
     ranks: list[Rank] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
@@ -66,7 +70,8 @@ class Preflight:
         facts = {
             "Model": self.architecture and f"{self.architecture}, {'float' if self.format == 'hf' else self.format}",
             "Backend": self.backend,
-            "Kernels": self.kernels and f"{self.kernels}, on {self.device} in {self.dtype}",
+            "Kernels": self.kernels and _KERNELS.get(self.kernels, self.kernels),
+            "Device": self.dtype and f"{self.device}, in {self.dtype}",
             "Context": self.session_len and f"{self.session_len:,} tokens",
         }
         lines = [(label, text) for label, text in facts.items() if text]
@@ -82,8 +87,8 @@ class Preflight:
         who = f"replica {rank.replica}, rank {rank.rank}, {rank.device}: " if len(self.ranks) > 1 else ""
         cache = f"; room to cache {rank.cache_tokens:,} tokens" if rank.cache_tokens else ""
         return (
-            f"{who}{gibibytes(rank.needed_bytes)} needed ({gibibytes(rank.weight_bytes)} of weights), "
-            f"{gibibytes(rank.free_bytes)} free{cache}"
+            f"{who}{in_units(rank.needed_bytes)} needed ({in_units(rank.weight_bytes)} of weights), "
+            f"{in_units(rank.free_bytes)} free{cache}"
         )
 
     @contextmanager
@@ -144,9 +149,7 @@ def _place(result: Preflight, support: Support, config: EngineConfig) -> None:
     devices = hardware.choose_devices(config, hardware.visible_cards() or [])
     first, spec, notify = devices[0], support.spec, result.notices.append
     result.device = first.name if first.name == "cpu" else f"{first.name} ({first.model})"
-    result.dtype = hardware.choose_dtype(config, support.dtype, first.model, first.capability, notify)
-    if not spec and not first.capability and config.dtype == "auto":
-        result.dtype = "float32"
+    result.dtype = support.choose_dtype(config, first, notify)
     result.kernels = hardware.usable_kernels(config, first, notify) if spec else "transformers"
     float_bytes = 4 if result.dtype == "float32" else 2
     own = [support.weight_bytes(config, first, float_bytes, rank) for rank in range(config.tp)]
@@ -165,6 +168,8 @@ def _place(result: Preflight, support: Support, config: EngineConfig) -> None:
             if budget:
                 blocks = budget.cache_blocks(device.free_bytes - on_device[device.name]) // devices.count(device)
                 entry.cache_tokens = budget.longest_sequence(blocks)
+    result.memory_needed_bytes = sum(entry.needed_bytes for entry in result.ranks)
+    result.memory_free_bytes = sum(device.free_bytes for device in set(devices))
     if spec:
         result.kv_bytes_per_token = sum(budget.block_bytes for budget in budgets if budget) // PAGE
     _fit_context(result, config.session_len or support.trained_length, support.trained_length)

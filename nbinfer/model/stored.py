@@ -91,9 +91,13 @@ class StoredModel:
             )
         return notices
 
-    def weight_bytes(self, float_bytes: int, quantization: str | None, rank: int, ranks: int, tower_bytes: int) -> int:
-        """About what a rank's weights will take in memory, given the most that a float takes in each place."""
-        total = sum(math.prod(info.shape) for info in self._tower) * tower_bytes if rank == 0 else 0.0
+    def weight_bytes(self, float_bytes: int, quantization: str | None, rank: int, ranks: int, computed: int) -> int:
+        """About what a rank's weights will take, where floats are kept in `float_bytes` and used in `computed`."""
+        total = 0.0
+        if rank == 0:
+            total += sum(math.prod(info.shape) for info in self._tower) * computed
+            if float_bytes < computed and self.is_float(self.head.name):  # the C kernels add a 4-bit copy of the head
+                total += self.head.outputs * self.head.inputs / 2
         for projection in self.projections(rank, ranks):
             if quantization and not projection.delicate:  # a scale and a zero point add a bit to each weight
                 bits = int(quantization.removeprefix("int")) + 1

@@ -17,7 +17,7 @@ from nbinfer.model.budget import require_room
 from nbinfer.model.config import NotNative, language_config, quantization_method, read_config
 from nbinfer.model.files import TensorInfo, tensor_headers
 from nbinfer.model.formats import FLOATS
-from nbinfer.model.hardware import Device, choose_devices, visible_cards, wants_cpu
+from nbinfer.model.hardware import Device, Notify, choose_devices, choose_dtype, visible_cards, wants_cpu
 from nbinfer.model.plan import heads_of
 from nbinfer.model.plugins import find_module
 from nbinfer.model.spec import ModelSpec, read_spec
@@ -58,6 +58,11 @@ class Support:
     @property
     def spec(self) -> ModelSpec | None:
         return self.stored.spec if self.stored else None
+
+    def choose_dtype(self, config: EngineConfig, device: Device, notify: Notify) -> str:
+        if not self.stored and not device.capability and config.dtype == "auto":
+            return "float32"  # torch's own 16-bit arithmetic is slow on most CPUs
+        return choose_dtype(config, self.dtype, device.model, device.capability, notify)
 
     def weight_bytes(self, config: EngineConfig, device: Device, float_bytes: int, rank: int) -> int:
         computed = float_bytes if device.capability else 4

@@ -8,12 +8,18 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from nbinfer import ModelError
+from nbinfer.model.packing import Tensors
 from nbinfer_engine.checkpoints.on_load import quantize
 from nbinfer_kernels.weights import FloatWeight
-from tests.engine.harness import LocalEngine, random_ids, tiny_model, transformers_scores
+from tests.engine import packers
+from tests.engine.harness import LocalEngine, generation, random_ids, tiny_model, transformers_scores
+from tests.engine.packers import awq, compressed, compressed_fp8, fp8, gptq, repack, vptq
+from tests.engine.shards import Ranks
 from tests.support import AWQ, DATA, GPTQ, edit_json, expected_cases
 
-CHECKPOINTS = sorted(path for path in DATA.iterdir() if (path / "expected.json").exists())
+CHECKPOINTS = sorted(path for path in DATA.iterdir() if (path / "config.json").exists())
+ASYMMETRIC, INTERNLM = DATA / "llama-gptq-v2-asym", DATA / "internlm2-gptq-actorder"
 
 
 @pytest.mark.parametrize("folder", CHECKPOINTS, ids=lambda path: path.name)
@@ -22,7 +28,6 @@ CHECKPOINTS = sorted(path for path in DATA.iterdir() if (path / "expected.json")
     [
         ({"dtype": "float32"}, 0.002),
         ({"dtype": "float32", "kernels": "reference"}, 0.002),
-        ({"dtype": "float16", "kernels": "reference"}, 0.15),
         pytest.param({"dtype": "float32", "device": "cuda"}, 0.002, marks=pytest.mark.gpu),
         pytest.param({"dtype": "float16", "device": "cuda"}, 0.15, marks=pytest.mark.gpu),
         pytest.param({"dtype": "float16", "device": "cuda", "deterministic": True}, 0.15, marks=pytest.mark.gpu),
@@ -39,54 +44,165 @@ def test_real_checkpoints_match_their_references(folder, fields, largest_error):
         assert engine.score(case["input_ids"]) == pytest.approx(case["logprobs"], abs=largest_error)
     if fields["dtype"] != "bfloat16":
         assert engine.generate([case["input_ids"] for case in cases], 16) == [case["greedy"] for case in cases]
-    assert not engine.notices
+    assert ["quantized activations" in notice for notice in engine.notices] == [True] * (folder.name == "llama-fp8")
 
 
-def pack(fields, order=range(8)):
-    """Eight 4-bit fields of the last axis to a word."""
-    nibbles = fields.numpy().astype(np.uint32).reshape(*fields.shape[:-1], -1, 8)[..., list(order)]
-    return torch.from_numpy((nibbles << np.arange(0, 32, 4, dtype=np.uint32)).sum(-1, dtype=np.uint32).view(np.int32))
+@pytest.mark.parametrize("folder", CHECKPOINTS, ids=lambda path: path.name)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_real_checkpoints_run_with_every_cache_width_and_whatever_their_batch(folder, device):
+    cases = expected_cases(folder)
+    for bits, mean_error in ((0, 0.1), (8, 0.1), (4, 0.5)):
+        engine = LocalEngine(folder, quant_policy=bits, device=device, deterministic=True)
+        assert np.abs(np.subtract(engine.score(cases[2]["input_ids"]), cases[2]["logprobs"])).mean() < mean_error
+
+    def answers(some):
+        tasks = [generation(case["input_ids"], 4, logprobs=2) for case in some]
+        return [[output.logprobs for output in outputs] for outputs in engine.run(tasks)]
+
+    assert answers(cases) == [answers([case])[0] for case in cases]
 
 
-def repack(folder, model, config, left_in_float=()):
-    """Replace the layers of a saved float model, and of `model`, with random quantized ones."""
-    tensors = load_file(folder / "model.safetensors")
-    for name, module in model.named_modules():
-        if not name.endswith("_proj") or name.endswith(left_in_float):
-            continue
-        outputs, inputs = tensors.pop(f"{name}.weight").shape
-        size = inputs if config["group_size"] == -1 else config["group_size"]
-        groups = (torch.randperm(inputs) if config.get("desc_act") else torch.arange(inputs)) // size
-        codes, zeros = torch.randint(16, (inputs, outputs)), torch.randint(16, (int(groups.max()) + 1, outputs))
-        scales = (torch.randn(zeros.shape) * 0.015).half()
-        module.weight.data = ((codes - zeros[groups]) * scales[groups].float()).T
-        if config["quant_method"] == "awq":
-            order = (0, 2, 4, 6, 1, 3, 5, 7)
-            packed = {"qweight": pack(codes, order), "qzeros": pack(zeros, order)}
-        else:
-            less_one = pack(zeros) - 0x11111111 if "meta" in config else pack((zeros - 1) % 16)
-            packed = {"qweight": pack(codes.T).T, "qzeros": less_one, "g_idx": groups.int()}
-        tensors |= {f"{name}.{key}": value.contiguous() for key, value in (packed | {"scales": scales}).items()}
-    save_file(tensors, folder / "model.safetensors")
-    edit_json(folder / "config.json", quantization_config={"bits": 4, **config})
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llama-fp8", "qwen2-vptq", "mixtral-awq"])  # test_triton_engine has plain integers
+def test_each_kernel_family_in_tritons_interpreter(name, monkeypatch):
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        pytest.skip("the GPU runs these kernels themselves")
+    monkeypatch.setattr("nbinfer_engine.kernel_check.KernelCheck._compare", lambda *arguments: None)  # for speed
+    engine, case = LocalEngine(DATA / name, dtype="float32", kernels="triton"), expected_cases(DATA / name)[0]
+    assert engine.engine.ready.kernels == "Triton kernels (interpreter)"
+    assert engine.score(case["input_ids"]) == pytest.approx(case["logprobs"], abs=0.002)
+    assert engine.generate([case["input_ids"]], 2) == [case["greedy"][:2]]
+
+
+def test_dynamic_rope_beyond_the_trained_length():
+    [case] = json.loads((INTERNLM / "expected-dynamic-rope.json").read_text())["cases"]
+    engine = LocalEngine(INTERNLM, dtype="float32", session_len=512, max_prefill_token_num=150)
+    assert engine.score(case["input_ids"]) == pytest.approx(case["logprobs"], abs=0.002)
+    assert engine.generate([case["input_ids"]], 16) == [case["greedy"]]
+
+
+SPECIAL = {r"+:.*\.0\..*down": {"bits": 8}, r"+:.*\.(k_proj|experts\.1\.)": {"bits": 8, "group_size": 32}}
+FORMATS = {
+    **{f"gptq {size}": gptq({"bits": 4, "group_size": size}) for size in (16, 64, 128, -1)},
+    **{f"gptq {bits} bits": gptq({"bits": bits, "group_size": 64}) for bits in (2, 3)},
+    "gptq v2": gptq({"bits": 3, "group_size": 96, "checkpoint_format": "gptq_v2"}),
+    "gptq by gptqmodel": gptq({"bits": 4, "group_size": 64, "meta": {"quantizer": ["gptqmodel:2.2.0"]}}),
+    "gptq act-order": gptq({"bits": 4, "group_size": 64, "desc_act": True}),
+    "gptq per module": gptq(
+        {"bits": 4, "group_size": 64, "desc_act": True, "dynamic": SPECIAL}, lambda n: "2" not in n
+    ),
+    **{f"awq {size}": awq(size) for size in (32, 128)},
+    "w4a16 with zero points": compressed(4, 64, symmetric=False),
+    "w4a16 with unpacked zero points, act-order": compressed(4, 32, symmetric=False, packed_zeros=False, actorder=True),
+    "w8a16": compressed(8, -1),
+    "int8 unpacked": compressed(8, -1, symmetric=False, packed=False),
+    "fp8 tensor": compressed_fp8("tensor"),
+    "fp8 group": compressed_fp8("group", 1, 64, group_size=64),
+    "fp8 block": compressed_fp8("block", 32, 128, block_structure=[32, 128]),
+    "autofp8": fp8({"quant_method": "fp8", "activation_scheme": "static"}),
+    "transformers' fp8": fp8({"quant_method": "fp8", "weight_block_size": [16, 64]}, 16, 64, "weight_scale_inv"),
+    "vptq outliers and groups": vptq(length=6, residuals=16, groups=2, outliers=8),
+    "vptq unpacked": vptq(length=12, residuals=4, packed=False),
+    "vptq bare": vptq(length=8, groups=4, perm=False, norm=False),
+}
+EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 104}
+MIXTURES = {
+    "mixtral": {"num_local_experts": 3, "intermediate_size": 104},
+    "qwen2_moe": {"shared_expert_intermediate_size": 168, **EXPERTS},
+    "qwen3_moe": {"norm_topk_prob": True, "mlp_only_layers": [0], **EXPERTS},
+}
+
+
+def assert_matches(folder, model):
+    ids = random_ids(40)
+    expected, engine = transformers_scores(model, ids), LocalEngine(folder, dtype="float32")
+    assert engine.score(ids) == pytest.approx(expected, abs=5e-4)
+    assert Ranks(folder, 3).score(ids) == pytest.approx(expected, abs=5e-4)
+    assert not [notice for notice in engine.notices if "widened" not in notice and "activations" not in notice]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_other_settings_and_sizes_that_nothing_divides(tmp_path, name):
+    sizes = {"hidden_size": 192, "intermediate_size": 328, "num_attention_heads": 4, "head_dim": 48}
+    tiny_model(tmp_path, "llama", attention_bias=True, **sizes)
+    assert_matches(tmp_path, repack(tmp_path, *FORMATS[name]))
+
+
+@pytest.mark.parametrize("name", ["gptq act-order", "awq 128", "fp8 tensor"])
+def test_a_quantized_head_and_layers_left_in_float(tmp_path, name):
+    tiny_model(tmp_path, "qwen2")
+    config, packer = FORMATS[name]
+    assert_matches(tmp_path, repack(tmp_path, config, packer, "[qvo]_proj|gate_proj|lm_head"))
 
 
 @pytest.mark.parametrize(
-    "config",
+    ("model_type", "name"),
     [
-        *({"quant_method": method, "group_size": size} for method in ("gptq", "awq") for size in (32, 64, 128)),
-        {"quant_method": "gptq", "group_size": -1},
-        {"quant_method": "gptq", "group_size": 64, "desc_act": True},
-        {"quant_method": "gptq", "group_size": 64, "meta": {"quantizer": ["gptqmodel:2.2.0"]}},
+        *((model_type, name) for model_type in MIXTURES for name in ("gptq 64", "awq 32")),
+        ("qwen2_moe", "gptq act-order"),
+        ("qwen2_moe", "gptq per module"),
+        ("qwen3_moe", "transformers' fp8"),
+        ("mixtral", "vptq outliers and groups"),
     ],
-    ids=str,
 )
-@pytest.mark.parametrize("left_in_float", [(), ("k_proj", "down_proj")], ids=["all packed", "some in float"])
-def test_other_group_sizes_and_shapes(tmp_path, config, left_in_float):
-    model = tiny_model(tmp_path, "qwen2", hidden_size=192, intermediate_size=352, num_attention_heads=6)
-    repack(tmp_path, model, config, left_in_float)
-    ids = random_ids(60)
-    assert LocalEngine(tmp_path, dtype="float32").score(ids) == pytest.approx(transformers_scores(model, ids), abs=5e-4)
+def test_quantized_experts_whose_size_is_no_multiple_of_the_group(tmp_path, model_type, name):
+    tiny_model(tmp_path, model_type, **MIXTURES[model_type])
+    assert_matches(tmp_path, repack(tmp_path, *FORMATS[name]))
+
+
+@pytest.mark.parametrize("fused", [False, True], ids=["a tensor for each expert", "fused"])
+@pytest.mark.parametrize("model_type", MIXTURES)
+def test_float_experts(tmp_path, model_type, fused):
+    model = tiny_model(tmp_path, model_type, **MIXTURES[model_type])
+    if fused:
+        save_file(model.state_dict(), tmp_path / "model.safetensors")
+    assert any(name.endswith("gate_up_proj") for name in load_file(tmp_path / "model.safetensors")) == fused
+    assert_matches(tmp_path, model)
+
+
+def test_compressed_tensors_picks_each_modules_scheme_and_heeds_its_ignore_list(tmp_path):
+    tiny_model(tmp_path, "llama")
+    (config, usual), (wider, wide) = compressed(4, 32), compressed(8, -1)
+    config["config_groups"]["group_1"] = wider["config_groups"]["group_0"] | {"targets": ["re:.*down_proj"]}
+    config["ignore"].append("re:.*k_proj")
+    model = repack(
+        tmp_path, config, lambda name, *shape: (wide if "down" in name else usual)(name, *shape), "[^k]_proj"
+    )
+    assert_matches(tmp_path, model)
+    with pytest.raises(ModelError, match=r"no tensor .*q_proj\.weight in float"):
+        LocalEngine(tmp_path, hf_overrides={"quantization_config": {"ignore": ["re:.*q_proj"]}})
+
+
+@pytest.mark.parametrize(
+    ("folder", "label", "added"), [(GPTQ, "gptq", 0x11111111), (GPTQ, "gptq_v2", 0), (ASYMMETRIC, "gptq", 0)], ids=str
+)
+def test_a_mislabelled_gptq_version_is_read_rightly_with_a_notice(tmp_path, folder, label, added):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    tensors = load_file(tmp_path / "model.safetensors")
+    tensors |= {name: words + added for name, words in tensors.items() if name.endswith("qzeros")}
+    save_file(tensors, tmp_path / "model.safetensors")
+    engine = LocalEngine(tmp_path, hf_overrides={"quantization_config": {"checkpoint_format": label}})
+    assert engine.score(random_ids(9)) == LocalEngine(folder).score(random_ids(9))
+    assert [f"labelled {label!r}" in notice for notice in engine.notices] == [True]
+
+
+@pytest.mark.parametrize(("folder", "table"), [(INTERNLM, "g_idx"), (DATA / "qwen2-vptq", "perm")], ids=str)
+def test_a_damaged_table_of_inputs_is_named(tmp_path, folder, table):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    [path] = tmp_path.glob("*.safetensors")
+    save_file({name: value + 9 * name.endswith(table) for name, value in load_file(path).items()}, path)
+    with pytest.raises(ModelError, match=rf"layers\.0\..*\.{table}"):
+        LocalEngine(tmp_path)
+
+
+@pytest.mark.parametrize("bits", [1, 2, 3, 4, 8, 11, 24, 32])
+def test_any_fields_of_a_stream_can_be_read_alone(bits):
+    torch.manual_seed(bits)
+    fields = torch.randint(2**bits, (3, 101))
+    tensors = Tensors({"words": lambda: packers.pack(fields, bits)}, torch.device("cpu"))
+    for wanted in (range(101), range(33, 70), [100, 40, 67]):
+        assert (tensors.fields("words", bits, 1, [2, 0], wanted).long() % 2**32).equal(fields[[2, 0]][:, list(wanted)])
 
 
 @pytest.mark.parametrize(("quantization", "mean_error"), [("int8", 0.03), ("int4", 0.35)])
@@ -102,9 +218,13 @@ def test_rounding_on_load_is_close_and_the_same_after_a_restart(tmp_path, quanti
         assert not again.notices
 
 
-def test_a_layer_that_cannot_be_grouped_stays_in_float_with_a_notice(tmp_path):
-    tiny_model(tmp_path, "llama", intermediate_size=200)
-    assert "200 inputs stay in float" in LocalEngine(tmp_path, tmp_path / "scratch", quantization="int8").notices[0]
+@pytest.mark.parametrize(("quantization", "median_error"), [("int8", 0.03), ("int4", 0.35)])
+def test_rounding_on_load_takes_experts_and_any_size_but_spares_routers(tmp_path, quantization, median_error):
+    model = tiny_model(tmp_path, "qwen2_moe", **MIXTURES["qwen2_moe"])
+    ids, scratch = random_ids(100), tmp_path / "scratch"
+    scores = LocalEngine(tmp_path, scratch, quantization=quantization).score(ids)
+    assert 0 < np.median(np.abs(np.subtract(scores, transformers_scores(model, ids)))) < median_error
+    assert len(list(scratch.iterdir())) == 2 * (4 + 3 * 4)
 
 
 @pytest.mark.parametrize("bits", [4, 8])

@@ -1,9 +1,13 @@
 """Our forward pass against transformers'."""
 
 import json
+from collections import OrderedDict
+from copy import deepcopy
+from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from nbinfer import ModelError
@@ -12,6 +16,7 @@ from tests.support import edit_json
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
 MODELS = {
     "llama, sharded, with biases": ("llama", {"shard_size": "300KB", "attention_bias": True, "mlp_bias": True}),
     "llama, tied": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 4}),
@@ -21,6 +26,8 @@ MODELS = {
     "mistral, no window": ("mistral", {"sliding_window": None, "head_dim": 48}),
     "qwen2, one layer sliding": ("qwen2", {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}),
     "qwen2, yarn": ("qwen2", {"rope_parameters": YARN}),
+    "dynamic rope": ("llama", {"rope_parameters": DYNAMIC, "max_position_embeddings": 64}),
+    "padded vocabulary": ("qwen2", {"vocab_size": 576}),
     "qwen3": ("qwen3", {"head_dim": 64}),
 }
 
@@ -82,11 +89,11 @@ def test_no_tensor_is_left_random_or_dropped_unseen(model_copy):
     [
         ({"intermediate_size": 384}, r"gate_proj.qweight .* \[32, 512\], but config.json implies I32 \[32, 384\]"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quant_method='hqq'"),
-        ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "bits=3"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 5}}, "bits=5"),
         ({"quantization_config": {"bits": 4, "checkpoint_format": "marlin"}}, "checkpoint_format='marlin'"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "'longrope' rope scaling"),
         ({"rope_scaling": {"rope_type": "linear"}}, "missing or invalid value: 'factor'"),
-        ({"head_dim": 72}, "head size is 72"),
+        ({"head_dim": 72}, "head size of 72"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ({"hidden_size": "big"}, "hidden_size"),
     ],
@@ -114,3 +121,42 @@ def test_weights_that_do_not_fit_are_refused_before_loading(model_copy, monkeypa
     monkeypatch.setattr("nbinfer_engine.memory.available_memory", lambda: 100_000)
     with pytest.raises(ModelError, match=r"The weights need .* is free on cpu"):
         LocalEngine(model_copy)
+
+
+@pytest.mark.parametrize("zipped", [True, False], ids=["zip", "before torch 1.6"])
+def test_pickled_weights_in_several_files(model_copy, zipped):
+    expected, tensors = LocalEngine(model_copy).score([1, 2, 3]), load_file(model_copy / "model.safetensors")
+    (model_copy / "model.safetensors").unlink()
+    tensors["model.norm.weight"] = torch.nn.Parameter(tensors["model.norm.weight"])
+    for shard in (1, 2):
+        part = OrderedDict(list(tensors.items())[shard - 1 :: 2])
+        part._metadata = {"": {"version": 1}}  # as a state_dict has
+        torch.save(part, model_copy / f"pytorch_model-0000{shard}-of-00002.bin", _use_new_zipfile_serialization=zipped)
+    torch.save(SimpleNamespace(), model_copy / "training_args.bin")
+    assert LocalEngine(model_copy).score([1, 2, 3]) == expected
+
+
+@pytest.mark.parametrize(("model_type", "old"), [("qwen2_vl", True), ("qwen2_5_vl", False)])
+def test_the_language_model_of_qwen_vl_in_old_and_new_layouts(tmp_path, model_type, old):
+    text = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
+    text |= {"num_attention_heads": 4, "num_key_value_heads": 2, "bos_token_id": 0, "eos_token_id": 1}
+    rope = {"rope_scaling": {"type": "mrope", "mrope_section": [4, 6, 6]}}
+    vision = {"depth": 1, "embed_dim": 32, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    config = transformers.AutoConfig.for_model(model_type, text_config=text | deepcopy(rope), vision_config=vision)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    for name, parameter in model.named_parameters():
+        parameter.data = torch.randn_like(parameter) * 0.1 + ("norm" in name)
+    config.save_pretrained(tmp_path)
+    tensors = model.state_dict()
+    if old:
+        (tmp_path / "config.json").write_text(
+            json.dumps({"model_type": model_type, "vision_config": vision} | text | rope)
+        )
+        tensors = {
+            name.replace("language_model.", "").replace("model.visual", "visual"): t for name, t in tensors.items()
+        }
+    save_file(tensors, tmp_path / "model.safetensors")
+    engine, ids = LocalEngine(tmp_path, dtype="float32"), random_ids(50)
+    assert engine.score(ids) == pytest.approx(transformers_scores(model, ids), abs=2e-4)
+    assert not engine.notices

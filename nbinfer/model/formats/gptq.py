@@ -133,5 +133,5 @@ def _fit(zeros: Tensor, mean_codes: Tensor, bits: int) -> bool:
     A step of 8 bits is too fine for the second test.
     """
     gaps = mean_codes - zeros
-    follows = bits <= 4 and gaps.numel() > 1 and gaps.mean().abs() < 0.25 and gaps.var() < zeros.var()
+    follows = bits <= 4 and gaps.numel() > 1 and gaps.mean().abs() < 0.25 and gaps.var() < 0.7 * zeros.var()
     return bool(follows or (zeros == 2 ** (bits - 1)).all())
