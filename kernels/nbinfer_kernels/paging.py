@@ -51,6 +51,11 @@ class CacheLayout:
         return PAGE * self.bits // (8 * self.dtype.itemsize) if self.bits else PAGE
 
     @property
+    def open_page_blocks(self) -> int:
+        """What a sequence may hold beyond one block for each of its pages."""
+        return PAGE // self.raw_tokens + 1 if self.bits else 0
+
+    @property
     def qkv_width(self) -> int:
         return (self.heads + 2 * self.kv_heads) * self.head_size
 

@@ -115,6 +115,20 @@ def test_attention_cache_types_and_windows(isa: str, window: int, dtype: torch.d
     assert error(isa, lambda t: t.attention(layout, STEPS, window)) < FLOAT32_ERROR
 
 
+@pytest.mark.parametrize("window", [0, 50])
+@pytest.mark.parametrize(("heads", "head_size"), [(13, 16), (7, 64), (3, 80), (1, 256)])
+def test_integer_attention_adds_little_to_what_4_bits_lose(isa: str, heads: int, head_size: int, window: int) -> None:
+    def attended(kernels: KernelSet, bits: int) -> Tensor:
+        t, layout = Trials(kernels), CacheLayout(heads, 1, head_size, float16, bits)
+        qkv = t.activations(200, layout.qkv_width)
+        qkv[:, heads * head_size + 3] += 200  # as Qwen2's key biases do
+        return t.attend(layout, [qkv], [[150], [1], [49]], window)[0]
+
+    unquantized, widened = (attended(reference.kernel_set(), bits) for bits in (0, 4))
+    in_integers = attended(cpu.kernel_set(exact=False, threads=2, isa=isa), 4)
+    assert 0.01 < (in_integers - widened).norm() / (widened - unquantized).norm() < 0.15
+
+
 @pytest.mark.parametrize("bits", [0, 8, 4])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize(("spread", "offset"), [(1e5, 0), (1e-6, 0), (0, 0.1), (1e-4, 1000.3)])
@@ -152,7 +166,7 @@ def test_a_poisoned_row_stays_poisoned_and_alone(isa: str, poison: float, exact:
 @pytest.mark.parametrize("part", ["query", "key", "value"])
 def test_nan_reaches_only_the_rows_that_see_it(isa: str, part: str, dtype: torch.dtype, bits: int) -> None:
     layout = CacheLayout(1, 1, 32, dtype, bits)
-    t = Trials(cpu.kernel_set(exact=True, threads=2, isa=isa))
+    t = Trials(cpu.kernel_set(exact=dtype == float32, threads=2, isa=isa))
     sick, well = t.activations(80, layout.qkv_width), t.activations(80, layout.qkv_width)
     sick[40, 32 * ["query", "key", "value"].index(part) + 3] = torch.nan
     from_sick, from_well = t.attend(layout, [sick, well], [[80, 80]])

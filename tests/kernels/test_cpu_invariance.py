@@ -20,8 +20,8 @@ ROWS = 53
 pytestmark = [pytest.mark.parametrize("isa", cpu.instruction_sets()), pytest.mark.parametrize("seed", range(3))]
 
 
-def trials(isa: str, seed: int, threads: int = 1) -> Trials:
-    return Trials(cpu.kernel_set(exact=True, threads=threads, isa=isa), seed=seed)
+def trials(isa: str, seed: int, threads: int = 1, exact: bool = True) -> Trials:
+    return Trials(cpu.kernel_set(exact=exact, threads=threads, isa=isa), seed=seed)
 
 
 def assert_rows_are_independent(
@@ -30,7 +30,7 @@ def assert_rows_are_independent(
     alone = operation(cpu.kernel_set(exact=exact, threads=1, isa=isa))
     expected = torch.cat([alone(row) for row in x.split(1)])
     draw = random.Random(seed)
-    for rows in (1, 2, 3, 4, 5, 6, 7, 16, len(x)):
+    for rows in (1, 2, 3, 4, 5, 6, 7, 8, 16, len(x)):
         chosen = draw.sample(range(len(x)), rows)
         together = operation(cpu.kernel_set(exact=exact, threads=draw.choice([1, 2, 3, 5]), isa=isa))
         assert torch.equal(together(x[chosen]), expected[chosen])
@@ -53,6 +53,11 @@ def test_quant_linear(isa: str, seed: int, bits: int, exact: bool) -> None:
     inputs, group_size = [(576, 32), (160, 64), (4864, 128)][seed]
     weight = trials(isa, seed).quant_weight(70 + seed, inputs, bits, group_size, bias=True)
     assert_linear_is_independent(isa, seed, weight, exact)
+
+
+def test_a_weight_wide_enough_to_be_read_in_several_streams(isa: str, seed: int) -> None:
+    weight = trials(isa, seed).quant_weight(2501 + 40 * seed, 96, (4, 8, 4)[seed], 64, bias=True)
+    assert_linear_is_independent(isa, seed, weight, exact=False)
 
 
 def test_row_kernels(isa: str, seed: int) -> None:
@@ -88,19 +93,19 @@ def random_steps(lengths: list[int], draw: random.Random) -> list[list[int]]:
     return steps
 
 
-@pytest.mark.parametrize("bits", [0, 8, 4])
+@pytest.mark.parametrize(("bits", "exact"), [(0, True), (8, True), (4, True), (4, False)])
 @pytest.mark.parametrize("window", [0, 41])
-def test_attention(isa: str, seed: int, window: int, bits: int) -> None:
+def test_attention(isa: str, seed: int, window: int, bits: int, exact: bool) -> None:
     heads, kv_heads, head_size, dtype = [(14, 2, 64, float16), (9, 3, 80, bfloat16), (2, 2, 128, float32)][seed]
     layout = CacheLayout(heads, kv_heads, head_size, dtype, bits)
-    t, draw = trials(isa, seed), random.Random(seed + window + bits)
+    t, draw = trials(isa, seed, 1, exact), random.Random(seed + window + bits)
     lengths = [draw.randint(97, 130), draw.randint(1, 64), 64]
     sequences = [t.activations(length, layout.qkv_width) for length in lengths]
     expected = [t.attend(layout, [qkv], [[len(qkv)]], window)[0] for qkv in sequences]
 
     for threads in (1, 2, 5):
-        mixed = trials(isa, seed, threads).attend(layout, sequences, random_steps(lengths, draw), window)
+        mixed = trials(isa, seed, threads, exact).attend(layout, sequences, random_steps(lengths, draw), window)
         assert all(map(torch.equal, mixed, expected))
     # With this many threads and one span, a KV head's query heads are shared out.
-    (decoded,) = trials(isa, seed, threads=6).attend(layout, sequences[:1], [[1]] * lengths[0], window)
+    (decoded,) = trials(isa, seed, 6, exact).attend(layout, sequences[:1], [[1]] * lengths[0], window)
     assert torch.equal(decoded, expected[0])

@@ -17,7 +17,8 @@ typedef struct {
     const char *name;
     /* Returns ROWS rows of `width` results. */
     float *(*run)(setting, const int *options, int64_t *width);
-    int options[5];
+    int options[6];
+    double error; /* allowed beyond float32's, where one set may round a tie to int8 the other way */
 } trial;
 
 static uint64_t random_state;
@@ -157,6 +158,7 @@ static float *rope(setting how, const int *options, int64_t *width) {
 }
 
 static float *attention(setting how, const int *options, int64_t *width) {
+    how.context.exact = !options[5];
     const int64_t size = options[1], bits = options[3], item = dtype_bytes(options[2]);
     const int64_t raw_tokens = bits ? PAGE * bits / (8 * item) : PAGE;
     const int64_t block_bytes = bits ? 2 * PAGE * size * bits / 8 + 4 * size + 4 * PAGE : 2 * PAGE * size * item;
@@ -207,7 +209,7 @@ static const trial trials[] = {
     /* head size, normed */
     {"rope", rope, {64, false}},
     {"rope", rope, {80, true}},
-    /* heads in a group, head size, dtype, bits, window */
+    /* heads in a group, head size, dtype, bits, window, in integers */
     {"attention", attention, {7, 64, NB_FLOAT16, 0, 0}},
     {"attention", attention, {3, 80, NB_FLOAT16, 4, 0}},
     {"attention", attention, {1, 256, NB_FLOAT16, 8, 0}},
@@ -216,6 +218,8 @@ static const trial trials[] = {
     {"attention", attention, {1, 128, NB_FLOAT32, 0, 0}},
     {"attention", attention, {4, 16, NB_FLOAT32, 4, 0}},
     {"attention", attention, {1, 48, NB_FLOAT32, 8, 0}},
+    {"attention", attention, {7, 64, NB_FLOAT16, 4, 0, true}, 2e-3},
+    {"attention", attention, {2, 80, NB_FLOAT16, 4, 38, true}, 2e-3},
 };
 
 /* The caller frees the result. */
@@ -227,14 +231,14 @@ static float *run(const trial *t, int isa, int threads, int64_t step_rows, int64
     return kept;
 }
 
-static bool rows_are_close(const float *actual, const float *expected, int64_t width) {
+static bool rows_are_close(const float *actual, const float *expected, int64_t width, double error) {
     for (int64_t row = 0; row < ROWS; row++) {
         double distance = 0, length = 0;
         for (int64_t i = row * width; i < (row + 1) * width; i++) {
             distance += (double)(actual[i] - expected[i]) * (actual[i] - expected[i]);
             length += (double)expected[i] * expected[i];
         }
-        if (!(sqrt(distance / length) < 5e-6)) return false;
+        if (!(sqrt(distance / length) < 5e-6 + error)) return false;
     }
     return true;
 }
@@ -242,7 +246,7 @@ static bool rows_are_close(const float *actual, const float *expected, int64_t w
 static bool passes(const trial *t, int isa, int portable) {
     int64_t width;
     float *expected = run(t, portable, 1, ROWS, &width), *alone = run(t, isa, 1, 1, &width);
-    const char *fault = rows_are_close(alone, expected, width) ? NULL : "differs from the portable kernels";
+    const char *fault = rows_are_close(alone, expected, width, t->error) ? NULL : "differs from the portable kernels";
     const int64_t step_rows[] = {ROWS, 17};
     for (int i = 0; i < 2; i++) {
         float *together = run(t, isa, 3 + 2 * i, step_rows[i], &width);

@@ -88,6 +88,7 @@ nb_status nb_attention(const nb_context *context, const nb_layout *layout, const
     /* Each part widens the pages again, so heads are split only to feed threads that would stand idle. */
     int64_t parts = smaller(group, larger(1, threads / (busy_spans * layout->kv_heads)));
     cache_job job = {layout, step, y, window, parts, NULL, cache_scratch_floats(layout, most_rows * group)};
+    job.exact = context->exact;
     job.scratch = pool_acquire(threads * job.scratch_floats * sizeof(float));
     if (!job.scratch) return NB_NO_MEMORY;
     pool_run(threads, runnable_kernels(context->isa)->attention, &job, step->span_count * layout->kv_heads * parts, 1);

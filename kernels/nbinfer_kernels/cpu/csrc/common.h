@@ -50,7 +50,7 @@ enum {
 /* A block of one row's activations, in int8. */
 typedef struct {
     int8_t codes[BLOCK];
-    float scale;
+    float scales[2]; /* for a weight's low plane, and 16 times that for its high one */
     float group_sum; /* in a group's first block: the sum of the group's rounded activations */
 } int8_block;
 
@@ -62,6 +62,7 @@ typedef struct {
     int64_t rows;
     int64_t band_rows; /* a task multiplies a band of so many rows, which stays in the L2 cache, by one panel */
     int64_t panels;
+    int64_t band_tasks;     /* fewer than the panels, if a task takes every band_tasks-th of them */
     const int32_t *targets; /* the row of y for each row of x; NULL for its own */
     uint8_t *scratch;       /* scratch_bytes for each worker */
     int64_t scratch_bytes;
@@ -127,6 +128,7 @@ typedef struct {
     int64_t parts;  /* tasks that share the query heads of one span and KV head */
     float *scratch; /* scratch_floats for each worker */
     int64_t scratch_floats;
+    bool exact;
 } cache_job;
 
 typedef struct {
@@ -174,6 +176,8 @@ INLINE int64_t window_start(int64_t position, int64_t window) { return window ? 
 
 /* A panel is the outputs that a kernel computes together. */
 enum { FLOAT_PANEL = 4, QUANT_PANEL_VECTORS = 2, WIDENED_PANEL = 32, WIDENED_INPUTS = 128 };
+/* With so few rows memory sets the pace, and a core draws a third more from several streams than from one. */
+enum { STREAMED_ROWS = 3, MOST_STREAMS = 4 };
 
 INLINE int64_t panel_outputs(const nb_weight *weight, int lanes) {
     if (weight->kind == NB_CODEBOOK) return larger(1, WIDENED_PANEL / weight->group_size) * weight->group_size;
@@ -195,6 +199,9 @@ INLINE int64_t panel_bytes(const nb_weight *weight, int64_t outputs) {
         return 8 * (divide_up(weight->inputs * (outputs / weight->group_size) * weight->bits, 64) + 1);
     return outputs * (4 * divide_up(weight->inputs, weight->group_size) + weight->inputs * weight->bits / 8);
 }
+
+/* Where code `k` lies in its word. */
+INLINE int nibble_shift(int k) { return k % 4 * 8 + k / 4 * 4; }
 
 INLINE uint32_t nibble_word(const uint8_t *codes, int shift) {
     uint64_t bytes;

@@ -3,8 +3,8 @@
 
 enum {
     BAND_BYTES = 192 * 1024,
-    /* A multiple of every kernel's tile height. */
     BAND_MULTIPLE = 12,
+    LEAST_TASKS = 6, /* for each thread, so that they finish together */
     /* Enough to make widening a small part of the work. */
     WIDENED_BAND_ROWS = 120,
 };
@@ -27,9 +27,12 @@ static int64_t most_band_rows(const nb_context *context, const nb_weight *weight
 static void set_rows(const nb_context *context, linear_job *job, int64_t rows) {
     job->rows = rows;
     job->band_rows = round_up(divide_up(rows, divide_up(rows, most_band_rows(context, job->weight))), BAND_MULTIPLE);
+    bool streaming = is_rounded(context, job->weight) && rows <= STREAMED_ROWS;
+    int64_t streams = streaming ? smaller(MOST_STREAMS, job->panels / (LEAST_TASKS * context->threads)) : 1;
+    job->band_tasks = divide_up(job->panels, larger(1, streams));
 }
 
-static int64_t task_count(const linear_job *job) { return divide_up(job->rows, job->band_rows) * job->panels; }
+static int64_t task_count(const linear_job *job) { return divide_up(job->rows, job->band_rows) * job->band_tasks; }
 
 static int threads_for(const nb_context *context, const linear_job *job) {
     return thread_count(context, job->rows * job->weight->outputs * job->weight->inputs);

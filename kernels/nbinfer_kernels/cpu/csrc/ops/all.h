@@ -5,7 +5,10 @@
 #include "vectors.h"
 
 #include "cache.h"
+#include "int8.h"
 #include "product.h"
+
+#include "sealed_product.h"
 
 #include "attention.h"
 #include "float_linear.h"

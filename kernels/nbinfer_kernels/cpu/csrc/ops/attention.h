@@ -1,8 +1,6 @@
 /* Attention a page at a time, with a running softmax. Each page is widened once for all the queries that share it.
  * A query's sums run over its pages and tokens in order, whether it comes as a prefill or as a decode. */
 
-enum { QUERY_BATCH = 2 * PRODUCT_ROWS };
-
 typedef struct {
     vf weight; /* the softmax denominator, spread over the lanes */
     float top; /* the highest score so far, to which `weight` and the output are relative */
@@ -36,13 +34,15 @@ INLINE void weigh(float *scores, softmax_state *state, float *output, int64_t he
 
 /* Queries `query` to `last - 1` take in the page's tokens `first` to `end - 1`. The other tokens may hold NaN, so a
  * weight of zero would not be enough to keep them out. */
-static void attend(const query_set *set, int64_t query, int64_t last, wide_page page, int64_t first, int64_t end) {
+static void attend(const query_set *set, int64_t query, int64_t last, wide_page page, int64_t first, int64_t end,
+                   errand *given) {
+    errand next = *given;
     const int64_t stride = page.stride, size = set->head_size;
     _Alignas(CACHE_LINE) float scores[QUERY_BATCH * PAGE];
     for (int64_t count; query < last; query += count) {
         count = smaller(last - query, QUERY_BATCH);
         float *vectors = set->vectors + query * stride, *outputs = set->outputs + query * stride;
-        multiply((product){scores, vectors, page.keys, PAGE, stride, PAGE, size}, count, PAGE, false);
+        multiply((product){scores, vectors, page.keys, PAGE, stride, PAGE, size, &next}, count, PAGE, false);
         for (int64_t q = 0; q < count; q++) {
             float *own = scores + q * PAGE;
             for (int64_t t = 0; t < first; t++) own[t] = -INFINITY;
@@ -50,7 +50,28 @@ static void attend(const query_set *set, int64_t query, int64_t last, wide_page 
             weigh(own, set->states + query + q, outputs + q * stride, size);
         }
         const float *values = page.values + first * stride;
-        multiply((product){outputs, scores + first, values, stride, PAGE, stride, end - first}, count, size, true);
+        const product weighted = {outputs, scores + first, values, stride, PAGE, stride, end - first, &next};
+        multiply(weighted, count, size, true);
+    }
+    *given = next;
+}
+
+/* The same for a whole 4-bit page, in integers. */
+static void attend_sealed(const query_set *set, int64_t query, int64_t last, const nb_layout *layout,
+                          const uint8_t *block, errand *next) {
+    const int64_t size = set->head_size, stride = padded_head_size(layout);
+    _Alignas(CACHE_LINE) float scores[QUERY_BATCH * PAGE];
+    sealed_matrix keys, values;
+    open_matrix(&keys, block, size, PAGE);
+    open_matrix(&values, block + sealed_key_bytes(layout), PAGE, size);
+    for (int64_t count; query < last; query += count) {
+        count = tile_height(last - query, 2 * smaller(INT8_TILE_ROWS, PRODUCT_ROWS));
+        next->pace = next->done < layout->block_bytes ? CACHE_LINE : 0;
+        float *vectors = set->vectors + query * stride, *outputs = set->outputs + query * stride;
+        multiply_sealed((product){scores, vectors, NULL, PAGE, stride, .errand = next}, &keys, count, false);
+        for (int64_t q = 0; q < count; q++)
+            weigh(scores + q * PAGE, set->states + query + q, outputs + q * stride, size);
+        multiply_sealed((product){outputs, scores, NULL, stride, PAGE, .errand = next}, &values, count, true);
     }
 }
 
@@ -68,26 +89,41 @@ static void widen_page(wide_page page, const cache_job *job, const nb_span *span
     } else {
         widen_raw(page, layout, block, 0);
     }
-    /* Blocks are scattered, so the hardware cannot guess the next one. */
-    const uint8_t *next = listed_block(job, number + 1 < own ? span->history + number + 1 : span->raw, kv_head);
-    for (int64_t line = 0; line < layout->block_bytes; line += CACHE_LINE) prefetch(next, line);
+}
+
+/* Blocks are scattered, so the hardware cannot guess the one after page `number`. */
+INLINE errand next_block(const cache_job *job, const nb_span *span, int64_t kv_head, int64_t number, int64_t queries) {
+    const nb_layout *layout = job->layout;
+    const int64_t own = span->position / PAGE, entry = number + 1 < own ? span->history + number + 1 : span->raw;
+    /* A turn of a product's loop has about ten multiply-adds, and at least four. */
+    const int64_t turns = 2 * PAGE * layout->head_size / LANES * larger(2 * queries, 5) / 20;
+    const int64_t pace = number < own ? smaller(CACHE_LINE, layout->block_bytes / turns) : 0;
+    return (errand){listed_block(job, entry, kv_head), number < own ? 0 : layout->block_bytes, pace};
 }
 
 static void attend_pages(const query_set *set, int64_t heads, wide_page page, const cache_job *job, const nb_span *span,
                          int64_t kv_head) {
-    const int64_t own = span->position / PAGE, last_position = (int64_t)span->position + span->rows - 1;
+    const nb_layout *layout = job->layout;
+    const int64_t own = span->position / PAGE;
     for (int64_t number = window_start(span->position, job->window) / PAGE; number <= own; number++) {
-        widen_page(page, job, span, kv_head, number);
         const int64_t start = number * PAGE;
-        if (number < own && window_start(last_position, job->window) <= start) {
-            attend(set, 0, span->rows * heads, page, 0, PAGE);
-            continue;
-        }
-        for (int64_t r = 0; r < span->rows; r++) {
+        /* So many rows see the whole page, and each of the others sees a part of its own. */
+        int64_t whole = number < own ? span->rows : 0;
+        if (job->window) whole = larger(0, smaller(whole, start + job->window - span->position));
+        /* Page 0 keeps its sinks apart. */
+        const bool in_integers = layout->bits == 4 && !job->exact && number && whole;
+        if (!in_integers || whole < span->rows) widen_page(page, job, span, kv_head, number);
+        errand next = next_block(job, span, kv_head, number, span->rows * heads);
+        if (in_integers)
+            attend_sealed(set, 0, whole * heads, layout, listed_block(job, span->history + number, kv_head), &next);
+        else
+            attend(set, 0, whole * heads, page, 0, PAGE, &next);
+        for (int64_t r = whole; r < span->rows; r++) {
             int64_t first = larger(0, window_start(span->position + r, job->window) - start);
             int64_t end = smaller(PAGE, span->position + r + 1 - start);
-            if (first < end) attend(set, r * heads, (r + 1) * heads, page, first, end);
+            if (first < end) attend(set, r * heads, (r + 1) * heads, page, first, end, &next);
         }
+        for (; next.done < layout->block_bytes; next.done += CACHE_LINE) prefetch(next.start, next.done);
     }
 }
 
@@ -108,7 +144,7 @@ static void attention(const void *untyped, int64_t index, int worker) {
     if (size < stride || span->position < PAGE) memset(page.keys, 0, 2 * PAGE * stride * sizeof(float));
     float *vectors = page.values + PAGE * stride, *outputs = vectors + queries * stride;
     query_set set = {vectors, outputs, (softmax_state *)(outputs + queries * stride), size};
-    memset(outputs, 0, queries * stride * sizeof(float));
+    memset(vectors, 0, 2 * queries * stride * sizeof(float));
     const float scale = 1 / sqrtf((float)size);
     for (int64_t q = 0; q < queries; q++) {
         const float *row = job->step->qkv + (span->row + q / heads) * qkv_width(layout);

@@ -3,7 +3,7 @@
  * Keys are transposed, so that scores need no horizontal sum and both halves of a page are matrices whose rows share a
  * quantization range. A raw block is keys [head_size, raw_tokens], then values [raw_tokens, head_size]. A sealed block
  * is keys [head_size, PAGE], then values [PAGE, head_size], each as codes, then its rows' steps, then their lows.
- * 4-bit codes pair two neighbouring rows in a byte. */
+ * 4-bit codes are [rows / WORD_CODES, columns] words like those of a weight's plane, ready for byte dot products. */
 
 #define FLOAT16_MAX 65504.0f
 #define BFLOAT16_MAX 0x1.fep127f
@@ -141,12 +141,13 @@ INLINE void unseal_matrix(float *to, int64_t stride, const uint8_t *codes, int64
         }
         return;
     }
-    for (int64_t r = 0; r < rows; r += 2, to += 2 * stride) {
-        vf step = splat(steps[r]), low = splat(lows[r]), next_step = splat(steps[r + 1]), next_low = splat(lows[r + 1]);
-        for (int64_t c = 0; c < columns; c += LANES, codes += LANES) {
-            vi pair = (vi)load_u8(codes);
-            store(to + c, fused(to_float(pair & 15), step, low));
-            store(to + stride + c, fused(to_float(pair >> 4), next_step, next_low));
+    for (int64_t r = 0; r < rows; r += WORD_CODES, to += WORD_CODES * stride) {
+        for (int64_t c = 0; c < columns; c += LANES, codes += sizeof(vu)) {
+            const vu words = (vu)load(codes);
+            UNROLL for (int k = 0; k < WORD_CODES; k++) {
+                vf code = to_float((vi)(words >> nibble_shift(k) & 15));
+                store(to + k * stride + c, fused(code, splat(steps[r + k]), splat(lows[r + k])));
+            }
         }
     }
 }
@@ -183,13 +184,16 @@ static void seal_matrix(uint8_t *codes, float *from, int64_t stride, int64_t row
         float low = keep_float16(lows + 2 * r, lane_sum(zero_unless_nan) - lane_max(negated_lowest));
         float step = keep_float16(steps + 2 * r, (lane_max(highest) - low) / top);
 
-        uint8_t *row = codes + (bits == 8 ? r : r / 2) * columns;
         for (int64_t c = 0; c < columns; c += LANES) {
             vf level = (load(from + c) - low) / step;
             level = choose((level > 0.0f) & (level < INFINITY), clamp(level, top), (vf){0});
             vu code = (vu)(level + ROUNDER) & 255;
-            if (bits == 4 && r % 2) code = code << 4 | load_u8(row + c);
-            store_i8(row + c, (vi)(code << 24) >> 24);
+            if (bits == 8) {
+                store_i8(codes + r * columns + c, (vi)(code << 24) >> 24);
+                continue;
+            }
+            uint8_t *words = codes + 4 * (r / WORD_CODES * columns + c);
+            store(words, (vf)(code << nibble_shift(r % WORD_CODES) | (r % WORD_CODES ? (vu)load(words) : (vu){0})));
         }
     }
 }

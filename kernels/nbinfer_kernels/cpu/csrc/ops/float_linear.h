@@ -1,5 +1,7 @@
 /* x @ W.T for a row-major float weight, read where it lies. */
 
+enum { FLOAT_PREFETCH_BYTES = 512 };
+
 /* What the sums lack when `inputs` is no multiple of LANES. */
 OUT_OF_LINE float float_tail(const nb_weight *weight, const float *x, const uint8_t *values) {
     int64_t count = weight->inputs % LANES, first = weight->inputs - count;
@@ -20,13 +22,9 @@ INLINE void float_tile(const nb_weight *weight, const float *x, const int64_t *o
         values[o] = float_row(weight, outputs[o]);
         UNROLL for (int r = 0; r < rows; r++) sums[r][o] = (vf){0};
     }
-    /* Rows are too short for the hardware to learn, so fetch the next panel in the order of its addresses. Outputs that
-     * are no neighbours say nothing of what comes next. */
-    const int64_t ahead = outputs[FLOAT_PANEL - 1] - outputs[0] == FLOAT_PANEL - 1 ? FLOAT_PANEL * size : 0;
     for (int64_t input = 0; input + LANES <= inputs; input += LANES) {
-        UNROLL for (int line = 0; line < FLOAT_PANEL * LANES * size; line += CACHE_LINE)
-            prefetch(values[0], ahead * (inputs + input) + line);
         UNROLL for (int o = 0; o < FLOAT_PANEL; o++) {
+            if (rows == 1) prefetch(values[o], input * size + FLOAT_PREFETCH_BYTES);
             vf w = load_as(dtype, values[o] + input * size);
             UNROLL for (int r = 0; r < rows; r++) sums[r][o] = fused(w, load(x + r * inputs + input), sums[r][o]);
         }
@@ -58,8 +56,9 @@ static void float_linear(const void *untyped, int64_t index, int worker) {
     const nb_weight *weight = job->weight;
     int64_t row = index / job->panels * job->band_rows, end = smaller(row + job->band_rows, job->rows);
     int64_t outputs[FLOAT_PANEL];
-    /* A short panel repeats its last output. */
-    for (int o = 0; o < FLOAT_PANEL; o++) outputs[o] = smaller(index % job->panels * FLOAT_PANEL + o, weight->outputs - 1);
+    /* Far apart, so that consecutive tasks read several streams of memory. A short panel repeats its first output. */
+    for (int64_t o = 0, output = index % job->panels; o < FLOAT_PANEL; o++, output += job->panels)
+        outputs[o] = output < weight->outputs ? output : outputs[0];
     float totals[FLOAT_TILE_ROWS][FLOAT_PANEL];
     for (int64_t rows; row < end; row += rows) {
         rows = tile_height(end - row, FLOAT_TILE_ROWS);

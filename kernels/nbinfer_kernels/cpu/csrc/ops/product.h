@@ -2,10 +2,17 @@
 
 enum { PRODUCT_ROWS = 6, WIDE_PRODUCT_ROWS = 3 };
 
+/* Memory to prefetch a little at a time between the sums. In one burst, it would stall them until most had come. */
+typedef struct {
+    const uint8_t *start;
+    int64_t done, pace; /* in bytes */
+} errand;
+
 typedef struct {
     float *c;
     const float *a, *b;
     int64_t c_stride, a_stride, b_stride, depth;
+    errand *errand; /* may be NULL */
 } product;
 
 INLINE void product_tile(product p, int64_t column, const int rows, const int vectors, const bool adding) {
@@ -14,7 +21,11 @@ INLINE void product_tile(product p, int64_t column, const int rows, const int ve
     const float *b = p.b + column;
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
         sums[r][v] = adding ? load(c + r * p.c_stride + v * LANES) : (vf){0};
+    const void *ahead = p.errand ? beyond(p.errand->start, p.errand->done) : NULL;
+    const int64_t pace = p.errand ? p.errand->pace : 0;
+    if (p.errand) p.errand->done += p.depth * pace;
     for (int64_t k = 0; k < p.depth; k++, b += p.b_stride) {
+        if (p.errand) prefetch(ahead, k * pace);
         UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
             sums[r][v] = fused(splat(p.a[r * p.a_stride + k]), load(b + v * LANES), sums[r][v]);
     }

@@ -1,11 +1,9 @@
 /* x @ W.T straight from the packed panels that common.h describes, with x in int8 or in float32. */
 
 enum {
-    VECTORS = QUANT_PANEL_VECTORS,
     QUANT_PANEL = VECTORS * LANES,
-    QUANT_TILE_ROWS = 4,
+    EXACT_TILE_ROWS = 4,
     HEADER_BYTES = 4 * QUANT_PANEL,
-    STEPS = BLOCK / WORD_CODES,
     PLANE_BYTES = QUANT_PANEL * BLOCK / 2,
     PREFETCH_BYTES = 2048,
 };
@@ -31,23 +29,14 @@ OUT_OF_LINE void store_panel(const linear_job *job, int64_t row, int64_t output,
     }
 }
 
-/* Returns the sum of the rounded values. NaN or infinity makes the scale NaN, which reaches every output. */
-INLINE float round_block(const float *x, int8_block *block) {
-    vf largest = {0}, zero_if_finite = {0}, total = {0};
+/* NaN or infinity gives NaN, which through the block's scale reaches every output. */
+INLINE float block_peak(const float *x) {
+    vf largest = {0}, zero_if_finite = {0};
     UNROLL for (int i = 0; i < BLOCK; i += LANES) {
         largest = maximum(largest, magnitude(load(x + i)));
-        zero_if_finite += load(x + i) * 0.0f;
+        zero_if_finite = fused(load(x + i), (vf){0}, zero_if_finite);
     }
-    float peak = lane_max(largest) + lane_sum(zero_if_finite);
-    /* The inverse of a smaller peak could overflow. */
-    float inverse = peak > 0x1p-120f ? 127 / peak : 0;
-    UNROLL for (int i = 0; i < BLOCK; i += LANES) {
-        vf shifted = load(x + i) * inverse + ROUNDER;
-        store_i8(block->codes + i, (vi)((vu)shifted - (vu)splat(ROUNDER)));
-        total += shifted - ROUNDER;
-    }
-    block->scale = peak * (1.0f / 127);
-    return block->scale * lane_sum(total);
+    return lane_max(largest) + lane_sum(zero_if_finite);
 }
 
 static void round_row(const void *untyped, int64_t row, int worker) {
@@ -56,71 +45,92 @@ static void round_row(const void *untyped, int64_t row, int worker) {
     const float *x = job->x + row * blocks * BLOCK;
     int8_block *rounded = job->rounded_x + row * blocks;
     for (int64_t first = 0; first < blocks; first += group_blocks) {
-        float sum = 0;
+        vf sum = {0};
         for (int64_t b = first; b < smaller(first + group_blocks, blocks); b++)
-            sum += round_block(x + b * BLOCK, rounded + b);
-        rounded[first].group_sum = sum;
+            sum += round_block(x + b * BLOCK, block_peak(x + b * BLOCK), rounded + b);
+        rounded[first].group_sum = lane_sum(sum);
     }
 }
 
-INLINE vu splat_word(const int8_t *from) {
-    uint32_t word;
-    memcpy(&word, from, sizeof word);
-    return word + (vu){0};
-}
+/* The panels of one task, which lie far apart and advance together. */
+typedef struct {
+    const uint8_t *first;
+    int64_t count, apart;
+    int64_t output, outputs_apart;
+    int64_t ahead, pace; /* the offset to prefetch next, and its gain for each line that is read */
+} panel_streams;
 
-/* Add one plane's dot products with a block of each row, times `place`, to the group's sums. */
-INLINE void add_plane(vf sums[][VECTORS], const uint8_t *plane, const int8_block *x, int64_t stride, const float place,
-                      const int rows) {
-    dots products[QUANT_TILE_ROWS][VECTORS];
-    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < VECTORS; v++) products[r][v] = (dots){0};
-    UNROLL for (int quad = 0; quad < 2 * STEPS; quad++) {
-        vu codes[VECTORS];
-        UNROLL for (int v = 0; v < VECTORS; v++)
-            codes[v] = plane_words(plane, quad / 2, v) >> (quad % 2 * 4) & 0x0f0f0f0f;
-        UNROLL for (int r = 0; r < rows; r++) {
-            vu inputs = splat_word(x[r * stride].codes + 4 * quad);
-            UNROLL for (int v = 0; v < VECTORS; v++) products[r][v] = add_dots(products[r][v], codes[v], inputs);
-        }
-    }
-    UNROLL for (int r = 0; r < rows; r++) {
-        vf scale = splat(x[r * stride].scale * place);
-        UNROLL for (int v = 0; v < VECTORS; v++)
-            sums[r][v] = fused(to_float(dots_total(products[r][v])), scale, sums[r][v]);
-    }
+INLINE void prefetch_paced(const uint8_t *stream, int64_t pace, const int bytes) {
+    UNROLL for (int line = 0; line < bytes / CACHE_LINE; line++) prefetch(stream, line * pace);
 }
 
 /* A group adds scale * (codes . x - zero * sum(x)), so a zero need not be an integer. */
-INLINE void int8_tile(const linear_job *job, const uint8_t *stream, int64_t row, int64_t output, const int rows,
-                      const int planes) {
+INLINE void int8_tile(const linear_job *job, panel_streams streams, int64_t row, const int rows) {
     const int64_t blocks = job->weight->inputs / BLOCK, group_blocks = job->weight->group_size / BLOCK;
+    const int64_t planes = job->weight->bits / 4, apart = streams.apart, pace = streams.pace;
+    const int64_t count = rows <= STREAMED_ROWS ? streams.count : 1;
     const int8_block *x = job->rounded_x + row * blocks;
-    vf sums[QUANT_TILE_ROWS][VECTORS], group[QUANT_TILE_ROWS][VECTORS];
-    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = (vf){0};
-
+    const uint8_t *stream = streams.first, *ahead = beyond(stream, streams.ahead);
+    tile_sums sums[MOST_STREAMS], group[MOST_STREAMS];
+    for (int64_t s = 0; s < count; s++) {
+        UNROLL for (int r = 0; r < rows; r++) {
+            prefetch(output_row(job, row + r), (streams.output + s * streams.outputs_apart) * sizeof(float));
+            UNROLL for (int v = 0; v < VECTORS; v++) sums[s][r][v] = (vf){0};
+        }
+    }
     for (int64_t left = blocks; left > 0; left -= group_blocks) {
         const uint8_t *header = stream;
-        prefetch_ahead(header, HEADER_BYTES);
-        stream += HEADER_BYTES;
-        UNROLL for (int v = 0; v < VECTORS; v++) UNROLL for (int r = 0; r < rows; r++)
-            group[r][v] = -group_zeros(header, v) * x[r * blocks].group_sum;
-        for (const int8_block *end = x + smaller(left, group_blocks); x < end; x++) {
-            UNROLL for (int plane = 0; plane < planes; plane++, stream += PLANE_BYTES) {
-                /* Reading the activations again beats keeping them for the second plane, which spills. */
-                if (plane) __asm__ volatile("" : : : "memory");
-                prefetch_ahead(stream, PLANE_BYTES);
-                add_plane(group, stream, x, blocks, plane ? 16 : 1, rows);
+        for (int64_t s = 0; s < count; s++) {
+            prefetch_paced(beyond(ahead, s * apart), pace, HEADER_BYTES);
+            UNROLL for (int v = 0; v < VECTORS; v++) {
+                const vf zeros = -group_zeros(header + s * apart, v);
+                UNROLL for (int r = 0; r < rows; r++) group[s][r][v] = zeros * x[r * blocks].group_sum;
             }
         }
-        UNROLL for (int v = 0; v < VECTORS; v++) UNROLL for (int r = 0; r < rows; r++)
-            sums[r][v] = fused(group[r][v], group_scales(header, v), sums[r][v]);
+        stream += HEADER_BYTES, ahead = beyond(ahead, HEADER_BYTES * pace / CACHE_LINE);
+        for (int64_t to_go = smaller(left, group_blocks) * planes, plane = 0; to_go; to_go--) {
+            for (int64_t s = 0; s < count; s++) {
+                prefetch_paced(beyond(ahead, s * apart), pace, PLANE_BYTES);
+                add_plane(group[s], stream + s * apart, 4 * QUANT_PANEL, x, blocks, plane, rows);
+            }
+            stream += PLANE_BYTES, ahead = beyond(ahead, PLANE_BYTES / CACHE_LINE * pace);
+            plane ^= planes - 1;
+            x += !plane;
+        }
+        for (int64_t s = 0; s < count; s++) {
+            UNROLL for (int v = 0; v < VECTORS; v++) {
+                const vf scales = group_scales(header + s * apart, v);
+                UNROLL for (int r = 0; r < rows; r++) sums[s][r][v] = fused(group[s][r][v], scales, sums[s][r][v]);
+            }
+        }
     }
-    store_panel(job, row, output, sums, rows);
+    for (int64_t s = 0; s < count; s++) store_panel(job, row, streams.output + s * streams.outputs_apart, sums[s], rows);
+}
+
+static void int8_linear(const void *untyped, int64_t index, int worker) {
+    const linear_job *job = untyped;
+    const int64_t panel = index % job->band_tasks, bytes = panel_bytes(job->weight, QUANT_PANEL);
+    int64_t row = index / job->band_tasks * job->band_rows;
+    const int64_t end = smaller(row + job->band_rows, job->rows), tiles = divide_up(end - row, INT8_TILE_ROWS);
+    panel_streams streams = {
+        .first = (const uint8_t *)job->weight->data + panel * bytes,
+        .count = divide_up(job->panels - panel, job->band_tasks),
+        .apart = job->band_tasks * bytes,
+        .output = panel * QUANT_PANEL,
+        .outputs_apart = job->band_tasks * QUANT_PANEL,
+        /* Several tiles read the same panel, so each fetches its share of the next one. */
+        .ahead = tiles > 1 ? bytes : job->band_tasks < job->panels ? PREFETCH_BYTES / 2 : PREFETCH_BYTES,
+        .pace = divide_up(CACHE_LINE, tiles),
+    };
+    for (int64_t rows; row < end; row += rows, streams.ahead += bytes / tiles) {
+        rows = tile_height(end - row, INT8_TILE_ROWS);
+        WITH_HEIGHT(rows, INT8_TILE_ROWS, int8_tile(job, streams, row, ROWS))
+    }
 }
 
 /* The code of input `k`, of the WORD_CODES in a step. */
 INLINE vf exact_codes(const uint8_t *block, int step, int vector, int k, const int planes) {
-    int shift = k % 4 * 8 + k / 4 * 4;
+    int shift = nibble_shift(k);
     vu codes = plane_words(block, step, vector) >> shift & 15;
     if (planes == 2) codes |= (plane_words(block + PLANE_BYTES, step, vector) >> shift & 15) << 4;
     return to_float((vi)codes);
@@ -130,7 +140,7 @@ INLINE void exact_tile(const linear_job *job, const uint8_t *stream, int64_t row
                        const int planes) {
     const int64_t inputs = job->weight->inputs, group_size = job->weight->group_size;
     const float *x = job->x + row * inputs;
-    vf sums[QUANT_TILE_ROWS][VECTORS], group[QUANT_TILE_ROWS][VECTORS];
+    vf sums[EXACT_TILE_ROWS][VECTORS], group[EXACT_TILE_ROWS][VECTORS];
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = (vf){0};
 
     for (int64_t left = inputs; left > 0; left -= group_size) {
@@ -156,23 +166,17 @@ INLINE void exact_tile(const linear_job *job, const uint8_t *stream, int64_t row
     store_panel(job, row, output, sums, rows);
 }
 
-INLINE void quant_tile(const linear_job *job, const uint8_t *stream, int64_t row, int64_t output, const int rows,
-                       const bool exact) {
-    if (job->weight->bits == 4)
-        exact ? exact_tile(job, stream, row, output, rows, 1) : int8_tile(job, stream, row, output, rows, 1);
-    else
-        exact ? exact_tile(job, stream, row, output, rows, 2) : int8_tile(job, stream, row, output, rows, 2);
-}
-
-INLINE void quant_linear(const linear_job *job, int64_t index, const bool exact) {
+static void exact_linear(const void *untyped, int64_t index, int worker) {
+    const linear_job *job = untyped;
     int64_t row = index / job->panels * job->band_rows, end = smaller(row + job->band_rows, job->rows);
-    int64_t panel = index % job->panels;
+    const int64_t panel = index % job->panels;
     const uint8_t *stream = (const uint8_t *)job->weight->data + panel * panel_bytes(job->weight, QUANT_PANEL);
     for (int64_t rows; row < end; row += rows) {
-        rows = tile_height(end - row, QUANT_TILE_ROWS);
-        WITH_HEIGHT(rows, QUANT_TILE_ROWS, quant_tile(job, stream, row, panel * QUANT_PANEL, ROWS, exact))
+        rows = tile_height(end - row, EXACT_TILE_ROWS);
+        if (job->weight->bits == 4) {
+            WITH_HEIGHT(rows, EXACT_TILE_ROWS, exact_tile(job, stream, row, panel * QUANT_PANEL, ROWS, 1))
+        } else {
+            WITH_HEIGHT(rows, EXACT_TILE_ROWS, exact_tile(job, stream, row, panel * QUANT_PANEL, ROWS, 2))
+        }
     }
 }
-
-static void exact_linear(const void *job, int64_t index, int worker) { quant_linear(job, index, true); }
-static void int8_linear(const void *job, int64_t index, int worker) { quant_linear(job, index, false); }

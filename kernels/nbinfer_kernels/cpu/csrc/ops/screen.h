@@ -10,7 +10,6 @@
  * sub-Gaussian, and passes SIGMAS standard deviations with a chance below exp(-SIGMAS^2 / 2), which is 2.3e-11. */
 
 #define SIGMAS 7.0f
-#define MIDDLE_CODE 7.5f
 #define FLOAT_ALLOWANCE 1e-4f
 
 enum { SURVEYED_OUTPUTS = 1024 };
@@ -109,7 +108,7 @@ static void prepare_screening(const void *untyped, int64_t row, int worker) {
     int8_block *blocks = job->coarse.rounded_x + row * padded / BLOCK;
     double from_means = 0, size_of_means = 0, from_dither = 0, squares = 0, lost_squares = 0;
     for (int64_t i = 0; i < inputs; i++) {
-        const double rounded = (double)blocks[i / BLOCK].codes[i % BLOCK] * blocks[i / BLOCK].scale;
+        const double rounded = (double)blocks[i / BLOCK].codes[i % BLOCK] * blocks[i / BLOCK].scales[0];
         from_means += (double)x[i] * screen->means[i];
         size_of_means += fabs((double)x[i] * screen->means[i]);
         from_dither += rounded * screen->dither[i];

@@ -40,7 +40,8 @@ INLINE void store_some(float *to, vf v, int64_t count) {
 }
 
 /* The address may lie past the end of its array, which is harmless to a prefetch but not to pointer arithmetic. */
-INLINE void prefetch(const void *base, int64_t offset) { __builtin_prefetch((const void *)((uintptr_t)base + offset)); }
+INLINE const void *beyond(const void *base, int64_t offset) { return (const void *)((uintptr_t)base + offset); }
+INLINE void prefetch(const void *base, int64_t offset) { __builtin_prefetch(beyond(base, offset)); }
 
 /* e^x for x <= 0, to about one unit in the last place. NaN stays NaN. Zero below e^-60, so that products with the
  * result do not become subnormal, which is slow. */
@@ -55,9 +56,9 @@ INLINE vf exp_negative(vf x) {
     return (vf)(~(x < -60.0f) & (vi)(series * power));
 }
 
-/* The next tile's height. The last two share what is left, since a tile of one row cannot hide its latencies. */
+/* The next tile's height. The last few share what is left, since a tile of one row cannot hide its latencies. */
 INLINE int64_t tile_height(int64_t left, int64_t most) {
-    return left <= most ? left : left < 2 * most ? (left + 1) / 2 : most;
+    return left <= most ? left : left < 4 * most ? divide_up(left, divide_up(left, most)) : most;
 }
 
 /* Runs `call` with ROWS a constant equal to `rows`, so that the tile's sums live in registers. */
@@ -76,4 +77,6 @@ INLINE int64_t tile_height(int64_t left, int64_t most) {
         HEIGHT_CASE(4, most, call)                                                                                     \
         HEIGHT_CASE(5, most, call)                                                                                     \
         HEIGHT_CASE(6, most, call)                                                                                     \
+        HEIGHT_CASE(7, most, call)                                                                                     \
+        HEIGHT_CASE(8, most, call)                                                                                     \
     }

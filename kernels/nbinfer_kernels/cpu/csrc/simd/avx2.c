@@ -6,6 +6,7 @@ TARGET_BEGIN("avx2,fma,f16c")
 
 #define LANES 8
 #define FLOAT_TILE_ROWS 3
+#define INT8_TILE_ROWS 5
 #include "types.h"
 
 INLINE vf fused(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
@@ -36,10 +37,17 @@ INLINE void store_i8(void *to, vi v) {
     _mm_storel_epi64(to, _mm_packs_epi16(words, words));
 }
 
+INLINE void store_block(void *to, const vi *v) {
+    __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)v[0], (__m256i)v[1]),
+                                       _mm256_packs_epi32((__m256i)v[2], (__m256i)v[3]));
+    _mm256_storeu_si256(to, _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+}
+
 /* 16 bits hold a block's sums: 16 products of at most 15 * 127. */
 typedef __m256i dots;
 
-INLINE dots add_dots(dots sum, vu codes, vu x) {
+INLINE dots add_dots(dots sum, vu codes, const int8_t *block, int quad) {
+    const vu x = splat_quad(block, quad);
     sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16((__m256i)codes, (__m256i)x));
     /* Left free to reorder integer sums, compilers form all the products first and spill them. */
     __asm__ volatile("" : : "x"(sum));

@@ -8,7 +8,8 @@ TARGET_BEGIN("avx512f,avx512bw,avx512dq,fma")
 /* 16 bits hold a block's sums: 16 products of at most 15 * 127. */
 typedef __m512i dots;
 
-INLINE dots add_dots(dots sum, vu codes, vu x) {
+INLINE dots add_dots(dots sum, vu codes, const int8_t *block, int quad) {
+    const vu x = splat_quad(block, quad);
     return _mm512_add_epi16(sum, _mm512_maddubs_epi16((__m512i)codes, (__m512i)x));
 }
 

@@ -1,6 +1,7 @@
 /* What AVX-512 offers with or without VNNI. */
 #define LANES 16
 #define FLOAT_TILE_ROWS 6
+#define INT8_TILE_ROWS 8
 #include "types.h"
 
 INLINE vf fused(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
@@ -11,6 +12,7 @@ INLINE vf load_f16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256
 INLINE vu load_u16(const void *from) { return (vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)); }
 INLINE vu load_u8(const void *from) { return (vu)_mm512_cvtepu8_epi32(_mm_loadu_si128(from)); }
 INLINE void store_i8(void *to, vi v) { _mm_storeu_si128(to, _mm512_cvtsepi32_epi8((__m512i)v)); }
+INLINE void store_block(void *to, const vi *v) { store_i8(to, v[0]), store_i8((int8_t *)to + LANES, v[1]); }
 
 INLINE vf load_fp8(const void *from) {
     __m256i halves = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(from)), 7);

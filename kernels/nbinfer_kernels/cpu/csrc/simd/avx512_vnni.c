@@ -7,7 +7,11 @@ TARGET_BEGIN("avx512f,avx512bw,avx512dq,avx512vnni,fma")
 
 typedef __m512i dots;
 
-INLINE dots add_dots(dots sum, vu codes, vu x) { return _mm512_dpbusd_epi32(sum, (__m512i)codes, (__m512i)x); }
+INLINE dots add_dots(dots sum, vu codes, const int8_t *block, int quad) {
+    const vu x = splat_quad(block, quad);
+    return _mm512_dpbusd_epi32(sum, (__m512i)codes, (__m512i)x);
+}
+
 INLINE vi dots_total(dots sum) { return (vi)sum; }
 
 #include "../ops/all.h"

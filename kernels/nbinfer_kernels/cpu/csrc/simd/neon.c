@@ -3,6 +3,7 @@
 #ifdef __aarch64__
 #include <arm_neon.h>
 
+#define INT8_TILE_ROWS 4
 #include "neon.h"
 
 /* A 16-bit sum for each byte, folded into lanes once for each block. */
@@ -10,7 +11,8 @@ typedef struct {
     int16x8_t low, high;
 } dots;
 
-INLINE dots add_dots(dots sum, vu codes, vu x) {
+INLINE dots add_dots(dots sum, vu codes, const int8_t *block, int quad) {
+    const vu x = splat_quad(block, quad);
     return (dots){vmlal_s8(sum.low, vget_low_s8((int8x16_t)codes), vget_low_s8((int8x16_t)x)),
                   vmlal_high_s8(sum.high, (int8x16_t)codes, (int8x16_t)x)};
 }

@@ -28,3 +28,11 @@ INLINE void store_i8(void *to, vi v) {
     uint32_t word = vget_lane_u32(vreinterpret_u32_s8(vmovn_s16(vcombine_s16(halves, halves))), 0);
     memcpy(to, &word, sizeof word);
 }
+
+INLINE void store_block(void *to, const vi *v) {
+    UNROLL for (int i = 0; i < BLOCK / LANES; i += 4) {
+        int16x8_t low = vuzp1q_s16((int16x8_t)v[i], (int16x8_t)v[i + 1]);
+        int16x8_t high = vuzp1q_s16((int16x8_t)v[i + 2], (int16x8_t)v[i + 3]);
+        vst1q_s8((int8_t *)to + i * LANES, vuzp1q_s8((int8x16_t)low, (int8x16_t)high));
+    }
+}

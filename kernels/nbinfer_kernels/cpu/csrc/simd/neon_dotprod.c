@@ -10,11 +10,22 @@ TARGET_BEGIN("dotprod")
 #else
 TARGET_BEGIN("arch=armv8.2-a+dotprod")
 #endif
+#define INT8_TILE_ROWS 8
 #include "neon.h"
 
 typedef int32x4_t dots;
 
-INLINE dots add_dots(dots sum, vu codes, vu x) { return vdotq_s32(sum, (int8x16_t)codes, (int8x16_t)x); }
+/* By lane, so that one load serves four quads. */
+INLINE dots add_dots(dots sum, vu codes, const int8_t *block, int quad) {
+    const int8x16_t w = (int8x16_t)codes, x = vld1q_s8(block + quad / 4 * 16);
+    switch (quad % 4) {
+    case 0: return vdotq_laneq_s32(sum, w, x, 0);
+    case 1: return vdotq_laneq_s32(sum, w, x, 1);
+    case 2: return vdotq_laneq_s32(sum, w, x, 2);
+    default: return vdotq_laneq_s32(sum, w, x, 3);
+    }
+}
+
 INLINE vi dots_total(dots sum) { return (vi)sum; }
 
 #include "../ops/all.h"

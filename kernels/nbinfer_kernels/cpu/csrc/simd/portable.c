@@ -3,6 +3,7 @@
 
 #define LANES 4
 #define FLOAT_TILE_ROWS 2
+#define INT8_TILE_ROWS 4
 #include "types.h"
 
 typedef int16_t dots __attribute__((vector_size(4 * LANES)));
@@ -54,7 +55,12 @@ INLINE void store_i8(void *to, vi v) {
     memcpy(to, &narrow, sizeof narrow);
 }
 
-INLINE dots add_dots(dots sum, vu codes, vu x) {
+INLINE void store_block(void *to, const vi *v) {
+    for (int i = 0; i < BLOCK / LANES; i++) store_i8((int8_t *)to + i * LANES, v[i]);
+}
+
+INLINE dots add_dots(dots sum, vu codes, const int8_t *block, int quad) {
+    const vu x = splat_quad(block, quad);
     dots even_x = (dots)((x << 8) & 0xff00ff00) >> 8, odd_x = (dots)x >> 8;
     return sum + ((dots)codes & 0xff) * even_x + ((dots)codes >> 8) * odd_x;
 }

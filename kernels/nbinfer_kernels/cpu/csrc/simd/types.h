@@ -7,11 +7,19 @@
  *   vu load_u16(const void *), load_u8(const void *)
  *   vf load_fp8(const void *)          E4M3 divided by 256, which is its bits placed in a float16; NaN is not kept
  *   void store_i8(void *, vi)          LANES values within the range of int8
+ *   void store_block(void *, const vi *)   the same for BLOCK values
  *   dots                               running dot products, one for each lane, good for BLOCK / 4 additions
- *   dots add_dots(dots, vu codes, vu x)    of each lane's four bytes: codes 0 to 15, x -127 to 127
+ *   dots add_dots(dots, vu codes, const int8_t *block, int quad)
+ *                                      of each lane's four codes, 0 to 15, with a block's quad, -127 to 127
  *   vi dots_total(dots)
- *   FLOAT_TILE_ROWS                    as many as the registers hold
+ *   FLOAT_TILE_ROWS, INT8_TILE_ROWS    as many as the registers hold
  */
 typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
+
+INLINE vu splat_quad(const int8_t *block, int quad) {
+    uint32_t word;
+    memcpy(&word, block + 4 * quad, sizeof word);
+    return word + (vu){0};
+}

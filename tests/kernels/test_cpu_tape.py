@@ -1,0 +1,71 @@
+"""A replayed step gives the bits of an eager one, and still says which kernel is running."""
+
+from __future__ import annotations
+
+import pytest
+import torch
+
+from nbinfer.crash.last_words import LastWords
+from nbinfer.faults import Fault
+from nbinfer_kernels import cpu
+from nbinfer_kernels.cpu.library import load
+from nbinfer_kernels.cpu.tape import Tape
+from nbinfer_kernels.trials import Trials
+from tests.engine.harness import LocalEngine, generation, random_ids
+from tests.support import DATA, GPTQ
+
+
+@pytest.fixture
+def replays(monkeypatch: pytest.MonkeyPatch) -> list[bool]:
+    outcomes, replay = [], Tape.replay
+    monkeypatch.setattr(Tape, "replay", lambda tape: outcomes.append(replay(tape)) or outcomes[-1])
+    return outcomes
+
+
+@pytest.mark.parametrize("name", ["internlm2-gptq-actorder", "qwen2-moe-gptq", "qwen2-vptq"])
+def test_steps_with_torch_operations_between_the_kernels(name: str, replays: list[bool]) -> None:
+    def answers(**fields: bool) -> list[list[object]]:
+        tasks = [generation(random_ids(25 + n, seed=n), 4 * n, logprobs=3, ignore_eos=True) for n in range(1, 6)]
+        outputs = LocalEngine(DATA / name, quant_policy=4, **fields).run(tasks)
+        return [[output.logprobs for output in each] for each in outputs]
+
+    expected = answers(eager_mode=True)
+    assert not replays
+    assert answers() == expected
+    assert replays == [True] * 12
+
+
+def test_a_replay_names_its_kernels_and_armed_faults_still_strike(monkeypatch: pytest.MonkeyPatch, replays) -> None:
+    named, silu_mul = [], load().nb_silu_mul
+    engine = LocalEngine(GPTQ)
+    words: LastWords = engine.engine.monitor._words
+    monkeypatch.setattr(load(), "nb_silu_mul", lambda *given: named.append(words.kernel(True)) or silu_mul(*given))
+    engine.generate([[5]], 3, ignore_eos=True)
+    assert len(replays) == 2 and len(named) == 6 and words.kernel(True) is None
+    assert all(call == named[0] and call.name == "silu_mul" for call in named)
+
+    engine.engine.monitor._injector.arm([Fault("nan", at="silu_mul", after=3)])
+    assert engine.run([generation([5], 3, ignore_eos=True)])[0][-1].finish_reason == "error"
+
+
+def test_outputs_share_memory_only_once_they_are_dead() -> None:
+    t = Trials(cpu.kernel_set(exact=False, threads=1))
+    linear, x, addresses = t.kernels.linear(t.float_weight(64, 64, torch.float16)), t.activations(2, 64), set()
+
+    def step() -> torch.Tensor:
+        y, kept = x, linear(x)[1:]
+        for _ in range(10):
+            addresses.add((y := linear(y)).data_ptr())
+        return y + kept
+
+    tape = Tape(step)
+    assert len(addresses) == 2
+    x.normal_()
+    assert tape.replay() and torch.equal(tape.result, step())
+
+
+def test_a_step_that_reads_a_tensor_on_the_host_is_not_replayed() -> None:
+    x = torch.ones(2)
+    assert Tape(lambda: x * len(x)).replayable
+    assert not Tape(lambda: x * x.tolist()[0]).replayable
+    assert not Tape(lambda: x if x[0] > 0 else -x).replayable
