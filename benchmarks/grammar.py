@@ -46,11 +46,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quantization", choices=["int8", "int4"])
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--streams", type=int, nargs="+", default=[1, 16])
     options = parser.parse_args()
     # With the prompts cached, nearly all the time is decoding, which is where a grammar costs.
     with Pipeline(_MODEL, quantization=options.quantization, enable_prefix_caching=True) as pipe:
         print(pipe.status().kernels)
-        for streams in (1, 16):
+        for streams in options.streams:
             for name, fields in {"greedy": {}, "sampled": {"do_sample": True}}.items():
                 print(
                     f"{streams:2} streams, {name:7}  {speed_ratio(pipe, streams, options.rounds, fields)}", flush=True

@@ -21,6 +21,7 @@ from nbinfer.config.engine import EngineConfig
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.crash.environment import gpu_used_bytes
 from nbinfer.errors import ConfigError, ModelError, NbinferError, PromptError
+from nbinfer.model.config import quantization_method, read_config
 from nbinfer.model.hub import locate
 from nbinfer.text.tokenizer import Tokenizer
 
@@ -93,7 +94,7 @@ def compare(
         gpu_before = gpu_used_bytes()
         try:
             with Pipeline(**{"model": model, **engine_fields, **setting}) as pipe:
-                if settings is None and not rows and pipe.backend_config.model_format == "hf":
+                if settings is None and not rows and _can_quantize(pipe):
                     queue += _WEIGHTS
                 trial = baseline or _Trial(pipe, texts, window)
                 rows.append(trial.measure(pipe, dict(setting), gpu_before))
@@ -124,9 +125,8 @@ class _Trial:
         length = min(_SAMPLE_TOKENS, self._window // 2)
         self._starts = [self._parts[number * len(self._parts) // _SAMPLES][:length] for number in range(_SAMPLES)]
         # Only a draw from the whole distribution, at its own temperature, estimates the divergence.
-        plain = {"do_sample": True, "temperature": 1.0, "top_k": 0, "ignore_eos": True, "max_new_tokens": length}
-        configs = [GenerationConfig(random_seed=seed, **plain) for seed in range(_SAMPLES)]
-        answers = pipe(self._starts, configs, use_tqdm=False)
+        configs = [GenerationConfig(do_sample=True, temperature=1, top_k=0, random_seed=n) for n in range(_SAMPLES)]
+        answers = pipe(self._starts, configs, ignore_eos=True, max_new_tokens=length)
         if problem := next((answer.error for answer in answers if answer.error), None):
             raise NbinferError(problem)
         self._samples = [start + answer.token_ids for start, answer in zip(self._starts, answers, strict=True)]
@@ -160,6 +160,12 @@ class _Trial:
         tokens = map(tokenizer.encode, self._texts)
         parts = (start + each[first : first + step] for each in tokens for first in range(0, len(each), step))
         return [part for part in parts if len(part) > 1]
+
+
+def _can_quantize(pipe: Pipeline) -> bool:
+    config = pipe.backend_config
+    is_float = quantization_method(read_config(Path(pipe._opened.folder), config.hf_overrides)) == "hf"
+    return is_float and config.backend == "native"
 
 
 def _memory(pipe: Pipeline, gpu_before: int | None) -> int | None:

@@ -152,6 +152,5 @@ def _snapshot(response: Response) -> Response:
 
 def _answer(row: Row) -> Delta:
     whole = row.response
-    counts = whole.input_token_len, whole.cached_tokens
-    output = whole.text, whole.token_ids, whole.logprobs
-    return Delta(row.request.id, *counts, *output, whole.finish_reason, row.failure, truncated=whole.truncated)
+    so_far = whole.input_token_len, whole.cached_tokens, whole.text, whole.token_ids, whole.logprobs
+    return Delta(row.request.id, *so_far, whole.finish_reason, row.failure, truncated=whole.truncated)

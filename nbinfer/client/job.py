@@ -122,10 +122,8 @@ def _shortfalls(answers: list[Response]) -> Iterator[str]:
             f"The first is row {failed[0].index}: {failed[0].error}"
         )
     if unparsed := [answer for answer in answers if answer.parse_error and answer.finish_reason in ("stop", "length")]:
-        yield (
-            f"{len(unparsed)} of {len(answers)} answers have no parsed value, and have a parse_error. "
-            f"The first is row {unparsed[0].index}: {unparsed[0].parse_error}"
-        )
+        which = f"{len(unparsed)} of {len(answers)} answers have no parsed value. The first is row {unparsed[0].index}:"
+        yield f"{which if len(answers) > 1 else 'The answer has no parsed value.'} {unparsed[0].parse_error}"
 
 
 class Stream(Iterator[Response]):

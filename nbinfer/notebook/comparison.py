@@ -55,7 +55,7 @@ def _cells(row: Measurement, first: Measurement) -> list[str]:
     return [
         _name(row),
         f"{row.perplexity:,.2f}" + ("" if row is first else f" ({_rise(row, first):+.1%})"),
-        "baseline" if row is first else f"{row.divergence:.4f} ± {row.divergence_error:.4f}",
+        "baseline" if row is first else f"{row.divergence:.5f} ± {row.divergence_error:.5f}",
         f"{row.prefill_speed:,.0f}",
         f"{row.decode_speed:,.1f}",
         "unknown" if row.memory_bytes is None else size(row.memory_bytes),

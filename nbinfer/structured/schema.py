@@ -67,6 +67,8 @@ def _nodes(node: Any, place: str) -> Iterator[tuple[str, dict[str, Any]]]:
 def _problem(keyword: str, node: dict[str, Any]) -> str | None:
     if keyword in _UNENFORCEABLE:
         return "cannot be enforced token by token. Remove it, and check it on the answer, as a Pydantic validator can."
+    if keyword == "$ref" and str(node[keyword]).startswith("#/x-"):
+        return "points into a note, whose keywords are not checked. Move its target to '$defs'."
     if keyword == "nullable":
         return "is not JSON Schema. Add 'null' to the type instead: ['string', 'null']."
     if keyword not in _ENFORCED | _ANNOTATIONS and not keyword.startswith("x-"):
