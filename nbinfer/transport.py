@@ -12,6 +12,15 @@ import zmq
 
 from nbinfer.protocol import Message
 
+# As plain integers: pyzmq's enums take microseconds for each operation, several times for each token.
+_SNDMORE, _POLLIN, _NOBLOCK = int(zmq.SNDMORE), int(zmq.POLLIN), int(zmq.NOBLOCK)
+
+
+def wait_for(sources: Iterable[zmq.Socket[bytes] | int], timeout: float | None) -> list[Any]:
+    """Those sockets and descriptors that can be read, after waiting up to `timeout` seconds for the first."""
+    milliseconds = -1 if timeout is None else int(timeout * 1000)
+    return [source for source, _ in zmq.zmq_poll([(source, _POLLIN) for source in sources], milliseconds)]
+
 
 class _Endpoint:
     """Used by one thread. Sending never blocks, and drops nothing while the peer lives."""
@@ -28,11 +37,10 @@ class _Endpoint:
         """What is still unsent after `linger` seconds is dropped."""
         self.socket.close(int(linger * 1000))
 
-    def _frames(self, timeout: float | None) -> Iterator[list[bytes]]:
-        if timeout != 0:
-            self.socket.poll(None if timeout is None else int(timeout * 1000))
-        while not self.socket.closed and int(self.socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN:
-            yield self.socket.recv_multipart()
+    def _first_frames(self, timeout: float | None) -> Iterator[bytes]:
+        while not self.socket.closed and wait_for([self.socket], timeout):
+            timeout = 0
+            yield self.socket.recv()
 
 
 class Channel(_Endpoint):
@@ -44,11 +52,11 @@ class Channel(_Endpoint):
     def send(self, message: Message) -> None:
         # Only the binding end can find no peer, and then its peer is dead.
         with suppress(zmq.Again):
-            self.socket.send(msgspec.msgpack.encode(message), zmq.NOBLOCK)
+            self.socket.send(msgspec.msgpack.encode(message), _NOBLOCK)
 
     def receive(self, timeout: float | None = 0) -> Iterator[Any]:
         """The messages that have arrived, after waiting up to `timeout` seconds for the first."""
-        return (self._decoder.decode(body) for (body,) in self._frames(timeout))
+        return map(self._decoder.decode, self._first_frames(timeout))
 
 
 class Hub(_Endpoint):
@@ -60,7 +68,8 @@ class Hub(_Endpoint):
     def send(self, peers: Iterable[bytes], message: Message) -> None:
         body = msgspec.msgpack.encode(message)
         for peer in peers:
-            self.socket.send_multipart([peer, body])
+            self.socket.send(peer, _SNDMORE)
+            self.socket.send(body)
 
     def receive(self, timeout: float = 0) -> Iterator[tuple[bytes, Any]]:
-        return ((peer, self._decoder.decode(body)) for peer, body in self._frames(timeout))
+        return ((peer, self._decoder.decode(self.socket.recv())) for peer in self._first_frames(timeout))

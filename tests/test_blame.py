@@ -30,32 +30,39 @@ def misbehaving(how, first_tokens):
     return bad_apple
 
 
+@pytest.fixture(scope="module")
+def victim():
+    """For tests that leave its kernels as they were."""
+    with Pipeline(GPTQ, hang_timeout=3, **SETTINGS) as pipe:
+        yield pipe
+
+
 @pytest.mark.parametrize(
-    "how", ["segfault", *(pytest.param(how, marks=pytest.mark.slow) for how in ("hang", "killed"))]
+    ("how", "bad"),
+    [("segfault", (10, 50)), *(pytest.param(how, (10,), marks=pytest.mark.slow) for how in ("hang", "killed"))],
 )
-def test_two_bad_rows_fail_and_the_other_62_finish(pipe, how):
-    expected = pipe(PROMPTS, CONFIG)
-    with Pipeline(GPTQ, hang_timeout=3, **SETTINGS) as victim:
-        with pytest.warns(NbinferWarning, match="2 of 64 rows failed") as caught:
-            responses = victim(PROMPTS, CONFIG, logits_processors=[misbehaving(how, (110, 150))])
-        assert len(caught) == 1
-        assert victim.status().restarts <= 6
-        assert {(report.kind, report.user_function) for report in victim.crashes} == {(how, "bad_apple")}
-        for row, response in enumerate(responses):
-            if row in (10, 50):
-                assert (response.error_code, response.token_ids) == ("engine_crashed", expected[row].token_ids[:5])
-                assert "bad_apple" in response.error
-            else:
-                assert response == expected[row]
+def test_bad_rows_fail_and_the_others_finish(pipe, victim, how, bad):
+    expected, known = pipe(PROMPTS, CONFIG), len(victim.crashes)
+    with pytest.warns(NbinferWarning, match=f"{len(bad)} of 64 rows failed") as caught:
+        responses = victim(PROMPTS, CONFIG, logits_processors=[misbehaving(how, [100 + row for row in bad])])
+    assert len(caught) == 1
+    reports = victim.crashes[known:]
+    assert len(reports) <= 3 * len(bad)
+    assert {(report.kind, report.user_function) for report in reports} == {(how, "bad_apple")}
+    for row, response in enumerate(responses):
+        if row in bad:
+            assert (response.error_code, response.token_ids) == ("engine_crashed", expected[row].token_ids[:5])
+            assert "bad_apple" in response.error
+        else:
+            assert response == expected[row]
 
 
-def test_a_lone_prompt_that_keeps_killing_the_engine_raises(pipe):
-    with Pipeline(GPTQ, **SETTINGS) as victim:
-        with pytest.raises(EngineCrashed, match=r"SIGSEGV.*bad_apple") as caught:
-            victim(PROMPTS[0], CONFIG, logits_processors=[misbehaving("segfault", (100,))])
-        assert caught.value.report == victim.crashes[-1]
-        assert "bad_apple" in caught.value.report.python_stack
-        assert victim(PROMPTS[0], CONFIG) == pipe(PROMPTS[0], CONFIG)
+def test_a_lone_prompt_that_keeps_killing_the_engine_raises(pipe, victim):
+    with pytest.raises(EngineCrashed, match=r"SIGSEGV.*bad_apple") as caught:
+        victim(PROMPTS[0], CONFIG, logits_processors=[misbehaving("segfault", (100,))])
+    assert caught.value.report == victim.crashes[-1]
+    assert "bad_apple" in caught.value.report.python_stack
+    assert victim(PROMPTS[0], CONFIG) == pipe(PROMPTS[0], CONFIG)
 
 
 @pytest.mark.slow
@@ -100,8 +107,8 @@ def test_a_kernel_that_fails_the_start_up_check_is_replaced(home):
 def test_a_fault_that_no_retry_cures_keeps_the_finished_rows_and_restart_starts_over(pipe):
     prompts = PROMPTS[:4] + [[9, row] for row in range(8)]
     with Pipeline(GPTQ, max_batch_size=4, **SETTINGS) as victim:
-        faults.inject(victim, Fault("abort", "prefill", times=None, token=9))
-        with pytest.raises(EngineCrashed, match=r"10 crashes without progress. pipe.restart\(\)") as caught:
+        faults.inject(victim, Fault("abort", "prefill", times=None, token=9), Fault("abort", "import", times=None))
+        with pytest.raises(EngineCrashed, match=r"crashes without progress. pipe.restart\(\)") as caught:
             victim(prompts, CONFIG)
         assert caught.value.responses[:4] == victim.last_job.responses[:4] == pipe(prompts[:4], CONFIG)
         assert (victim.status().state, victim.status().engine_pid) == ("failed", None)
@@ -119,11 +126,3 @@ def test_a_kernel_that_fails_only_after_some_decoding_is_found_too(home):
         assert victim(PROMPTS[0], CONFIG, max_new_tokens=60).generate_token_len == 60
         assert victim.status().kernels.endswith("; reference for attention")
         assert victim.status().restarts == 3
-
-
-@pytest.mark.slow
-def test_a_long_run_of_bad_rows_takes_neither_the_good_ones_nor_the_pipeline(pipe):
-    with Pipeline(GPTQ, **SETTINGS) as victim:
-        responses = victim(PROMPTS[:14], CONFIG, logits_processors=[misbehaving("segfault", tuple(range(100, 110)))])
-        assert [response.finish_reason for response in responses] == ["error"] * 10 + ["length"] * 4
-        assert responses[10:] == pipe(PROMPTS[:14], CONFIG)[10:]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import time
 from argparse import ArgumentTypeError, Namespace
-from collections import deque
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -83,18 +82,15 @@ def _stop(options: Namespace) -> int:
 def _logs(options: Namespace) -> int:
     """Print a pipeline's log, which has its engine's output too."""
     path = _log_of(options.name)
-    lines: deque[str] = deque(maxlen=options.lines)
-    with suppress(FileNotFoundError), _open(Path(f"{path}.1")) as older:
-        lines.extend(older)
-    with _open(path) as file:
-        lines.extend(file)
+    with log.open_log(path) as file:
+        lines = log.tail(file, options.lines)
         if options.json:
             say_json({"path": str(path), "lines": [line.removesuffix("\n") for line in lines]})
         else:
             say("".join(lines), end="")
         goes_on = options.follow and _follow(file, path)
     while goes_on:
-        with _open(path) as file:
+        with log.open_log(path) as file:
             goes_on = _follow(file, path)
     return 0
 
@@ -133,10 +129,6 @@ def _find(name: str) -> Running | None:
     running = registry.running()
     named = [entry for entry in running if entry.name == name]
     return next(iter(named or [entry for entry in running if str(entry.supervisor_pid) == name]), None)
-
-
-def _open(path: Path) -> TextIO:
-    return path.open(encoding="utf-8", errors="replace", newline="\n")
 
 
 def _line_count(text: str) -> int:

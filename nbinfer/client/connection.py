@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 
 import zmq
 from msgspec.structs import replace
@@ -31,6 +31,7 @@ from nbinfer.faults import Fault
 from nbinfer.protocol import Failure, Open, Opened, Status
 from nbinfer.system.folders import unwritable_home_notice
 from nbinfer.system.processes import child_environment, is_stopped
+from nbinfer.transport import wait_for
 
 _TICK = 0.1  # seconds between looks at the supervisor
 _SUPERVISOR_DEATHS = 5  # in a row, with no output between them
@@ -160,17 +161,13 @@ class Connection:
             self._shut_down()
 
     def _wait(self) -> None:
-        poller = zmq.Poller()
-        poller.register(self._ear.fileno(), zmq.POLLIN)
-        if self._supervisor:
-            poller.register(self._supervisor.channel.socket, zmq.POLLIN)
-        if self._ear.fileno() in dict(poller.poll(int(_TICK * 1000))):
+        sockets = [self._supervisor.channel.socket] if self._supervisor else []
+        if self._ear.fileno() in wait_for([self._ear.fileno(), *sockets], _TICK):
             self._ear.recv(4096)
 
     def _act(self) -> None:
-        with suppress(Empty):
-            while True:
-                self._actions.get_nowait()()
+        while not self._actions.empty():
+            self._actions.get()()
 
     def _listen(self) -> None:
         for message in self._supervisor.channel.receive() if self._supervisor else ():

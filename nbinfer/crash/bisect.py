@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeVar
@@ -11,12 +12,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from nbinfer.config.checked import changed_fields
+from nbinfer.crash.export import describe_prompt
 from nbinfer.crash.replay import Rerun, fresh_engine, is_same_crash, unnamed_config, why_not_reproduced
 from nbinfer.crash.report import CrashReport
 from nbinfer.crash.script import write_script
 from nbinfer.crash.store import Replay
 from nbinfer.errors import ConfigError, ModelError
-from nbinfer.protocol import Settings, Submit
+from nbinfer.notebook.wording import count
+from nbinfer.protocol import Request, Settings, Submit
+from nbinfer.vl.constants import IMAGE_TOKEN
 
 _PART_OF_THE_MODEL = ("revision", "download_dir")
 _SPENT_IN_THE_CLIENT = ("n", "random_seed")  # each stored request is one sample, and has its seed
@@ -38,7 +42,7 @@ class Bisection(Struct):
 class _Change(NamedTuple):
     """One way in which the crashed pipeline differed from a plain one."""
 
-    scope: str  # "engine", "generation", "template" or "faults"
+    scope: str  # "engine", "generation", "request", "template" or "faults"
     name: str
 
 
@@ -104,7 +108,7 @@ class _Search:
             except (ConfigError, ModelError):  # some settings work only together
                 self.last_crash, ending = None, "refused"
             names = ", ".join(change.name for change in _changes(case, self._original)) or "no changed setting"
-            self._tell(f"Trial {self.starts}: {_count(case.submits)} with {names}: {ending}")
+            self._tell(f"Trial {self.starts}: {count(len(case.submits), 'request')} with {names}: {ending}")
             self._known[key] = is_same_crash(self.last_crash, self._original)
         return self._known[key]
 
@@ -113,6 +117,7 @@ class _Search:
         submits = stored.submits
         if self._original.user_function:
             submits = sorted(submits, key=lambda submit: not any(each.processors for each in submit.settings))
+        all_of_them = count(len(submits), "request")
         turns: list[list[Submit]] = [[], *([submit] for submit in submits)]
         with self._start(stored) as engine:
             for number, turn in enumerate(turns):
@@ -121,9 +126,9 @@ class _Search:
                     self._known[_key(replace(stored, submits=turn))] = is_same_crash(crash, self._original)
                 if crash:
                     when = f"at request {number}" if number else "before any request"
-                    self._tell(f"Trial {self.starts}: {_count(submits)}, one at a time: {crash.kind} {when}")
+                    self._tell(f"Trial {self.starts}: {all_of_them}, one at a time: {crash.kind} {when}")
                     return turn if is_same_crash(crash, self._original) else None
-        self._tell(f"Trial {self.starts}: {_count(submits)}, one at a time: no crash")
+        self._tell(f"Trial {self.starts}: {all_of_them}, one at a time: no crash")
         return None
 
     def _start(self, case: Replay) -> AbstractContextManager[Rerun]:
@@ -140,6 +145,8 @@ def _changes(case: Replay, original: CrashReport) -> Iterator[_Change]:
     if any(each.processors for each in settings):
         names = {"logits_processors": None} | names
     yield from (_Change("generation", name) for name in names)
+    requests = [request for submit in case.submits for request in submit.requests]
+    yield from (_Change("request", name) for name in ("adapter", "images") if any(getattr(r, name) for r in requests))
     if case.open.chat_template:
         yield _Change("template", "chat_template_config")
     if any(submit.template_variables for submit in case.submits):
@@ -155,6 +162,10 @@ def _keeping(case: Replay, kept: list[_Change], original: CrashReport) -> Replay
             return replace(settings, fields=fields)
         return Settings(fields)
 
+    def plainer(request: Request) -> Request:
+        request = request if _Change("request", "images") in kept else _without_images(request)
+        return request if _Change("request", "adapter") in kept else replace(request, adapter=None)
+
     names = {*_fixed_settings(original), *(change.name for change in kept if change.scope == "engine")}
     opening = replace(
         case.open,
@@ -164,10 +175,25 @@ def _keeping(case: Replay, kept: list[_Change], original: CrashReport) -> Replay
     )
     has_variables = _Change("template", "chat_template_kwargs") in kept
     submits = [
-        Submit(submit.requests, list(map(reduced, submit.settings)), submit.template_variables if has_variables else {})
+        Submit(
+            list(map(plainer, submit.requests)),
+            list(map(reduced, submit.settings)),
+            submit.template_variables if has_variables else {},
+        )
         for submit in case.submits
     ]
     return Replay(opening, submits)
+
+
+def _without_images(request: Request) -> Request:
+    if not request.images:
+        return request
+    messages = request.messages and [
+        message | {"content": message["content"].replace(IMAGE_TOKEN, "(image)")} if message.get("content") else message
+        for message in request.messages
+    ]
+    text = request.text and request.text.replace(IMAGE_TOKEN, "(image)")
+    return replace(request, text=text, messages=messages, images=[])
 
 
 def _fixed_settings(original: CrashReport) -> tuple[str, ...]:
@@ -180,11 +206,7 @@ def _engine_settings(case: Replay) -> dict[str, Any]:
 
 
 def _key(case: Replay) -> bytes:
-    return msgspec.json.encode(case)
-
-
-def _count(submits: list[Submit]) -> str:
-    return f"{len(submits)} request{'s' * (len(submits) != 1)}"
+    return hashlib.sha256(msgspec.json.encode(case)).digest()
 
 
 def _describe(submit: Submit) -> dict[str, Any]:
@@ -192,4 +214,4 @@ def _describe(submit: Submit) -> dict[str, Any]:
     settings = {name: value for each in submit.settings for name, value in each.fields.items()}
     if any(each.processors for each in submit.settings):
         settings["logits_processors"] = "(pickled, in the script)"
-    return {"prompt": request.prompt, "settings": settings}
+    return describe_prompt(request) | {"settings": settings}

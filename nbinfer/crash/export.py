@@ -9,7 +9,7 @@ from typing import Any
 from nbinfer.crash.render import evidence
 from nbinfer.crash.report import CrashReport
 from nbinfer.crash.scrub import REMOVED, is_secret, without_home, without_secrets
-from nbinfer.protocol import Submit
+from nbinfer.protocol import Request, Submit
 
 _ALWAYS_OPEN = ("Facts", "Python stack")
 _ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -32,10 +32,20 @@ def as_markdown(report: CrashReport, submits: list[Submit] | None = None) -> str
     return "\n\n".join(blocks)
 
 
+def describe_prompt(request: Request) -> dict[str, Any]:
+    """With all that belongs to it, though of images only the sizes."""
+    extras = {
+        "images": [f"{len(image):,} bytes, left out" for image in request.images],
+        "adapter": request.adapter and request.adapter.folder,
+        "answer": request.answer,
+    }
+    return {"prompt": request.prompt} | {name: value for name, value in extras.items() if value}
+
+
 def _request(submit: Submit) -> dict[str, Any]:
     (request,) = submit.requests
     facts = {
-        "prompt": request.prompt,
+        **describe_prompt(request),
         "settings": submit.settings[0].fields if submit.settings else "scoring",
         "seed": request.seed,
         "sample": request.sample,

@@ -17,6 +17,42 @@ from nbinfer.crash.replay import IDLE_SECONDS
 from nbinfer.crash.report import CrashReport
 from nbinfer.crash.store import Replay
 from nbinfer.protocol import Open, Request, Submit
+from nbinfer.vl.constants import IMAGE_TOKEN
+
+
+class _Variable(str):
+    def __repr__(self) -> str:
+        return str(self)
+
+
+class _Names:
+    """What the script calls the requests' images and adapters."""
+
+    def __init__(self, requests: list[Request]) -> None:
+        images = dict.fromkeys(image for request in requests for image in request.images)
+        adapters = dict.fromkeys(request.adapter for request in requests if request.adapter)
+        self.images = {image: _Variable(f"image_{number}") for number, image in enumerate(images)}
+        self.adapters = {adapter: f"adapter_{number}" for number, adapter in enumerate(adapters)}
+
+    def prompt(self, request: Request) -> str:
+        images = [self.images[image] for image in request.images]
+        match request.messages:
+            case [{"role": "user", "content": str(content), **others}] if not others:
+                return repr((content, images) if images else content)
+            case [*messages] if images:
+                return repr([_with_images(message, images) for message in messages])
+        return repr((request.prompt, images) if images else request.prompt)
+
+    def adapter_keyword(self, requests: list[Request]) -> list[str]:
+        names = [request.adapter and self.adapters[request.adapter] for request in requests]
+        return _keywords({"adapter_name": names if len(names) > 1 else names[0]}) if any(names) else []
+
+
+def _with_images(message: dict[str, Any], images: list[_Variable]) -> dict[str, Any]:
+    """Takes from `images` those that the message has places for."""
+    text = message.get("content") or ""
+    parts = [{"type": "image", "image": images.pop(0)} for _ in range(text.count(IMAGE_TOKEN))]
+    return message | {"content": [{"type": "text", "text": text}, *parts]} if parts else message
 
 
 def write_script(case: Replay, original: CrashReport) -> str:
@@ -32,11 +68,15 @@ def write_script(case: Replay, original: CrashReport) -> str:
     for number, pickled in enumerate(pickles):
         modules |= {"base64", "pickle"}
         setup.append(f"processors_{number} = pickle.loads(base64.b64decode({base64.b64encode(pickled).decode()!r}))")
+    named = _Names([request for submit in case.submits for request in submit.requests])
+    for image, name in named.images.items():
+        modules.add("base64")
+        setup.append(f"{name} = base64.b64decode({base64.b64encode(image).decode()!r})")
     if any(submit.settings for submit in case.submits):
         names.add("GenerationConfig")
     if case.open.chat_template:
         names.add("ChatTemplateConfig")
-    body = [*_opening(case.open), *_calls(case.submits, pickles)]
+    body = [*_opening(case.open), *_calls(case.submits, pickles, named)]
     if original.phase == "idle":
         modules.add("time")
         body.append(f"time.sleep({IDLE_SECONDS})")
@@ -74,31 +114,45 @@ def _opening(opening: Open) -> Iterator[str]:
     yield f"{'    ' * bool(opening.faults)}pipe = Pipeline({', '.join(arguments)})"
 
 
-def _calls(submits: list[Submit], pickles: list[bytes]) -> Iterator[str]:
+def _calls(submits: list[Submit], pickles: list[bytes], names: _Names) -> Iterator[str]:
     """As few calls as can be, since the requests of one call begin in the same step."""
+    yield from (f"pipe.load_adapter({name!r}, {adapter.folder!r})" for adapter, name in names.adapters.items())
     batches: dict[tuple[str, ...], list[Submit]] = {}
     for submit in filter(lambda submit: submit.settings, submits):
-        options: dict[str, Any] = {"do_preprocess": False} if submit.requests[0].text is not None else {}
-        if submit.template_variables:
-            options["chat_template_kwargs"] = submit.template_variables
-        batches.setdefault(tuple(_keywords(options)), []).append(submit)
-    scored = [_prompt(submit.requests[0]) for submit in submits if not submit.settings]
-    in_background = len(batches) + bool(scored) > 1
+        batches.setdefault(tuple(_options(submit)), []).append(submit)
+    scoring = [submit for submit in submits if not submit.settings]
+    in_background = len(batches) + bool(scoring) > 1
     for number, (keywords, batch) in enumerate(batches.items()):
-        prompts = _one_or_list([repr(_prompt(submit.requests[0])) for submit in batch])
-        arguments = ", ".join([prompts, _one_or_list([_config(submit, pickles) for submit in batch]), *keywords])
+        requests = [submit.requests[0] for submit in batch]
+        prompts = _one_or_list([names.prompt(request) for request in requests])
+        configs = _one_or_list([_config(submit, pickles) for submit in batch])
+        arguments = ", ".join([prompts, configs, *keywords, *names.adapter_keyword(requests)])
         yield f"job_{number} = pipe.submit({arguments})" if in_background else f"pipe({arguments})"
-    if scored:
-        yield f"pipe.score({scored[0]!r})" if len(scored) == 1 else f"pipe.get_ppl({scored!r})"
+    yield from _scoring_calls(scoring, names)
     if in_background:
         yield from (f"job_{number}.result()" for number in range(len(batches)))
 
 
-def _prompt(request: Request) -> Any:
-    match request.messages:
-        case [{"role": "user", "content": str(content), **others}] if not others:
-            return content
-    return request.prompt
+def _scoring_calls(submits: list[Submit], names: _Names) -> Iterator[str]:
+    if texts := [submit.requests[0] for submit in submits if submit.requests[0].answer is None]:
+        arguments = [_one_or_list([names.prompt(request) for request in texts]), *names.adapter_keyword(texts)]
+        yield f"pipe.{'score' if len(texts) == 1 else 'get_ppl'}({', '.join(arguments)})"
+    labels: dict[tuple[str, ...], dict[str, None]] = {}
+    for submit in submits:
+        (request,) = submit.requests
+        if request.answer is not None:
+            key = names.prompt(request), *_options(submit), *names.adapter_keyword([request])
+            labels.setdefault(key, {})[request.answer] = None
+    for (prompt, *keywords), answers in labels.items():
+        others = [label for label in ("yes", "no") if label not in answers][: max(0, 2 - len(answers))]  # it takes two
+        yield f"pipe.classify({', '.join([prompt, repr([*answers, *others]), *keywords])})"
+
+
+def _options(submit: Submit) -> list[str]:
+    options: dict[str, Any] = {"do_preprocess": False} if submit.requests[0].text is not None else {}
+    if submit.template_variables:
+        options["chat_template_kwargs"] = submit.template_variables
+    return _keywords(options)
 
 
 def _config(submit: Submit, pickles: list[bytes]) -> str:

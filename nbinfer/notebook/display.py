@@ -105,6 +105,8 @@ def response_html(response: Response, *notes: object) -> Html:
 
 
 def _ending(response: Response) -> str | None:
+    if response.parse_error and response.finish_reason == "stop":
+        return clipped(" ".join(response.parse_error.split()), _ROW_CHARACTERS)
     words = {"stop": None, "length": "cut off at the token limit", "abort": "stopped", "error": "failed"}
     return words.get(response.finish_reason or "")
 
@@ -138,7 +140,7 @@ def _totals(responses: Sequence[Response]) -> str:
     return joined(count(len(responses), "row"), count(tokens, "token"), *unusual)
 
 
-def _shown_places(responses: Sequence[Response]) -> list[int | None]:
+def _shown_places(responses: Sequence[Any]) -> list[int | None]:
     """Both ends and the first failures, with None for each gap."""
     everything = range(len(responses))
     failed = [place for place in everything if responses[place].error][:_FAILED_ROWS]

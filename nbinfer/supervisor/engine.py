@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from nbinfer.protocol import Arm, FromEngine, Load, Loading, RankStatus
 from nbinfer.supervisor.engine_process import EngineProcess, Evidence
-from nbinfer.system.processes import kill_group
 
 
 class Engine:
@@ -54,7 +53,7 @@ class Engine:
 
     def examine(self) -> Evidence:
         """What the rank that failed first left behind."""
-        first = max(self.ranks, key=EngineProcess.suspicion)
+        first = max(self.ranks, key=lambda rank: rank.suspicion())
         # Between two steps, a follower knows nothing of the work under way.
         activity = own if (own := first.activity()).phase != "idle" else self.leader.activity()
         evidence = first.examine(activity)
@@ -63,7 +62,7 @@ class Engine:
 
     def kill(self) -> None:
         for rank in self.ranks:
-            kill_group(rank.pid)
+            rank.kill()
 
     def close(self) -> None:
         self.kill()

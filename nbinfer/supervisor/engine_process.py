@@ -155,9 +155,12 @@ class EngineProcess:
         culprit = user_call.request if user_call else None
         return Evidence(report, activity.requests, culprit, platform.key if platform else "", fault)
 
-    def close(self) -> None:
+    def kill(self) -> None:
         """An engine holds nothing worth a polite request. Its group holds whatever it started."""
         kill_group(self.pid)
+
+    def close(self) -> None:
+        self.kill()
         self.channel.close()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_DEATH_TIME)

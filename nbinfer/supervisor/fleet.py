@@ -80,9 +80,11 @@ class Fleet:
         self._stop_engines()
         for replica in self.replicas:
             replica.state = "restarting" if restart else "starting"
-        for replica in self.replicas:
-            if replica.state != "failed":  # with an earlier one
-                self._start(replica, restart)
+        # One process can import while the model downloads. Several wait to hear that the machine can hold them.
+        if self.intake or self._config.tp * self._config.dp == 1:
+            self._start_missing()
+        else:
+            self._on_change()
 
     def start_over(self) -> None:
         self._settled = False
@@ -95,17 +97,20 @@ class Fleet:
         self.intake = intake
         for replica in self.replicas:
             self._load(replica)
+        self._start_missing()
 
-    def turn(self) -> None:
-        for process in self.processes:
-            process.read_output()
-        self._launcher.drop_dead_standbys()
+    def turn(self, look: bool = True) -> None:
+        """A `look` at the processes costs more than passing on a token, so not every turn takes one."""
+        if look:
+            for process in self.processes:
+                process.read_output()
+            self._launcher.drop_dead_standbys()
         for replica in self.replicas:
             if engine := replica.engine:
-                exited = engine.has_exited()  # asked first, so that all it sent before dying is read below
+                exited = look and engine.has_exited()  # asked first, so that all it sent before dying is read below
                 for rank, message in engine.receive():
                     self._hear(replica, rank, message)
-                if engine is replica.engine and (exited or (self.intake and replica.is_hung())):
+                if look and engine is replica.engine and (exited or (self.intake and replica.is_hung())):
                     self._recover(replica)
         self._admit()
 
@@ -153,6 +158,11 @@ class Fleet:
             replica.release(suspects_too=True)
             replica.state, replica.recovery.trial = state, None
         self._on_change()
+
+    def _start_missing(self) -> None:
+        for replica in self.replicas:
+            if not replica.engine and replica.state != "failed":
+                self._start(replica, restart=replica.state == "restarting")
 
     def _start(self, replica: Replica, restart: bool) -> None:
         replica.stop()
@@ -213,7 +223,8 @@ class Fleet:
         return [replica for replica in candidates if self._settled and replica.takes_work]
 
     def _admit(self) -> None:
-        if self.intake and (replicas := self._taking_work()):
+        if self.intake and self.can_admit():
+            replicas = self._taking_work()
             self._router.place_waiting(replicas)
             window = len(self.journal.active) + self._router.room(replicas)
             entries, ended = self.journal.admit(window, self.intake.prepare)

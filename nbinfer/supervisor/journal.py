@@ -69,8 +69,11 @@ class Entry:
 
     def on_its_own(self) -> Submit:
         """The request from its start, without the others that it came with."""
-        settings = self.prepared.task.settings
+        task, settings = self.prepared.task, self.prepared.task.settings
         request = msgspec.structs.replace(self.request, output=[], settings=0 if settings else None)
+        if self.prepared.truncated and not task.images:  # what the engine got, whatever session_len a rerun has
+            tokens = task.prompt if request.answer is None else task.prompt[: task.scored_from]
+            request = msgspec.structs.replace(request, text=None, messages=None, tokens=tokens, truncate_for=0)
         return Submit([request], [settings] if settings else [], self.group.submit.template_variables)
 
 

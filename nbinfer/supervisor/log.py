@@ -5,9 +5,11 @@ from __future__ import annotations
 import logging
 import os
 import time
+from collections import deque
 from contextlib import suppress
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
+from typing import TextIO
 
 from nbinfer.system.folders import home, newest_first
 
@@ -19,6 +21,19 @@ log = logging.getLogger("nbinfer.supervisor")
 
 def folder() -> Path:
     return home() / "logs"
+
+
+def open_log(path: Path) -> TextIO:
+    return path.open(encoding="utf-8", errors="replace", newline="\n")
+
+
+def tail(file: TextIO, lines: int | None) -> list[str]:
+    """The last lines of an open log, and of the file that it has taken over from."""
+    last: deque[str] = deque(maxlen=lines)
+    with suppress(FileNotFoundError), open_log(Path(f"{file.name}.1")) as older:
+        last.extend(older)
+    last.extend(file)
+    return list(last)
 
 
 def start_logging() -> Path:

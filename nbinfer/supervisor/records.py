@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from itertools import accumulate
 
 import msgspec
 
@@ -11,12 +10,12 @@ from nbinfer.crash import quarantine, store
 from nbinfer.crash.quarantine import Quarantine
 from nbinfer.crash.report import CrashReport
 from nbinfer.faults import Fault
-from nbinfer.protocol import Crashed, Message, Notice, Open
+from nbinfer.protocol import Crashed, Message, Notice, Open, Submit
 from nbinfer.supervisor.journal import Entry
 from nbinfer.supervisor.log import log
 from nbinfer.system.folders import unwritable_home_notice
 
-_PICKLE_BYTES = 32 << 20  # in one replay, which leaves out the requests beyond that
+_REQUEST_BYTES = 32 << 20  # of prompts, images and pickles in one replay, which leaves out the requests beyond that
 
 
 class Records:
@@ -44,9 +43,7 @@ class Records:
         replay = None
         if entries is not None:
             opening = msgspec.structs.replace(self._opening, faults=faults or [])
-            submits = [entry.on_its_own() for entry in entries]
-            sizes = accumulate(sum(len(settings.processors) for settings in one.settings) for one in submits)
-            replay = store.Replay(opening, submits[: max(1, sum(size < _PICKLE_BYTES for size in sizes))])
+            replay = store.Replay(opening, _first_that_fit(entries))
         try:
             if not self._opening.debugging:
                 store.save(report, replay)
@@ -63,3 +60,14 @@ class Records:
         except OSError as error:
             self._send(Notice(unwritable_home_notice(error)))
         self._unsaved.append(record)
+
+
+def _first_that_fit(entries: list[Entry]) -> list[Submit]:
+    submits: list[Submit] = []
+    size = 0
+    for submit in map(Entry.on_its_own, entries):
+        size += len(msgspec.msgpack.encode(submit))
+        if submits and size > _REQUEST_BYTES:
+            break
+        submits.append(submit)
+    return submits

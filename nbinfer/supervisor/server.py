@@ -21,6 +21,7 @@ from nbinfer.supervisor.fleet import Fleet
 from nbinfer.supervisor.intake import Intake, PendingIntake
 from nbinfer.supervisor.log import log, start_logging
 from nbinfer.system.folders import unwritable_home_notice
+from nbinfer.transport import wait_for
 
 _GAUGES_EVERY = {True: 0.1, False: 1.0}  # seconds between status messages, by whether a model is loading
 _UNCOLLECTED_SECONDS = 7 * 24 * 3600  # how long answers that no client has seen outlast their engine
@@ -31,14 +32,13 @@ class Supervisor:
         self._clients, self._folder, self._opening = clients, folder, opening
         self._config = EngineConfig(**opening.config)
         self._fleet = Fleet(context, folder, opening, clients.send, self._publish)
-        self._used_at = self._gauged_at = time.monotonic()
+        self._used_at = self._gauged_at = self._looked_at = time.monotonic()
         self._log: Path | None = None
         try:
             self._log = start_logging()
         except OSError as error:
             clients.send(Notice(unwritable_home_notice(error)))
         log.info("opening %s with %s", opening.model, changed_fields(self._config))
-        # The engines import torch while the model downloads.
         self._pending: PendingIntake | None = PendingIntake(opening)
         self._fleet.start()
 
@@ -50,13 +50,14 @@ class Supervisor:
         return self._fleet.state not in ("unloaded", "failed")
 
     def turn(self, timeout: float) -> None:
-        self._wait(timeout)
+        look = self._wait(timeout) or time.monotonic() - self._looked_at > timeout / 2
         for message in self._clients.receive():
             self._obey(message)
         if self._pending and self._pending.future.done():
             self._adopt_intake(self._pending.future)
-        self._fleet.turn()
-        self._keep_time()
+        self._fleet.turn(look)
+        if look:
+            self._keep_time()
 
     def close(self) -> None:
         registry.withdraw(os.getpid())
@@ -64,6 +65,7 @@ class Supervisor:
 
     def _keep_time(self) -> None:
         now, state = time.monotonic(), self._fleet.state
+        self._looked_at = now
         loading = state in ("starting", "restarting")
         if loading or self._fleet.journal:
             self._used_at = now
@@ -73,14 +75,14 @@ class Supervisor:
             self._gauged_at = now
             self._clients.send(self._status())
 
-    def _wait(self, timeout: float) -> None:
-        poller = zmq.Poller()
+    def _wait(self, timeout: float) -> bool:
+        """True if a process has printed something, or is ending."""
         ranks = [rank for engine in self._fleet.engines for rank in engine.ranks]
         pipes = [pipe for process in self._fleet.processes for pipe in process.pipes]
-        for source in (self._clients.socket, *(rank.channel.socket for rank in ranks), *pipes):
-            poller.register(source, zmq.POLLIN)
         dying = not all(rank.pipes for rank in ranks)  # its pipes close a moment before it can be waited for
-        poller.poll(0 if self._fleet.can_admit() else 5 if dying else 20 if self._pending else int(timeout * 1000))
+        timeout = 0 if self._fleet.can_admit() else 0.005 if dying else 0.02 if self._pending else timeout
+        ready = wait_for([self._clients.socket, *(rank.channel.socket for rank in ranks), *pipes], timeout)
+        return dying or any(source in pipes for source in ready)
 
     def _obey(self, message: ToSupervisor) -> None:
         fleet = self._fleet
@@ -90,6 +92,7 @@ class Supervisor:
                 if fleet.state == "failed":
                     self._obey(Restart())
             case Submit() if fleet.state != "failed":  # else the client has failed these already
+                self._used_at = time.monotonic()
                 fleet.journal.add(message)
                 if fleet.state == "unloaded":
                     fleet.start()
@@ -150,5 +153,5 @@ class Supervisor:
             tokens_generated=fleet.tokens_generated,
             memory_bytes=sum(rank.memory_bytes for rank in ranks),
             gpu_bytes=samples[0].gpu_used_bytes if samples else None,
-            loading=self._pending.progress if loading and self._pending else loading,
+            loading=self._pending.progress if self._pending else loading,
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import deque
 from contextlib import suppress
+from functools import lru_cache
 
 import psutil
 
@@ -35,10 +36,16 @@ class Watchdog:
         if not self._samples or now - self._samples[-1][0] >= _SAMPLE_EVERY:
             with suppress(psutil.Error):
                 if used := psutil.Process(self._pid).memory_info().rss:  # a dying process has none
-                    self._samples.append((now, used, available_memory(), gpu_used_bytes()))
+                    self._samples.append((now, used, *_machine_memory(now // _SAMPLE_EVERY)))
         limit = max(self._hang_timeout * _STARTING_FACTOR, _SHORTEST_START) if starting else self._hang_timeout
         return self._stalled > limit
 
     def memory(self) -> list[MemorySample]:
         now = time.monotonic()
         return [MemorySample(round(now - when, 1), used, free, gpu) for when, used, free, gpu in self._samples]
+
+
+@lru_cache(maxsize=1)
+def _machine_memory(period: float) -> tuple[int, int | None]:
+    """Read once for all processes, since it takes milliseconds."""
+    return available_memory(), gpu_used_bytes()

@@ -5,11 +5,10 @@ from __future__ import annotations
 from typing import NoReturn
 
 import torch
-import zmq
 
 from nbinfer.crash.last_words import LastWords
 from nbinfer.protocol import Arm
-from nbinfer.transport import Channel
+from nbinfer.transport import Channel, wait_for
 from nbinfer_engine.native import NativeExecutor
 from nbinfer_engine.ranks.faults import SharedInjector
 from nbinfer_engine.startup import Engine
@@ -20,12 +19,9 @@ def follow(supervisor: Channel, engine: Engine, words: LastWords, injector: Shar
     assert isinstance(executor, NativeExecutor)
     leader = executor.ranks.from_leader
     assert leader
-    poller = zmq.Poller()
-    for channel in (supervisor, leader):
-        poller.register(channel.socket, zmq.POLLIN)
     while True:
         injector.reach("idle")
-        poller.poll()
+        wait_for([supervisor.socket, leader.socket], None)
         for message in supervisor.receive():
             if isinstance(message, Arm):
                 injector.obey(message)
