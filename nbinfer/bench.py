@@ -5,8 +5,12 @@ from __future__ import annotations
 import random
 import statistics
 import time
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import psutil
 
 from nbinfer.errors import NbinferError
 
@@ -14,7 +18,11 @@ if TYPE_CHECKING:
     from nbinfer.client.pipeline import Pipeline
     from nbinfer.response import Response
 
-SHORT_PROMPT = 16  # tokens
+SHORT_PROMPT = 8  # tokens
+STREAMS = (1, 16)
+_QUIET_SPELL, _LONGEST_WAIT = 0.06, 20  # seconds
+
+Key = TypeVar("Key")
 
 
 class Figure(NamedTuple):
@@ -31,13 +39,73 @@ class Figure(NamedTuple):
         return f"{self.median:.{digits}f} ({self.low:.{digits}f} to {self.high:.{digits}f})"
 
 
-def interleaved(trials: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, Figure]:
+class Report(NamedTuple):
+    """What `nbinfer bench` finds."""
+
+    model: str
+    device: str
+    kernels: str
+    load_seconds: float
+    prompt_tokens: int  # of all streams together
+    prefill: dict[int, Figure]  # tokens a second, by the number of streams
+    decode: dict[int, Figure]
+    memory_bytes: int
+    gpu_bytes: int | None
+    kv_bytes_per_token: int
+    cache_tokens: int
+
+
+def bench(model: str, fields: dict[str, Any], prompt_tokens: int, new_tokens: int, rounds: int) -> Report:
+    from nbinfer.client.pipeline import Pipeline
+
+    start = time.perf_counter()
+    pipe = Pipeline(model, **fields)
+    try:
+        load_seconds = time.perf_counter() - start
+        prompt_tokens = min(prompt_tokens, _session_len(pipe) - 1)
+        trials: dict[tuple[str, int], Callable[[], float]] = {}
+        for streams in STREAMS:
+            decode_speed(pipe, streams, 2)  # warms up
+            trials["prefill", streams] = partial(prefill_speed, pipe, max(1, prompt_tokens // streams), streams)
+            trials["decode", streams] = partial(decode_speed, pipe, streams, new_tokens)
+        wait_until_idle([pipe.status().supervisor_pid])
+        found, status = interleaved(trials, rounds), pipe.status()
+        prefill, decode = ({streams: found[work, streams] for streams in STREAMS} for work in ("prefill", "decode"))
+        sizes = status.memory_bytes, status.gpu_bytes, status.kv_bytes_per_token, status.cache_tokens
+        device = pipe.backend_config.device
+        return Report(model, device, status.kernels, load_seconds, prompt_tokens, prefill, decode, *sizes)
+    finally:
+        pipe._connection.release(wait=True)  # a named pipeline may be a notebook's, and goes on
+
+
+def in_turns(trials: Mapping[Key, Callable[[], float]], rounds: int) -> dict[Key, list[float]]:
     """Each round runs every trial, in alternating order, so that a slow spell of the machine hits all of them."""
-    values: dict[str, list[float]] = {name: [] for name in trials}
+    values: dict[Key, list[float]] = {name: [] for name in trials}
     for number in range(rounds):
         for name in reversed(values) if number % 2 else values:
             values[name].append(trials[name]())
-    return {name: Figure.of(each) for name, each in values.items()}
+    return values
+
+
+def interleaved(trials: Mapping[Key, Callable[[], float]], rounds: int) -> dict[Key, Figure]:
+    return {name: Figure.of(values) for name, values in in_turns(trials, rounds).items()}
+
+
+def wait_until_idle(pids: Iterable[int | None]) -> None:
+    """Until these processes and their children rest: a standby imports for seconds, and thread pools spin a while."""
+    parents, deadline = [psutil.Process(pid) for pid in pids if pid], time.monotonic() + _LONGEST_WAIT
+    processes = {each for parent in parents for each in (parent, *parent.children(recursive=True))}
+    while time.monotonic() < deadline:
+        before = sum(map(_processor_seconds, processes))
+        time.sleep(_QUIET_SPELL)
+        if abs(sum(map(_processor_seconds, processes)) - before) < _QUIET_SPELL / 4:
+            return
+
+
+def _processor_seconds(process: psutil.Process) -> float:
+    with suppress(psutil.Error):
+        return sum(process.cpu_times()[:2])
+    return 0.0
 
 
 def random_prompts(count: int, tokens: int, vocab_size: int) -> list[list[int]]:

@@ -10,12 +10,13 @@ from urllib.parse import urlsplit
 import openai
 import pytest
 
-from nbinfer import ConfigError
+from nbinfer import ConfigError, Pipeline
 from nbinfer.server.config import ServerConfig
 from nbinfer.server.conversation import read_messages
 from nbinfer.server.media import Media
 from nbinfer.server.refusal import Refusal
-from tests.serving import client_of, connect, request
+from tests.serving import LONG, client_of, connect, request
+from tests.vision_models import picture, tiny_qwen
 
 PAGE = "http://localhost:3000"
 
@@ -157,3 +158,26 @@ def test_only_files_under_the_allowed_folder_are_read(tmp_path, monkeypatch):
     assert len(messages) == 1
     with pytest.raises(Refusal, match="max_body_bytes"):
         image_from(inside.as_uri(), max_body_bytes=5, **allowed)
+
+
+@pytest.mark.slow
+def test_a_model_sees_a_callers_images(tmp_path):
+    tiny_qwen(tmp_path / "model")
+    files = [tmp_path / f"{seed}.png" for seed in range(2)]
+    for seed, path in enumerate(files):
+        picture(56, 56, seed).save(path)
+    urls = ["data:image/png;base64," + base64.b64encode(files[0].read_bytes()).decode(), files[1].as_uri()]
+    with Pipeline(tmp_path / "model", device="cpu") as pipe:
+        client = client_of(pipe.serve(port=0, model_name="eyes", allowed_local_media_path=tmp_path))
+
+        def ask(url):
+            parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What?"}]
+            messages = [{"role": "user", "content": parts}]
+            asked = {"model": "eyes", "messages": messages, "max_tokens": 1, "temperature": 0, "logprobs": True}
+            return client.chat.completions.create(**asked, **LONG).choices[0].logprobs.content[0].logprob
+
+        answers = pipe([("What?", path) for path in files], max_new_tokens=1, ignore_eos=True, logprobs=0)
+        expected = [max(answer.logprobs[0].values()) for answer in answers]
+        assert list(map(ask, urls)) == expected and expected[0] != expected[1]
+        with pytest.raises(openai.BadRequestError, match="image"):
+            ask("data:image/png;base64,AAAA")

@@ -39,7 +39,7 @@ BARE_SKY = '{"name": "sky", "parameters": {"at": "Zürich"}}'
 
 
 def parsed(parser_class, chunks):
-    parser = parser_class({"sky", "time"})
+    parser = parser_class(dict.fromkeys(("sky", "time")))
     pieces = [piece for place, chunk in enumerate(chunks) for piece in parser.push(chunk, place == len(chunks) - 1)]
     return "".join(each for each in pieces if isinstance(each, str)), [
         each for each in pieces if not isinstance(each, str)
@@ -118,6 +118,10 @@ def test_tool_calls_whole_and_streamed(own, folder, monkeypatch, style, answer, 
         assert later.usage.prompt_tokens > reply.usage.prompt_tokens + len(tokenizer.encode(TAGGED_SKY))
     single = client.chat.completions.create(**asked, parallel_tool_calls=False).choices[0]
     assert [call.function.name for call in single.message.tool_calls] == ["sky"]
+    for kind, found in (("string", ["sky"]), ("integer", [])):
+        strict = {"name": "sky", "strict": True, "parameters": {"properties": {"at": {"type": kind}}}}
+        reply = client.chat.completions.create(**asked | {"tools": [{"type": "function", "function": strict}]})
+        assert [call.function.name for call in reply.choices[0].message.tool_calls or ()] == found
     without = client.chat.completions.create(**asked, tool_choice="none").choices[0]
     assert (without.message.content, without.message.tool_calls, without.finish_reason) == (answer, None, "stop")
 
@@ -144,8 +148,7 @@ def test_a_forced_call_follows_its_schema_in_any_format(own, folder):
         for call in calls:
             assert Sky.model_validate_json(call.arguments) if call.name == "Sky" else json.loads(call.arguments) == {}
     for change, words in (
-        ({}, "strict"),
-        ({"tools": TOOLS}, "neither Qwen's nor Llama 3's"),
+        ({}, "neither Qwen's nor Llama 3's"),
         ({"tool_choice": {"type": "function", "function": {"name": "sea"}}}, "not among"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
     ):

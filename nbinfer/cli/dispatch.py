@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence
 
 from nbinfer._version import __version__
-from nbinfer.cli import batch, check, crashes, generate, health, pipelines, serve
+from nbinfer.cli import batch, bench, check, crashes, generate, health, pipelines, serve
 from nbinfer.cli.commands import Commands
 from nbinfer.cli.flags import FlagParser
 from nbinfer.cli.output import remark, warn
@@ -24,7 +24,7 @@ def dispatch(arguments: Sequence[str] | None) -> int:
     parser = FlagParser(prog="nbinfer", description="Run language models, and look into their engines' crashes.")
     parser.add_argument("--version", action="version", version=f"nbinfer {__version__}")
     commands = Commands(parser)
-    for module in (generate, batch, serve, check, pipelines, crashes, health):
+    for module in (generate, batch, serve, check, bench, pipelines, crashes, health):
         module.declare(commands)
     options = parser.parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):

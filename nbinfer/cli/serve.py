@@ -108,7 +108,9 @@ def _server_config(options: Namespace, model: str) -> ServerConfig:
     for name, value in (("host", options.server_name), ("port", options.server_port)):
         if value is not None and fields.setdefault(name, value) != value:
             raise ConfigError(f"--{name} is given twice, once in lmdeploy's spelling. Give only one.")
-    return ServerConfig(**{"model_name": model, "api_keys": os.environ.get("NBINFER_API_KEY")} | fields)
+    fields.setdefault("model_name", model)
+    fields.setdefault("api_keys", os.environ.get("NBINFER_API_KEY"))
+    return ServerConfig(**fields)
 
 
 def _engine_fields(options: Namespace) -> dict[str, Any]:

@@ -38,7 +38,7 @@ def read_messages(given: list[Any], media: Media) -> list[dict[str, Any]]:
 
 def _message(given: object, at: str, media: Media) -> dict[str, Any]:
     fields = read(given, _MESSAGE, "role", at=at)
-    message = {name: fields[name] for name in ("name", "tool_call_id", "reasoning_content") if name in fields}
+    message = {name: value for name, value in fields.items() if name in ("name", "tool_call_id", "reasoning_content")}
     message["role"] = "system" if fields["role"] == "developer" else fields["role"]
     if calls := fields.get("tool_calls"):
         message["tool_calls"] = [_tool_call(each, f"{at}.tool_calls[{place}]") for place, each in enumerate(calls)]

@@ -15,7 +15,7 @@ from starlette.responses import Response as HttpResponse
 from starlette.types import Receive, Scope, Send
 
 from nbinfer.client.call import Call
-from nbinfer.errors import NbinferError
+from nbinfer.errors import ConfigError, NbinferError, PromptError
 from nbinfer.response import Response
 from nbinfer.server.config import ServerConfig
 from nbinfer.server.metrics import Metrics
@@ -85,6 +85,8 @@ class Completions:
     def _read(self, path: str, body: bytes) -> Order:
         try:
             return self._readers[path](body, self._model, self._config)
+        except (ConfigError, PromptError) as error:
+            raise Refusal(str(error), code="invalid_value") from None
         except RecursionError:
             raise Refusal("The body is nested too deeply.", code="invalid_json") from None
 

@@ -12,6 +12,7 @@ from nbinfer.config.generation import GenerationConfig
 from nbinfer.server.refusal import Refusal
 
 _MOST_STOPS, _LONGEST_STOP = 32, 512  # the supervisor looks for each, after each token
+_TOOL_CHOICES = ("none", "auto", "required")
 
 BOOLEAN = satisfying("true or false", lambda value: isinstance(value, bool))
 OBJECT = satisfying("an object", lambda value: isinstance(value, dict))
@@ -85,7 +86,6 @@ CHAT = _SHARED | {
     "function_call": only(None, "use `tool_choice`"),
     "prediction": only(None, "start the server with speculative_tokens, and put the text in the prompt"),
 }
-_TOOL_CHOICES = ("none", "auto", "required")
 COMPLETION = _SHARED | {
     "prompt": Rule("a string, a list of token ids, or a list of either", _prompts),
     "logprobs": integer(0, 20),

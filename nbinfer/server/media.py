@@ -39,8 +39,8 @@ class Media:
         if scheme == "file" and self._folder:
             return self._read_file(url, Path(self._folder).resolve())
         raise PromptError(
-            "Send the image as 'data:image/png;base64,...'. An http(s) URL needs a pipeline with allowed_media_domains, "
-            "and a file: URL a server with allowed_local_media_path."
+            "Send the image as 'data:image/png;base64,...'. An http(s) URL needs allowed_media_domains to be set, "
+            "and a file: URL allowed_local_media_path."
         )
 
     def _read_file(self, url: str, folder: Path) -> bytes:

@@ -8,7 +8,6 @@ import msgspec
 
 from nbinfer.client.call import Call
 from nbinfer.config.checked import JSON_OBJECT, TEXT, one_of
-from nbinfer.errors import ConfigError, PromptError
 from nbinfer.server.config import ServerConfig
 from nbinfer.server.conversation import read_messages
 from nbinfer.server.fields import BOOLEAN, CHAT, COMPLETION, OBJECT, SAMPLING, STREAM_OPTIONS, read
@@ -120,11 +119,8 @@ def _order(
     options = read(fields.get("stream_options", {}), STREAM_OPTIONS, at="stream_options")
     if options and not fields.get("stream"):
         raise Refusal("stream_options needs stream=true.", "stream_options")
-    try:
-        # What is left for notices, such as equal samples at temperature 0, is as OpenAI's API has it.
-        call = model.pipe._call(prompts, None, templated, False, keywords, lambda notice: None)
-    except (ConfigError, PromptError) as error:
-        raise Refusal(str(error), code="invalid_value") from None
+    # What is left for notices, such as equal samples at temperature 0, is as OpenAI's API has it.
+    call = model.pipe._call(prompts, None, templated, False, keywords, lambda notice: None)
     if failure := next((row.failure for row in call.rows.values() if row.failure), None):
         raise Refusal.of(failure)
     return Order(call, reply, fields.get("stream", False), options.get("include_usage", False))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Container
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
@@ -18,6 +18,7 @@ class ToolCall(NamedTuple):
 
 
 Piece = str | ToolCall
+Checks = Mapping[str, Callable[[dict[str, Any]], bool] | None]  # for each tool: whether arguments will do
 
 
 class Parser:
@@ -25,8 +26,8 @@ class Parser:
 
     arguments_key = "arguments"
 
-    def __init__(self, names: Container[str] = ()) -> None:
-        self._names, self._held = names, ""
+    def __init__(self, checks: Checks | None = None) -> None:
+        self._checks, self._held = checks or {}, ""
 
     def push(self, text: str, is_last: bool) -> list[Piece]:
         self._held += text
@@ -53,10 +54,11 @@ class Parser:
 
     def _call(self, value: Any) -> ToolCall:
         match value:
-            case {"name": str(name)} if name in self._names:
+            case {"name": str(name)} if name in self._checks:
                 arguments = value.get("arguments", value.get("parameters", {}))
                 arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-                if isinstance(arguments, dict):
+                check = self._checks[name]
+                if isinstance(arguments, dict) and (check is None or check(arguments)):
                     written = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
                     return ToolCall(name, written.encode(errors="backslashreplace").decode())
         raise ValueError

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 from nbinfer.config.checked import JSON_OBJECT, TEXT, WORD, one_of
+from nbinfer.response import Response
 from nbinfer.server.fields import BOOLEAN, OBJECT, read
 from nbinfer.server.model import ServedModel
 from nbinfer.server.refusal import Refusal
 from nbinfer.server.tool_calls import OPEN, Bare, Parser, Tagged
+from nbinfer.structured.reader import Reader
 
 _TOOL = {"type": one_of("function"), "function": OBJECT}
 _FUNCTION = {"name": WORD, "description": TEXT, "parameters": JSON_OBJECT, "strict": BOOLEAN}
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
-_FORCE = "tool_choice='required' or a named function"
 
 
 class ToolUse(NamedTuple):
@@ -44,20 +46,40 @@ def read_tools(fields: dict[str, Any], model: ServedModel) -> ToolUse:
         functions = [by_name[name]]
     if choice != "auto":
         schema = _call_schema(functions, (model.tool_parser or Parser).arguments_key)
-        keywords["response_format"] = {"type": "json_schema", "json_schema": {"name": "call", "schema": schema}}
-        return ToolUse(keywords, partial(Bare, by_name))
-    if (place := next((place for place, each in enumerate(functions) if each.get("strict")), None)) is not None:
-        at = f"tools[{place}].function.strict"
-        raise Refusal(f"{at} can be enforced only with {_FORCE}. Use one of those, or leave strict out.", at)
+        return ToolUse(keywords | _format(schema), partial(Bare, dict.fromkeys(by_name)))
     if model.tool_parser is None:
         raise Refusal(
-            f"This model writes tool calls in neither Qwen's nor Llama 3's format. Use {_FORCE}, or start the server "
-            "with tool_call_parser.",
+            "This model writes tool calls in neither Qwen's nor Llama 3's format. Use tool_choice='required' or a "
+            "named function, or start the server with tool_call_parser.",
             "tool_choice",
         )
     if model.tool_parser is Tagged and model.is_skipped(OPEN):
         keywords["skip_special_tokens"] = False
-    return ToolUse(keywords, partial(model.tool_parser, by_name))
+    checks = {name: _strict_check(each) if each.get("strict") else None for name, each in by_name.items()}
+    return ToolUse(keywords, partial(model.tool_parser, checks))
+
+
+def _strict_check(function: dict[str, Any]) -> Callable[[dict[str, Any]], bool]:
+    """A model that writes freely cannot be held to a schema, but only what fits it is passed on as a call."""
+    schema = _parameters(function)
+    reader = Reader.of(_format(schema))
+    assert reader
+
+    def fits(arguments: dict[str, Any]) -> bool:
+        ordered = {name: arguments[name] for name in schema.get("properties", ()) if name in arguments} | arguments
+        written = json.dumps(ordered, ensure_ascii=False)
+        reader.read(response := Response(written, 0, 0, "stop"))
+        return not response.cut_off
+
+    return fits
+
+
+def _format(schema: dict[str, Any]) -> dict[str, Any]:
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "call", "schema": schema}}}
+
+
+def _parameters(function: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "object", **(function.get("parameters") or _NO_PARAMETERS)}
 
 
 def _function(given: object, rules: dict[str, Any], at: str) -> dict[str, Any]:
@@ -69,7 +91,7 @@ def _call_schema(functions: list[dict[str, Any]], arguments_key: str) -> dict[st
     calls, definitions = [], {}
     for place, function in enumerate(functions):
         root = f"#/$defs/tool{place}"
-        definitions[f"tool{place}"] = _moved({"type": "object", **(function.get("parameters") or _NO_PARAMETERS)}, root)
+        definitions[f"tool{place}"] = _moved(_parameters(function), root)
         properties = {"name": {"const": function["name"]}, arguments_key: {"$ref": root}}
         calls.append(
             {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}

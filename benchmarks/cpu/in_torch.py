@@ -1,0 +1,108 @@
+"""What is timed in torch: transformers, the memory's bandwidth, and nbinfer's engine without its other processes."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import time
+from dataclasses import asdict
+from functools import cache
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nbinfer.bench import SHORT_PROMPT, random_prompts
+from nbinfer.config.engine import EngineConfig
+from nbinfer.crash.last_words import LastWords
+from nbinfer.protocol import Load, Settings, Task
+from nbinfer.system.limits import cpu_threads
+from nbinfer.system.processes import anonymous_file
+from nbinfer_engine.injector import Injector
+from nbinfer_engine.startup import start
+
+
+def write_float_checkpoint(source: Path, folder: Path) -> None:
+    """A bfloat16 model of the same shape: transformers needs further packages for GPTQ."""
+    import transformers
+
+    config = json.loads((source / "config.json").read_bytes())
+    del config["quantization_config"]
+    transformers.logging.disable_progress_bar()
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config), dtype="bfloat16")
+    model.save_pretrained(folder)
+    for file in source.glob("tokenizer*"):
+        shutil.copy(file, folder)
+
+
+class _Clock(list[float]):
+    """A streamer for `generate`, which gives it the prompt and then each step's tokens."""
+
+    def put(self, tokens: object) -> None:
+        self.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+class Transformers:
+    def __init__(self, folder: Path) -> None:
+        import transformers
+
+        torch.set_num_threads(cpu_threads())
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        self._model = cache(lambda dtype: transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype))
+
+    def prefill(self, dtype: str, tokens: int) -> float:
+        times = self._generate(dtype, 1, tokens, 1)
+        return tokens / (times[1] - times[0])
+
+    def decode(self, dtype: str, streams: int, tokens: int, prompt_tokens: int = SHORT_PROMPT) -> float:
+        times = self._generate(dtype, streams, prompt_tokens, tokens + 1)
+        return streams * tokens / (times[-1] - times[1])
+
+    def _generate(self, dtype: str, streams: int, prompt_tokens: int, tokens: int) -> list[float]:
+        model, clock = self._model(dtype), _Clock()
+        prompts = torch.tensor(random_prompts(streams, prompt_tokens, model.config.vocab_size))
+        model.generate(prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=tokens, streamer=clock)
+        assert len(clock) == tokens + 1
+        return clock
+
+
+class Memory:
+    def __init__(self, size: int) -> None:
+        torch.set_num_threads(cpu_threads())
+        self._matrix = torch.ones(size // 4096, 1024)
+
+    def bandwidth(self) -> float:
+        """Bytes read in a second, by the quickest of three plain loops."""
+        seconds, row = [], self._matrix[0].clone()
+        for read in (torch.sum, torch.amax, lambda matrix: matrix @ row) * 2:
+            begun = time.perf_counter()
+            read(self._matrix)
+            seconds.append(time.perf_counter() - begun)
+        return self._matrix.nbytes / min(seconds)
+
+
+class BareEngine:
+    """The scheduler and the runner in a plain loop: no sockets, journal or text."""
+
+    @torch.inference_mode()
+    def __init__(self, folder: Path, fields: dict[str, Any], vocab_size: int) -> None:
+        with anonymous_file() as file:
+            words = LastWords(file.fileno())
+        load = Load(str(folder), asdict(EngineConfig(**fields)), str(folder))
+        self._engine = start(load, words, Injector(words, []), print, lambda device: False)
+        self._ids, self._vocab_size = count(), vocab_size
+
+    @torch.inference_mode()
+    def decode(self, tokens: int) -> float:
+        (prompt,), scheduler, times = random_prompts(1, SHORT_PROMPT, self._vocab_size), self._engine.scheduler, []
+        self._engine.add(Task(next(self._ids), prompt, settings=Settings({}), max_length=len(prompt) + tokens + 1))
+        while chunks := scheduler.schedule():
+            outputs = self._engine.runner.run(chunks, eager=False)
+            scheduler.complete(chunks, {output.id for output in outputs if output.finish_reason})
+            times.append(time.perf_counter())
+        return (len(times) - 1) / (times[-1] - times[0])

@@ -1,0 +1,154 @@
+"""llama.cpp, through its low-level batch API, on the very weights that nbinfer runs."""
+
+from __future__ import annotations
+
+import json
+import re
+import time
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import load_file
+
+from benchmarks.checkpoint import GROUP_SIZE
+from nbinfer.bench import SHORT_PROMPT, random_prompts
+from nbinfer.system.limits import cpu_threads
+
+INSTALL = "CMAKE_ARGS=-DGGML_NATIVE=ON pip install --no-cache-dir --no-binary llama-cpp-python llama-cpp-python gguf"
+_MOST_ROWS, _BLOCK = 512, 32
+# A processor's flags, and what llama.cpp calls them.
+_FEATURES = {
+    **{"avx2": "AVX2", "fma": "FMA", "f16c": "F16C", "avx_vnni": "AVX_VNNI", "avx512f": "AVX512"},
+    **{"avx512_vnni": "AVX512_VNNI", "asimd": "NEON", "asimddp": "DOTPROD", "i8mm": "MATMUL_INT8"},
+}
+
+
+class Variant(NamedTuple):
+    flash_attention: bool
+    micro_batch: int = _MOST_ROWS
+    unified_cache: bool = False
+
+    def __str__(self) -> str:
+        further = (
+            f", micro-batch {self.micro_batch}" * (self.micro_batch != _MOST_ROWS)
+            + ", unified cache" * self.unified_cache
+        )
+        return f"flash attention {'on' if self.flash_attention else 'off'}{further}"
+
+
+def write_gguf(source: Path, path: Path) -> None:
+    """Symmetric GPTQ becomes Q4_0 without loss: each group's scale is repeated for its blocks."""
+    import gguf
+
+    config = json.loads((source / "config.json").read_bytes())
+    writer, layers = gguf.GGUFWriter(path, "qwen2"), config["num_hidden_layers"]
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_block_count(layers)
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN2, layers)
+    tensors = {name: each for file in source.glob("*.safetensors") for name, each in load_file(file).items()}
+    for name, tensor in tensors.items():
+        layer, _, part = name.rpartition(".")
+        if part == "qweight":
+            blocks = _q4_0(tensor, tensors[f"{layer}.scales"])
+            writer.add_tensor(f"{names[layer]}.weight", blocks, raw_dtype=gguf.GGMLQuantizationType.Q4_0)
+        elif part in ("weight", "bias"):
+            writer.add_tensor(f"{names[layer]}.{part}", tensor if tensor.ndim == 2 else tensor.astype(np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _q4_0(words: NDArray[Any], scales: NDArray[Any]) -> NDArray[np.uint8]:
+    pairs = np.ascontiguousarray(words.T).view(np.uint8)
+    codes = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(len(pairs), -1, _BLOCK)
+    steps = np.ascontiguousarray(scales.T.repeat(GROUP_SIZE // _BLOCK, axis=1))[..., None].view(np.uint8)
+    return np.concatenate([steps, codes[..., :16] | codes[..., 16:] << 4], axis=-1).reshape(len(pairs), -1)
+
+
+def missing_features(build: str, cpuinfo: str) -> list[str]:
+    flags, built = set(cpuinfo.split()), set(re.findall(r"(\w+) = 1", build))
+    return [name for flag, name in _FEATURES.items() if flag in flags and name not in built]
+
+
+class LlamaCpp:
+    def __init__(self, path: Path) -> None:
+        import llama_cpp
+        from llama_cpp._logger import set_verbose
+
+        set_verbose(False)
+        llama_cpp.llama_backend_init()
+        self._api: Any = llama_cpp
+        self._model = self._api.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+        if not self._model:
+            raise RuntimeError(f"llama.cpp cannot load {path}. Delete it, and it is written again.")
+        self._vocab_size = llama_cpp.llama_vocab_n_tokens(self._api.llama_model_get_vocab(self._model))
+        self._batch = llama_cpp.llama_batch_init(_MOST_ROWS, 0, 1)
+        self._context = cache(self._new_context)
+
+    def build(self) -> str:
+        return f"llama-cpp-python {self._api.__version__}, {self._api.llama_print_system_info().decode().strip(' |')}"
+
+    def best_tokens(self, prompt: list[int], count: int) -> list[int]:
+        context = self._context(Variant(False), 1)
+        self._begin(context, [prompt])
+        return np.argsort(-self._logits(context, len(prompt) - 1))[:count].tolist()
+
+    def prefill(self, variant: Variant, tokens: int) -> float:
+        context, prompts = self._context(variant, 1), random_prompts(1, tokens, self._vocab_size)
+        return tokens / self._begin(context, prompts)[1]
+
+    def decode(self, variant: Variant, streams: int, tokens: int) -> float:
+        context = self._context(variant, streams)
+        chosen, _ = self._begin(context, random_prompts(streams, SHORT_PROMPT, self._vocab_size))
+        start = time.perf_counter()
+        for position in range(SHORT_PROMPT, SHORT_PROMPT + tokens):
+            chosen = self._step(context, [(token, position, stream, True) for stream, token in enumerate(chosen)])
+        return streams * tokens / (time.perf_counter() - start)
+
+    def _new_context(self, variant: Variant, streams: int) -> Any:
+        settings = self._api.llama_context_default_params()
+        settings.n_ctx, settings.n_seq_max = max(_MOST_ROWS, 256 * streams), streams
+        settings.n_batch, settings.n_ubatch = _MOST_ROWS, variant.micro_batch
+        settings.n_threads = settings.n_threads_batch = cpu_threads()
+        settings.flash_attn_type, settings.kv_unified = int(variant.flash_attention), variant.unified_cache
+        context = self._api.llama_init_from_model(self._model, settings)
+        if not context:
+            raise RuntimeError(f"llama.cpp cannot make a context for {variant}.")
+        return context
+
+    def _begin(self, context: Any, prompts: list[list[int]]) -> tuple[list[int], float]:
+        """Each prompt's first new token, and the seconds that those took."""
+        self._api.llama_memory_clear(self._api.llama_get_memory(context), False)
+        rows = [
+            (token, position, stream, position == len(prompt) - 1)
+            for stream, prompt in enumerate(prompts)
+            for position, token in enumerate(prompt)
+        ]
+        start = time.perf_counter()
+        return self._step(context, rows), time.perf_counter() - start
+
+    def _step(self, context: Any, rows: list[tuple[int, int, int, bool]]) -> list[int]:
+        """A row is a token, its position, its stream, and whether its logits are needed."""
+        batch = self._batch
+        batch.n_tokens = len(rows)
+        for place, row in enumerate(rows):
+            batch.token[place], batch.pos[place], batch.seq_id[place][0], batch.logits[place] = row
+            batch.n_seq_id[place] = 1
+        if status := self._api.llama_decode(context, batch):
+            raise RuntimeError(f"llama_decode returned {status}.")
+        return [int(self._logits(context, place).argmax()) for place, row in enumerate(rows) if row[3]]
+
+    def _logits(self, context: Any, row: int) -> NDArray[np.float32]:
+        return np.ctypeslib.as_array(self._api.llama_get_logits_ith(context, row), (self._vocab_size,))

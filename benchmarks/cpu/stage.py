@@ -1,0 +1,149 @@
+"""The checkpoints and processes that the rows share. Each is made on first use."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import cached_property, partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks import checkpoint
+from benchmarks.cpu import in_torch, llama
+from nbinfer import Pipeline
+from nbinfer.bench import in_turns, random_prompts, wait_until_idle
+from nbinfer.system.processes import make_disposable
+
+Trial = Callable[[], float]
+
+# Several engines are open at once.
+ENGINE = {"device": "cpu", "session_len": 8192, "cache_max_entry_count": 0.1}
+_BEYOND_CACHES = 1 << 30  # bytes
+
+_resident: Any = None
+
+
+class Peer:
+    """An object in a process of its own, so that its thread pools meet no others."""
+
+    def __init__(self, kind: type, *arguments: object) -> None:
+        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self.pid: int = self._pool.submit(_move_in, os.getpid(), kind, arguments).result()
+
+    def call(self, method: str, *arguments: object) -> Any:
+        return self._pool.submit(_call, method, arguments).result()
+
+    def trial(self, method: str, *arguments: object) -> Trial:
+        return partial(self.call, method, *arguments)
+
+    def close(self) -> None:
+        self._pool.shutdown()
+
+
+def _move_in(parent: int, kind: type, arguments: tuple[object, ...]) -> int:
+    global _resident
+    os.setsid()  # as a supervisor does: Linux shares a busy processor by session
+    make_disposable(parent)
+    _resident = kind(*arguments)
+    return os.getpid()
+
+
+def _call(method: str, arguments: tuple[object, ...]) -> Any:
+    return getattr(_resident, method)(*arguments)
+
+
+class Stage(ExitStack):
+    def __init__(self, shape: str, cache: Path, rounds: int) -> None:
+        super().__init__()
+        self.shape, self.config, self.rounds, self._cache = shape, checkpoint.SHAPES[shape], rounds, cache
+        self.facts: dict[str, str] = {}
+        self._pipes: list[Pipeline] = []
+        self._peers: list[Peer] = []
+
+    def gptq(self, shape: str) -> Path:
+        return self._cached(shape, "gptq", partial(checkpoint.write_checkpoint, config=checkpoint.SHAPES[shape]))
+
+    @property
+    def gguf(self) -> Path:
+        return self._cached(self.shape, "gguf", partial(llama.write_gguf, self.gptq(self.shape)))
+
+    @property
+    def floats(self) -> Path:
+        return self._cached(self.shape, "bf16", partial(in_torch.write_float_checkpoint, self.gptq(self.shape)))
+
+    def open(self, model: str | Path | None = None, **fields: Any) -> Pipeline:
+        pipe = self.enter_context(Pipeline(model or self.gptq(self.shape), **ENGINE | fields))
+        self._pipes.append(pipe)
+        self.facts["nbinfer's kernels"] = pipe.status().kernels
+        pipe([5, 6, 7], max_new_tokens=3, ignore_eos=True)
+        return pipe
+
+    def start(self, kind: type, *arguments: object) -> Peer:
+        self._peers.append(peer := Peer(kind, *arguments))
+        self.callback(peer.close)
+        return peer
+
+    @cached_property
+    def pipe(self) -> Pipeline:
+        return self.open()
+
+    @cached_property
+    def transformers(self) -> Peer:
+        return self.start(in_torch.Transformers, self.floats)
+
+    @cached_property
+    def memory(self) -> Peer:
+        return self.start(in_torch.Memory, _BEYOND_CACHES)
+
+    @cached_property
+    def llama(self) -> Peer | None:
+        if not (find_spec("llama_cpp") and find_spec("gguf")):
+            print(f"llama.cpp is left out. To install it: {llama.INSTALL}", file=sys.stderr)
+            return None
+        peer, cpuinfo = self.start(llama.LlamaCpp, self.gguf), Path("/proc/cpuinfo")
+        build = self.facts["llama.cpp"] = peer.call("build")
+        if not cpuinfo.exists():
+            self.facts["llama.cpp"] += " (not checked against this processor)"
+        elif missing := llama.missing_features(build, cpuinfo.read_text()):
+            sys.exit(
+                f"This llama.cpp lacks {', '.join(missing)}, which would flatter nbinfer. Reinstall: {llama.INSTALL}"
+            )
+        (prompt,) = random_prompts(1, 8, self.config["vocab_size"])
+        if self.pipe(prompt, max_new_tokens=1, ignore_eos=True).token_ids[0] not in peer.call(
+            "best_tokens", prompt, 10
+        ):
+            sys.exit("llama.cpp and nbinfer disagree on the same weights, so they are not doing the same work.")
+        return peer
+
+    def measure(self, trials: Mapping[str, Trial], rounds: int) -> dict[str, list[float]]:
+        return in_turns({name: partial(self._alone, trial) for name, trial in trials.items()}, rounds)
+
+    def others_share(self) -> float:
+        """How much of the machine other programs are using."""
+        return self._alone(partial(psutil.cpu_percent, 0.3)) / 100
+
+    def _alone(self, trial: Trial) -> float:
+        wait_until_idle([*(pipe.status().supervisor_pid for pipe in self._pipes), *(peer.pid for peer in self._peers)])
+        return trial()
+
+    def _cached(self, shape: str, kind: str, write: Callable[[Path], None]) -> Path:
+        """Written again if the recipe has changed, and never left half written."""
+        recipe = json.dumps(checkpoint.SHAPES[shape]) + inspect.getsource(checkpoint)
+        path = self._cache / f"{shape}-{hashlib.sha256(recipe.encode()).hexdigest()[:8]}.{kind}"
+        if not path.exists():
+            self._cache.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self._cache) as scratch:
+                write(Path(scratch, kind))
+                Path(scratch, kind).rename(path)
+        return path
