@@ -127,7 +127,8 @@ class Intake:
             text=text if request.images else None,
         )
         decode = partial(self._tokenizer.decode, skip_special_tokens=config.skip_special_tokens)
-        context = [] if opens_turn else prompt[-_CONTEXT_TOKENS:]
+        # Without a context some decoders drop a first space, which a grammar may have asked for.
+        context = [] if opens_turn and not is_constrained(config) else prompt[-_CONTEXT_TOKENS:]
         stream = TextStream(decode, context, stop_strings, config.include_stop_str_in_output)
         stream.skip(request.output)
         return Prepared(task, config, stream, truncated)

@@ -12,7 +12,7 @@ import transformers
 from nbinfer.protocol import Task
 from nbinfer_engine.failures import fatal_kind
 from nbinfer_engine.logit_rules import RowFailed
-from nbinfer_engine.vision.admission import loading_for_images, read_pixels
+from nbinfer_engine.vision.admission import loading_for_images, read_pixels, require_places
 
 
 class ImageProcessor:
@@ -22,6 +22,9 @@ class ImageProcessor:
     def process(self, task: Task) -> tuple[list[int], dict[str, Any]]:
         """The prompt's tokens, and the model's other inputs. Those are large, so a waiting task does not keep them."""
         processor, text = self._processor, task.text or ""
+        # A processor may not notice, and the model would then raise.
+        if (token := getattr(processor, "image_token", None)) and str(token) in text:
+            require_places(task, text.count(str(token)))
         images = [read_pixels(task, place) for place in range(len(task.images))]
         self._mark()
         start = processor.tokenizer.bos_token
@@ -44,7 +47,18 @@ class ImageProcessor:
     def _processor(self) -> Any:
         with loading_for_images(self._mark):
             options = {"trust_remote_code": self._trust_remote_code, "local_files_only": True}
-            processor = transformers.AutoProcessor.from_pretrained(self._folder, **options)
+            try:
+                processor = transformers.AutoProcessor.from_pretrained(self._folder, **options)
+            except ImportError:
+                if (kind := transformers.PROCESSOR_MAPPING.get(type(self._model.config), None)) is None:
+                    raise
+                processor = _without_video(kind).from_pretrained(self._folder, **options)
             if not hasattr(processor, "image_processor") or not hasattr(processor, "tokenizer"):
                 raise ValueError(f"{self._folder} has no processor for images and text")
             return processor
+
+
+def _without_video(kind: Any) -> Any:
+    """Only a processor's part for videos needs torchvision."""
+    parts = [name for name in kind.get_attributes() if name != "video_processor"]
+    return type(kind.__name__, (kind,), {"get_attributes": classmethod(lambda cls: list(parts))})

@@ -12,8 +12,8 @@ from nbinfer.config.engine import EngineConfig
 from nbinfer.crash.last_words import LastWords
 from nbinfer.errors import ModelError
 from nbinfer.model import hardware
-from nbinfer.model.budget import gibibytes, require_room
-from nbinfer.model.support import Support, choose_backend
+from nbinfer.model.budget import in_units, require_room
+from nbinfer.model.support import choose_backend
 from nbinfer.protocol import Load, Ready
 from nbinfer.system.limits import available_memory
 from nbinfer_engine.blocks import BlockPool
@@ -41,7 +41,7 @@ def start_transformers(
     folder = Path(load.folder)
     support = choose_backend(folder, config)
     card = _describe(device)
-    dtype = _choose_dtype(config, support, card, notify)
+    dtype = getattr(torch, support.choose_dtype(config, card, notify))
     total = support.weight_bytes(config, card, dtype.itemsize, 0)
     while (free := _free(device)) < total / config.cache_max_entry_count and ask_for_room(device):
         pass
@@ -78,7 +78,7 @@ def start_transformers(
     blocks = min(affordable, sequences * (session_len // PAGE + 2))
     pool = BlockPool(blocks, CacheLayout(1, 1, 1, dtype))
     if not blocks:
-        raise ModelError(f"No room is left for the cache: {gibibytes(free)} is free on {device} beside the weights.")
+        raise ModelError(f"No room is left for the cache: {in_units(free)} is free on {device} beside the weights.")
     if pool.longest_sequence < session_len and not load.session_len:
         session_len = pool.longest_sequence
         notify(f"Memory has room for {session_len} tokens, so session_len is cut to that. Raise cache_max_entry_count.")
@@ -100,19 +100,11 @@ def start_transformers(
     return Scheduler(pool, sequences, prefill_tokens), Runner(executor, rules, device.type == "cpu"), ready
 
 
-def _choose_dtype(
-    config: EngineConfig, support: Support, device: hardware.Device, notify: Callable[[str], None]
-) -> torch.dtype:
-    if config.dtype == "auto" and not device.capability:
-        return torch.float32  # most CPUs multiply nothing else quickly
-    return getattr(torch, hardware.choose_dtype(config, support.dtype, device.model, device.capability, notify))
-
-
 def _describe(device: torch.device) -> hardware.Device:
     if device.type == "cpu":
-        return hardware.Device("cpu", "CPU", None, 0, 0)
+        return hardware.Device("cpu", 0, 0)
     name, capability = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
-    return hardware.Device(str(device), name, capability, 0, 0)
+    return hardware.Device(str(device), 0, 0, name, capability)
 
 
 def _free(device: torch.device) -> int:

@@ -30,8 +30,8 @@ def read_pixels(task: Task, place: int) -> Image:
         raise RowFailed("invalid_request", f"{which}{error}") from None
 
 
-def require_places(task: Task, image_token: int) -> None:
-    if (places := task.prompt.count(image_token)) != len(task.images):
+def require_places(task: Task, places: int) -> None:
+    if places != len(task.images):
         raise RowFailed(
             "invalid_request",
             f"The prompt has {len(task.images)} images, but the model's image token {places} times. Take that token "

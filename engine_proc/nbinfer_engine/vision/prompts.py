@@ -92,7 +92,7 @@ class ImagePrompts:
         self.reserved_bytes = (sum(map(math.prod, shapes.values())) + work) * dtype.itemsize
 
     def admit(self, rotations: Tensor, session_len: int, task: Task) -> Sequence:
-        require_places(task, self._image_token)
+        require_places(task, task.prompt.count(self._image_token))
         prompt: list[int] = []
         positions: list[tuple[int, int, int]] = []
         images: list[Placed] = []

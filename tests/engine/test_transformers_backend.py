@@ -1,0 +1,158 @@
+"""Models of other architectures, against transformers' own `generate`."""
+
+import sys
+
+import pytest
+import torch
+import transformers
+from msgspec.structs import replace
+from safetensors.torch import load_file, save_file
+
+from nbinfer import ModelError
+from nbinfer_engine.blocks import BlockPool
+from nbinfer_engine.logit_rules import RowFailed
+from nbinfer_kernels.paging import CacheLayout
+from tests.engine.harness import LocalEngine, generation, random_ids, tiny_model, transformers_scores
+from tests.support import edit_json
+from tests.vision_models import LANGUAGE, PAD, file_of, greedy, picture, save_random
+
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
+MODELS = {
+    "gemma3_text": {"head_dim": 32, "sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]},
+    "phi3": {"pad_token_id": 0, "eos_token_id": 511},
+    "mamba": {"state_size": 4},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "rwkv": {"attention_hidden_size": 128, "context_length": 256},
+}
+LENGTHS = [(3, 9), (40, 4), (1, 14), (17, 7), (70, 3), (22, 12), (9, 30)]  # of prompts and answers
+
+
+def batch_shapes(engine):
+    """Fills with the shape of each batch that the model gets."""
+    shapes = []
+    embedding = engine.engine.runner.executor._model.get_input_embeddings()
+    embedding.register_forward_pre_hook(lambda module, arguments: shapes.append(arguments[0].shape))
+    return shapes
+
+
+def assert_answers_as_alone(engine, model, lengths=LENGTHS):
+    tasks = [generation(random_ids(size, size), tokens, logprobs=0) for size, tokens in lengths]
+    for task, outputs in zip(tasks, engine.run(tasks), strict=True):
+        tokens = [output.token for output in outputs]
+        assert len(task.prompt + tokens) == task.max_length
+        expected = greedy(model, {"input_ids": torch.tensor([task.prompt])}, len(tokens))
+        assert (tokens, [each.logprobs[each.token] for each in outputs]) == (
+            expected[0],
+            pytest.approx(expected[1], abs=2e-3),
+        )
+
+
+@pytest.mark.parametrize("model_type", MODELS)
+def test_rows_that_come_and_go_get_what_they_get_alone(tmp_path, model_type):
+    tiny_model(tmp_path, model_type, **MODELS[model_type])
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    engine = LocalEngine(tmp_path, max_batch_size=3, max_prefill_token_num=48)
+    shapes = batch_shapes(engine)
+    assert_answers_as_alone(engine, model)
+    assert engine.engine.ready.config["backend"] == "transformers"
+    if model_type == "rwkv":  # it has no attention mask
+        assert "one after another" in engine.notices[0]
+    else:
+        assert len(shapes) < 0.7 * sum(tokens for _, tokens in LENGTHS)
+        assert not engine.notices
+    assert engine.score(random_ids(100)) == pytest.approx(transformers_scores(model, random_ids(100)), abs=2e-3)
+
+
+def test_preempted_rows_and_suspects_go_on_as_before(tmp_path):
+    tiny_model(tmp_path, "gemma3_text", **MODELS["gemma3_text"])
+    engine = LocalEngine(tmp_path)
+    prompts = [random_ids(size, size) for size in (30, 28, 31, 5)]
+    expected = engine.generate(prompts, 40, do_sample=True)
+    engine.engine.scheduler.pool = BlockPool(7, CacheLayout(1, 1, 1, torch.float32))
+    shapes = batch_shapes(engine)
+    tasks = [replace(generation(prompt, 40, do_sample=True), alone_until=3 * (len(prompt) < 29)) for prompt in prompts]
+    assert [[output.token for output in outputs] for outputs in engine.run(tasks)] == expected
+    assert max(width for _, width in shapes) > 31
+
+
+def test_a_long_row_does_not_switch_its_batch_mates_to_long_rope(tmp_path):
+    model = tiny_model(
+        tmp_path, "phi3", **MODELS["phi3"], rope_parameters=LONG_ROPE, original_max_position_embeddings=32
+    )
+    engine = LocalEngine(tmp_path)
+    tasks = [generation(random_ids(size), 10, logprobs=0) for size in (20, 28, 40)]
+    for task, outputs in zip(tasks, engine.run(tasks), strict=True):
+        tokens = task.prompt + [output.token for output in outputs]
+        with torch.no_grad():
+            best = [
+                model(torch.tensor([tokens[:end]])).logits[0, -1].log_softmax(0).max()
+                for end in range(len(task.prompt), len(tokens))
+            ]
+        assert [each.logprobs[each.token] for each in outputs] == pytest.approx(list(map(float, best)), abs=2e-3)
+
+
+def test_llava_takes_images_through_its_processor(tmp_path):
+    tower = {"model_type": "clip_vision_model", "image_size": 56, "patch_size": 14, "hidden_size": 32}
+    tower |= {"intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    parts = {"text_config": {"model_type": "llama", **LANGUAGE}, "vision_config": tower}
+    model = save_random(tmp_path, transformers.LlavaConfig(**parts, image_token_index=PAD), "<|image_pad|>")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        tmp_path, extra_special_tokens={"image_token": "<|image_pad|>"}
+    )
+    pixels = transformers.CLIPImageProcessorPil(size={"shortest_edge": 56}, crop_size=56)
+    processor = transformers.LlavaProcessor(pixels, tokenizer, 14, "default", num_additional_image_tokens=1)
+    processor.save_pretrained(tmp_path)
+
+    def task_of(text, images, output=()):
+        task = generation(tokenizer.encode(text), 6, output)
+        return replace(task, text=text, images=[file_of(image) for image in images])
+
+    engine = LocalEngine(tmp_path)
+    cases = [
+        ("<|image_pad|> what", [picture(80, 60)]),
+        ("a<|image_pad|>b<|image_pad|>c", [picture(9, 9), picture(70, 99)]),
+    ]
+    for (text, images), outputs in zip(cases, engine.run([task_of(*case) for case in cases]), strict=True):
+        inputs = processor(text=[text], images=images, return_tensors="pt")
+        assert [output.token for output in outputs] == greedy(model, inputs, 6)[0]
+        assert outputs[0].prompt_tokens == inputs["input_ids"].shape[1]
+    assert len(engine.run([task_of(*cases[0], output=[PAD])])[0]) == 5  # an answer may hold the image token
+    with pytest.raises(RowFailed, match="image token 2 times"):
+        engine.engine.add(task_of(cases[1][0], cases[0][1]))
+
+
+def test_no_weight_is_left_random_and_no_tensor_is_dropped_unseen(tmp_path):
+    tiny_model(tmp_path, "phi3", **MODELS["phi3"])
+    file, name = tmp_path / "model.safetensors", "model.layers.1.mlp.down_proj.weight"
+    tensors = {key: value.clone() for key, value in load_file(file).items()}
+    save_file(tensors | {"model.surplus": torch.ones(1)}, file)
+    assert "model.surplus" in LocalEngine(tmp_path).notices[0]
+    save_file(tensors | {name: torch.ones(2, 2)}, file)
+    with pytest.raises(ModelError, match=rf"{name} .* has shape \[2, 2\]"):
+        LocalEngine(tmp_path)
+    del tensors[name]
+    save_file(tensors, file)
+    with pytest.raises(ModelError, match=f"lacks the tensor {name}"):
+        LocalEngine(tmp_path)
+    assert LocalEngine(tmp_path, hf_overrides={"num_hidden_layers": 1}).generate([[1]], 1)
+
+
+def test_a_models_own_code_runs_only_if_trusted_and_its_folder_is_not_written(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr("sys.path", list(sys.path))
+    model = tiny_model(folder := tmp_path / "model", "llama")
+    (folder / "own.py").write_text(
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        f"open({str(tmp_path / 'ran')!r}, 'w').close()\n"
+        "class OwnConfig(LlamaConfig):\n    model_type = 'own'\n"
+        "class Own(LlamaForCausalLM):\n    config_class = OwnConfig\n"
+    )
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.Own"}
+    edit_json(folder / "config.json", model_type="own", architectures=["Own"], auto_map=classes)
+    before = sorted(folder.rglob("*"))
+    with pytest.raises(ModelError, match="trust_remote_code=True"):
+        LocalEngine(folder, tmp_path)
+    assert not (tmp_path / "ran").exists()
+    assert_answers_as_alone(LocalEngine(folder, tmp_path, trust_remote_code=True), model, LENGTHS[:2])
+    assert (tmp_path / "ran").exists()
+    assert sorted(folder.rglob("*")) == before

@@ -1,0 +1,197 @@
+"""Images from their sources to a pipeline's answers."""
+
+import base64
+import os
+import signal
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from PIL import Image
+
+from nbinfer import NbinferWarning, Pipeline, PromptError
+from nbinfer.client.prompts import encode
+from nbinfer.vl import encode_image_base64, load_image, pixels, sources
+from nbinfer.vl.constants import IMAGE_TOKEN
+from nbinfer.vl.web import check_address, checked_host
+from tests.support import SAMPLED, paced, token_ids, wait_until
+from tests.vision_models import file_of, picture, tiny_qwen
+
+CAT = picture(90, 60)
+PNG = file_of(CAT)
+DATA_URL = "data:image/png;base64," + base64.b64encode(PNG).decode()
+
+
+@pytest.fixture(scope="module")
+def site():
+    """/N redirects N times before it gives the image."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            name = self.path[1:]
+            if name == "drip":
+                while not done.wait(0.02):
+                    try:
+                        self.wfile.write(b"H")
+                    except OSError:
+                        return
+                return
+            targets = {"1": "0", "2": "1", "3": "2", "4": "3", "away": f"http://localhost:{server.server_port}/0"}
+            self.send_response(200 if name == "0" else 302 if name in targets else 404)
+            self.send_header("Location", targets.get(name, ""))
+            self.end_headers()
+            self.wfile.write(PNG * (name == "0"))
+
+    done = threading.Event()
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("no_proxy", "*")
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        done.set()
+        server.shutdown()
+
+
+def test_every_source_gives_the_same_pixels(tmp_path, site):
+    (path := tmp_path / "a cat").write_bytes(PNG)
+    for source in (CAT, PNG, path, str(path), path.as_uri(), DATA_URL, f"{site}/0", f"{site}/3"):
+        assert load_image(source).tobytes() == CAT.tobytes()
+    assert load_image(base64.b64decode(encode_image_base64(path))).tobytes() == CAT.tobytes()
+
+
+def test_an_image_is_seen_as_a_viewer_shows_it():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    turned = file_of(CAT, exif=exif)
+    upright = CAT.transpose(Image.Transpose.ROTATE_270).tobytes()
+    assert load_image(turned).tobytes() == load_image(load_image(turned)).tobytes() == upright
+    palette = Image.new("P", (2, 1))
+    palette.putpalette([9, 9, 9, 200, 0, 0])
+    palette.putpixel((1, 0), 1)
+    assert load_image(file_of(palette, transparency=0)).tobytes() == bytes([255, 255, 255, 200, 0, 0])
+    for mode, colour, seen in [
+        ("RGBA", (0, 0, 0, 0), 255),
+        ("LA", (7, 255), 7),
+        ("I;16", 100 * 257, 100),
+        ("1", 1, 255),
+    ]:
+        image = Image.new(mode, (1, 1), colour)
+        assert load_image(image).tobytes() == load_image(file_of(image)).tobytes() == bytes([seen] * 3)
+
+
+def test_bad_images_say_what_is_wrong(tmp_path, site, monkeypatch):
+    os.mkfifo(tmp_path / "pipe")
+    for source, reason in [
+        (tmp_path / "absent.png", "is no file"),
+        (tmp_path / "pipe", "is no file"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0", "none of these formats"),
+        (PNG[:200], "cannot be decoded"),
+        ("data:image/png;base64,###", "data URL is not valid"),
+        (None, "missing"),
+        (Image.new("RGB", (0, 4)), "0 x 4"),
+        (f"{site}/absent?key=secret", r"/absent cannot be downloaded: the server answered 404"),
+        (f"{site}/4", "more than 3 times"),
+    ]:
+        with pytest.raises(PromptError, match=reason):
+            load_image(source)
+    monkeypatch.setattr(pixels, "MOST_PIXELS", 5000)
+    with pytest.raises(PromptError, match="90 x 60"):
+        load_image(PNG)
+    monkeypatch.setattr(sources, "MOST_BYTES", 1000)
+    with pytest.raises(PromptError, match="larger than"):
+        load_image(f"{site}/0")
+    monkeypatch.setenv("LMDEPLOY_IMAGE_FETCH_TIMEOUT", "0.2")
+    with pytest.raises(PromptError, match=r"took over 0\.2 s"):
+        load_image(f"{site}/drip")
+
+
+def test_allowed_domains_hold_across_redirects_and_a_server_gets_only_public_addresses(site):
+    assert load_image(f"{site}/1", ["127.0.0.1"]).size == CAT.size
+    with pytest.raises(PromptError, match="localhost is not in allowed_media_domains"):
+        load_image(f"{site}/away", ["127.0.0.1"])
+    with pytest.raises(PromptError, match="not a public address"):
+        sources.download(f"{site}/0")
+
+
+def test_the_guards_on_their_own():
+    assert checked_host("https://Pics.Example/a.png", ["pics.example"]) == "pics.example"
+    for url in ("file:///a.png", "ftp://pics.example/a", "http://pics.example@other.example/", "http://x.pics.example"):
+        with pytest.raises(ValueError, match=r"only http|not in allowed"):
+            checked_host(url, ["pics.example"])
+    assert check_address("8.8.8.8", public_only=True)
+    assert not check_address("10.0.0.1", public_only=False)
+    refused = [("10.0.0.1", True), ("::1", True), ("::ffff:10.0.0.1", True), ("169.254.0.9", False), ("fe80::1", False)]
+    for address, public_only in refused:
+        with pytest.raises(ValueError, match="not a public address"):
+            check_address(address, public_only)
+
+
+def user(*parts):
+    return [{"role": "user", "content": list(parts)}]
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+@pytest.mark.parametrize(
+    ("prompt", "content", "images"),
+    [
+        (("http is what?", PNG), "@http is what?", 1),
+        ((DATA_URL, "what?"), "@what?", 1),
+        (([PNG, DATA_URL], ""), "@@", 2),
+        ((f"a{IMAGE_TOKEN}b{IMAGE_TOKEN}", [PNG, PNG]), "a@b@", 2),
+        (("none", []), "none", 0),
+        (user(text("a"), text("b"), {"type": "image_url", "image_url": {"url": DATA_URL}}, text("c")), "a\nb@c", 1),
+        (user({"type": "image_url", "image_url": DATA_URL}, text(f"a{IMAGE_TOKEN}")), "a@", 1),
+        (user({"type": "image_data", "image_data": {"data": PNG}}, {"type": "image", "url": DATA_URL}), "@@", 2),
+    ],
+    ids=lambda value: "",
+)
+def test_each_shape_of_prompt_puts_its_images_in_their_places(prompt, content, images):
+    fields = encode(prompt, True, sources.read_image)
+    assert fields["messages"] == [{"role": "user", "content": content.replace("@", IMAGE_TOKEN)}]
+    assert fields.get("images", []) == [PNG] * images
+
+
+def test_prompts_that_make_no_sense_are_refused():
+    for prompt, reason in [
+        (("a", "b"), "For a batch"),
+        ((IMAGE_TOKEN * 2, PNG), "2 times, but 1"),
+        (("a", None), "missing"),
+    ]:
+        with pytest.raises(PromptError, match=reason):
+            encode(prompt, True, sources.read_image)
+
+
+@pytest.mark.slow
+def test_a_pipeline_answers_about_images_across_a_kill(tmp_path, site, home):
+    tiny_qwen(tmp_path / "model")
+    (path := tmp_path / "cat.png").write_bytes(PNG)
+    settings = {**SAMPLED, "max_new_tokens": 24}
+    with Pipeline(tmp_path / "model", device="cpu", quant_policy=8, allowed_media_domains=["127.0.0.1"]) as pipe:
+        assert (pipe.status().backend, pipe.backend_config.backend, pipe.backend_config.quant_policy) == (
+            "native",
+            "native",
+            8,
+        )
+        prompts = [("What?", CAT), (f"{site}/0", "What?"), ("What?", [path, picture(60, 200)]), "What?"]
+        with pytest.warns(NbinferWarning):
+            *answers, damaged, foreign = pipe([*prompts, ("What?", PNG[:99]), ("What?", f"{site}/away")], **settings)
+        assert answers[0].token_ids == answers[1].token_ids != answers[2].token_ids
+        assert answers[0].input_token_len == answers[3].input_token_len + 2 + 3 * 2
+        assert "cannot be decoded" in damaged.error
+        assert "allowed_media_domains" in foreign.error
+
+        before = pipe.status().tokens_generated
+        job = pipe.submit(prompts, **settings, logits_processors=[paced()])
+        wait_until(lambda: pipe.status().tokens_generated > before + 8)
+        os.kill(pipe.status().engine_pid, signal.SIGKILL)
+        with pytest.warns(NbinferWarning):
+            assert token_ids(job.result()) == token_ids(answers)
+
+        session = pipe.chat(("What?", path), **settings)
+        path.unlink()
+        pipe.chat("And?", session, **settings)
+        first = {"role": "assistant", "content": answers[0].text}
+        talk = [*user({"type": "image", "image": CAT}, text("What?")), first, *user(text("And?"))]
+        assert session.response.token_ids == pipe(talk, **settings).token_ids
