@@ -149,6 +149,8 @@ def test_a_model_counts_by_its_content(pipe, path, model_copy):
     expected = pipe.map(ROWS, checkpoint=path, **SHORT)
     with Pipeline(model_copy, quant_policy=4, session_len=256) as copy:
         assert copy.map(ROWS, checkpoint=path, **SHORT) == expected and copy.status().tokens_generated == 0
+        shared = copy.map(ROWS, "Instructions. " * 15 + "{row}", max_new_tokens=1)
+        assert all(each.cached_tokens for each in shared[1:])  # though enable_prefix_caching is off
         weights = model_copy / "model.safetensors"
         times = weights.stat()
         with weights.open("r+b") as file:

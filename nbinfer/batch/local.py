@@ -97,6 +97,9 @@ class Window:
         self._stamp, self._engine = pipe._opened.stamp, (-1, None)
         self._require_same_files()
 
+    def __len__(self) -> int:
+        return len(self._open)
+
     def room(self) -> int:
         free = self._size - len(self._open)
         return free if free >= self._size // 4 and not self._failed else 0

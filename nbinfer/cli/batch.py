@@ -8,6 +8,7 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
+from nbinfer.batch.checkpoint import Checkpoint
 from nbinfer.batch.files import reading, writing
 from nbinfer.batch.files.table import BadFile, format_of, pyarrow
 from nbinfer.batch.local import plan_for, run_on
@@ -49,6 +50,8 @@ def _batch(arguments: Namespace) -> int:
     config = GenerationConfig(**read_flags(arguments, GenerationConfig))
     template = Template(arguments.template, lenient=True)
     _check_places(source, output, checkpoint)
+    if checkpoint.exists():
+        Checkpoint(checkpoint).close()  # so that a bad one does not wait for the model to load
     as_read = _version(source)
     table = reading.read(source, template, arguments.encoding)
     for notice in table.notices:

@@ -62,8 +62,8 @@ def lines_of(path: Path, encoding: str | None) -> Iterator[str]:
             for number, line in enumerate(text, 1):
                 if "\0" in line:
                     raise BadFile(
-                        f"{path}, line {number}, has NUL characters. If its encoding is UTF-16 without a byte-order "
-                        "mark, add --encoding utf-16-le (or utf-16-be)."
+                        f"{path}, line {number}, has NUL characters. Remove them, or if its encoding is UTF-16 without "
+                        "a byte-order mark, add --encoding utf-16-le (or utf-16-be)."
                     )
                 line.encode()
                 yield line.lstrip("\ufeff")  # joined files have a mark each

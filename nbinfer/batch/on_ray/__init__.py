@@ -1,0 +1,1 @@
+"""A batch on Ray Data. Importing any module here imports Ray."""

@@ -1,0 +1,141 @@
+"""What runs on the cluster: a first look at the model, and actors that each own a pipeline."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from nbinfer.batch.local import Window
+from nbinfer.batch.plan import Item, Model, Order
+from nbinfer.batch.run import Finished
+from nbinfer.client.adapters import find_adapter
+from nbinfer.client.latch import WAKE_EVERY
+from nbinfer.client.pipeline import Pipeline
+from nbinfer.client.settings import read_arguments
+from nbinfer.config.chat_template import ChatTemplateConfig
+from nbinfer.config.engine import EngineConfig
+from nbinfer.crash import store
+from nbinfer.crash.report import CrashReport
+from nbinfer.errors import EngineCrashed, ModelError, NbinferError, NbinferWarning
+from nbinfer.model import identity
+from nbinfer.protocol import Failure
+from nbinfer.supervisor.intake import Intake
+
+
+@dataclass
+class Recipe:
+    """The arguments of a Pipeline."""
+
+    model: str
+    config: EngineConfig
+    chat_template: ChatTemplateConfig | None
+
+
+class Reply(msgspec.Struct):
+    rows: list[Finished] = []
+    notices: list[str] = []
+    crashes: list[tuple[CrashReport, store.Replay | None]] = []
+    failure: Failure | None = None  # that ends the whole batch
+
+
+def look_at(recipe: Recipe, with_digest: bool) -> Model | NbinferError:
+    """The driver may have neither the model's files nor a GPU. An error is returned, which keeps it as it is."""
+    try:
+        opening = read_arguments(recipe.model, recipe.config, recipe.chat_template).message
+        intake = Intake(opening, lambda done, total: None)
+        places = (recipe.config.adapters or {}).items()
+        return Model(
+            intake.describe(opening.config | {"session_len": intake.session_len}, None),
+            recipe.config,
+            opening.chat_template,
+            {name: find_adapter(place, recipe.config.download_dir) for name, place in places},
+            identity.digest(intake.folder) if with_digest else "",
+        )
+    except NbinferError as error:
+        return error.with_traceback(None)
+
+
+def pack(message: Any) -> pa.Table:
+    return pa.table({"message": pa.array([msgspec.msgpack.encode(message)], pa.large_binary())})
+
+
+def unpack(table: pa.Table, kind: Any) -> Iterator[Any]:
+    return (msgspec.msgpack.decode(message, type=kind) for message in table["message"].to_pylist())
+
+
+class Engine:
+    """Ray calls it from several threads, so that the next blocks are there when one ends."""
+
+    def __init__(self, recipe: Recipe, order: bytes, digest: str, threads: int) -> None:
+        self._order, self._digest = msgspec.msgpack.decode(order, type=Order), digest
+        self._lock = threading.Lock()
+        self._notices: list[str] = []
+        self._reported: set[str] = set()
+        self._pipe: Pipeline | None = None
+        self._error: NbinferError | None = None
+        if threads:  # Ray has set CUDA_VISIBLE_DEVICES
+            os.environ["NBINFER_THREADS"] = str(threads)
+        try:
+            with self._taking_notices():
+                self._pipe = pipe = Pipeline(recipe.model, recipe.config, recipe.chat_template)
+            if digest and identity.digest(Path(pipe._opened.folder)) != digest:
+                raise ModelError(f"The nodes' copies of {recipe.model} differ. Give each node the same files.")
+        except NbinferError as error:
+            self._error = error
+
+    def __call__(self, block: pa.Table) -> pa.Table:
+        reply = Reply()
+        try:
+            for items in unpack(block, list[Item]):
+                self._answer(items, reply.rows)
+        except NbinferError as error:
+            report = error.report if isinstance(error, EngineCrashed) else None
+            reply.failure = Failure("engine_crashed", str(error), report.id) if report else Failure.of(error)
+            reply.crashes = self._with_replays([report] if report else [])
+        with self._lock:
+            if self._pipe:
+                with self._taking_notices():
+                    self._pipe._connection.notices.say(with_crashes=False)
+                new = [report for report in self._pipe.crashes if report.id not in self._reported]
+                reply.crashes += self._with_replays(new)
+            reply.notices = self._notices.copy()
+        return pack(reply)
+
+    def _answer(self, items: list[Item], rows: list[Finished]) -> None:
+        if self._error or not self._pipe:
+            raise self._error or NbinferError("The actor has no pipeline.")
+        here = {adapter.digest: adapter for adapter in self._pipe._adapters.values()}
+        for item in items:
+            if adapter := item.request.adapter:
+                if adapter.digest not in here:
+                    raise ModelError(f"The nodes' copies of {adapter.folder} differ. Give each node the same files.")
+                item.request.adapter = here[adapter.digest]
+        window = Window(self._pipe, self._order, watches_files=bool(self._digest))
+        window.add(items)
+        while window:
+            rows += window.finished(WAKE_EVERY)
+        window.finished(0)  # raises if the engine was given up
+
+    def _with_replays(self, reports: list[CrashReport]) -> list[tuple[CrashReport, store.Replay | None]]:
+        found: dict[str, store.Replay] = {}
+        for report in reports:
+            self._reported.add(report.id)
+            with suppress(NbinferError):
+                found[report.id] = store.load_replay(report.id)
+        return [(report, found.get(report.id)) for report in reports]
+
+    @contextmanager
+    def _taking_notices(self) -> Iterator[None]:
+        with warnings.catch_warnings(record=True, action="always", category=NbinferWarning) as caught:
+            yield
+        ours = (str(each.message) for each in caught or () if each.category is NbinferWarning)
+        self._notices += [line for text in ours for line in text.splitlines()]

@@ -1,0 +1,218 @@
+"""The driver's side: blocks of rows go to a pool of actors, which shrinks if the cluster does."""
+
+from __future__ import annotations
+
+import secrets
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import replace
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import msgspec
+import ray
+import ray.data
+
+from nbinfer.batch.on_ray import actor
+from nbinfer.batch.on_ray.cluster import Placement, place, room_for
+from nbinfer.batch.plan import Item, Model, Order
+from nbinfer.batch.run import Finished
+from nbinfer.client.latch import WAKE_EVERY
+from nbinfer.client.notices import Notices
+from nbinfer.config.checked import with_fields
+from nbinfer.crash import store
+from nbinfer.crash.report import CrashReport
+from nbinfer.errors import ConfigError, NbinferError
+from nbinfer.notebook.progress import Activity
+from nbinfer.notebook.wording import count
+from nbinfer.system.folders import unwritable_home_notice
+
+_BLOCK_ROWS = 16  # they come back, and are saved, together
+_ROWS_IN_FLIGHT = {"cpu": 128, "cuda": 512}  # for each engine, unless max_batch_size is given
+_FRUITLESS_ROUNDS = 3
+_STOP_TIME = 30.0
+_LOOK_EVERY = 2.0  # seconds between looks at the nodes
+_CHECK = "Check that every node has this version of nbinfer and enough memory, and see Ray's logs."
+
+
+def examine(recipe: actor.Recipe, placement: Placement, with_digest: bool) -> Model:
+    """Finds what is wrong with a model before any engine loads it."""
+    task = ray.remote(num_cpus=placement.cpus, num_gpus=placement.gpus)(actor.look_at)
+    try:
+        found = ray.get(task.remote(recipe, with_digest))
+    except ray.exceptions.RayError as error:
+        raise NbinferError(f"A Ray task failed. {_CHECK}\n{error}") from None
+    if isinstance(found, NbinferError):
+        raise found
+    return found
+
+
+class Pool:
+    takes_all_at_once = True
+
+    def __init__(self, recipe: actor.Recipe, placement: Placement, order: Order, digest: str, notices: Notices) -> None:
+        device = "cuda" if placement.gpus else "cpu"
+        self._recipe = replace(recipe, config=with_fields(recipe.config, {"device": device}))
+        self._placement, self._order, self._digest, self._notices = placement, order, digest, notices
+        self._open: dict[int, Item] = {}  # by position
+        self._round: _Round | None = None
+        self._crashes: dict[str, CrashReport] = {}
+        self._error: NbinferError | None = None
+        self._tokens = self._fruitless = 0
+        self._looked_at = time.monotonic()
+
+    def room(self) -> int:
+        return sys.maxsize
+
+    def add(self, items: list[Item]) -> None:
+        self._open.update((item.position, item) for item in items)
+
+    def no_more(self) -> None:
+        if self._open:
+            self._start_round()
+
+    def finished(self, wait: float) -> list[Finished]:
+        if self._error:
+            raise self._error
+        rows: list[Finished] = []
+        with suppress(Empty):
+            while self._round and (reply := self._round.replies.get(timeout=0 if rows else wait)):
+                rows += self._take(reply)
+                self._round.has_answered = True
+            if self._round:
+                self._end_round(self._round)
+        if self._round and time.monotonic() - self._looked_at > _LOOK_EVERY:
+            self._looked_at = time.monotonic()
+            # Ray keeps a lost actor's blocks until it can restart it, which on a full cluster is never.
+            if room_for(self._placement) < self._placement.actors:
+                self._round.stop()
+        return rows
+
+    def activity(self) -> Activity:
+        is_starting = self._round and not self._round.has_answered
+        return Activity(self._tokens, "waiting for the first rows from Ray's actors" if is_starting else "")
+
+    def stop(self) -> None:
+        if self._round:
+            self._round.stop()
+        self._round = None
+        if self._crashes:
+            last = max(self._crashes.values(), key=lambda report: report.time)
+            self._notices.add(
+                f"Ray's engines had {count(len(self._crashes), 'crash', 'crashes')}. The last: {last.summary} "
+                f"{last.action} `nbinfer crash show {last.id}` has the details."
+            )
+
+    def _start_round(self) -> None:
+        items, config = list(self._open.values()), self._recipe.config
+        size = max(_BLOCK_ROWS // self._order.samples, 1)
+        blocks = [actor.pack(items[start : start + size]) for start in range(0, len(items), size)]
+        in_flight = 2 * config.max_batch_size if config.max_batch_size else _ROWS_IN_FLIGHT[config.device]
+        calls = max(in_flight * config.dp // _BLOCK_ROWS, 2)
+        self._placement = self._placement._replace(actors=min(self._placement.actors, len(blocks)))
+        actors, cpus, gpus = self._placement
+        arguments = self._recipe, msgspec.msgpack.encode(self._order), self._digest, 0 if gpus else cpus
+        dataset = ray.data.from_blocks(blocks)
+        _configure(dataset.context)
+        strategy = ray.data.ActorPoolStrategy(
+            min_size=1,
+            max_size=actors,
+            initial_size=actors,
+            max_tasks_in_flight_per_actor=calls,
+            max_concurrent_calls_per_actor=calls,
+            enable_true_multi_threading=True,
+        )
+        self._round = _Round(
+            dataset.map_batches(
+                actor.Engine,
+                batch_size=None,
+                batch_format="pyarrow",
+                compute=strategy,
+                fn_constructor_args=arguments,
+                num_cpus=cpus,
+                num_gpus=gpus,
+            )
+        )
+
+    def _take(self, reply: actor.Reply) -> list[Finished]:
+        for text in reply.notices:
+            self._notices.add(text)
+        for report, replay in reply.crashes:
+            self._crashes[report.id], report.path = report, None
+            try:
+                store.save(report, replay)
+            except OSError as error:
+                self._notices.add(unwritable_home_notice(error))
+        if reply.failure:
+            self._error = self._error or reply.failure.exception(self._crashes.get(reply.failure.report_id))
+        rows = [row for row in reply.rows if self._open.pop(row.position, None)]
+        self._tokens += sum(sample.generate_token_len for row in rows for sample in row.samples)
+        return rows
+
+    def _end_round(self, ended: _Round) -> None:
+        self._round = None
+        if self._error or not self._open:
+            return
+        self._fruitless = 0 if ended.has_answered else self._fruitless + 1
+        if self._fruitless == _FRUITLESS_ROUNDS:
+            self._error = NbinferError(f"Ray's actors failed again and again. {_CHECK}\n{ended.problem}".rstrip())
+            return
+        try:
+            actors = min(room_for(self._placement), self._placement.actors)
+            self._placement = self._placement._replace(actors=actors) if actors else place(self._recipe.config, None)
+        except ConfigError as error:
+            self._error = NbinferError(f"Ray has lost the nodes that could run an engine. {error}")
+            return
+        cause = f"failed ({ended.problem.strip().splitlines()[-1]})" if ended.problem.strip() else "lost a node"
+        self._notices.add(f"Ray {cause}, and the batch went on with {count(self._placement.actors, 'engine')}.")
+        self._start_round()
+
+
+class _Round:
+    """One execution of a dataset. A thread waits on it, since Ray's iterators take no timeout."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.replies: SimpleQueue[actor.Reply | None] = SimpleQueue()  # None ends it
+        self.has_answered, self.problem = False, ""
+        self._name, self._stopping = f"nbinfer-{secrets.token_hex(4)}", False
+        dataset.set_name(self._name)
+        self._thread = threading.Thread(target=self._read, args=(dataset,), name="nbinfer ray", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Ray Data has no public way to end an execution from outside. Failing this one, it ends at its next block."""
+        self._stopping = True
+        until = time.monotonic() + _STOP_TIME
+        while True:  # the executor may not be there yet
+            for thread in threading.enumerate():
+                if self._name in thread.name and (shutdown := getattr(thread, "shutdown", None)):
+                    shutdown(force=True)
+            self._thread.join(WAKE_EVERY)
+            if not self._thread.is_alive() or time.monotonic() > until:
+                return self.replies.put(None)
+
+    def _read(self, dataset: Any) -> None:
+        try:
+            for bundle in dataset.iter_internal_ref_bundles():
+                for block in bundle.block_refs:
+                    while not self._stopping and not ray.wait([block], timeout=WAKE_EVERY)[0]:
+                        pass  # its node may be gone
+                    if self._stopping:
+                        return
+                    for reply in actor.unpack(ray.get(block), actor.Reply):
+                        self.replies.put(reply)
+        except Exception as error:
+            self.problem = "" if self._stopping else str(error)
+        finally:
+            self.replies.put(None)
+
+
+def _configure(context: Any) -> None:
+    """The dataset's own copy of Ray Data's settings."""
+    context.max_errored_blocks = 0
+    context.execution_options.preserve_order = False
+    context.execution_no_progress_timeout_s = -1  # each supervisor has a watchdog
+    context.issue_detectors_config.detectors = []  # they ask the dashboard
+    context.enable_progress_bars = context.print_on_execution_start = False

@@ -1,0 +1,124 @@
+"""nbinfer.ray.map, on a cluster of two nodes on this machine."""
+
+import os
+import shutil
+import signal
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+import nbinfer.ray
+from nbinfer import ConfigError, EngineConfig, NbinferWarning
+from nbinfer.crash import store
+from tests.support import GPTQ, SAMPLED, all_gone, processes_of, wait_until
+
+NODES = ("head", "worker")
+
+
+@pytest.fixture
+def two_nodes(tmp_path, monkeypatch):
+    import ray
+    from ray.cluster_utils import Cluster
+
+    from nbinfer.batch.on_ray.cluster import NO_TPU, loopback_only
+
+    folder = tempfile.mkdtemp(prefix="ray", dir="/tmp")  # short, for its sockets
+    monkeypatch.setenv("RAY_TMPDIR", folder)
+    monkeypatch.setenv("NBINFER_HOME", str(tmp_path / "nodes"))
+    with loopback_only():
+        cluster = Cluster(enable_token_auth=False)
+        try:
+            for name in NODES:
+                monkeypatch.setenv("NODE_NAME", name)  # which its processes inherit
+                last = cluster.add_node(include_dashboard=False, no_monitor=True, resources=NO_TPU)
+            ray.init(cluster.address, log_to_driver=False)
+            monkeypatch.setenv("NBINFER_HOME", str(tmp_path / "driver"))
+            yield cluster, last
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.mark.slow
+def test_rows_survive_an_engine_and_then_a_node(pipe, two_nodes, tmp_path):
+    import ray.data
+
+    cluster, worker = two_nodes
+    (gates := tmp_path / "gates").mkdir()
+
+    def gate(input_ids, logits):
+        """Names its engine, and holds it until its node's gate is open."""
+        node = os.environ["NODE_NAME"]
+        (gates / f"{node}.{os.getpid()}").touch()
+        while not (gates / node).exists():
+            time.sleep(0.01)
+        return logits
+
+    def engines(node):
+        return [psutil.Process(int(path.suffix[1:])) for path in gates.glob(f"{node}.*")]
+
+    def disturb():
+        try:
+            wait_until(lambda: all(map(engines, NODES)), timeout=400)
+            (killed,), (lost,) = map(engines, NODES)
+            assert killed.environ()["NBINFER_THREADS"] == "1"
+            killed.send_signal(signal.SIGKILL)
+            (gates / "head").touch()
+            wait_until(store.ids, timeout=400)
+            processes = processes_of(lost.ppid())
+            cluster.remove_node(worker, allow_graceful=False)
+            return processes
+        finally:
+            for node in NODES:
+                (gates / node).touch()
+
+    rows = [{"id": number, "text": f"review {number % 90}"} for number in range(100)]
+    dataset, fields = ray.data.from_items(rows, override_num_blocks=3), {"max_new_tokens": 6, **SAMPLED}
+    arguments = {"quant_policy": 4, "session_len": 512, "max_batch_size": 8, "hang_timeout": 600, **fields}
+    arguments |= {"template": "Say {text}", "checkpoint": tmp_path / "run.db", "logits_processors": [gate]}
+    with ThreadPoolExecutor(1) as pool, pytest.warns(NbinferWarning) as caught:
+        disturbing = pool.submit(disturb)
+        result = nbinfer.ray.map(dataset, GPTQ, address=cluster.address, **arguments).take_all()
+    expected = [
+        (row["id"], row["text"], one.text)
+        for row, one in zip(rows, pipe.map(rows, "Say {text}", **fields), strict=True)
+    ]
+    assert [(row["id"], row["input_text"], row["text"]) for row in result] == expected
+    (warning,), (report_id,) = [str(each.message) for each in caught if each.category is NbinferWarning], store.ids()
+    assert report_id in warning and "lost a node" in warning
+    assert store.load(report_id).signal == "SIGKILL" and store.load_replay(report_id).submits
+    wait_until(lambda: all_gone(disturbing.result()))
+
+    with pytest.warns(NbinferWarning, match="time was up before 1 of 101 rows"):
+        again = nbinfer.ray.map([*rows, {"text": "new"}], GPTQ, timeout=0, **arguments)
+    assert [each.text for each in again[:100]] == [text for _, _, text in expected]
+    for keywords in ({"device": "cuda"}, {"tp": 2}, {"concurrency": 2}):
+        with pytest.raises(ConfigError, match="Ray has room for"):
+            nbinfer.ray.map(rows, GPTQ, "{text}", **keywords)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "config", "concurrency", "expected"),
+    [
+        ([(8, 0), (8, 0)], {}, None, (2, 8, 0)),
+        ([(8, 0), (8, 0)], {}, 4, (4, 4, 0)),
+        ([(2, 0), (32, 0), (32, 0)], {}, None, (2, 32, 0)),
+        ([(4, 0), (16, 4), (16, 3)], {"tp": 2}, None, (3, 1, 2)),
+        ([(4, 2)], {"device": "cpu"}, None, (1, 4, 0)),
+    ],
+)
+def test_engines_fill_the_cluster(monkeypatch, nodes, config, concurrency, expected):
+    from nbinfer.batch.on_ray import cluster
+
+    monkeypatch.setattr(cluster, "_nodes", lambda: nodes)
+    assert cluster.place(EngineConfig(**config), concurrency) == expected
+
+
+@pytest.mark.parametrize("keywords", [{"name": "a"}, {"device": "cuda:1"}, {"concurrency": 0}], ids=str)
+def test_what_cannot_be_honoured_is_refused_by_name(keywords):
+    with pytest.raises(ConfigError, match=f"^{next(iter(keywords))}="):
+        nbinfer.ray.map(["a"], GPTQ, **keywords)
