@@ -137,7 +137,7 @@ def text(words):
     ("prompt", "content", "images"),
     [
         (("http is what?", PNG), "@http is what?", 1),
-        ((DATA_URL, "what?"), "@what?", 1),
+        ((DATA_URL, "is it a.png"), "@is it a.png", 1),
         (([PNG, DATA_URL], ""), "@@", 2),
         ((f"a{IMAGE_TOKEN}b{IMAGE_TOKEN}", [PNG, PNG]), "a@b@", 2),
         (("none", []), "none", 0),

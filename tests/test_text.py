@@ -259,7 +259,8 @@ def test_an_answer_is_scored_as_a_whole_turn_or_as_the_rest_of_a_text(intake):
 def test_truncation_leaves_room_and_keeps_both_ends_and_the_markers(intake, middle, repeats, room):
     messages = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": f"Rate {middle * repeats} now"}]
     prepared = intake.prepare(Request(0, messages=messages, settings=0, truncate_for=room), Submit([], [Settings({})]))
-    whole, limit = render(GPTQ, messages), 128 - min(room, 64)
+    fixed = len(TOKENIZER.encode(render(GPTQ, [messages[0], {"role": "user", "content": "R"}])))
+    whole, limit = render(GPTQ, messages), 128 - min(room, (128 - fixed) // 2)
     text = TOKENIZER.decode(prepared.task.prompt, skip_special_tokens=False)
     assert prepared.truncated == (text != whole) == (len(TOKENIZER.encode(whole)) > limit)
     assert (limit - 8) * prepared.truncated <= len(prepared.task.prompt) <= limit

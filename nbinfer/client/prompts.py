@@ -14,7 +14,7 @@ import msgspec
 from nbinfer.errors import PromptError
 from nbinfer.protocol import Opened
 from nbinfer.vl.constants import IMAGE_TOKEN
-from nbinfer.vl.sources import names_an_image, read_image
+from nbinfer.vl.sources import likeness_to_image, read_image
 
 ImageReader = Callable[[Any], bytes]
 
@@ -81,9 +81,9 @@ def image_of_part(part: Any) -> Any:
 
 def _split_pair(pair: tuple[Any, ...]) -> tuple[str, list[Any]]:
     if len(pair) == 2:
-        for text, images in (pair, pair[::-1]):
-            if isinstance(text, str) and (not isinstance(images, str) or names_an_image(images)):
-                return text, list(images) if isinstance(images, list | tuple) else [images]
+        text, images = sorted(pair, key=lambda item: (not isinstance(item, str), likeness_to_image(item)))
+        if isinstance(text, str) and likeness_to_image(images):
+            return text, list(images) if isinstance(images, list | tuple) else [images]
     raise PromptError(
         "A tuple must be (text, image) or (text, [images]), where an image is a PIL image, a file's path or a URL. "
         "For a batch, give a list."

@@ -143,7 +143,9 @@ class Intake:
         """The prompt, and whether it had to be cut."""
         if not request.truncate_for:
             return self._tokens(request, variables), False
-        limit = self.session_len - min(request.truncate_for, self.session_len // 2)
+        # The answer gets at most half of what the template and the system prompt leave.
+        fixed = 0 if request.tokens else len(self._tokens(truncation.clip(request, 1), variables).tokens)
+        limit = self.session_len - max(1, min(request.truncate_for, (self.session_len - fixed) // 2))
         cut = truncation.clip(request, self.session_len * _LONGEST_TOKEN // 4)
         prompt = self._tokens(cut, variables)
         while (excess := len(prompt.tokens) - limit) > 0 and (less := truncation.shorten(cut, excess, self._tokenizer)):
@@ -163,7 +165,8 @@ class Intake:
         if not tokens:
             raise PromptError("The prompt is empty: it comes to no tokens. Give some text.")
         size = self._model.vocab_size
-        if min(tokens) < 0 or max(tokens) >= size:
+        # A few models number their image token past the vocabulary, and their processor deals with it.
+        if (min(tokens) < 0 or max(tokens) >= size) and not (request.images and self._model.backend == "transformers"):
             place, token = next((place, token) for place, token in enumerate(tokens) if not 0 <= token < size)
             raise PromptError(
                 f"Token id {token}, at position {place}, is outside the model's vocabulary (0 to {size - 1}). "

@@ -57,6 +57,7 @@ def _from_sentencepiece(path: Path, config: dict[str, Any]) -> Any:
     texts = [renamed.get(number, piece.piece) for number, piece in enumerate(proto.pieces)]
     pieces = list(zip(texts, proto.pieces, strict=True))
     unknown = next(number for number, piece in enumerate(proto.pieces) if piece.type == kinds.UNKNOWN)
+    model: models.Model
     if trainer.model_type == TrainerSpec.UNIGRAM:
         model = models.Unigram([(text, piece.score) for text, piece in pieces], unknown, trainer.byte_fallback)
     else:
@@ -72,7 +73,9 @@ def _from_sentencepiece(path: Path, config: dict[str, Any]) -> Any:
             numbers, merges, unk_token=texts[unknown], fuse_unk=True, byte_fallback=trainer.byte_fallback
         )
     backend = tokenizers.Tokenizer(model)
-    steps = [normalizers.Precompiled(normalizer.precompiled_charsmap)] if normalizer.precompiled_charsmap else []
+    steps: list[normalizers.Normalizer] = []
+    if normalizer.precompiled_charsmap:
+        steps.append(normalizers.Precompiled(normalizer.precompiled_charsmap))
     if normalizer.remove_extra_whitespaces:
         steps.append(normalizers.Replace(tokenizers.Regex(r"\A +| +(?= |\z)"), ""))
     given = config.get("add_prefix_space")
@@ -80,7 +83,8 @@ def _from_sentencepiece(path: Path, config: dict[str, Any]) -> Any:
     if adds_space and config.get("legacy") is False:  # no space after a special token, nor before another space
         backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme="first", split=False)
     else:
-        steps += [normalizers.Prepend(_SPACE)] * adds_space + [normalizers.Replace(" ", _SPACE)]
+        steps += [normalizers.Prepend(_SPACE)] if adds_space else []
+        steps.append(normalizers.Replace(" ", _SPACE))
     backend.normalizer = normalizers.Sequence(steps)
     joining = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.decoder = decoders.Sequence(joining + [decoders.Strip(" ", 1)] * adds_space)
@@ -97,7 +101,8 @@ def _from_sentencepiece(path: Path, config: dict[str, Any]) -> Any:
 
 def _from_merges(path: Path, kind: str, config: dict[str, Any]) -> Any:
     lines = (path.parent / "merges.txt").read_text(encoding="utf-8-sig").split("\n")
-    merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
+    pairs = (line.split(" ") for line in lines if line and not line.startswith("#version"))
+    merges = [(left, right) for left, right in pairs]
     backend = tokenizers.Tokenizer(models.BPE(read_json(path), merges))
     backend.decoder = decoders.ByteLevel()
     if kind == "Qwen2":

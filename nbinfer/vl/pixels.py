@@ -25,14 +25,14 @@ def is_pil_image(value: object) -> bool:
 
 def decode(content: bytes) -> Image:
     try:
-        from PIL import Image
+        from PIL import Image, UnidentifiedImageError
     except ImportError:
         raise PromptError("Images need Pillow: pip install 'nbinfer[transformers]'.") from None
     Image.init()
     with _reading():
         try:
             image = Image.open(io.BytesIO(content), formats=[name for name in _FORMATS if name in Image.OPEN])
-        except Image.UnidentifiedImageError:
+        except UnidentifiedImageError:
             raise PromptError(
                 f"The image's {len(content):,} bytes are in none of these formats: {', '.join(_FORMATS)}."
             ) from None

@@ -16,15 +16,19 @@ from nbinfer.vl.pixels import encode, is_pil_image
 MOST_BYTES = 64 << 20
 _WEB_URL = re.compile(r"https?://", re.IGNORECASE)
 _FILE_URL = re.compile(r"file://(localhost)?(?=/)", re.IGNORECASE)
-_PLACE = re.compile(r"(https?|file)://\S+|.*\.(png|jpe?g|webp|gif|bmp|tiff?|avif|ppm)", re.IGNORECASE)
+_URL = re.compile(r"(https?|file)://\S+|data:image/.*", re.IGNORECASE | re.DOTALL)
+_SUFFIX = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?|avif|ppm)$", re.IGNORECASE)
 
 
 def is_data_url(value: object) -> bool:
     return isinstance(value, str) and value[:5].lower() == "data:"
 
 
-def names_an_image(text: str) -> bool:
-    return text.startswith("data:image") or bool(_PLACE.fullmatch(text)) or os.path.isfile(text)
+def likeness_to_image(value: object) -> int:
+    """2 if it is surely meant as one, 1 if it may be a mistyped path, and 0 for other text."""
+    if not isinstance(value, str) or _URL.fullmatch(value) or os.path.isfile(value):
+        return 2
+    return int(bool(_SUFFIX.search(value[-5:])))
 
 
 def read_image(source: Any, allowed_domains: Collection[str] | None = None) -> bytes:

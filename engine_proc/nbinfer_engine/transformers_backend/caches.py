@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 _KNOWN_LAYERS = (
+    "DummyLayer",
     "DynamicLayer",
     "DynamicSlidingWindowLayer",
     "LinearAttentionLayer",

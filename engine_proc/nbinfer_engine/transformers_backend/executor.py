@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from nbinfer.protocol import Task
+from nbinfer_engine.logit_rules import RowFailed
 from nbinfer_engine.scheduler import Chunk
 from nbinfer_engine.sequence import Sequence
 from nbinfer_engine.transformers_backend.cohort import Cohort
@@ -52,6 +53,8 @@ class TransformersExecutor:
         self._image_ends: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()  # of the processor's tokens
 
     def admit(self, task: Task) -> Sequence:
+        if task.adapter:
+            raise RowFailed("invalid_config", "Adapters need the native backend. Merge this one into the model.")
         if not task.images:
             return Sequence(task)
         prompt, _ = self._images.process(task)
