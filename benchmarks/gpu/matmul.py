@@ -38,6 +38,7 @@ def packed_bytes(outputs: int, inputs: int) -> int:
 
 def rows(stage: Stage, shape: str) -> Iterator[Row]:
     for name, (outputs, inputs) in list(shapes(SHAPES[shape]).items())[: 1 if stage.tiny else None]:
+        outputs = 64 if stage.tiny else outputs
         weight, size = stage.trials.quant_weight(outputs, inputs, 4, GROUP_SIZE), packed_bytes(outputs, inputs)
         linears, exact = [stage.kernels.linear(weight) for _ in stage.copies(size)], weight.dequantize()
         for count, least in (_TINY_TARGETS if stage.tiny else _TARGETS).items():

@@ -87,9 +87,9 @@ class Search:
             self._best, self._best_time = configuration, time
 
     def finish(self, work: str, fields: Mapping[str, tuple[int, ...]]) -> Row:
-        for name, values in list(fields.items())[: 1 if self._stage.tiny else None]:
-            for value in values if self._best else ():
-                self.consider(replace(self._best, **{name: value}))
+        changes = [{name: value} for name, values in fields.items() for value in values]
+        for change in changes[: 0 if self._best is None else 2 if self._stage.tiny else None]:
+            self.consider(replace(self._best, **change))
         timers = {"shipped": self._timer(self._shipped), "best": self._timer(self._best)}
         row = replace(self._row, work=work, figures=interleaved(timers, self._stage.rounds))
         row.notes.append(f"shipped: {self._shipped}")

@@ -19,6 +19,7 @@ def test_a_replayed_decode_step_matches_an_eager_one(target: Target, determinist
     kernels, layout = trials.kernels, CacheLayout(4, 2, 64, target.dtype, bits=4)
     project = kernels.linear(trials.quant_weight(layout.qkv_width, WIDTH, 4, 128, bias=True))
     expand = kernels.linear(trials.float_weight(2 * WIDTH, WIDTH, target.dtype))
+    experts = kernels.grouped([trials.fp8_weight(WIDTH, WIDTH, 64) for _ in range(5)], trials.integers(WIDTH, 5, WIDTH))
     x, gain, angles = trials.activations(ROWS, WIDTH), trials.normal(WIDTH), trials.normal(ROWS, 32)
     rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
     raw_blocks = PAGE // layout.raw_tokens
@@ -30,7 +31,8 @@ def test_a_replayed_decode_step_matches_an_eager_one(target: Target, determinist
         qkv = project(kernels.add_norm(x, torch.zeros_like(x, dtype=torch.float32), gain, EPS))
         kernels.rope(qkv, rotation, layout, None, EPS)
         kernels.cache_write(qkv, cache, layout, batch)
-        return kernels.silu_mul(expand(kernels.attention(qkv, cache, layout, batch, 0)))
+        attended = kernels.attention(qkv, cache, layout, batch, 0)
+        return experts(kernels.silu_mul(expand(attended)), x[:, :5].topk(2).indices.int()).view(ROWS, -1)
 
     step(graph_cache)  # compiles
     graph = torch.cuda.CUDAGraph()

@@ -164,7 +164,8 @@ def inspect(workload: str, compiled: Any, after_warm_up: bool) -> Variant:
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
         # Disassembling is slow, and only here is every instruction scarce.
         counted = workload.startswith("linear int4/128") and compiled.name == "_matmul_kernel"
-        code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name]) if counted else b""
+        command = [triton.knobs.nvidia.nvdisasm.path, "-c", file.name]
+        code = subprocess.check_output(command, stderr=subprocess.DEVNULL, text=True) if counted else ""
     resources = dict(re.findall(r"(\w+):(\d+)", usage))
     ptx = compiled.asm["ptx"]
     constants = {compiled.src.fn.arg_names[path[0]]: value for path, value in compiled.src.constants.items()}
@@ -180,7 +181,7 @@ def inspect(workload: str, compiled: Any, after_warm_up: bool) -> Variant:
         tf32=".tf32" in ptx,
         wide_loads=bool(re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.cg", ptx)),
         early_loads="cp.async" in ptx,
-        instructions_per_weight=round(longest_loop(code.decode()) / weights, 2) if counted else None,
+        instructions_per_weight=round(longest_loop(code) / weights, 2) if counted else None,
         after_warm_up=after_warm_up,
     )
 

@@ -38,7 +38,7 @@ def kernel_set_for(card: Card, dtype: torch.dtype, deterministic: bool) -> Kerne
     return KernelSet(
         f"Triton kernels ({card.name})" if card.interpreted else f"Triton kernels ({card.name}, {uses})",
         dtype,
-        partial(linear.TritonLinear, card=card, dtype=dtype, deterministic=deterministic),
+        partial(linear.linear, card=card, dtype=dtype, deterministic=deterministic),
         rowwise.add_norm,
         rowwise.rope,
         rowwise.silu_mul,

@@ -169,11 +169,19 @@ def _attention_kernel(
     kv_head, split = tl.program_id(1), tl.program_id(2)
     position = tl.load(span + POSITION)
     own_page = position // PAGE
+    oldest_page = tl.maximum(position - window + 1, 0) // PAGE
+    share = tl.maximum((own_page - oldest_page + tl.num_programs(2) - 1) // tl.num_programs(2), _FEWEST_PAGES)
+    first_page = oldest_page + split * share
 
     query = first_query + tl.arange(0, QUERIES)
     real = query < rows * GROUP
-    row = (tl.load(span + ROW) + query // GROUP).to(tl.int64)
     head = kv_head * GROUP + query % GROUP
+    if masses is not None:
+        slot = (span_index * HEADS + head) * tl.num_programs(2) + split
+        if (first_page >= own_page) & (split < tl.num_programs(2) - 1):
+            tl.store(masses + slot, float("-inf"), real)
+            return
+    row = (tl.load(span + ROW) + query // GROUP).to(tl.int64)
     newest = (position + query // GROUP)[:, None]
     token = tl.arange(0, PAGE)
     channel = tl.arange(0, PADDED_HEAD)[None, :]
@@ -189,9 +197,6 @@ def _attention_kernel(
     mass = tl.full((QUERIES,), 0.0, tl.float32)
     total = tl.full((QUERIES, PADDED_HEAD), 0.0, tl.float32)
 
-    oldest_page = tl.maximum(position - window + 1, 0) // PAGE
-    share = tl.maximum((own_page - oldest_page + tl.num_programs(2) - 1) // tl.num_programs(2), _FEWEST_PAGES)
-    first_page = oldest_page + split * share
     history = blocks + tl.load(span + HISTORY)
     for page in range(first_page, tl.minimum(first_page + share, own_page)):
         block = cache + (tl.load(history + page).to(tl.int64) * KV_HEADS + kv_head) * BLOCK_ITEMS
@@ -219,17 +224,15 @@ def _attention_kernel(
         visible = written[None, :] & (seen <= newest) & (seen > newest - window)
         peak, mass, total = _absorb(scores * SCALE, visible, values, peak, mass, total)
 
-    idle = mass == 0  # a split with no tokens stores only its peak, which gives it no weight
-    mass = tl.where(idle, 1.0, mass)
+    mass = tl.where(real, mass, 1.0)
     if masses is None:
         slot = row * HEADS + head
     else:
-        slot = (span_index * HEADS + head) * tl.num_programs(2) + split
         tl.store(masses + slot, peak + tl.log2(mass), real)
     total /= mass[:, None]
     if qkv.dtype.element_ty == tl.float16:
         total = clamp(total, FLOAT16_MAX)  # a rounded step can lift the largest value just past the limit
-    tl.store(out + slot[:, None] * HEAD + channel, total, inside & ~idle[:, None])
+    tl.store(out + slot[:, None] * HEAD + channel, total, inside)
 
 
 @triton.jit
@@ -280,7 +283,7 @@ def _merge_kernel(
     slot = (tl.program_id(0) * heads + head) * splits + split
     log_mass = tl.load(masses + slot, split < splits, float("-inf"))
     weight = tl.exp2(log_mass - tl.max(log_mass))
-    inside = (log_mass > _NO_SCORE)[:, None] & (channel < HEAD)[None, :]
+    inside = (log_mass > float("-inf"))[:, None] & (channel < HEAD)[None, :]  # an idle split stores no sums
     parts = tl.load(partial + slot[:, None] * HEAD + channel[None, :], inside, 0.0)
     merged = tl.sum(parts * weight[:, None], 0) / tl.sum(weight)
     tl.store(out + (tl.load(span + ROW).to(tl.int64) * heads + head) * HEAD + channel, merged, channel < HEAD)

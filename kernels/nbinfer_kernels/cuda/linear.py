@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 import triton
@@ -11,9 +13,16 @@ from nbinfer_kernels.cuda import tiles
 from nbinfer_kernels.cuda.card import Card
 from nbinfer_kernels.cuda.checks import require
 from nbinfer_kernels.cuda.matmul import BAND, Matmul
+from nbinfer_kernels.interface import Linear
 from nbinfer_kernels.weights import CodebookWeight, FloatWeight, Weight
 
 _WIDENED_AT_ONCE = 1 << 25  # weights; bounds the float copy that cuBLAS reads
+
+
+def linear(weight: Weight, card: Card, dtype: torch.dtype, deterministic: bool) -> Linear:
+    if deterministic or not isinstance(weight, FloatWeight) or weight.values.dtype != dtype:
+        return TritonLinear(weight, card, dtype, deterministic)
+    return partial(F.linear, weight=weight.values, bias=None if weight.bias is None else weight.bias.to(dtype))
 
 
 class TritonLinear:
@@ -22,14 +31,10 @@ class TritonLinear:
         self._outputs, self._inputs = weight.shape
         self._dtype, self._deterministic = dtype, deterministic
         self._ladder = tiles.ladder(self._matmul.tensor_cores, deterministic, isinstance(weight, CodebookWeight))
-        as_it_is = isinstance(weight, FloatWeight) and weight.values.dtype == dtype and not deterministic
-        self._for_cublas = self._matmul.weight.tensors[0] if as_it_is else None
         self._cublas_bias = None if weight.bias is None else weight.bias.to(dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
         require("x", x, (len(x), self._inputs), self._dtype)
-        if self._for_cublas is not None:
-            return F.linear(x, self._for_cublas, self._cublas_bias)
         return self.multiply(x, tiles.choose(self._ladder, len(x)))
 
     def multiply(self, x: Tensor, tile: tiles.Tile | None) -> Tensor:

@@ -36,7 +36,8 @@ LOOK_UPS: Ladder = {
     128: Tile(64, 64, warps=4, stages=2, splits=4),
 }
 PLAIN_CORES: Ladder = {
-    4: Tile(1, 64, warps=4, stages=1, splits=8),
+    3: Tile(1, 64, warps=4, stages=1, splits=8),
+    8: Tile(8, 64, warps=4, stages=1, splits=8),
     32: Tile(16, 64, warps=4, stages=1, splits=8),
 }
 # Experts cannot leave large batches to cuBLAS, since only the card knows how many rows each has.
