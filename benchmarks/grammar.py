@@ -6,6 +6,8 @@ import argparse
 import time
 from typing import Any
 
+import psutil
+
 from nbinfer import GenerationConfig, Pipeline
 from nbinfer.bench import Figure
 
@@ -26,20 +28,27 @@ _SCHEMA = _record(
 )
 
 
-def speed_ratio(pipe: Pipeline, streams: int, rounds: int, fields: dict[str, Any]) -> Figure:
-    """Tokens a second with the schema, over those without."""
+def speed_ratio(pipe: Pipeline, streams: int, rounds: int, fields: dict[str, Any]) -> str:
+    """Tokens a second with the schema, over those without. A busy machine disturbs processor time less."""
     prompts = [f"Describe a {_JOBS[row % len(_JOBS)]} in JSON." for row in range(streams)]
     schema = {"type": "json_schema", "json_schema": {"schema": _SCHEMA}}
     bound = [GenerationConfig(response_format=schema, random_seed=row, max_new_tokens=160) for row in range(streams)]
     lengths = [answer.generate_token_len for answer in pipe(prompts, bound, use_tqdm=False, **fields)]
     free = [GenerationConfig(ignore_eos=True, random_seed=row, max_new_tokens=n) for row, n in enumerate(lengths)]
 
-    def seconds(configs: list[GenerationConfig]) -> float:
-        start = time.perf_counter()
-        pipe(prompts, configs, use_tqdm=False, **fields)
-        return time.perf_counter() - start
+    processes = [psutil.Process(pid) for pid in (None, pipe.status().supervisor_pid, pipe.status().engine_pid)]
 
-    return Figure.of([seconds(free) / seconds(bound) for _ in range(rounds)])
+    def clocks() -> tuple[float, float]:
+        return time.perf_counter(), sum(sum(process.cpu_times()[:2]) for process in processes)
+
+    def seconds(configs: list[GenerationConfig]) -> list[float]:
+        starts = clocks()
+        pipe(prompts, configs, use_tqdm=False, **fields)
+        return [end - start for start, end in zip(starts, clocks(), strict=True)]
+
+    times = [(seconds(free), seconds(bound)) for _ in range(rounds)]
+    wall, processor = (Figure.of([without[clock] / under[clock] for without, under in times]) for clock in (0, 1))
+    return f"by the clock {wall}, by processor time {processor}"
 
 
 def main() -> None:
