@@ -76,6 +76,7 @@ def _settings(folder: Path, config: EngineConfig, scratch: Path, options: dict[s
     kind = transformers.AutoConfig
     if config.trust_remote_code and values.get("auto_map"):
         kind = type(kind.from_pretrained(folder, **options))
+    scratch.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=scratch) as copy:
         (Path(copy) / "config.json").write_text(json.dumps(values))
         settings = kind.from_pretrained(copy, **options)
