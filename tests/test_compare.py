@@ -12,6 +12,7 @@ from tests.support import GPTQ
 TEXT = "The river rose in the night, and by morning the lower field was gone. " * 4
 
 
+@pytest.mark.slow
 def test_settings_run_one_at_a_time_and_a_failure_keeps_to_its_row(pipe, monkeypatch):
     opened = []
 

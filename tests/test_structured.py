@@ -74,6 +74,7 @@ class Owner(pydantic.BaseModel):
 
 
 @pytest.mark.filterwarnings("ignore::nbinfer.NbinferWarning")
+@pytest.mark.slow
 def test_sampled_answers_validate_or_are_flagged_and_survive_kills(home):
     prompts = [[row, 5] for row in range(200)]
     configs = [GenerationConfig(**SAMPLED | {"random_seed": row}) for row in range(200)]
