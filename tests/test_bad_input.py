@@ -75,7 +75,7 @@ def test_bad_prompts_to_score_and_in_columns(pipe):
         ({"stop_token_ids": [512]}, "outside the vocabulary"),
         ({"tools": [{"maximum": 2**64}]}, "does not fit in 64 bits"),
         ({"tools": ["\ud800"]}, "plain data"),
-        ({"adapter_name": "a"}, "no adapters"),
+        ({"adapter_name": "a"}, "is not loaded"),
         ({"gen_config": {"top_k": 1}}, "must be a GenerationConfig"),
         ({"logits_processors": [lambda ids, logits, lock=threading.Lock(): logits]}, "cannot be sent"),  # noqa: B008
     ],
@@ -110,7 +110,7 @@ def test_a_bad_processor(pipe, body, message):
 
 
 def test_banning_every_token(pipe):
-    with pytest.raises(NbinferError, match="no finite value"):
+    with pytest.raises(NbinferError, match="no token is left"):
         pipe("Hi", bad_token_ids=range(512))
 
 
@@ -154,12 +154,12 @@ DAMAGE = {
     "model.safetensors is truncated": lambda folder: truncate(folder / "model.safetensors", -100),
     "model.safetensors is truncated or damaged .0 bytes": lambda folder: truncate(folder / "model.safetensors", 0),
     "Git LFS pointer": lambda folder: (folder / "model.safetensors").write_text("version https://git-lfs.github.com/"),
-    "only m.gguf": lambda folder: (folder / "model.safetensors").rename(folder / "m.gguf"),
+    "m.gguf is a GGUF file": lambda folder: (folder / "model.safetensors").rename(folder / "m.gguf"),
     "two.safetensors cannot be read": lose_a_shard,
     "config.json is not valid JSON": lambda folder: truncate(folder / "config.json", 50),
     "tokenizer.json cannot be read": lambda folder: truncate(folder / "tokenizer.json", 50),
     "has no tokenizer.json": lambda folder: (folder / "tokenizer.json").unlink(),
-    "model_type='gpt2'": lambda folder: edit_json(folder / "config.json", model_type="gpt2"),
+    "model_type='novel'": lambda folder: edit_json(folder / "config.json", model_type="novel"),
     "chat template .* not valid": lambda folder: edit_json(folder / "tokenizer_config.json", chat_template="{% if"),
     "no tensor model.layers.2": lambda folder: edit_json(folder / "config.json", num_hidden_layers=3),
 }

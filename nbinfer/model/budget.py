@@ -57,8 +57,7 @@ class Budget:
         return blocks
 
     def longest_sequence(self, blocks: int) -> int:
-        layout = self._layout
-        return (blocks - (PAGE // layout.raw_tokens + 1 if layout.bits else 0)) * PAGE
+        return (blocks - self._layout.open_page_blocks) * PAGE
 
     def working_bytes(self) -> int:
         """An estimate for the largest step: activations, logits, the sampler's copies, and one widened weight."""

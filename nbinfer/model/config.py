@@ -41,7 +41,7 @@ def language_config(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def quantization_method(values: dict[str, Any]) -> str:
-    """ "hf" for float weights."""
+    """Float weights are called "hf"."""
     settings = values.get("quantization_config")
     if not settings:
         return "hf"

@@ -157,8 +157,10 @@ class _Source:
                 if self.unit == "B":  # another bar counts files
                     on_progress(int(self.n), int(self.total or 0))
 
-        options = self._options | {"allow_patterns": patterns, "local_files_only": local_files_only, "tqdm_class": Bar}
-        return Path(snapshot_download(self._model, **options))
+        folder = snapshot_download(
+            self._model, allow_patterns=patterns, local_files_only=local_files_only, tqdm_class=Bar, **self._options
+        )
+        return Path(folder)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

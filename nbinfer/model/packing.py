@@ -19,7 +19,7 @@ class Tensors:
     def __init__(self, views: Mapping[str, Callable[[], Tensor]], device: torch.device) -> None:
         self._views, self._device = views, device
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._views
 
     def read(self, name: str, *selections: Selection, dtype: torch.dtype | None = None) -> Tensor:

@@ -15,6 +15,7 @@ from nbinfer.model.config import NotNative, quantization_method, read_config
 from nbinfer.model.plugins import find_module, module_names
 from nbinfer_kernels.paging import HEAD_SIZE_MULTIPLE, MAX_HEAD_SIZE
 
+_MOST_EXPERTS = 4096
 # Each kind of rope scaling, and the numbers that it cannot do without.
 _ROPE_KEYS = {
     "default": (),
@@ -108,8 +109,8 @@ def read_spec(folder: Path, overrides: dict[str, Any] | None = None) -> ModelSpe
 def _validate(spec: ModelSpec) -> None:
     if spec.heads % spec.kv_heads:
         raise ValueError(f"num_attention_heads ({spec.heads}) is no multiple of num_key_value_heads ({spec.kv_heads})")
-    if spec.experts and spec.experts.active > spec.experts.total:
-        raise ValueError(f"num_experts_per_tok is above the number of experts, {spec.experts.total}")
+    if (experts := spec.experts) and not experts.active <= experts.total <= _MOST_EXPERTS:
+        raise ValueError(f"num_experts_per_tok is {experts.active}, of {experts.total} experts")
     if spec.head_size % HEAD_SIZE_MULTIPLE or not 0 < spec.head_size <= MAX_HEAD_SIZE:
         raise NotNative(
             f"a head size of {spec.head_size}, but nbinfer's attention takes only multiples of {HEAD_SIZE_MULTIPLE} "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,7 +27,7 @@ class Located(NamedTuple):
 
     info: TensorInfo
     key: str  # in its file
-    index: tuple[int | slice, ...] = ()
+    within: tuple[int | slice, ...] = ()
 
 
 class UnknownMethod(ModelError):
@@ -176,7 +177,10 @@ class StoredModel:
         return bool(known) or name.endswith("rotary_emb.inv_freq") or name.startswith(self.spec.tower)
 
 
-class _Endings(NamedTuple):
+@dataclass
+class _Endings:
+    """Whether a module has a tensor, by the end of its name."""
+
     tensors: dict[str, Located]
     module: str
 

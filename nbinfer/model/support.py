@@ -37,7 +37,7 @@ _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_le
 _UNSTATED_LENGTH = 2048
 _CHAT_METHOD_ONLY = {
     "internvl_chat|internvlchat": "InternVL",
-    "minicpm[vo]": "MiniCPM-V",
+    r"minicpm[vo]\b": "MiniCPM-V",
     "internlmxcomposer": "InternLM-XComposer",
 }
 
@@ -111,7 +111,7 @@ def choose_backend(folder: Path, config: EngineConfig, headers: dict[str, Tensor
 def _refuse_by_name(folder: Path, values: dict[str, Any]) -> None:
     called = f"{values.get('model_type')} {values.get('architectures')}".lower()
     for pattern, family in _CHAT_METHOD_ONLY.items():
-        if re.search(rf"({pattern})(?!\d_\d)", called):
+        if re.search(pattern, called):
             raise ModelError(
                 f"{folder} holds {family} (model_type={values.get('model_type')!r}), whose own code takes images only "
                 "through a chat() method, not through transformers' processors. Use one of InternVL's -hf releases, "

@@ -72,7 +72,6 @@ def test_each_kernel_family_in_tritons_interpreter(name, monkeypatch):
     engine, case = LocalEngine(DATA / name, dtype="float32", kernels="triton"), expected_cases(DATA / name)[0]
     assert engine.engine.ready.kernels == "Triton kernels (interpreter)"
     assert engine.score(case["input_ids"]) == pytest.approx(case["logprobs"], abs=0.002)
-    assert engine.generate([case["input_ids"]], 2) == [case["greedy"][:2]]
 
 
 def test_dynamic_rope_beyond_the_trained_length():

@@ -86,4 +86,4 @@ class Checkpoint:
         return Tensors(views, self.device)
 
     def _view(self, found: Located) -> Tensor:
-        return self._files.read(found.info.file, found.key, found.index)
+        return self._files.read(found.info.file, found.key, found.within)

@@ -18,7 +18,7 @@ class Config(msgspec.Struct, kw_only=True):
     vocab_size: Size
     hidden_size: Size
     intermediate_size: Size
-    num_hidden_layers: Size
+    num_hidden_layers: Annotated[int, msgspec.Meta(gt=0, le=4096)]
     num_attention_heads: Size
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
