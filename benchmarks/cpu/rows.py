@@ -57,6 +57,10 @@ def _prefill(stage: Stage) -> Result:
         TRANSFORMERS: stage.transformers.trial("prefill", dtype, 512),
     }
     values = stage.measure(trials, stage.rounds)
+    if (status := Path(f"/proc/{stage.pipe.status().engine_pid}/status")).exists():
+        peak = int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024
+        size = _size(stage.gptq(stage.shape))
+        stage.facts["the engine's peak memory"] = f"{peak / 1e6:.0f} MB, for a checkpoint of {size / 1e6:.0f} MB"
     return _beside_peers("Prefill, 512 tokens", values, dtype, [Target(LLAMA, 1.25), Target(TRANSFORMERS, 1)])
 
 
