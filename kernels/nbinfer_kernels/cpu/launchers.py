@@ -11,7 +11,7 @@ from torch import Tensor, float32, int32, int64, uint8
 
 from nbinfer_kernels.cpu.checks import address, dtype_code
 from nbinfer_kernels.cpu.library import CContext, CExperts, CLayout, CScreen, CStep, CWeight, failure, load
-from nbinfer_kernels.cpu.packing import take_over
+from nbinfer_kernels.cpu.packing import streamed_bytes, take_over
 from nbinfer_kernels.cpu.tape import Tape
 from nbinfer_kernels.interface import MOST_BEST, Best, Grouped, Linear
 from nbinfer_kernels.paging import HEAD_SIZE_MULTIPLE, MAX_HEAD_SIZE, Batch, CacheLayout, Span
@@ -65,7 +65,7 @@ class Launchers:
     def best(self, weight: FloatWeight) -> Best:
         library, context = self._library, self._context
         (outputs, inputs), described = weight.shape, take_over(weight, context)
-        coarse = torch.empty(library.nb_screen_bytes(context, described), dtype=uint8, device="cpu")
+        coarse = streamed_bytes(library.nb_screen_bytes(context, described))
         screen = CScreen(ctypes.pointer(described), coarse.data_ptr())
         screen.kept = coarse
         _launch(library.nb_build_screen, context, screen)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import mmap
+from contextlib import suppress
 from functools import singledispatch
 
 import torch
@@ -14,6 +16,7 @@ from nbinfer_kernels.cpu.library import CContext, CWeight, failure, load
 from nbinfer_kernels.weights import GROUP_MULTIPLE, CodebookWeight, FloatWeight, Fp8Weight, QuantWeight, Weight
 
 _MOST_BOOK_BITS = 16
+_HUGE_PAGE = 2 << 20
 
 
 def take_over(weight: Weight, context: CContext) -> CWeight:
@@ -27,6 +30,21 @@ def take_over(weight: Weight, context: CContext) -> CWeight:
         described.bias = _keep(described, "bias", weight.bias.contiguous(), float32, outputs)
     _fill(weight, described, context)
     return described
+
+
+def streamed_bytes(size: int) -> Tensor:
+    """Memory that every step reads through. Huge pages, where there are any, make that and its first use quicker."""
+    if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.empty(size, dtype=uint8, device="cpu")
+    try:
+        mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"The C kernels could not allocate {size} bytes for a weight.") from error
+    memory = torch.frombuffer(mapping, dtype=uint8)
+    start = -memory.data_ptr() % _HUGE_PAGE
+    with suppress(OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
+    return memory[start : start + size]
 
 
 @singledispatch
@@ -99,6 +117,6 @@ def _keep(described: CWeight, name: str, tensor: Tensor, dtype: torch.dtype, *sh
 
 def _pack(described: CWeight, context: CContext, codes: int, scales: int = 0, zeros: int = 0) -> None:
     size = load().nb_packed_bytes(context, described)
-    described.data = _keep(described, "panels", torch.empty(size, dtype=uint8, device="cpu"), uint8, size)
+    described.data = _keep(described, "panels", streamed_bytes(size), uint8, size)
     if status := load().nb_pack(context, described, codes, scales, zeros):
         raise failure(status)

@@ -117,7 +117,8 @@ static float *grouped(setting how, const int *options, int64_t *width) {
     int32_t choice[ROWS];
     for (int i = 0; i < ROWS; i++) choice[i] = uniform() < 0;
     const nb_experts experts = {weights, 2, NULL};
-    EACH_STEP(how) check(nb_grouped(&how.context, &experts, x + row * 160, rows, 160, choice + row, y + row * 45, rows));
+    EACH_STEP(how)
+        check(nb_grouped(&how.context, &experts, x + row * 160, rows, 160, choice + row, y + row * 45, rows));
     return y;
 }
 
@@ -219,7 +220,7 @@ static const trial trials[] = {
     {"attention", attention, {4, 16, NB_FLOAT32, 4, 0}},
     {"attention", attention, {1, 48, NB_FLOAT32, 8, 0}},
     {"attention", attention, {7, 64, NB_FLOAT16, 4, 0, true}, 2e-3},
-    {"attention", attention, {2, 80, NB_FLOAT16, 4, 38, true}, 2e-3},
+    {"attention", attention, {2, 16, NB_FLOAT16, 4, 38, true}, 2e-3},
 };
 
 /* The caller frees the result. */

@@ -26,15 +26,14 @@ int64_t nb_screen_bytes(const nb_context *context, const nb_weight *weight) {
 
 nb_status nb_build_screen(const nb_context *context, const nb_screen *screen) {
     const kernel_table *kernels = runnable_kernels(context->isa);
-    arena kept = {screen->data}, memory = {0};
-    screen_parts parts = split_screen(context, screen->weight, &kept);
+    arena memory = {0};
+    screen_parts parts = split_screen(context, screen->weight, &(arena){screen->data});
     const int64_t inputs = parts.coarse.inputs, outputs = parts.coarse.outputs;
     const int threads = thread_count(context, outputs * inputs);
     coarsen_job job = {&parts, .scratch_floats = 2 * inputs};
     take(&memory, threads * job.scratch_floats * sizeof(float));
     if (!acquire_arena(&memory)) return NB_NO_MEMORY;
     job.scratch = (float *)memory.base;
-    prefer_huge_pages(screen->data, kept.bytes);
     pool_run(threads, kernels->survey_columns, &parts, inputs / BLOCK, POOL_ANY_RUN);
     int64_t panels = divide_up(outputs, panel_outputs(&parts.coarse, kernels->lanes));
     pool_run(threads, kernels->coarsen_panel, &job, panels, POOL_ANY_RUN);

@@ -175,13 +175,14 @@ INLINE bool acquire_arena(arena *memory) { return (*memory = (arena){pool_acquir
 INLINE int64_t window_start(int64_t position, int64_t window) { return window ? larger(0, position + 1 - window) : 0; }
 
 /* A panel is the outputs that a kernel computes together. */
-enum { FLOAT_PANEL = 4, QUANT_PANEL_VECTORS = 2, WIDENED_PANEL = 32, WIDENED_INPUTS = 128 };
+enum { FLOAT_PANEL = 4, QUANT_PANEL_VECTORS = 2, WIDENED_PANEL = 32, WIDENED_INPUTS = 128, CODES_AHEAD = 32 };
 /* With so few rows memory sets the pace, and a core draws a third more from several streams than from one. */
 enum { STREAMED_ROWS = 3, MOST_STREAMS = 4 };
 
 INLINE int64_t panel_outputs(const nb_weight *weight, int lanes) {
     if (weight->kind == NB_CODEBOOK) return larger(1, WIDENED_PANEL / weight->group_size) * weight->group_size;
-    return weight->kind == NB_FP8 ? WIDENED_PANEL : weight->kind == NB_QUANT ? QUANT_PANEL_VECTORS * lanes : FLOAT_PANEL;
+    if (weight->kind == NB_FP8) return WIDENED_PANEL;
+    return weight->kind == NB_QUANT ? QUANT_PANEL_VECTORS * lanes : FLOAT_PANEL;
 }
 
 /* Each packed panel is one stream, read front to back.
@@ -193,10 +194,10 @@ INLINE int64_t panel_outputs(const nb_weight *weight, int lanes) {
  *
  * FP8. For each group: the outputs' float32 scales, then [inputs, outputs] bytes.
  *
- * Codebooks. [inputs, vectors] codes, bit against bit, then slack for reading 64 bits at any of them. */
+ * Codebooks. [inputs, vectors] codes, bit against bit, then slack for reading 64 bits at CODES_AHEAD past any. */
 INLINE int64_t panel_bytes(const nb_weight *weight, int64_t outputs) {
     if (weight->kind == NB_CODEBOOK)
-        return 8 * (divide_up(weight->inputs * (outputs / weight->group_size) * weight->bits, 64) + 1);
+        return 8 * (divide_up((weight->inputs * (outputs / weight->group_size) + CODES_AHEAD) * weight->bits, 64) + 1);
     return outputs * (4 * divide_up(weight->inputs, weight->group_size) + weight->inputs * weight->bits / 8);
 }
 
@@ -221,9 +222,6 @@ INLINE int64_t widened_width(int64_t panel_outputs) { return round_up(panel_outp
 linear_job plan_linear(const nb_context *context, const nb_weight *weight, int64_t rows, arena *memory);
 /* If the job has a `rounded_x`, the caller has filled it. */
 void run_linear(const nb_context *context, const linear_job *job);
-
-/* Asks for huge pages, where there are any: streaming through small ones is slower, and so is their first use. */
-void prefer_huge_pages(void *start, int64_t bytes);
 
 /* Attention pads its rows to whole pairs of the widest vectors. */
 INLINE int64_t padded_head_size(const nb_layout *layout) { return round_up(layout->head_size, 32); }

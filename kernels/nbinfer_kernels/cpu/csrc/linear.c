@@ -49,9 +49,9 @@ linear_job plan_linear(const nb_context *context, const nb_weight *weight, int64
     linear_job job = {.weight = weight, .panels = divide_up(weight->outputs, outputs)};
     set_rows(context, &job, rows);
     if (is_rounded(context, weight)) job.rounded_x = take(memory, rows * row_bytes(context, weight));
-    /* The widened inputs, a row for their overrun, and the band's sums. */
+    /* The widened inputs, and the band's partial and total sums. */
     if (is_widened(weight))
-        job.scratch_bytes = (WIDENED_INPUTS + 1 + WIDENED_BAND_ROWS) * widened_width(outputs) * sizeof(float);
+        job.scratch_bytes = (WIDENED_INPUTS + 2 * WIDENED_BAND_ROWS) * widened_width(outputs) * sizeof(float);
     job.scratch = take(memory, threads_for(context, &job) * job.scratch_bytes);
     return job;
 }

@@ -1,6 +1,4 @@
 /* Repack a weight into the panels that common.h describes. */
-#include <sys/mman.h>
-
 #include "common.h"
 
 typedef struct {
@@ -74,13 +72,6 @@ static void pack_panel(const void *untyped, int64_t panel, int worker) {
     (kind == NB_QUANT ? pack_integers : kind == NB_FP8 ? pack_fp8 : pack_codebook)(job, out, first, outputs, width);
 }
 
-void prefer_huge_pages(void *start, int64_t bytes) {
-#ifdef MADV_HUGEPAGE
-    const int64_t page = 2 << 20, skipped = (int64_t)(-(uintptr_t)start % page);
-    if (bytes - skipped >= page) madvise((uint8_t *)start + skipped, (bytes - skipped) / page * page, MADV_HUGEPAGE);
-#endif
-}
-
 int64_t nb_packed_bytes(const nb_context *context, const nb_weight *weight) {
     int64_t outputs = panel_outputs(weight, runnable_kernels(context->isa)->lanes);
     return divide_up(weight->outputs, outputs) * panel_bytes(weight, outputs);
@@ -90,7 +81,6 @@ nb_status nb_pack(const nb_context *context, const nb_weight *weight, const void
                   const void *zeros) {
     pack_job job = {weight, codes, scales, zeros, panel_outputs(weight, runnable_kernels(context->isa)->lanes)};
     if (!pool_acquire(0)) return NB_NO_MEMORY;
-    prefer_huge_pages(weight->data, nb_packed_bytes(context, weight));
     int threads = thread_count(context, weight->outputs * weight->inputs);
     pool_run(threads, pack_panel, &job, divide_up(weight->outputs, job.panel_outputs), POOL_ANY_RUN);
     pool_release();

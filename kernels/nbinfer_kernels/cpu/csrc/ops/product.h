@@ -1,4 +1,4 @@
-/* Small products of float32 matrices that lie in the L1 cache. Each sum runs in the order of its terms. */
+/* Small matrix products, of operands that lie in the L1 cache. Each sum runs in the order of its terms. */
 
 enum { PRODUCT_ROWS = 6, WIDE_PRODUCT_ROWS = 3 };
 
@@ -10,24 +10,29 @@ typedef struct {
 
 typedef struct {
     float *c;
-    const float *a, *b;
+    const float *a;
+    const void *b;
     int64_t c_stride, a_stride, b_stride, depth;
     errand *errand; /* may be NULL */
+    bool b_is_fp8;  /* as load_fp8 reads it, and not float32 */
 } product;
 
 INLINE void product_tile(product p, int64_t column, const int rows, const int vectors, const bool adding) {
     vf sums[PRODUCT_ROWS][4];
     float *c = p.c + column;
-    const float *b = p.b + column;
+    const int64_t size = p.b_is_fp8 ? 1 : sizeof(float);
+    const uint8_t *b = (const uint8_t *)p.b + column * size;
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
         sums[r][v] = adding ? load(c + r * p.c_stride + v * LANES) : (vf){0};
     const void *ahead = p.errand ? beyond(p.errand->start, p.errand->done) : NULL;
     const int64_t pace = p.errand ? p.errand->pace : 0;
     if (p.errand) p.errand->done += p.depth * pace;
-    for (int64_t k = 0; k < p.depth; k++, b += p.b_stride) {
+    for (int64_t k = 0; k < p.depth; k++, b += p.b_stride * size) {
         if (p.errand) prefetch(ahead, k * pace);
+        vf w[4];
+        UNROLL for (int v = 0; v < vectors; v++) w[v] = p.b_is_fp8 ? load_fp8(b + v * LANES) : load(b + v * sizeof(vf));
         UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
-            sums[r][v] = fused(splat(p.a[r * p.a_stride + k]), load(b + v * LANES), sums[r][v]);
+            sums[r][v] = fused(splat(p.a[r * p.a_stride + k]), w[v], sums[r][v]);
     }
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
         store(c + r * p.c_stride + v * LANES, sums[r][v]);

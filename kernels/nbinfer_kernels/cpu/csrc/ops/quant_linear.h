@@ -104,7 +104,8 @@ INLINE void int8_tile(const linear_job *job, panel_streams streams, int64_t row,
             }
         }
     }
-    for (int64_t s = 0; s < count; s++) store_panel(job, row, streams.output + s * streams.outputs_apart, sums[s], rows);
+    for (int64_t s = 0; s < count; s++)
+        store_panel(job, row, streams.output + s * streams.outputs_apart, sums[s], rows);
 }
 
 static void int8_linear(const void *untyped, int64_t index, int worker) {

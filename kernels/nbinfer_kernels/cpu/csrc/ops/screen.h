@@ -49,7 +49,7 @@ static void survey_columns(const void *untyped, int64_t block, int worker) {
     }
 }
 
-/* Weights that are not finite, or too large for a float16 step, make the step NaN. Such an output is always rescored. */
+/* Weights that are not finite, or too large for a float16 step, make the step NaN. That output is always rescored. */
 static void coarsen_output(const screen_parts *screen, int64_t output, const float *inverse_spreads, float *centred,
                            uint8_t *panel) {
     const nb_weight weight = *screen->weight;
@@ -188,7 +188,7 @@ static void set_bar(const void *untyped, int64_t row, int worker) {
 
 /* Replace a section's coarse scores: by exact ones where they might reach the bar, and otherwise by -inf. */
 static void rescore(const void *untyped, int64_t index, int worker) {
-    enum { WAITING = 64 };
+    enum { WAITING = 4 * FLOAT_PANEL };
     const best_job *job = untyped;
     const screen_parts *screen = job->screen;
     const int64_t row = index % job->coarse.rows, start = index / job->coarse.rows * job->section_outputs;
@@ -203,8 +203,12 @@ static void rescore(const void *untyped, int64_t index, int worker) {
         most += load_some(screen->lengths + first, left) * margin.for_length;
         const vi might = ~(most < margin.bar);
         store_some(scores + first, splat(-INFINITY), left);
-        for (int lane = 0; any_lane(might) && lane < smaller(LANES, left); lane++)
-            if (might[lane] && is_allowed(job, row, first + lane)) waiting[count++].output = (int32_t)(first + lane);
+        for (int lane = 0; any_lane(might) && lane < smaller(LANES, left); lane++) {
+            if (!might[lane] || !is_allowed(job, row, first + lane)) continue;
+            waiting[count++].output = (int32_t)(first + lane);
+            for (int line = 0; line < FLOAT_PREFETCH_BYTES; line += CACHE_LINE)
+                prefetch(float_row(screen->weight, first + lane), line);
+        }
         if (count < WAITING && left > LANES) continue;
         score_exactly(job, row, waiting, count);
         for (; count; count--) scores[waiting[count - 1].output] = waiting[count - 1].score;

@@ -68,7 +68,8 @@ static void multiply_sealed(product p, const sealed_matrix *matrix, int64_t rows
     for (int64_t r = 0; r < rows; r++) {
         vf sum = {0};
         const float peak = peaks[r];
-        for (int64_t b = 0; b < blocks; b++) sum += round_block(scaled + (r * blocks + b) * BLOCK, peak, rounded[r] + b);
+        for (int64_t b = 0; b < blocks; b++)
+            sum += round_block(scaled + (r * blocks + b) * BLOCK, peak, rounded[r] + b);
         offsets[r] = lane_sum(at_middles[r] - sum * MIDDLE_CODE);
     }
     for (int64_t r = 0, height; r < rows; r += height, p.c += height * p.c_stride) {

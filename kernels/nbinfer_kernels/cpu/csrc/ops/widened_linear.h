@@ -1,19 +1,57 @@
-/* x @ W.T for FP8 and codebook weights. A few inputs of one panel at a time are widened into the L1 cache, and
- * multiplied there by all the rows of a band. */
+/* x @ W.T for FP8 and codebook weights, in float32. A few inputs of one panel at a time are widened into the L1 cache,
+ * and multiplied there by all the rows of a band. */
 
-static void widen_fp8(float *to, const nb_weight *weight, const uint8_t *panel, int64_t input, int64_t end) {
-    while (input < end) {
-        const int64_t size = weight->group_size, group = input / size;
-        const uint8_t *header = panel + group * (4 + size) * WIDENED_PANEL;
-        const uint8_t *values = header + (4 + input % size) * WIDENED_PANEL;
-        vf scales[WIDENED_PANEL / LANES];
-        UNROLL for (int v = 0; v < WIDENED_PANEL / LANES; v++) scales[v] = load(header + v * sizeof(vf)) * 256.0f;
-        for (int64_t stop = smaller(end, (group + 1) * size); input < stop; input++) {
-            prefetch(values, 2 * WIDENED_INPUTS * WIDENED_PANEL);
-            UNROLL for (int v = 0; v < WIDENED_PANEL / LANES; v++, to += LANES, values += LANES)
-                store(to, load_fp8(values) * scales[v]);
+enum { CACHED_BOOK_BITS = 12 }; /* a larger book's entries are worth prefetching */
+
+/* A band of rows, and the memory for its product with one panel. */
+typedef struct {
+    const float *x;
+    int64_t rows, inputs, width;
+    float *wide, *partial, *sums; /* each with rows of `width` */
+} band;
+
+static void multiply_widened(const band *rows, int64_t input, int64_t depth) {
+    const int64_t width = rows->width;
+    const product part = {rows->partial, rows->x + input, rows->wide, width, rows->inputs, width, depth};
+    multiply(part, rows->rows, width, false);
+}
+
+static void multiply_fp8(const band *rows, const uint8_t *values, int64_t input, int64_t depth) {
+    errand next = {values, WIDENED_INPUTS * WIDENED_PANEL, WIDENED_PANEL};
+    if (rows->rows <= WIDE_PRODUCT_ROWS) { /* so few are served sooner from registers */
+        const int64_t width = WIDENED_PANEL;
+        const product direct = {rows->partial, rows->x + input, values, width, rows->inputs, width, depth, &next, true};
+        WITH_HEIGHT(rows->rows, WIDE_PRODUCT_ROWS, product_rows(direct, width, ROWS, false))
+        return;
+    }
+    float *wide = rows->wide;
+    for (int64_t first = 0; first < depth * WIDENED_PANEL; first += WIDENED_PANEL) {
+        prefetch(values, next.done + first);
+        UNROLL for (int i = 0; i < WIDENED_PANEL; i += LANES) store(wide + first + i, load_fp8(values + first + i));
+    }
+    multiply_widened(rows, input, depth);
+}
+
+static void add_fp8_panel(band rows, const nb_weight *weight, const uint8_t *stream) {
+    for (int64_t input = 0; input < rows.inputs;) {
+        const uint8_t *scales = stream;
+        stream += 4 * WIDENED_PANEL;
+        for (int64_t end = smaller(input + weight->group_size, rows.inputs), depth; input < end; input += depth) {
+            depth = smaller(WIDENED_INPUTS, end - input);
+            multiply_fp8(&rows, stream, input, depth);
+            for (int64_t i = 0; i < rows.rows * WIDENED_PANEL; i += LANES) {
+                vf scale = load(scales + i % WIDENED_PANEL * sizeof(float)) * 256.0f;
+                store(rows.sums + i, fused(load(rows.partial + i), scale, load(rows.sums + i)));
+            }
+            stream += depth * WIDENED_PANEL;
         }
     }
+}
+
+INLINE uint64_t code_at(const uint8_t *panel, uint64_t bit) {
+    uint64_t word;
+    memcpy(&word, panel + bit / 8, sizeof word);
+    return word >> bit % 8;
 }
 
 /* Stores are whole vectors, so each may run over into places that a later one fills. */
@@ -25,10 +63,13 @@ INLINE void look_up(float *to, int64_t width, const nb_weight *given, const uint
     for (uint64_t bit = input * (outputs / length) * weight.bits; input < end; input++, to += width) {
         const vf scale = splat(weight.input_scales[input]), offset = splat(weight.input_offsets[input]);
         prefetch(panel, bit / 8 + PREFETCH_BYTES);
+        if (weight.centroid_bits > CACHED_BOOK_BITS) {
+            uint64_t later = bit + CODES_AHEAD * weight.bits;
+            for (int64_t o = 0; o < outputs; o += length, later += weight.bits)
+                prefetch(weight.centroids, (code_at(panel, later) & main_mask) * length * size);
+        }
         for (int64_t o = 0; o < outputs; o += length, bit += weight.bits) {
-            uint64_t code;
-            memcpy(&code, panel + bit / 8, sizeof code);
-            code = code >> bit % 8 & code_mask;
+            const uint64_t code = code_at(panel, bit) & code_mask;
             const int64_t main = (code & main_mask) * length, rest = (code >> weight.centroid_bits) * length;
             for (int64_t i = 0; i < (fits_vector ? 1 : length); i += LANES) {
                 vf entry = load_as(dtype, (const uint8_t *)weight.centroids + (main + i) * size);
@@ -49,16 +90,21 @@ INLINE void look_up_as(float *to, int64_t width, const nb_weight *weight, const 
         look_up(to, width, weight, panel, input, end, dtype, false, true);
 }
 
-static void widen_inputs(float *to, int64_t width, const nb_weight *weight, const uint8_t *panel, int64_t input,
-                         int64_t end) {
-    if (weight->kind == NB_FP8)
-        widen_fp8(to, weight, panel, input, end);
-    else if (weight->dtype == NB_FLOAT16)
-        look_up_as(to, width, weight, panel, input, end, NB_FLOAT16);
-    else if (weight->dtype == NB_BFLOAT16)
-        look_up_as(to, width, weight, panel, input, end, NB_BFLOAT16);
-    else
-        look_up_as(to, width, weight, panel, input, end, NB_FLOAT32);
+static void add_codebook_panel(band rows, const nb_weight *weight, const uint8_t *panel) {
+    /* Lanes that reach no result should not hold leftovers either: subnormals among them would be slow. */
+    if (panel_outputs(weight, LANES) < rows.width) memset(rows.wide, 0, WIDENED_INPUTS * rows.width * sizeof(float));
+    for (int64_t input = 0, end; input < rows.inputs; input = end) {
+        end = smaller(input + WIDENED_INPUTS, rows.inputs);
+        if (weight->dtype == NB_FLOAT16)
+            look_up_as(rows.wide, rows.width, weight, panel, input, end, NB_FLOAT16);
+        else if (weight->dtype == NB_BFLOAT16)
+            look_up_as(rows.wide, rows.width, weight, panel, input, end, NB_BFLOAT16);
+        else
+            look_up_as(rows.wide, rows.width, weight, panel, input, end, NB_FLOAT32);
+        multiply_widened(&rows, input, end - input);
+        for (int64_t i = 0; i < rows.rows * rows.width; i += LANES)
+            store(rows.sums + i, load(rows.sums + i) + load(rows.partial + i));
+    }
 }
 
 static void widened_linear(const void *untyped, int64_t index, int worker) {
@@ -67,15 +113,12 @@ static void widened_linear(const void *untyped, int64_t index, int worker) {
     const int64_t row = index / job->panels * job->band_rows, rows = smaller(job->band_rows, job->rows - row);
     const int64_t outputs = panel_outputs(weight, LANES), width = widened_width(outputs), inputs = weight->inputs;
     const uint8_t *panel = (const uint8_t *)weight->data + index % job->panels * panel_bytes(weight, outputs);
-    float *wide = (float *)(job->scratch + worker * job->scratch_bytes), *sums = wide + (WIDENED_INPUTS + 1) * width;
-    /* Lanes that reach no result should not hold leftovers either: subnormals among them would be slow. */
-    if (outputs < width) memset(wide, 0, WIDENED_INPUTS * width * sizeof(float));
+    /* The look-ups' overrun ends in `partial`, before that is written. */
+    float *wide = (float *)(job->scratch + worker * job->scratch_bytes), *partial = wide + WIDENED_INPUTS * width;
+    float *sums = partial + rows * width;
     memset(sums, 0, rows * width * sizeof(float));
-    for (int64_t input = 0; input < inputs; input += WIDENED_INPUTS) {
-        const int64_t depth = smaller(WIDENED_INPUTS, inputs - input);
-        widen_inputs(wide, width, weight, panel, input, input + depth);
-        multiply((product){sums, job->x + row * inputs + input, wide, width, inputs, width, depth}, rows, outputs, true);
-    }
+    const band part = {job->x + row * inputs, rows, inputs, width, wide, partial, sums};
+    weight->kind == NB_FP8 ? add_fp8_panel(part, weight, panel) : add_codebook_panel(part, weight, panel);
     const int64_t first = index % job->panels * outputs, count = smaller(outputs, weight->outputs - first);
     for (int64_t o = 0; o < count; o += LANES) {
         vf bias = weight->bias ? load_some(weight->bias + first + o, count - o) : (vf){0};
