@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 NATIVE := $(shell find kernels nbinfer -name '*.[ch]')
 PARALLEL := --numprocesses 2 --dist loadfile
 
-.PHONY: setup demo test quick test-gpu lint bench
+.PHONY: setup demo test quick test-gpu lint bench bench-gpu
 
 setup: $(INSTALLED)
 
@@ -31,7 +31,10 @@ test-gpu: setup
 	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch finds no CUDA device.")'
 	$(BIN)/pytest -m gpu
 
+bench-gpu: setup
+	$(BIN)/python -m benchmarks.gpu
+
 bench: setup
-	$(BIN)/python -m benchmarks.decode
+	$(BIN)/python -m benchmarks.cpu
 	$(BIN)/python -m benchmarks.quality
 	$(BIN)/python -m benchmarks.latency

@@ -49,7 +49,8 @@ class NativeExecutor:
         self._held: WeakKeyDictionary[Sequence, LoadedAdapter] = WeakKeyDictionary()
 
     def admit(self, task: Task) -> Sequence:
-        if task.images and self.admit_images:
+        if task.images:
+            assert self.admit_images  # the supervisor refuses images for other models
             sequence = self.admit_images(task)
         elif self._model.prompt_rotations(len(task.prompt)) is not None:
             sequence = Sequence(task, StretchedRope(self._model, len(task.prompt)))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nbinfer.protocol import Failure, Output
-from nbinfer_engine.executor import Executor
+from nbinfer_engine.backend import Executor
 from nbinfer_engine.logit_rules import LogitRules, RowFailed, require_usable
 from nbinfer_engine.sampler import Filters, Row, choose_tokens, top_logprobs
 from nbinfer_engine.scheduler import Chunk

@@ -4,31 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import torch
 
 from nbinfer.config.engine import EngineConfig
 from nbinfer.crash.last_words import LastWords
-from nbinfer.model.spec import read_spec
+from nbinfer.model.config import NotNative
+from nbinfer.model.spec import ModelSpec, read_spec
 from nbinfer.protocol import Load, Ready, Settings, Task
 from nbinfer.system.limits import cpu_threads
-from nbinfer_engine.adapters import Adapters
-from nbinfer_engine.checkpoints.load import cache_layout, load_model
-from nbinfer_engine.devices import choose_device, choose_dtype, describe_platform, ensure_triton_cache
-from nbinfer_engine.graphs import LARGEST_TAPE, DecodeGraphs, cuda_recorder, tape_recorder
+from nbinfer_engine.backend import Setup
+from nbinfer_engine.devices import choose_device, describe_platform
 from nbinfer_engine.injector import Injector
-from nbinfer_engine.kernel_check import KernelCheck
-from nbinfer_engine.kernel_choice import choose_kernels
 from nbinfer_engine.kernel_monitor import KernelMonitor
 from nbinfer_engine.logit_rules import LogitRules
-from nbinfer_engine.memory import MemoryPlan
-from nbinfer_engine.native import NativeExecutor
-from nbinfer_engine.ranks.group import Ranks
+from nbinfer_engine.native_start import start_native
 from nbinfer_engine.runner import Runner
 from nbinfer_engine.scheduler import Scheduler
 from nbinfer_engine.sequence import Sequence
-from nbinfer_kernels.paging import PAGE
+from nbinfer_engine.transformers_backend.start import start_transformers
 
 
 @dataclass
@@ -57,85 +51,32 @@ def start(
     ask_for_room: Callable[[torch.device], bool],
 ) -> Engine:
     config = EngineConfig(**load.config)
-    spec = read_spec(Path(load.folder), config.hf_overrides)
-    config.session_len = session_len = load.session_len or config.session_len or spec.trained_length
     torch.set_num_threads(cpu_threads())
     device = choose_device(config, notify)
-    dtype = choose_dtype(config, spec, device, notify)
     platform = describe_platform(config, device)
     words.platform.set(platform)
     injector.device, injector.settings = str(device), load.config
     injector.reach("load")
-
-    if device.type == "cuda":
-        ensure_triton_cache(Path(load.scratch))
     monitor = KernelMonitor(words, injector, device)
-    ranks = Ranks(load, config, device, words, monitor)
-    layout = cache_layout(spec, dtype, config.quant_policy, ranks.shard)
-    platforms = ranks.gather(platform.key)
-    quarantines = [record for record in load.quarantines if record.platform in platforms]
-    choice = choose_kernels(config, device, dtype, quarantines, monitor, notify)
-    ranks.require_alike(dtype, choice.family)
-    kernels = monitor.watch(choice)
-    adapters = Adapters(kernels, device)
-    # An earlier engine of this pipeline has checked these very kernels, and a restart should be quick.
-    if load.checked_for != platform.key:
-        kernels = KernelCheck(kernels, choice, words, device).run(spec, layout)
+    setup = Setup(load, config, device, platform.key, words, injector, monitor, notify, ask_for_room)
+    spec = _native_spec(setup)
+    backend = start_native(setup, spec) if spec else start_transformers(setup)
 
-    def on_read(done: int, total: int) -> None:
-        words.loaded.set((min(done, total), total))
-        words.mark()
-
-    memory = MemoryPlan(spec, layout, device, kernels.dtype, config, load.memory_pressure)
-    model = load_model(
-        Path(load.folder),
-        spec,
-        config,
-        kernels,
-        device,
-        dtype,
-        ranks.shard,
-        calibration=load.calibration,
-        scratch=Path(load.scratch),
-        notify=notify,
-        make_room=lambda size: memory.make_room(size * (config.tp if device.type == "cpu" else 1), ask_for_room),
-        on_read=on_read,
-        wrap=adapters.wrap,
-    )
-    monitor.synchronize = False
-
-    cache, pool = memory.allocate_cache(ranks.least)
-    if pool.longest_sequence < session_len and not load.session_len:
-        session_len = pool.longest_sequence
-        notify(
-            f"The cache has room for {session_len} tokens, so session_len is cut to that. For more, raise "
-            "cache_max_entry_count or set quant_policy=8 or 4."
-        )
-    executor, rules = (
-        NativeExecutor(model, cache, adapters, ranks),
-        LogitRules(words, Path(load.folder), spec.vocab_size, config.trust_remote_code),
-    )
-    runner = Runner(executor, rules, sample_rows_apart=device.type == "cpu" or config.deterministic)
-    # The reference attention reads its tables on the host, which a graph cannot do.
-    records = "attention" in choice.own and not (config.eager_mode or load.synchronous)
-    if records and config.tp == 1 and (device.type == "cuda" or choice.family == "cpu"):
-        on_gpu = device.type == "cuda"
-        rows, recorder = (memory.sequences, cuda_recorder()) if on_gpu else (LARGEST_TAPE, tape_recorder(injector))
-        executor.graphs = DecodeGraphs(executor.plain_step, layout, rows, session_len, device, recorder)
-    elif records and device.type == "cuda":
-        notify("With tp, steps run without CUDA graphs, which slows small batches. eager_mode=True ends this notice.")
-    if {"quant_linear", "float_linear"} <= choice.own:
-        torch.set_num_threads(1)  # torch's idle threads spin, and would take the cores from the kernels' pool
-
-    resolved = {
+    resolved = backend.resolved | {
         "device": str(device),
-        "dtype": str(dtype).removeprefix("torch."),
-        "backend": "native",
-        "kernels": choice.family,
-        "session_len": session_len,
-        "max_batch_size": memory.sequences,
+        "dtype": str(backend.dtype).removeprefix("torch."),
+        "session_len": backend.session_len,
+        "max_batch_size": backend.sequences,
     }
-    token_bytes = cache[:, 0].nbytes // PAGE
-    ready = Ready(resolved, platform.key, choice.description, token_bytes, pool.longest_sequence)
-    scheduler = Scheduler(pool, memory.sequences, memory.prefill_tokens, config.speculative_tokens)
+    ready = Ready(resolved, platform.key, backend.description, backend.token_bytes, backend.pool.longest_sequence)
+    scheduler = Scheduler(backend.pool, backend.sequences, backend.prefill_tokens, config.speculative_tokens)
+    rules = LogitRules(words, setup.folder, backend.vocab_size, config.trust_remote_code)
+    runner = Runner(backend.executor, rules, sample_rows_apart=device.type == "cpu" or config.deterministic)
     return Engine(scheduler, runner, monitor, ready, config.enable_prefix_caching)
+
+
+def _native_spec(setup: Setup) -> ModelSpec | None:
+    try:
+        return None if setup.config.backend == "transformers" else read_spec(setup.folder, setup.config.hf_overrides)
+    except NotNative:  # under backend="native", the supervisor has refused it already
+        return None

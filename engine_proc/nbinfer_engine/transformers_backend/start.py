@@ -1,25 +1,20 @@
-"""From a Load message to the parts of an engine on the transformers backend."""
+"""Loads a model on the transformers backend."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from nbinfer.config.engine import EngineConfig
-from nbinfer.crash.last_words import LastWords
 from nbinfer.errors import ModelError
 from nbinfer.model import hardware
 from nbinfer.model.budget import in_units, require_room
 from nbinfer.model.support import choose_backend
-from nbinfer.protocol import Load, Ready
 from nbinfer.system.limits import available_memory
+from nbinfer_engine.backend import Backend, Setup
 from nbinfer_engine.blocks import BlockPool
-from nbinfer_engine.logit_rules import LogitRules
-from nbinfer_engine.runner import Runner
-from nbinfer_engine.scheduler import Scheduler
 from nbinfer_engine.vision.admission import mark_layers, marking_imports
 from nbinfer_kernels.paging import PAGE, CacheLayout
 
@@ -29,27 +24,16 @@ _DEFAULT_SEQUENCES = 32
 _LONGEST_PREFILL = 2048  # tokens; scoring holds the logits of all
 
 
-def start_transformers(
-    load: Load,
-    config: EngineConfig,
-    device: torch.device,
-    platform: str,
-    words: LastWords,
-    notify: Callable[[str], None],
-    ask_for_room: Callable[[torch.device], bool],
-) -> tuple[Scheduler, Runner, Ready]:
-    folder = Path(load.folder)
+def start_transformers(setup: Setup) -> Backend:
+    load, config, device, words, notify = setup.load, setup.config, setup.device, setup.words, setup.notify
+    folder = setup.folder
     support = choose_backend(folder, config)
     card = _describe(device)
     dtype = getattr(torch, support.choose_dtype(config, card, notify))
     total = support.weight_bytes(config, card, dtype.itemsize, 0)
-    while (free := _free(device)) < total / config.cache_max_entry_count and ask_for_room(device):
+    while (free := _free(device)) < total / config.cache_max_entry_count and setup.ask_for_room(device):
         pass
     require_room(total, free, str(device), config, None)
-
-    def on_read(done: int) -> None:
-        words.loaded.set((min(done, total), total))
-        words.mark()
 
     with marking_imports(words.mark):
         try:
@@ -63,7 +47,9 @@ def start_transformers(
             raise ModelError(f"transformers cannot be imported ({error}). Run `{_INSTALL}`.") from None
         if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST:
             raise ModelError(f"transformers {transformers.__version__} is too old for this backend. Run `{_INSTALL}`.")
-        model = load_pretrained(folder, config, device, dtype, Path(load.scratch), on_read, notify)
+        model = load_pretrained(
+            folder, config, device, dtype, Path(load.scratch), partial(setup.note_read, total=total), notify
+        )
     mark_layers(model, words.mark)
     abilities = try_out(model)
 
@@ -71,7 +57,7 @@ def start_transformers(
     if not abilities.batches and sequences > 1:
         notify("This model answers differently in a padded batch, so its prompts run one after another.")
         sequences = 1
-    session_len = load.session_len or config.session_len or support.trained_length
+    session_len = setup.wanted_length(support.trained_length)
     # On a CPU the weights may still be mapped from their files, and then count as free.
     free = min(_free(device), free - total)
     affordable = int(free * config.cache_max_entry_count) // max(1, abilities.token_bytes * PADDING_FACTOR * PAGE)
@@ -79,25 +65,24 @@ def start_transformers(
     pool = BlockPool(blocks, CacheLayout(1, 1, 1, dtype))
     if not blocks:
         raise ModelError(f"No room is left for the cache: {in_units(free)} is free on {device} beside the weights.")
-    if pool.longest_sequence < session_len and not load.session_len:
-        session_len = pool.longest_sequence
-        notify(f"Memory has room for {session_len} tokens, so session_len is cut to that. Raise cache_max_entry_count.")
+    session_len = setup.fitting_length(session_len, pool)
 
     prefill_tokens = max(1, min(config.max_prefill_token_num, _LONGEST_PREFILL) >> load.memory_pressure)
     images = ImageProcessor(folder, model, config.trust_remote_code, words.mark)
     switch = _rope_switch(model.config.get_text_config()) or session_len
     executor = TransformersExecutor(model, images, abilities.joins, session_len, switch, prefill_tokens)
-    rules = LogitRules(words, folder, abilities.vocab_size, config.trust_remote_code)
-    resolved = {
-        "device": str(device),
-        "dtype": str(dtype).removeprefix("torch."),
-        "backend": "transformers",
-        "session_len": session_len,
-        "max_batch_size": sequences,
-    }
-    kernels = f"transformers {transformers.__version__} on torch"
-    ready = Ready(resolved, platform, kernels, abilities.token_bytes, pool.longest_sequence)
-    return Scheduler(pool, sequences, prefill_tokens), Runner(executor, rules, device.type == "cpu"), ready
+    return Backend(
+        executor,
+        pool,
+        sequences,
+        prefill_tokens,
+        session_len,
+        abilities.vocab_size,
+        dtype,
+        abilities.token_bytes,
+        f"transformers {transformers.__version__} on torch",
+        {"backend": "transformers"},
+    )
 
 
 def _describe(device: torch.device) -> hardware.Device:

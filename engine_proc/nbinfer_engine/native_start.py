@@ -1,0 +1,106 @@
+"""Loads a model on the native backend."""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from nbinfer.model.spec import ModelSpec
+from nbinfer_engine.adapters import Adapters
+from nbinfer_engine.backend import Backend, Setup
+from nbinfer_engine.checkpoints.load import cache_layout, load_model
+from nbinfer_engine.devices import choose_dtype, ensure_triton_cache
+from nbinfer_engine.graphs import LARGEST_TAPE, DecodeGraphs, Recorder, cuda_recorder, tape_recorder
+from nbinfer_engine.kernel_check import KernelCheck
+from nbinfer_engine.kernel_choice import KernelChoice, choose_kernels
+from nbinfer_engine.memory import MemoryPlan
+from nbinfer_engine.native import NativeExecutor
+from nbinfer_engine.ranks.group import Ranks
+from nbinfer_engine.vision.prompts import ImagePrompts
+from nbinfer_kernels.paging import PAGE
+
+
+def start_native(setup: Setup, spec: ModelSpec) -> Backend:
+    load, config, device, words, notify = setup.load, setup.config, setup.device, setup.words, setup.notify
+    config.session_len = setup.wanted_length(spec.trained_length)
+    dtype = choose_dtype(config, spec, device, notify)
+    ranks = Ranks(load, config, device, words, setup.monitor)
+    layout = cache_layout(spec, dtype, config.quant_policy, ranks.shard)
+    choice = _agree_on_kernels(setup, ranks, dtype)
+    kernels = setup.monitor.watch(choice)
+    adapters = Adapters(kernels, device)
+    # An earlier engine of this pipeline has checked these very kernels, and a restart should be quick.
+    if load.checked_for != setup.platform:
+        kernels = KernelCheck(kernels, choice, words, device).run(spec, layout)
+
+    images = None
+    if spec.sees_images and not ranks.shard.rank:
+        images = ImagePrompts(setup.folder, spec, config, device, kernels.dtype, words.mark, notify)
+    memory = MemoryPlan(spec, layout, device, kernels.dtype, config, load.memory_pressure)
+    sharers = config.tp if device.type == "cpu" else 1
+    model = load_model(
+        setup.folder,
+        spec,
+        config,
+        kernels,
+        device,
+        dtype,
+        ranks.shard,
+        calibration=load.calibration,
+        scratch=Path(load.scratch),
+        notify=notify,
+        make_room=lambda size: memory.make_room(size * sharers, setup.ask_for_room),
+        on_read=setup.note_read,
+        wrap=adapters.wrap,
+    )
+    setup.monitor.synchronize = False
+
+    cache, pool = memory.allocate_cache(ranks.least, images.reserved_bytes if images else 0)
+    session_len = setup.fitting_length(config.session_len, pool, " or set quant_policy=8 or 4")
+    executor = NativeExecutor(model, cache, adapters, ranks)
+    if images:
+        executor.admit_images = partial(images.admit, model.rotations, session_len)
+    if recorder := _recorder(setup, spec, choice):
+        rows = memory.sequences if device.type == "cuda" else LARGEST_TAPE
+        executor.graphs = DecodeGraphs(executor.plain_step, layout, rows, session_len, device, recorder)
+    if {"quant_linear", "float_linear"} <= choice.own:
+        torch.set_num_threads(1)  # torch's idle threads spin, and would take the cores from the kernels' pool
+    return Backend(
+        executor,
+        pool,
+        memory.sequences,
+        memory.prefill_tokens,
+        session_len,
+        spec.vocab_size,
+        dtype,
+        cache[:, 0].nbytes // PAGE,
+        choice.description,
+        {"backend": "native", "kernels": choice.family},
+    )
+
+
+def _agree_on_kernels(setup: Setup, ranks: Ranks, dtype: torch.dtype) -> KernelChoice:
+    if setup.device.type == "cuda":
+        ensure_triton_cache(Path(setup.load.scratch))
+    platforms = ranks.gather(setup.platform)
+    quarantines = [record for record in setup.load.quarantines if record.platform in platforms]
+    choice = choose_kernels(setup.config, setup.device, dtype, quarantines, setup.monitor, setup.notify)
+    ranks.require_alike(dtype, choice.family)
+    return choice
+
+
+def _recorder(setup: Setup, spec: ModelSpec, choice: KernelChoice) -> Recorder | None:
+    # The reference versions of these read their tables on the host, which a recording cannot do.
+    needed = {"attention", "grouped_linear"} if spec.experts else {"attention"}
+    if not needed <= choice.own or setup.config.eager_mode or setup.load.synchronous:
+        return None
+    if setup.config.tp == 1 and choice.family == "cpu":
+        return tape_recorder(setup.injector)
+    if setup.device.type != "cuda":
+        return None
+    if setup.config.tp > 1:
+        setup.notify("With tp, steps run without CUDA graphs, which slows small batches. eager_mode=True accepts that.")
+        return None
+    return cuda_recorder()
