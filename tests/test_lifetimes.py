@@ -78,6 +78,16 @@ def test_a_script_without_a_main_guard_among_shadowing_files(tmp_path):
     wait_until(lambda: not psutil.pid_exists(int(supervisor)) or all_gone([psutil.Process(int(supervisor))]))
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::nbinfer.NbinferWarning")
+def test_a_later_client_of_a_named_pipeline_is_not_warned_of_a_crash_again(home):
+    with Pipeline(GPTQ, device="cpu", name="kept") as first:
+        assert survives_a_kill(first)
+        later = Pipeline(GPTQ, device="cpu", name="kept")
+        assert later("Hi", max_new_tokens=1).generate_token_len == 1
+        assert later.crashes == first.crashes
+
+
 @pytest.fixture
 def tight_memory(tmp_path, monkeypatch):
     """For engines, a machine that has no memory free while another engine of this test is loaded."""

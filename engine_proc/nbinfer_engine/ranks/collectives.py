@@ -52,7 +52,7 @@ class Collectives:
             )
         os.environ.update(_ENVIRONMENT)
         os.environ.pop("NCCL_COMM_ID", None)  # it names an address to listen on
-        self._store = store = dist.FileStore(path, ranks)
+        self._store = store = dist.FileStore(path, ranks)  # type: ignore[attr-defined]
         store.set_timeout(_NO_TIMEOUT)
         self._wait(_JOINING, lambda: dist.init_process_group(backend, None, _NO_TIMEOUT, ranks, rank, store))
         # NCCL connects and takes its memory on first use, which must come before the cache is sized.
