@@ -28,7 +28,7 @@ def _decode(stage: Stage, streams: int, tokens: int) -> Result:
     caches = (False, True) if streams > 1 else (False,)
     variants = [Variant(flash, unified_cache=unified) for flash in (False, True) for unified in caches]
     dtype = _fastest_dtype(stage, "decode", streams, 1, 1)
-    trials = {
+    trials: dict[str, Trial] = {
         OURS: partial(decode_speed, stage.pipe, streams, tokens),
         **_llama_trials(stage, variants, "decode", (streams, tokens), pilot=(streams, 2)),
         TRANSFORMERS: stage.transformers.trial("decode", dtype, streams, tokens // 2),
@@ -51,7 +51,7 @@ def _decode(stage: Stage, streams: int, tokens: int) -> Result:
 def _prefill(stage: Stage) -> Result:
     variants = [Variant(flash, micro_batch) for flash in (False, True) for micro_batch in (128, 512)]
     dtype = _fastest_dtype(stage, "prefill", 48)
-    trials = {
+    trials: dict[str, Trial] = {
         OURS: partial(prefill_speed, stage.pipe, 512),
         **_llama_trials(stage, variants, "prefill", (512,), pilot=(512,)),
         TRANSFORMERS: stage.transformers.trial("prefill", dtype, 512),
@@ -83,14 +83,20 @@ def _long_context(stage: Stage) -> Result:
 def _sampling(stage: Stage) -> Result:
     """Sampling takes under 5% of a step if the speed is over 0.95 of the greedy one."""
     greedy = partial(decode_speed, stage.pipe, 1, 16)
-    trials = {"top-k 50, top-p 0.9": partial(greedy, do_sample=True, top_k=50, top_p=0.9), "greedy": greedy}
+    trials: dict[str, Trial] = {
+        "top-k 50, top-p 0.9": partial(greedy, do_sample=True, top_k=50, top_p=0.9),
+        "greedy": greedy,
+    }
     return Result("Sampling", _SPEED, stage.measure(trials, _SHORT_ROUNDS * stage.rounds), [Target("greedy", 0.95)])
 
 
 def _overhead(stage: Stage) -> Result:
     bare = stage.start(BareEngine, stage.gptq(stage.shape), ENGINE, stage.config["vocab_size"])
     bare.call("decode", 2)
-    trials = {"Pipeline": partial(decode_speed, stage.pipe, 1, 16), "engine alone": bare.trial("decode", 16)}
+    trials: dict[str, Trial] = {
+        "Pipeline": partial(decode_speed, stage.pipe, 1, 16),
+        "engine alone": bare.trial("decode", 16),
+    }
     values = stage.measure(trials, _SHORT_ROUNDS * stage.rounds)
     return Result("Client, supervisor and journal", _SPEED, values, [Target("engine alone", 0.98)])
 
@@ -105,7 +111,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 folder = {str(stage.floats)!r}
 inputs = AutoTokenizer.from_pretrained(folder)("Hi", return_tensors="pt")
 AutoModelForCausalLM.from_pretrained(folder).generate(**inputs, max_new_tokens=1)"""
-    trials = {OURS: partial(_in_new_process, ours, "pipe.close()"), TRANSFORMERS: partial(_in_new_process, theirs)}
+    trials: dict[str, Trial] = {
+        OURS: partial(_in_new_process, ours, "pipe.close()"),
+        TRANSFORMERS: partial(_in_new_process, theirs),
+    }
     values = stage.measure(trials, stage.rounds)
     return Result("Cold start to first token", "s", values, [Target(TRANSFORMERS, 0.6, is_upper=True)])
 

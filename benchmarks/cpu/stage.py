@@ -28,7 +28,7 @@ from nbinfer.system.processes import make_disposable
 Trial = Callable[[], float]
 
 # Several engines are open at once.
-ENGINE = {"device": "cpu", "session_len": 8192, "cache_max_entry_count": 0.1}
+ENGINE: dict[str, Any] = {"device": "cpu", "session_len": 8192, "cache_max_entry_count": 0.1}
 _BEYOND_CACHES = 1 << 30  # bytes
 
 _resident: Any = None
