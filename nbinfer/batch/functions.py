@@ -54,7 +54,7 @@ def _parts(value: Any) -> list[Any]:
     if hasattr(value, "tolist") and hasattr(value, "dtype"):  # a tensor's pickle holds its address
         return [str(value.dtype), repr(value.tolist()).encode()]
     try:
-        reducer = copyreg.dispatch_table.get(type(value))  # type: ignore[attr-defined]
+        reducer = copyreg.dispatch_table.get(type(value))
         reduced = reducer(value) if reducer else value.__reduce_ex__(4)
     except TypeError:  # only cloudpickle knows how
         return [dict(value) if hasattr(value, "keys") else repr(value)]

@@ -94,7 +94,8 @@ class Window:
         self._ends: SimpleQueue[int] = SimpleQueue()
         self._failed: Call | None = None
         self._tokens_before = pipe.status().tokens_generated
-        self._stamp, self._engine = pipe._opened.stamp, (-1, None)
+        self._stamp = pipe._opened.stamp
+        self._engine: object = None  # as it was at the last look at the files
         self._require_same_files()
 
     def __len__(self) -> int:
@@ -108,7 +109,7 @@ class Window:
         call = Call([self._order.settings], self._order.template_variables, streaming=False)
         call.generates = False  # a slice of a batch is nothing to show as `last_job`
         ends = self._ends
-        call.on_chunk = lambda chunk: chunk.finish_reason and ends.put(chunk.index)
+        call.on_chunk = lambda chunk: ends.put(chunk.index) if chunk.finish_reason else None
         for item in items:
             first = item.request
             requests = [replace(first, id=new_id(), sample=first.sample + n) for n in range(self._order.samples)]
@@ -154,7 +155,7 @@ class Window:
     def _require_same_files(self) -> None:
         """Keys come from the files, and answers from what an engine read when it started."""
         status, folder = self._pipe.status(), Path(self._pipe._opened.folder)
-        if self._watches_files and (engine := (status.restarts, status.engine_pid)) != self._engine:
+        if self._watches_files and (engine := (status.state, status.restarts, status.engine_pid)) != self._engine:
             if identity.stamp(folder) != self._stamp:
                 raise ModelError(
                     f"The files in {folder} have changed since this pipeline loaded them, so a checkpoint could mix "

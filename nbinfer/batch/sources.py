@@ -9,7 +9,7 @@ from functools import lru_cache
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from nbinfer.batch.template import Binding, Template
+from nbinfer.batch.template import Binding, Template, is_array
 from nbinfer.errors import ConfigError, PromptError
 
 _ROWS_AT_ONCE = 256
@@ -38,7 +38,7 @@ def read(data: Any, template: Template | None) -> Source:
         hint = f" Choose one of its entries: {list(data)[:5]}." if isinstance(data, Mapping) else ""
         raise PromptError(f"map() takes a table, a column or a list of rows, not a {type(data).__name__}.{hint}")
     total = len(data) if isinstance(data, Sized) else None
-    if library and len(data.shape) == 2:  # type: ignore[attr-defined]
+    if library and len(data.shape) == 2:
         return Source(_of_table(data, library, template), total)
     rows = _values(data, library) if library else iter(data)
     return Source(rows if template is None else of_rows(rows, template, total or _ROWS_SEARCHED), total)
@@ -114,7 +114,7 @@ def _record(row: Any, template: Template) -> Mapping[Any, Any]:
     if isinstance(row, Mapping):
         return row
     names = template.names
-    if all(map(str.isdecimal, names)) and (isinstance(row, list | tuple) or getattr(row, "shape", ())):
+    if all(map(str.isdecimal, names)) and (isinstance(row, list | tuple) or is_array(row)):
         return dict(enumerate(row))
     if hasattr(row, "_asdict"):
         return dict(row._asdict())

@@ -98,6 +98,10 @@ def is_missing(value: Any) -> bool:
     return False
 
 
+def is_array(value: Any) -> bool:
+    return len(getattr(value, "shape", ())) > 0
+
+
 def _as_text(value: Any, field: Field) -> str:
     if is_missing(value):
         raise PromptError(f"The value of {{{field.name}}} is missing. Fill it in, or leave this row out.")
@@ -106,7 +110,7 @@ def _as_text(value: Any, field: Field) -> str:
             value = value.decode()
         elif hasattr(value, "getbands"):
             raise ValueError("it is an image, whose place is in a pair such as ('Describe this.', '{image}')")
-        elif isinstance(value, list | tuple | dict) or getattr(value, "shape", ()):
+        elif isinstance(value, list | tuple | dict) or is_array(value):
             return json.dumps(plain(value), ensure_ascii=False, default=str)
         if field.quoted:
             value = repr(str(value)) if isinstance(value, str) else str(value)
@@ -117,7 +121,7 @@ def _as_text(value: Any, field: Field) -> str:
 
 def plain(value: Any) -> Any:
     """With lists for arrays, and None for each missing value."""
-    if getattr(value, "shape", ()) or type(value).__module__ == "numpy":
+    if is_array(value) or type(value).__module__ == "numpy":
         value = value.to_list() if hasattr(value, "to_list") else value.tolist()
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}

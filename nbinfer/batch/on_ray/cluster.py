@@ -100,7 +100,9 @@ def _join(address: str) -> None:
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **own)
     except Exception as error:  # Ray raises nothing narrower
         if address == "local":
-            raise NbinferError(f"A local Ray could not be started: {error}") from error
+            raise NbinferError(
+                f"A local Ray could not be started: {error} If the machine is busy, try again."
+            ) from error
         raise ConfigError(f"Ray cannot be reached at address={address!r}: {error}") from None
 
 
