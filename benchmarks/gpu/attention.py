@@ -53,10 +53,8 @@ class Context:
         """The heads that share a key head pose as its queries, which every backend takes without copying keys."""
         layout = self.layout
         queries = self.qkv[:, : layout.heads * layout.head_size].unflatten(1, (layout.kv_heads, -1, layout.head_size))
-        return [
-            partial(F.scaled_dot_product_attention, queries.contiguous(), *self._stored.clone().chunk(2, dim=1))
-            for _ in copies
-        ]
+        pairs = (self._stored.clone().chunk(2, dim=1) for _ in copies)
+        return [partial(F.scaled_dot_product_attention, queries.contiguous(), keys, values) for keys, values in pairs]
 
     def expected(self) -> Tensor:
         return self.sdpa()[0]().flatten(1)

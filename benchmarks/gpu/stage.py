@@ -97,7 +97,7 @@ class Stage:
         torch.cuda.empty_cache()
 
     def _seconds(self, work: Callable[[], object], repeats: int) -> float:
-        wait = partial(torch.cuda.synchronize, self.device) if self.on_gpu else lambda: None
+        wait: Callable[[], None] = partial(torch.cuda.synchronize, self.device) if self.on_gpu else lambda: None
         wait()
         start = time.perf_counter()
         for _ in range(repeats):

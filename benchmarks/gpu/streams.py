@@ -22,7 +22,7 @@ Generate = Callable[[list[list[int]], int], object]
 
 _MANY = 64  # streams
 _WITH_TARGETS = ("llama-3-8b", "tiny")
-_SHORT_SESSION = 256
+_SHORT_SESSION, _LONG_SESSION = 256, 8192
 _SETTLING, _SAMPLE_EVERY = 1.0, 0.25  # seconds; the driver averages the card's load over up to a second
 
 
@@ -30,8 +30,8 @@ def busy(stage: Stage, shape: str) -> Iterator[Row]:
     """Watches a long batch for a moment."""
     streams, pace = (2, 0.1) if stage.tiny else (_MANY, 1.0)
     prompts = random_prompts(streams, SHORT_PROMPT, SHAPES[shape]["vocab_size"])
-    with _pipeline(stage, shape, max_batch_size=streams, session_len=8192) as pipe:
-        job = pipe.submit(prompts, max_new_tokens=pipe.backend_config.session_len - SHORT_PROMPT, ignore_eos=True)
+    with _pipeline(stage, shape, max_batch_size=streams, session_len=_LONG_SESSION) as pipe:
+        job = pipe.submit(prompts, max_new_tokens=_LONG_SESSION - SHORT_PROMPT, ignore_eos=True)
         while not (pipe.status().tokens_generated > streams or job.done()):
             time.sleep(0.01)
         time.sleep(_SETTLING * pace)

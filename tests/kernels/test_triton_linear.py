@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from nbinfer_kernels.cuda.card import Card
 from nbinfer_kernels.trials import Trials
-from nbinfer_kernels.weights import Fp8Weight, Weight
+from nbinfer_kernels.weights import Fp8Weight, QuantWeight, Weight
 from tests.kernels.triton_targets import Target, on_both_types, on_every_target, on_gpu, on_main_targets, ordered_dots
 
 FORMATS: dict[str, Callable[[Trials, int, int], Weight]] = {
@@ -130,6 +131,20 @@ def test_an_experts_row_does_not_depend_on_its_batch(target: Target) -> None:
     assert together[2:4].isnan().all()
     for row in (0, 59):
         assert torch.equal(experts(x[row, None].clone(), choice[row, None]), together[2 * row : 2 * row + 2])
+
+
+@pytest.mark.parametrize("card", [Card(75, 40), Card(80, 108), Card(90, 132)], ids=["T4", "A100", "H100"])
+def test_decoding_fills_the_card(card: Card) -> None:
+    """Every layer of Llama-3-8B, and the large one of Qwen2.5-0.5B."""
+    from nbinfer_kernels.cuda import matmul, tiles
+
+    for outputs, inputs in [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (9728, 896)]:
+        codes = torch.empty(outputs, inputs, dtype=torch.uint8, device="meta")
+        groups = codes[:, ::128].half()
+        layer = matmul.Matmul([QuantWeight(codes, groups, groups, 4, 128)], card, torch.float16)
+        for rows in (1, 16):
+            tile = tiles.choose(tiles.ladder(layer.tensor_cores, deterministic=False), rows)
+            assert outputs // tile.lanes * layer.splits(tile, 1) > 3 * card.multiprocessors
 
 
 @on_main_targets

@@ -53,7 +53,7 @@ class Matmul:
     def splits(self, tile: Tile, row_tiles: int) -> int:
         """Into how many parts to cut the inputs."""
         programs, steps = row_tiles * triton.cdiv(self.weight.lanes, tile.lanes), self.weight.steps
-        wanted = min(triton.cdiv(min(tile.fill, MOST_FILL) * self._card.multiprocessors, programs), tile.splits)
+        wanted = min(min(tile.fill, MOST_FILL) * self._card.multiprocessors // programs or 1, tile.splits)
         return triton.cdiv(steps, max(triton.cdiv(steps, wanted), _FEWEST_STEPS))
 
     def multiply(self, x: Tensor, out: Tensor, tile: Tile, splits: int, routes: Routes | None = None) -> None:

@@ -16,18 +16,19 @@ class Tile:
     warps: int
     stages: int
     splits: int = 1  # the inputs are cut into at most so many parts,
-    fill: int = 4  # until each multiprocessor has so many programs
+    fill: int = 4  # and at most so many programs for each multiprocessor
 
 
 Ladder = dict[int, Tile]
 """Each tile, by the most rows that it is used for."""
 
+# `fill` is about what fits at once, since a few programs more would run on alone.
 # Two warps share the loop's overhead among twice the weights, and on sm_90 avoid the fences around its wider product.
 TENSOR_CORES: Ladder = {
-    8: Tile(8, 64, warps=2, stages=4, splits=8, fill=6),
-    16: Tile(16, 64, warps=2, stages=4, splits=8, fill=6),
-    32: Tile(32, 64, warps=2, stages=3, splits=8),
-    256: Tile(64, 64, warps=4, stages=3, splits=4, fill=2),
+    8: Tile(8, 64, warps=2, stages=4, splits=8, fill=8),
+    16: Tile(16, 64, warps=2, stages=3, splits=8, fill=7),
+    32: Tile(32, 64, warps=2, stages=3, splits=8, fill=5),
+    256: Tile(64, 64, warps=4, stages=3, splits=4, fill=3),
 }
 # A look-up waits for two loads in a row, so it takes more warps to keep the card busy.
 LOOK_UPS: Ladder = {
@@ -36,9 +37,9 @@ LOOK_UPS: Ladder = {
     128: Tile(64, 64, warps=4, stages=2, splits=4),
 }
 PLAIN_CORES: Ladder = {
-    3: Tile(1, 64, warps=4, stages=1, splits=8),
-    8: Tile(8, 64, warps=4, stages=1, splits=8),
-    32: Tile(16, 64, warps=4, stages=1, splits=8),
+    3: Tile(1, 64, warps=4, stages=1, splits=8, fill=6),
+    8: Tile(8, 64, warps=4, stages=1, splits=8, fill=8),
+    32: Tile(16, 64, warps=4, stages=1, splits=8, fill=8),
 }
 # Experts cannot leave large batches to cuBLAS, since only the card knows how many rows each has.
 LARGE_TENSOR_CORES = Tile(128, 128, warps=8, stages=3)

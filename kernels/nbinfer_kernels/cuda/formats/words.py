@@ -98,9 +98,10 @@ def _read(step, first, end, inputs, LANES: tl.constexpr, DTYPE: tl.constexpr, FO
                 own = groups + panel * ((steps * SLABS + GROUP_SLABS - 1) // GROUP_SLABS) * _PANEL + lane % _PANEL
                 group = tl.load(own + (step * SLABS + index) // GROUP_SLABS * _PANEL)
         if FP8:
-            slabs += (_widen_fp8(packed, group[:, None], index, DTYPE),)
+            slab = _widen_fp8(packed, group[:, None], index, DTYPE)
         else:
-            slabs += (_widen_integers(packed, group[:, None], index, BITS, DTYPE),)
+            slab = _widen_integers(packed, group[:, None], index, BITS, DTYPE)
+        slabs += (slab,)  # type: ignore[assignment]
     return slabs
 
 
