@@ -22,6 +22,7 @@ from nbinfer.model.plan import heads_of
 from nbinfer.model.plugins import find_module
 from nbinfer.model.spec import ModelSpec, read_spec
 from nbinfer.model.stored import StoredModel, UnknownMethod
+from nbinfer.vl.tower import tower_tensors
 
 _NATIVE_ONLY = (
     "quant_policy",
@@ -104,6 +105,8 @@ def choose_backend(folder: Path, config: EngineConfig, headers: dict[str, Tensor
         return _on_transformers(folder, config, values, headers, f"{error} ")
     heads_of(spec, 0, config.tp)
     stored = StoredModel(folder, spec, headers)
+    if spec.sees_images:
+        tower_tensors(folder, values, headers, spec.hidden_size)
     facts = spec.architecture, method, spec.dtype, spec.vocab_size, spec.trained_length, spec.sees_images
     return Support("native", *facts, headers, stored)
 

@@ -101,7 +101,7 @@ def test_no_tensor_is_left_random_or_dropped_unseen(model_copy):
 def test_a_config_that_cannot_be_run_is_named(model_copy, changes, message):
     edit_json(model_copy / "config.json", **changes)
     with pytest.raises(ModelError, match=message):
-        LocalEngine(model_copy)
+        LocalEngine(model_copy, backend="native")
 
 
 def test_a_config_with_a_bom_and_crlf_loads(model_copy):
@@ -141,7 +141,14 @@ def test_the_language_model_of_qwen_vl_in_old_and_new_layouts(tmp_path, model_ty
     text = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
     text |= {"num_attention_heads": 4, "num_key_value_heads": 2, "bos_token_id": 0, "eos_token_id": 1}
     rope = {"rope_scaling": {"type": "mrope", "mrope_section": [4, 6, 6]}}
-    vision = {"depth": 1, "embed_dim": 32, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    vision = {
+        "depth": 1,
+        "embed_dim": 32,
+        "hidden_size": 128,
+        "out_hidden_size": 128,
+        "intermediate_size": 32,
+        "num_heads": 2,
+    }
     config = transformers.AutoConfig.for_model(model_type, text_config=text | deepcopy(rope), vision_config=vision)
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config).eval()
