@@ -26,7 +26,7 @@ def test_prefill_and_decode(target: Target, bits: int) -> None:
 
 
 @on_main_targets
-@pytest.mark.parametrize("bits", [0, pytest.param(8, marks=pytest.mark.slow), 4])
+@pytest.mark.parametrize("bits", [0, pytest.param(8, marks=pytest.mark.gpu), 4])
 @pytest.mark.parametrize(("group", "head_size"), [(7, 32), (1, 80), (3, 96), (4, 128), (1, 256), (20, 16)])
 def test_head_shapes(target: Target, group: int, head_size: int, bits: int) -> None:
     target.check(lambda t: t.attention(CacheLayout(group, 1, head_size, target.dtype, bits), ONE_SEALED_PAGE))
@@ -44,7 +44,7 @@ def test_decode_in_splits(target: Target, bits: int) -> None:
     target.check(lambda t: t.attention(CacheLayout(1, 1, 32, target.dtype, bits), [[170, 3], [1, 0], [1, 1]]))
 
 
-@on_every_target
+@on_both_types
 @pytest.mark.parametrize("bits", [0, 8, 4])
 def test_outlying_and_constant_channels(target: Target, bits: int) -> None:
     layout = CacheLayout(2, 1, 32, target.dtype, bits)
