@@ -70,7 +70,8 @@ class KernelMonitor:
             for name, names in FIELDS.items()
             for field in names
         }
-        return replace(kernels, **fields | {"linear": linear, "grouped": grouped, "best": kernels.best and best})
+        fields.update(linear=linear, grouped=grouped, best=kernels.best and best)  # these return the kernels
+        return replace(kernels, **fields)
 
     @contextmanager
     def _running(self, label: bytes) -> Iterator[None]:

@@ -69,3 +69,8 @@ def test_a_step_that_reads_a_tensor_on_the_host_is_not_replayed() -> None:
     assert Tape(lambda: x * len(x)).replayable
     assert not Tape(lambda: x * x.tolist()[0]).replayable
     assert not Tape(lambda: x if x[0] > 0 else -x).replayable
+
+
+def test_nor_is_one_that_would_keep_much_memory() -> None:
+    x = torch.ones(1 << 20)
+    assert not Tape(lambda: sum((x + n)[:1] for n in range(20))).replayable

@@ -18,6 +18,8 @@ from torch.overrides import TorchFunctionMode
 
 # What a step may ask of a tensor on the host, since the answer is the same in every replay. `__get__` is any property.
 _CONSTANT = frozenset({"__get__", "__len__", "data_ptr", "dim", "is_contiguous", "numel", "size", "stride"})
+# Of results of torch operations, which a tape must keep. A quarantined linear layer would have it keep widened weights.
+_MOST_KEPT_BYTES = 64 << 20
 
 
 class Tape(TorchFunctionMode):
@@ -28,7 +30,8 @@ class Tape(TorchFunctionMode):
     def __init__(self, step: Callable[[], Tensor]) -> None:
         """Runs the step once."""
         super().__init__()
-        self.replayable = True  # unless the step has read a tensor's contents on the host
+        self.replayable = True  # unless the step reads a tensor's contents on the host, or does much in torch
+        self._kept_bytes = 0
         self._calls: list[tuple[Callable[..., Any], Sequence[Any]]] = []
         self._blocks: list[Tensor] = []
         self._free: dict[int, list[int]] = defaultdict(list)  # addresses, by their number of floats
@@ -49,7 +52,8 @@ class Tape(TorchFunctionMode):
 
     def add(self, function: Callable[..., Any], *arguments: Any) -> None:
         """`function` returns something true when it fails."""
-        self._calls.append((function, arguments))
+        if self.replayable:
+            self._calls.append((function, arguments))
 
     def new_output(self, rows: int, width: int) -> Tensor:
         """float32 memory that lives as long as the tape. Once the step lets go of it, a later output may have it."""
@@ -73,8 +77,11 @@ class Tape(TorchFunctionMode):
             return result
         if result is None or all(isinstance(each, Tensor) for each in _listed(result) or [None]):
             self.add(_repeat, func, args, kwargs or {}, result)
+            self._kept_bytes += sum(each.nbytes for each in _listed(result) if each is not None)
         elif func.__name__ not in _CONSTANT:
             self.replayable = False
+        if self._kept_bytes > _MOST_KEPT_BYTES or not self.replayable:
+            self.replayable, self._calls = False, []
         return result
 
 
