@@ -34,7 +34,7 @@ class BlockPool:
 
     def __init__(self, blocks: int, layout: CacheLayout, reusable_blocks: int = 0) -> None:
         """Up to `reusable_blocks` keep pages that nobody uses, for later prompts; 0 turns prefix caching off."""
-        self.blocks = blocks
+        self.blocks, self.open_page_blocks = blocks, layout.open_page_blocks
         self._layout = layout
         self._reusable_blocks = reusable_blocks
         self._free: list[int] = []
@@ -50,11 +50,6 @@ class BlockPool:
     @property
     def longest_sequence(self) -> int:
         return max(0, self.blocks - self.open_page_blocks) * PAGE
-
-    @property
-    def open_page_blocks(self) -> int:
-        """What a sequence may hold beyond one block for each of its pages."""
-        return PAGE // self._layout.raw_tokens + 1 if self._layout.bits else 0
 
     def needed(self, table: BlockTable, tokens: int) -> int:
         """The blocks that `grow` would take."""

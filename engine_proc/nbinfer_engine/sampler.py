@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from nbinfer.config.generation import GenerationConfig
+from nbinfer.model.budget import DRAWN_AT_ONCE
 from nbinfer_engine.sequence import Sequence
 
 # SplitMix64's constants, as signed integers.
 _INCREMENT, _FIRST_MIX, _SECOND_MIX = (n - 2**64 for n in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
-DRAWN_AT_ONCE = 16  # rows, when all of the vocabulary is drawn from, which takes 64 bytes for each logit
 
 
 class Filters(NamedTuple):
