@@ -12,6 +12,11 @@ from tests.support import GPTQ, SMOLLM2
 # A run that was started in the background ignores SIGINT, and so would every process that a test starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# Workers that each took every core would spend their time waiting for one another's threads.
+if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
+    torch.set_num_threads(share := max(1, (os.cpu_count() or 1) // workers))
+    os.environ.update(NBINFER_THREADS=str(share), OMP_NUM_THREADS=str(share))
+
 # Triton reads this as it is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -43,7 +48,10 @@ def home(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def pipe(_keep_out_of_the_real_home):
     """For tests that crash nothing. Its cache is 4-bit, where a change of batch or chunking would show first."""
-    with Pipeline(GPTQ, device="cpu", quant_policy=4, enable_prefix_caching=True, session_len=512) as shared:
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NBINFER_THREADS", "2")
+        shared = Pipeline(GPTQ, device="cpu", quant_policy=4, enable_prefix_caching=True, session_len=512)
+    with shared:
         yield shared
 
 

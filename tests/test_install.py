@@ -1,4 +1,4 @@
-"""Installed outside the checkout: from a wheel, from a git URL, without a compiler, and with a damaged library."""
+"""Installed elsewhere: from a git URL, from a source distribution, without a compiler, and with a damaged library."""
 
 import json
 import os
@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tarfile
 import venv
 from pathlib import Path
 
@@ -49,9 +50,9 @@ def source(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def wheel(source, tmp_path_factory):
-    """Built from the source distribution, so that a file missing there shows too."""
+    """Built as `pip install git+...` builds it."""
     folder = tmp_path_factory.mktemp("dist")
-    run(sys.executable, "-m", "build", "--outdir", folder, source)
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-cache-dir", "-w", folder, f"git+file://{source}")
     return next(folder.glob("*.whl"))
 
 
@@ -81,9 +82,8 @@ class Installation:
         return run(self.folder / "bin" / "nbinfer", *arguments).stdout
 
 
-@pytest.mark.parametrize("kind", ["wheel", "git"])
-def test_it_runs_on_compiled_kernels(source, wheel, tmp_path, home, kind):
-    installation = Installation(tmp_path, wheel if kind == "wheel" else f"git+file://{source}")
+def test_it_runs_on_compiled_kernels(wheel, tmp_path, home):
+    installation = Installation(tmp_path, wheel)
     report, _ = installation.main_script()
     assert report["kernels"].startswith("C kernels") and "reference" not in report["kernels"]
     packages = {path.name for path in installation.packages.iterdir() if path.is_dir() and "-" not in path.name}
@@ -91,8 +91,13 @@ def test_it_runs_on_compiled_kernels(source, wheel, tmp_path, home, kind):
     assert (installation.packages / "nbinfer" / "text" / "calibration.txt").exists()
 
 
-def test_without_a_compiler_it_runs_on_the_reference_and_says_so(source, tmp_path, home):
-    report, warnings = Installation(tmp_path, f"git+file://{source}", CC="false").main_script()
+def test_the_source_distribution_is_whole_and_runs_without_a_compiler(source, tmp_path, home):
+    run(sys.executable, "-m", "build", "--sdist", "--outdir", tmp_path, source)
+    (archive,) = tmp_path.glob("*.tar.gz")
+    with tarfile.open(archive) as opened:
+        packed = {name.partition("/")[2] for name in opened.getnames()}
+    assert set(run("git", "ls-files", "nbinfer", "engine_proc", "kernels", cwd=source).stdout.split()) <= packed
+    report, warnings = Installation(tmp_path, archive, CC="false").main_script()
     assert "reference" in report["kernels"] and not report["crashes"]
     assert "were not compiled" in warnings
 

@@ -27,6 +27,7 @@ def two_nodes(tmp_path, monkeypatch):
 
     folder = tempfile.mkdtemp(prefix="ray", dir="/tmp")  # short, for its sockets
     monkeypatch.setenv("RAY_TMPDIR", folder)
+    monkeypatch.delenv("NBINFER_THREADS", raising=False)
     monkeypatch.setenv("NBINFER_HOME", str(tmp_path / "nodes"))
     with loopback_only():
         cluster = Cluster(enable_token_auth=False)

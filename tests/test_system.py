@@ -34,7 +34,8 @@ V1 = {
 
 
 @pytest.mark.parametrize("files", [V1, V2], ids=["v1", "v2"])
-def test_container_limits_hold(tmp_path, files):
+def test_container_limits_hold(tmp_path, monkeypatch, files):
+    monkeypatch.delenv("NBINFER_THREADS", raising=False)
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
