@@ -291,6 +291,7 @@ class Load(Message):
     session_len: int = 0  # as an earlier engine settled it
     memory_pressure: int = 0  # how many times to halve the batch
     synchronous: bool = False
+    adapter_copies: str = ""  # a folder that all engines share
     replica: int = 0
     rank: int = 0
     rendezvous: str = ""  # how the paths begin at which this engine's ranks meet

@@ -11,6 +11,8 @@ from nbinfer.cli.flags import FlagParser, add_flags, read_flags
 from nbinfer.client.adapters import find_adapter
 from nbinfer.model.adapter import CONFIG, WEIGHTS, read_pairs
 from nbinfer.protocol import Task
+from nbinfer_engine.adapters import Adapters
+from nbinfer_kernels import reference
 from tests.engine.harness import LocalEngine, generation, random_ids
 from tests.support import DATA, GPTQ, SAMPLED, edit_json, expected_cases, paced, token_ids, wait_until
 
@@ -70,10 +72,8 @@ def test_a_mixed_batch_gives_each_row_what_it_gets_alone_even_across_a_kill(copy
 
         # Training goes on, and overwrites the files.
         rewrite(copy, lambda tensors: {name: tensor * 2 for name, tensor in tensors.items()})
-        assert pipe(PROMPT, adapter_name="qv", **fields).token_ids == alone[1].token_ids
         pipe.restart()
-        with pytest.raises(ModelError, match="has changed since it was loaded"):
-            pipe(PROMPT, adapter_name="qv")
+        assert pipe(PROMPT, adapter_name="qv", **fields).token_ids == alone[1].token_ids
         pipe.load_adapter("qv", copy)
         assert token_ids(pipe([PROMPT], adapter_name="qv", **fields)) != token_ids(alone[1:2])
         with pytest.raises(ConfigError, match=r"'qw' is not loaded\. Did you mean 'qv'"):
@@ -102,6 +102,13 @@ def test_an_adapter_that_cannot_be_applied_whole_is_refused(pipe, copy, damage, 
     with pytest.raises(ModelError, match=message):
         pipe.load_adapter("bad", copy)
     assert "bad" not in pipe.adapters
+
+
+def test_with_no_copy_an_adapter_that_has_changed_is_refused(copy):
+    adapter = find_adapter(copy, None)
+    edit_json(copy / CONFIG, lora_alpha=3)
+    with pytest.raises(ModelError, match="has changed since it was loaded"):
+        Adapters(reference.kernel_set(), torch.device("cpu"), None).load(adapter)
 
 
 def test_the_scale_follows_rslora_and_alpha_patterns(copy):

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import shutil
+import tempfile
 from collections import deque
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -21,6 +24,7 @@ from nbinfer_kernels.interface import KernelSet, Linear
 from nbinfer_kernels.weights import FloatWeight
 
 _KEPT_UNUSED = 8
+_ROOM_FOR_COPY = 20  # times its size
 _RANK_MULTIPLE = 16  # the kernels are at their best with whole vectors
 
 
@@ -32,8 +36,9 @@ class LoadedAdapter:
 class Adapters:
     """An adapter stays loaded while someone holds it, and the latest few stay anyway."""
 
-    def __init__(self, kernels: KernelSet, device: torch.device) -> None:
-        self._kernels, self._device = kernels, device
+    def __init__(self, kernels: KernelSet, device: torch.device, copies: Path | None) -> None:
+        """`copies` is a folder that outlasts the engine, and that all ranks and replicas share."""
+        self._kernels, self._device, self._copies = kernels, device, copies
         self._linears: list[Sequence[Projection]] = []
         self._loaded: WeakValueDictionary[str, LoadedAdapter] = WeakValueDictionary()
         self._latest: deque[LoadedAdapter] = deque(maxlen=_KEPT_UNUSED)
@@ -60,13 +65,34 @@ class Adapters:
         """Raises ModelError."""
         loaded = self._loaded.get(adapter.digest)
         if loaded is None:
-            loaded = self._loaded[adapter.digest] = self._read(Path(adapter.folder), adapter.digest)
+            loaded = self._loaded[adapter.digest] = self._read(self._source(adapter))
+            self._keep_copy(adapter)
             self._latest.append(loaded)
         return loaded
 
-    def _read(self, folder: Path, digest: str) -> LoadedAdapter:
-        if files.digest(folder) != digest:
-            raise ModelError(f"The adapter in {folder} has changed since it was loaded. Call load_adapter() again.")
+    def _source(self, adapter: Adapter) -> Path:
+        copy = self._copies and self._copies / adapter.digest
+        folder = copy if copy and copy.exists() else Path(adapter.folder)
+        if files.digest(folder) != adapter.digest:
+            raise ModelError(f"The adapter in {adapter.folder} has changed since it was loaded. Load it again.")
+        return folder
+
+    def _keep_copy(self, adapter: Adapter) -> None:
+        """Training may overwrite the files, and another engine will need them."""
+        if not self._copies or (self._copies / adapter.digest).exists():
+            return
+        folder = Path(adapter.folder)
+        with suppress(OSError):
+            self._copies.mkdir(exist_ok=True)
+            if shutil.disk_usage(self._copies).free < _ROOM_FOR_COPY * (folder / files.WEIGHTS).stat().st_size:
+                return
+            with tempfile.TemporaryDirectory(dir=self._copies) as unfinished:
+                for name in (files.CONFIG, files.WEIGHTS):
+                    shutil.copyfile(folder / name, Path(unfinished, name))
+                if files.digest(Path(unfinished)) == adapter.digest:
+                    Path(unfinished).rename(self._copies / adapter.digest)
+
+    def _read(self, folder: Path) -> LoadedAdapter:
         pairs = files.read_pairs(folder)
         modules = {files.module_key(one.name): (one.outputs, one.inputs) for some in self._linears for one in some}
         files.require_fit(folder, pairs, modules)

@@ -61,7 +61,10 @@ def tape_recorder(injector: Injector) -> Recorder:
 
 
 class DecodeGraphs:
-    """A graph for each of a few batch sizes, all reading one buffer. A step is padded to the next size."""
+    """A graph for each of a few batch sizes, all reading one buffer. A step is padded to the next size.
+
+    Unless `padded`, every size has its own.
+    """
 
     def __init__(
         self,
@@ -71,10 +74,12 @@ class DecodeGraphs:
         max_length: int,
         device: torch.device,
         record: Recorder,
+        padded: bool = True,
     ) -> None:
         largest = min(max_sequences, _LARGEST_BATCH)
         self._layout = layout
-        self._sizes = sorted({size for size in (1, 2, 3, 4, 8, *range(16, largest, 16), largest) if size <= largest})
+        sizes = (1, 2, 3, 4, 8, *range(16, largest, 16), largest) if padded else range(1, largest + 1)
+        self._sizes = sorted({size for size in sizes if size <= largest})
         entries = largest * (-(-max_length // PAGE) + PAGE // layout.raw_tokens)
         # All zeros is a step of nothing but padding, so recording leaves the cache alone.
         self._buffer = torch.zeros(Shape(*[largest] * 3).offsets()[-1] + entries, dtype=torch.int32, device=device)

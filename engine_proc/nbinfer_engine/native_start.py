@@ -18,6 +18,7 @@ from nbinfer_engine.kernel_choice import KernelChoice, choose_kernels
 from nbinfer_engine.memory import MemoryPlan
 from nbinfer_engine.native import NativeExecutor
 from nbinfer_engine.ranks.group import Ranks
+from nbinfer_engine.scheduler import MOST_GUESSES
 from nbinfer_engine.vision.prompts import ImagePrompts
 from nbinfer_kernels.paging import PAGE
 
@@ -30,7 +31,7 @@ def start_native(setup: Setup, spec: ModelSpec) -> Backend:
     layout = cache_layout(spec, dtype, config.quant_policy, ranks.shard)
     choice = _agree_on_kernels(setup, ranks, dtype)
     kernels = setup.monitor.watch(choice)
-    adapters = Adapters(kernels, device)
+    adapters = Adapters(kernels, device, Path(load.adapter_copies) if load.adapter_copies else None)
     # An earlier engine of this pipeline has checked these very kernels, and a restart should be quick.
     if load.checked_for != setup.platform:
         kernels = KernelCheck(kernels, choice, words, device).run(spec, layout)
@@ -39,7 +40,8 @@ def start_native(setup: Setup, spec: ModelSpec) -> Backend:
     if spec.sees_images and not ranks.shard.rank:
         images = ImagePrompts(setup.folder, spec, config, device, kernels.dtype, words.mark, notify)
     memory = MemoryPlan(spec, layout, device, kernels.dtype, config, load.memory_pressure)
-    sharers = config.tp if device.type == "cpu" else 1
+    # On a CPU, all that load now draw on the same memory. Replicas do so together only at the first start.
+    sharers = config.tp * (1 if load.session_len else config.dp) if device.type == "cpu" else 1
     model = load_model(
         setup.folder,
         spec,
@@ -63,7 +65,8 @@ def start_native(setup: Setup, spec: ModelSpec) -> Backend:
     if images:
         executor.admit_images = partial(images.admit, model.rotations, session_len)
     if recorder := _recorder(setup, spec, choice):
-        rows = memory.sequences if device.type == "cuda" else LARGEST_TAPE
+        guesses = min(memory.sequences * config.speculative_tokens, MOST_GUESSES)
+        rows = memory.sequences + guesses if device.type == "cuda" else LARGEST_TAPE
         executor.graphs = DecodeGraphs(executor.plain_step, layout, rows, session_len, device, recorder)
     if {"quant_linear", "float_linear"} <= choice.own:
         torch.set_num_threads(1)  # torch's idle threads spin, and would take the cores from the kernels' pool

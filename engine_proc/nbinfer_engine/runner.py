@@ -20,7 +20,8 @@ _SCORED_AT_ONCE = 64  # rows; bounds the logits' memory
 
 
 class Runner:
-    def __init__(self, executor: Executor, rules: LogitRules, sample_rows_apart: bool) -> None:
+    def __init__(self, executor: Executor, rules: LogitRules, vocab_size: int, sample_rows_apart: bool) -> None:
+        self._most_candidates = min(MOST_BEST, vocab_size)
         self.executor, self._rules, self._sample_rows_apart = executor, rules, sample_rows_apart
 
     def run(self, chunks: list[Chunk], eager: bool) -> list[Output]:
@@ -97,7 +98,7 @@ class Runner:
         if not self.executor.best or sequence.config.logprobs is not None or self._rules.rescores(sequence):
             return 0
         filters = Filters.of(sequence.config)
-        return 1 if not filters.temperature else filters.top_k * (filters.top_k <= MOST_BEST)
+        return 1 if not filters.temperature else filters.top_k * (filters.top_k <= self._most_candidates)
 
     def _append(self, sequence: Sequence, token: int, logits: Tensor) -> Output:
         wanted = sequence.config.logprobs

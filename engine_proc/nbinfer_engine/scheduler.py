@@ -10,7 +10,7 @@ from nbinfer_engine.blocks import BlockPool
 from nbinfer_engine.sequence import Sequence
 from nbinfer_kernels.paging import PAGE
 
-_MOST_GUESSES = 32  # in a step; a larger batch gains little from more rows
+MOST_GUESSES = 32  # in a step; a larger batch gains little from more rows
 
 
 class Chunk(NamedTuple):
@@ -98,7 +98,7 @@ class Scheduler:
             chunks.append(Chunk(sequence, sequence.table.length, tokens))
             self.pool.grow(sequence.table, sequence.tokens, tokens)
             budget -= 0 if decoding else tokens
-        most = min(self._speculative_tokens, _MOST_GUESSES // max(1, len(chunks)))
+        most = min(self._speculative_tokens, MOST_GUESSES // max(1, len(chunks)))
         return [self._with_draft(chunk, most) for chunk in chunks] if most else chunks
 
     def _with_draft(self, chunk: Chunk, most: int) -> Chunk:

@@ -71,7 +71,9 @@ def start(
     ready = Ready(resolved, platform.key, backend.description, backend.token_bytes, backend.pool.longest_sequence)
     scheduler = Scheduler(backend.pool, backend.sequences, backend.prefill_tokens, config.speculative_tokens)
     rules = LogitRules(words, setup.folder, backend.vocab_size, config.trust_remote_code)
-    runner = Runner(backend.executor, rules, sample_rows_apart=device.type == "cpu" or config.deterministic)
+    runner = Runner(
+        backend.executor, rules, backend.vocab_size, sample_rows_apart=device.type == "cpu" or config.deterministic
+    )
     return Engine(scheduler, runner, monitor, ready, config.enable_prefix_caching)
 
 

@@ -97,11 +97,7 @@ class Plan:
         fields = dict(keywords)
         self.options, self._model = options, model
         self._adapter_names, self._templated = fields.pop("adapter_name", None), fields.pop("do_preprocess", True)
-        variables = take_template_variables(fields)
-        if variables and not self._templated:
-            raise ConfigError(f"{', '.join(variables)} needs the chat template, which do_preprocess=False leaves out.")
-        for name in variables.keys() - model.opened.template_variables:
-            notify(f"{name} has no effect: this model's chat template does not use it.")
+        variables = take_template_variables(fields, self._templated, model.opened, notify)
         self._config = config = checked_config(gen_config, fields, model.opened.vocab_size, notify)
         self.order = Order(in_transit(config), variables, config.n)
         self.reader = Reader.of(self.order.settings.fields)

@@ -107,13 +107,9 @@ def _checked_labels(labels: Any) -> tuple[str, ...]:
 
 
 def _template_variables(pipe: Pipeline, keywords: dict[str, Any], templated: bool) -> dict[str, Any]:
-    variables = take_template_variables(keywords)
+    variables = take_template_variables(keywords, templated, pipe._opened, pipe._connection.notices.add)
     if keywords:
         raise ConfigError(f"classify generates nothing, and takes no {', '.join(keywords)}. Leave that out.")
-    if variables and not templated:
-        raise ConfigError(f"{', '.join(variables)} needs the chat template, which do_preprocess=False leaves out.")
-    for name in variables.keys() - pipe._opened.template_variables:
-        pipe._connection.notices.add(f"{name} has no effect: this model's chat template does not use it.")
     return variables
 
 

@@ -35,11 +35,7 @@ def generation_call(
 ) -> Call:
     fields = dict(keywords)
     chosen = choose_adapters(fields.pop("adapter_name", None), adapters, len(prompts))
-    variables = take_template_variables(fields)
-    if variables and not templated:
-        raise ConfigError(f"{', '.join(variables)} needs the chat template, which do_preprocess=False leaves out.")
-    for name in variables.keys() - model.template_variables:
-        notify(f"{name} has no effect: this model's chat template does not use it.")
+    variables = take_template_variables(fields, templated, model, notify)
     given = list(gen_config) if isinstance(gen_config, list | tuple) else [gen_config]
     if isinstance(gen_config, list | tuple) and len(given) != len(prompts):
         raise ConfigError(f"There are {len(prompts)} prompts but {len(given)} configs. Give one config, or one each.")
@@ -80,16 +76,23 @@ def _add(
             call.apply(Delta(request.id, finish_reason="error", failure=problem))
 
 
-def take_template_variables(fields: dict[str, Any]) -> dict[str, Any]:
+def take_template_variables(
+    fields: dict[str, Any], templated: bool, model: Opened, notify: Callable[[str], None]
+) -> dict[str, Any]:
     for name in _MEDIA_KEYWORDS:
         if (value := fields.pop(name, None)) is not None:
             raise ConfigError(f"{name}={value!r} is not supported: images are read with the model's own settings.")
     named = {name: value for name in _TEMPLATE_KEYWORDS if (value := fields.pop(name, None)) is not None}
     try:
         variables = {**(fields.pop("chat_template_kwargs", None) or {}), **named}
-        return JSON_OBJECT.convert(variables)
+        variables = JSON_OBJECT.convert(variables)
     except (TypeError, ValueError) as error:
         raise ConfigError(f"tools and chat_template_kwargs must be plain data, as in JSON: {error}") from None
+    if variables and not templated:
+        raise ConfigError(f"{', '.join(variables)} needs the chat template, which do_preprocess=False leaves out.")
+    for name in variables.keys() - model.template_variables:
+        notify(f"{name} has no effect: this model's chat template does not use it.")
+    return variables
 
 
 def checked_config(

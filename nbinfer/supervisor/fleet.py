@@ -58,6 +58,8 @@ class Fleet:
         self._router, self._records = Router(config), Records(opening, send)
         self._launcher = Launcher(context, folder, config, opening)
         self._settled = False  # all have been ready, so session_len is final
+        self._quarantines: list[Quarantine] = []  # those that the running engines keep to
+        self._note_idle_faults(opening.faults)
 
     @property
     def state(self) -> str:
@@ -128,6 +130,7 @@ class Fleet:
                 self._start(replica, restart=True)
 
     def arm(self, faults: list[Fault]) -> None:
+        self._note_idle_faults(faults)
         self._launcher.arm(faults)
         for engine in self.engines:
             engine.arm(self._launcher.armed)
@@ -145,6 +148,10 @@ class Fleet:
     def close(self) -> None:
         self._stop_engines()
         self._launcher.close()
+
+    def _note_idle_faults(self, faults: list[Fault]) -> None:
+        for rank in {fault.rank for fault in faults if fault.rank >= self._config.tp}:
+            self._send(Notice(f"A fault for rank {rank} will never strike, since tp is {self._config.tp}."))
 
     def _stop_engines(self) -> None:
         for engine in self.engines:
@@ -177,16 +184,19 @@ class Fleet:
 
     def _load(self, replica: Replica) -> None:
         if self.intake and replica.engine:
+            if self.engines == [replica.engine]:
+                self._quarantines = self._records.quarantines()
             load = Load(
                 str(self.intake.folder),
                 self._opening.config,
                 str(self._folder / "scratch"),
                 self.intake.calibration() if self._config.quantization else [],
-                self._records.quarantines() + replica.recovery.on_trial(),
+                self._quarantines + replica.recovery.on_trial(),
                 replica.checked_for,
                 self.intake.session_len if self._settled else 0,
                 replica.recovery.memory_pressure,
                 synchronous=self._opening.debugging is not None,
+                adapter_copies=str(self._folder / "adapters"),
                 replica=replica.number,
             )
             replica.engine.load(load)
@@ -263,12 +273,15 @@ class Fleet:
         """The other replicas load again too, so that a request gets the same tokens from any of them."""
         for record, report in guilty:
             self._records.file_quarantine(record, report)
+            self._quarantines.append(record)
         for other in self.replicas if guilty else ():
             if other is not finder and other.engine:
                 self._start(other, restart=other.state != "starting")
 
     def _recover(self, replica: Replica) -> None:
-        report, verdict, entries, fault = replica.judge_crash(busy=bool(self.journal))
+        report, verdict, entries, fault = replica.judge_crash(
+            busy=bool(replica.entries or self._router or self.journal.has_queued())
+        )
         report.model, report.settings = self._opening.model, changed_fields(self._config)
         report.action = verdict.action
         if self._opening.debugging:

@@ -54,6 +54,9 @@ class Recovery:
         self._ready_since: float | None = None
         self._crashed_at_start: set[str] = set()  # kernels
 
+    def starting(self) -> None:
+        self._ready_since = None
+
     def started(self) -> None:
         self._failed_starts = 0
         self._ready_since = time.monotonic()

@@ -44,6 +44,7 @@ class Replica:
     def begin(self, engine: Engine, restart: bool) -> None:
         self.engine, self.state = engine, "restarting" if restart else "starting"
         self.restarts += restart
+        self.recovery.starting()
 
     def put_in_service(self) -> None:
         assert self.engine and self.engine.leader.ready

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from nbinfer_engine.sampler import Filters, draw, noise_key
+from tests.engine.harness import LocalEngine, tiny_model
 
 PROBABILITIES = torch.tensor([0.05, 0.4, 0.1, 0.25, 0.0, 0.2])
 DRAWS = 20_000
@@ -37,3 +38,11 @@ def test_draws_follow_the_filtered_distribution(filters, weights):
 @pytest.mark.parametrize("key", [lambda n: noise_key(n, 0, 0), lambda n: noise_key(2**64 - 1, n, 5)])
 def test_neighbouring_seeds_and_samples_draw_independently(key):
     assert torch.allclose(frequencies(Filters(1.0), [key(n) for n in range(DRAWS)]), PROBABILITIES, atol=0.012)
+
+
+def test_top_k_may_exceed_a_small_vocabulary(tmp_path):
+    tiny_model(tmp_path, "llama", vocab_size=65)
+    engine = LocalEngine(tmp_path)
+    assert engine.generate([[1, 2]], 9, do_sample=True, top_k=100) == engine.generate(
+        [[1, 2]], 9, do_sample=True, top_k=0
+    )

@@ -62,9 +62,9 @@ def load_model(
     total = sum(map(checkpoint.stored_bytes, stored.projections(shard.rank, shard.ranks)))
     read: Callable[[Projection], list[Part]] = checkpoint.parts
     if config.quantization:
-        has_room = shutil.disk_usage(scratch.parent).free > 4 * weight_bytes * shard.ranks
+        has_room = shutil.disk_usage(scratch.parent).free > 4 * weight_bytes * shard.ranks * config.dp
         bits = int(config.quantization.removeprefix("int"))
-        read = QuantizeOnLoad(checkpoint, bits, calibration, scratch if has_room else None, shard.rank)
+        read = QuantizeOnLoad(checkpoint, bits, calibration, scratch if has_room else None)
     layout, max_length = (
         cache_layout(spec, dtype, config.quant_policy, shard),
         config.session_len or spec.trained_length,

@@ -27,16 +27,14 @@ _ROUNDED_AT_ONCE = {"cpu": 1 << 17, "cuda": 1 << 24}  # weights; on a CPU the te
 class QuantizeOnLoad:
     """Keeps its results in `scratch`, if there is one, so that a restart need not round again."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, bits: int, calibration: list[int], scratch: Path | None, rank: int
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, bits: int, calibration: list[int], scratch: Path | None) -> None:
         self._checkpoint, self._bits, self._calibration = checkpoint, bits, calibration
-        self._scratch, self._rank = scratch, rank
+        self._scratch = scratch
 
     def __call__(self, projection: Projection) -> list[Part]:
         if projection.delicate:
             return self._checkpoint.parts(projection)
-        path = self._scratch and self._scratch / f"{projection.name}.{self._rank}.safetensors"
+        path = self._scratch and self._scratch / f"{projection.name}.safetensors"
         if path and path.exists():
             weight = self._restore(path, projection)
         else:
