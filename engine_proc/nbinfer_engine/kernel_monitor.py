@@ -89,7 +89,7 @@ class KernelMonitor:
             label = label or kernel_label(name, own, f"{call}({_describe_arguments(x, rest)})")
             mark(label, x.shape[0])
             if tape := Tape.recording:
-                tape.add(mark, label, x.shape[0])
+                tape.note(mark, label, x.shape[0])
             try:
                 spoil = own and injector.faults and injector.reach(name)
                 result = function(x, *rest)
@@ -103,7 +103,7 @@ class KernelMonitor:
                 torch.cuda.synchronize()
             mark()
             if tape:
-                tape.add(mark)
+                tape.note(mark)
             return result
 
         return run

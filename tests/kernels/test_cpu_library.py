@@ -182,6 +182,16 @@ def test_a_block_beyond_the_cache_is_refused(trials: Trials) -> None:
         trials.kernels.attention(qkv, empty_cache(6), LAYOUT, batch_of(SPAN), 0)
 
 
+def test_neighbouring_spans_give_what_one_span_does(trials: Trials) -> None:
+    qkv, cache = trials.activations(5, LAYOUT.qkv_width), empty_cache()
+    whole = SPAN._replace(rows=5, position=40)
+    trials.kernels.cache_write(qkv, cache, LAYOUT, batch_of(whole))
+    singles = [SPAN._replace(row=row, position=40 + row) for row in range(5)]
+    expected = trials.kernels.attention(qkv, cache, LAYOUT, batch_of(whole), 0)
+    for spans in singles, singles[::-1]:
+        assert torch.equal(trials.kernels.attention(qkv, cache, LAYOUT, batch_of(*spans), 0), expected)
+
+
 def test_padding_spans_are_skipped(trials: Trials) -> None:
     qkv, padding = trials.activations(3, LAYOUT.qkv_width), Span(-5, 0, 2**30 + 32, -(2**31), 2**31 - 1, -1)
     results = []

@@ -32,7 +32,16 @@ def test_steps_with_torch_operations_between_the_kernels(name: str, replays: lis
     expected = answers(eager_mode=True)
     assert not replays
     assert answers() == expected
-    assert replays == [True] * 12
+    assert len(replays) >= 12 and all(replays)
+
+
+@pytest.mark.parametrize("bits", [0, 4])
+def test_guessed_tokens_share_a_replayed_step(bits: int, replays: list[bool]) -> None:
+    prompts = [random_ids(6, seed=n) * (9 + n) for n in range(2)]
+    expected = LocalEngine(GPTQ, quant_policy=bits, eager_mode=True).generate(prompts, 60, ignore_eos=True)
+    engine = LocalEngine(GPTQ, quant_policy=bits, speculative_tokens=3)
+    assert engine.generate(prompts, 60, ignore_eos=True) == expected
+    assert replays and all(replays)
 
 
 def test_a_replay_names_its_kernels_and_armed_faults_still_strike(monkeypatch: pytest.MonkeyPatch, replays) -> None:

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 # What a step may ask of a tensor on the host, since the answer is the same in every replay. `__get__` is any property.
 _CONSTANT = frozenset({"__get__", "__len__", "data_ptr", "dim", "is_contiguous", "numel", "size", "stride"})
 # Of results of torch operations, which a tape must keep. A quarantined linear layer would have it keep widened weights.
-_MOST_KEPT_BYTES = 64 << 20
+_MOST_KEPT_BYTES = 32 << 20
 
 
 class Tape(TorchFunctionMode):
@@ -54,6 +54,12 @@ class Tape(TorchFunctionMode):
         """`function` returns something true when it fails."""
         if self.replayable:
             self._calls.append((function, arguments))
+
+    def note(self, function: Callable[..., None], *arguments: Any) -> None:
+        """Like `add`, for a call that a second one of `function` right after it would make pointless."""
+        if self._calls and self._calls[-1][0] == function:
+            self._calls.pop()
+        self.add(function, *arguments)
 
     def new_output(self, rows: int, width: int) -> Tensor:
         """float32 memory that lives as long as the tape. Once the step lets go of it, a later output may have it."""

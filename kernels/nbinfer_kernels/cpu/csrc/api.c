@@ -72,26 +72,50 @@ nb_status nb_cache_write(const nb_context *context, const nb_layout *layout, con
     return NB_OK;
 }
 
+static bool continues(const nb_span *span, const nb_span *next) {
+    return next->row == span->row + span->rows && next->position == (int64_t)span->position + span->rows &&
+           next->position % PAGE && next->history == span->history && next->raw == span->raw &&
+           next->sinks == span->sinks;
+}
+
+/* A recorded step gives each guessed token a span of its own. Joined again, they read the cache once. Padding is left
+ * out. Returns the number of spans, and writes them unless `joined` is NULL. */
+static int64_t join_spans(const nb_step *step, nb_span *joined, int64_t *most_rows) {
+    int64_t count = 0;
+    nb_span last = {0};
+    for (const nb_span *span = step->spans; span < step->spans + step->span_count; span++) {
+        if (!span->rows) continue;
+        if (count && continues(&last, span))
+            last.rows += span->rows;
+        else
+            last = *span, count++;
+        if (joined) joined[count - 1] = last;
+        *most_rows = larger(*most_rows, last.rows);
+    }
+    return count;
+}
+
 nb_status nb_attention(const nb_context *context, const nb_layout *layout, const nb_step *step, float *y,
                        int64_t window) {
-    int64_t busy_spans = 0, most_rows = 0, scores = 0;
+    int64_t most_rows = 0, scores = 0;
     for (const nb_span *span = step->spans; span < step->spans + step->span_count; span++) {
         if (!span_fits(layout, step, span, false, window)) return NB_BAD_SPAN;
-        if (!span->rows) continue;
-        busy_spans++;
-        most_rows = larger(most_rows, span->rows);
-        scores += span->rows * (span->position + (int64_t)PAGE - window_start(span->position, window));
+        if (span->rows) scores += span->rows * (span->position + (int64_t)PAGE - window_start(span->position, window));
     }
-    if (!busy_spans) return NB_OK;
-    int threads = thread_count(context, scores * layout->heads * layout->head_size);
-    int64_t group = layout->heads / layout->kv_heads;
+    nb_step joined = *step;
+    if (!(joined.span_count = join_spans(step, NULL, &most_rows))) return NB_OK;
+    const int threads = thread_count(context, scores * layout->heads * layout->head_size);
+    const int64_t group = layout->heads / layout->kv_heads, whole_tasks = joined.span_count * layout->kv_heads;
     /* Each part widens the pages again, so heads are split only to feed threads that would stand idle. */
-    int64_t parts = smaller(group, larger(1, threads / (busy_spans * layout->kv_heads)));
-    cache_job job = {layout, step, y, window, parts, NULL, cache_scratch_floats(layout, most_rows * group)};
+    const int64_t parts = smaller(group, larger(1, threads / whole_tasks));
+    cache_job job = {layout, &joined, y, window, parts, NULL, cache_scratch_floats(layout, most_rows * group)};
     job.exact = context->exact;
-    job.scratch = pool_acquire(threads * job.scratch_floats * sizeof(float));
+    job.scratch = pool_acquire(threads * job.scratch_floats * sizeof(float) + joined.span_count * sizeof(nb_span));
     if (!job.scratch) return NB_NO_MEMORY;
-    pool_run(threads, runnable_kernels(context->isa)->attention, &job, step->span_count * layout->kv_heads * parts, 1);
+    nb_span *spans = (nb_span *)(job.scratch + threads * job.scratch_floats);
+    join_spans(step, spans, &most_rows);
+    joined.spans = spans;
+    pool_run(threads, runnable_kernels(context->isa)->attention, &job, whole_tasks * parts, 1);
     pool_release();
     return NB_OK;
 }
