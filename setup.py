@@ -1,8 +1,12 @@
 """Builds the C kernels. Everything else is in pyproject.toml."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("kernels/nbinfer_kernels/cpu/csrc")
 FLAGS = [
@@ -21,7 +25,22 @@ def files(pattern: str) -> list[str]:
     return sorted(path.as_posix() for path in SOURCES.rglob(pattern))
 
 
+class BuildFilesAtOnce(build_ext):
+    """setuptools compiles one file at a time, and each instruction set takes several seconds."""
+
+    def build_extensions(self) -> None:
+        compile_files = self.compiler.compile
+
+        def compile_each(sources: list[str], **options: Any) -> list[str]:
+            with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
+                return list(pool.map(lambda source: compile_files([source], **options)[0], sources))
+
+        self.compiler.compile = compile_each
+        super().build_extensions()
+
+
 setup(
+    cmdclass={"build_ext": BuildFilesAtOnce},
     ext_modules=[
         Extension(
             "nbinfer_kernels.cpu._native",

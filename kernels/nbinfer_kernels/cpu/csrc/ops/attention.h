@@ -65,7 +65,7 @@ static void attend_sealed(const query_set *set, int64_t query, int64_t last, con
     open_matrix(&keys, block, size, PAGE);
     open_matrix(&values, block + sealed_key_bytes(layout), PAGE, size);
     for (int64_t count; query < last; query += count) {
-        count = tile_height(last - query, 2 * smaller(INT8_TILE_ROWS, PRODUCT_ROWS));
+        count = tile_height(last - query, QUERY_BATCH);
         next->pace = next->done < layout->block_bytes ? CACHE_LINE : 0;
         float *vectors = set->vectors + query * stride, *outputs = set->outputs + query * stride;
         multiply_sealed((product){scores, vectors, NULL, PAGE, stride, .errand = next}, &keys, count, false);

@@ -6,7 +6,11 @@
 
 #define MIDDLE_CODE 7.5f
 
-enum { QUERY_BATCH = 2 * PRODUCT_ROWS, MOST_HEAD_BLOCKS = MAX_HEAD_SIZE / BLOCK };
+enum {
+    SEALED_TILE_ROWS = INT8_TILE_ROWS < 4 ? INT8_TILE_ROWS : 4,
+    QUERY_BATCH = 2 * PRODUCT_ROWS,
+    MOST_HEAD_BLOCKS = MAX_HEAD_SIZE / BLOCK,
+};
 
 typedef struct {
     const uint8_t *codes;
@@ -73,7 +77,7 @@ static void multiply_sealed(product p, const sealed_matrix *matrix, int64_t rows
         offsets[r] = lane_sum(at_middles[r] - sum * MIDDLE_CODE);
     }
     for (int64_t r = 0, height; r < rows; r += height, p.c += height * p.c_stride) {
-        height = tile_height(rows - r, INT8_TILE_ROWS);
-        WITH_HEIGHT(height, INT8_TILE_ROWS, sealed_tile(p, matrix, rounded[r], offsets + r, adding, ROWS))
+        height = tile_height(rows - r, SEALED_TILE_ROWS);
+        WITH_HEIGHT(height, SEALED_TILE_ROWS, sealed_tile(p, matrix, rounded[r], offsets + r, adding, ROWS))
     }
 }

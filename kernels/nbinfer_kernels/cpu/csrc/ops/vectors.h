@@ -77,6 +77,4 @@ INLINE int64_t tile_height(int64_t left, int64_t most) {
         HEIGHT_CASE(4, most, call)                                                                                     \
         HEIGHT_CASE(5, most, call)                                                                                     \
         HEIGHT_CASE(6, most, call)                                                                                     \
-        HEIGHT_CASE(7, most, call)                                                                                     \
-        HEIGHT_CASE(8, most, call)                                                                                     \
     }

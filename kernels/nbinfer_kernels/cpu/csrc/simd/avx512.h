@@ -1,7 +1,7 @@
 /* What AVX-512 offers with or without VNNI. */
 #define LANES 16
 #define FLOAT_TILE_ROWS 6
-#define INT8_TILE_ROWS 8
+#define INT8_TILE_ROWS 6
 #include "types.h"
 
 INLINE vf fused(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }

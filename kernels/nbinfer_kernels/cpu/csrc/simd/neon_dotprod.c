@@ -10,7 +10,7 @@ TARGET_BEGIN("dotprod")
 #else
 TARGET_BEGIN("arch=armv8.2-a+dotprod")
 #endif
-#define INT8_TILE_ROWS 8
+#define INT8_TILE_ROWS 6
 #include "neon.h"
 
 typedef int32x4_t dots;

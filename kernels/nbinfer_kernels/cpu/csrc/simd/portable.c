@@ -3,7 +3,7 @@
 
 #define LANES 4
 #define FLOAT_TILE_ROWS 2
-#define INT8_TILE_ROWS 4
+#define INT8_TILE_ROWS 2
 #include "types.h"
 
 typedef int16_t dots __attribute__((vector_size(4 * LANES)));
