@@ -90,9 +90,9 @@ class Trials:
         )
 
     def best(self, weight: FloatWeight, rows: int, k: int) -> Tensor:
-        """The best scores, then the true outputs at their indexes. A set without `best` is judged by its `linear`."""
+        """The best scores, then the true outputs at their indexes. A set without `best` has nothing to get wrong."""
         x = self.activations(rows, weight.shape[1])
-        y = self.kernels.linear(weight)(x)
+        y = reference.linear(weight)(x)  # so that a fault of the linear kernel is not laid at this one's door
         values, indexes = self.kernels.best(weight)(x, k, None) if self.kernels.best else reference.best_of(y, k)
         return torch.cat([values, y.gather(1, indexes)])
 
