@@ -18,7 +18,7 @@ Step = Callable[[], Tensor]
 Recorder = Callable[[Step], Step]
 
 _LARGEST_BATCH = 256  # beyond this, launches are a small part of a step
-LARGEST_TAPE = 4  # the same for the CPU, where padding is not free either
+LARGEST_TAPE = 16  # the same for the CPU, where padding is not free either
 
 
 def cuda_recorder() -> Recorder:

@@ -67,7 +67,9 @@ def start_native(setup: Setup, spec: ModelSpec) -> Backend:
     if recorder := _recorder(setup, spec, choice):
         guesses = min(memory.sequences * config.speculative_tokens, MOST_GUESSES)
         rows = memory.sequences + guesses if device.type == "cuda" else LARGEST_TAPE
-        executor.graphs = DecodeGraphs(executor.plain_step, layout, rows, session_len, device, recorder)
+        executor.graphs = DecodeGraphs(
+            executor.plain_step, layout, rows, session_len, device, recorder, padded=device.type == "cuda"
+        )
     if {"quant_linear", "float_linear"} <= choice.own:
         torch.set_num_threads(1)  # torch's idle threads spin, and would take the cores from the kernels' pool
     return Backend(
