@@ -165,3 +165,16 @@ def test_the_timeout_returns_what_is_finished(pipe, tmp_path, monkeypatch):
         assert pipe.map(itertools.count(), "{n}", timeout=0.1, **options)[-1].finish_reason == "abort"
     pipe("drain", max_new_tokens=1)
     assert pipe.status().unfinished == 0
+
+
+@pytest.mark.parametrize(("checkpoint", "kind", "reads"), [(None, list, 0), (None, iter, 0), ("run.db", list, 1)])
+def test_the_timeout_bounds_the_reading_of_images(pipe, tmp_path, monkeypatch, checkpoint, kind, reads):
+    read = []
+    monkeypatch.setattr("nbinfer.batch.plan.image_reader", lambda opened: lambda source: read.append(source) or b"x")
+    if checkpoint:
+        monkeypatch.setattr("nbinfer.batch.run._READING_GRACE", 0)
+        monkeypatch.setattr("nbinfer.batch.run._READ_AT_ONCE", 1)
+    with pytest.warns(NbinferWarning, match="before 50 of 50 rows"):
+        result = pipe.map(kind([("What?", b"x")] * 50), timeout=0, checkpoint=checkpoint and tmp_path / checkpoint)
+    assert [(each.index, each.finish_reason) for each in result] == [(place, "abort") for place in range(50)]
+    assert len(read) == reads

@@ -110,6 +110,45 @@ def test_a_doubtful_file_gets_its_cause(tmp_path, name, content, cause):
         read(tmp_path, name, content)
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.csv", 'text\n"a, b"\n"two\nlines"\n"Great" product\n', "line 5, has a cell whose quotes"),
+        ("a.csv", ",review,kind\n0,good,text\n1,bad,image\n2,ok,text", "only on line 2"),
+        ("a.csv", "a,b,c\n1,text,\n2,x,\n", "only on line 2"),
+        ("a.csv", "review\ngood\ntext\nbad\n", "only on line 3"),
+        ("a.csv", "text\nhello, world\nnice\nphotos, text, links\na, b, c", "on line 1 or on line 4"),
+        ("a.tsv", 'id\ttext\n1\t"Great value\n2\tfine\n3\tscreen is 15"\n4\tx', "line 2, has a quote"),
+    ],
+)
+def test_no_rows_are_lost_to_a_guess(tmp_path, name, content, cause):
+    with pytest.raises(NbinferError, match=cause):
+        read(tmp_path, name, content, Template("{text}"))
+
+
+def test_quotes_read_as_text_get_a_notice(tmp_path):
+    assert "read as text" in read(tmp_path, "a.tsv", 'id\treview text\n1\t"Great" film\n').notices[0]
+
+
+def test_one_column_keeps_its_missing_values(tmp_path):
+    template = Template("{text}")
+    first, missing, last = prompts(read(tmp_path, "a.csv", 'text\na\n""\n\n \nb\n', template), template)
+    assert (first, type(missing), last) == ("a", PromptError, "b")
+
+
+def test_a_cell_is_a_number_only_for_a_numeric_format(tmp_path):
+    template = Template("{a:.2f} {b:,d} {b:>6}")
+    good, *bad = prompts(read(tmp_path, "a.csv", "a,b\n1.5,01000\nx,1\nnan,1\n", template), template)
+    assert good == "1.50 1,000  01000" and [*map(type, bad)] == [PromptError] * 2
+
+
+def test_no_formula_appears_under_another_separator(tmp_path):
+    table = read(tmp_path, "a.csv", "id,review text\n1,a\n")
+    changed = ["ok;'=1+1;", "a\t'@b", "a\n' =1", 'a;\'"=1"', "a\n'- cmd|x!A0", "a\r'- SUM(A1)"]
+    for expected in (*changed, "Good:\n- well-made, cheap.\n  - light", "[\n -1.5,\n -2\n]"):
+        assert cells(write(tmp_path / "out.csv", table, [expected.replace("'", "")]))[1][2] == expected
+
+
 def test_empty_cells_and_absent_keys_are_missing(tmp_path):
     for name, text in (
         ("a.csv", "id,review text\n1,\n2, \n"),
@@ -129,7 +168,7 @@ def test_any_cells_survive_the_round_trip(tmp_path):
 
 
 def test_no_text_becomes_a_formula(tmp_path):
-    texts = ["=1+1", " @SUM(A1)", "+cmd|' /C calc'!A0", "-2+3", "\t=1", "\n=1", "-2.5", "a=b"]
+    texts = ["=1+1", " @SUM(A1)", "+cmd|' /C calc'!A0", "-2+3", "\t1", "\uff1d1", "-2.5", "a=b"]
     table = read(tmp_path, "a.jsonl", "".join(json.dumps({"id": 1, "review text": t, "=h": -1}) + "\n" for t in texts))
     header, *rows = cells(write(tmp_path / "out.csv", table, texts))
     expected = [f"'{text}" for text in texts[:6]] + texts[6:]

@@ -19,7 +19,7 @@ from nbinfer.batch import functions, results
 from nbinfer.batch.checkpoint import Saved
 from nbinfer.batch.sources import Source
 from nbinfer.client.adapters import choose_adapters
-from nbinfer.client.prompts import encode, image_reader
+from nbinfer.client.prompts import ImageReader, encode, image_reader
 from nbinfer.client.requests import checked_config, in_transit, take_template_variables
 from nbinfer.config.checked import FLAG, PATH, changed_fields, number, optional
 from nbinfer.config.engine import EngineConfig
@@ -102,6 +102,7 @@ class Plan:
         self.order = Order(in_transit(config), variables, config.n)
         self.reader = Reader.of(self.order.settings.fields)
         self.columns = results.column_names(config, options.truncate)
+        self.has_read_images = False
         self._answer_room = (config.max_new_tokens or 2**31 - 1) * options.truncate
 
     def items(self, source: Source, salt: bytes) -> Iterator[Item | PromptError]:
@@ -128,7 +129,7 @@ class Plan:
             try:
                 if isinstance(prompt, PromptError):
                     raise prompt
-                fields = encode(prompt, self._templated, image_reader(self._model.opened))
+                fields = encode(prompt, self._templated, self._image_reader())
             except PromptError as error:
                 yield error.with_traceback(None)
                 continue
@@ -149,6 +150,17 @@ class Plan:
                 **fields,
             )
             yield Item(position, same + repeats.to_bytes(4), request)
+
+    def _image_reader(self) -> ImageReader | None:
+        """For one row, since a reader keeps all that it has read."""
+        if (reader := image_reader(self._model.opened)) is None:
+            return None
+
+        def read(source: Any) -> bytes:
+            self.has_read_images = True
+            return reader(source)
+
+        return read
 
     def _adapters(self, total: int | None) -> Iterator[Adapter | None]:
         if self._adapter_names is None or isinstance(self._adapter_names, str):

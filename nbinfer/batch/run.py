@@ -24,7 +24,7 @@ from nbinfer.response import Response
 _READ_AT_ONCE = 500
 _LONGEST_READ = 0.05  # seconds, so that a slow generator holds up neither the engine nor the saving
 _MOST_HELD = 20_000  # answers that wait for an earlier row's
-_READING_GRACE = 2.0  # seconds past the timeout, for an iterator that may never end
+_READING_GRACE = 2.0  # seconds past the timeout, for images, and for an iterator that may never end
 _QUIET_FAILURE = 10.0  # seconds for which saving may fail before the user hears of it
 
 
@@ -80,7 +80,7 @@ class Run:
                 items = self._plan.items(source, self._checkpoint.salt if self._checkpoint else secrets.token_bytes())
                 self._work(items, tick)
                 self._workers.stop()
-                self._abort_the_rest(items)
+                self._abort_the_rest(items, source)
         except NbinferError as error:
             self._notices.say(*self._unsaved(), with_crashes=not isinstance(error, EngineCrashed))
             raise error.with_traceback(None) from error.__cause__
@@ -180,16 +180,26 @@ class Run:
         finally:
             self._workers.stop()
 
-    def _abort_the_rest(self, items: Iterator[Item | PromptError]) -> None:
-        """Rows that an earlier run has saved still get their answers."""
+    def _abort_the_rest(self, items: Iterator[Item | PromptError], source: Source) -> None:
+        """Rows that an earlier run has saved still get their answers, but finding one takes reading its images."""
         until = time.monotonic() + _READING_GRACE
         while True:
             while self._running:
                 self._hold(self._running.popitem()[0], self._unanswered("abort"))
             self._hand_over()
-            if self._has_read_all or (self.tally.total is None and time.monotonic() > until):
+            if self._has_read_all:
                 return
+            is_slow = source.total is None or self._plan.has_read_images
+            if not self._checkpoint or (is_slow and time.monotonic() > until):
+                break
             self._take(items, _READ_AT_ONCE)
+        for _ in source.prompts if source.total is None else range(self._read, source.total):
+            if source.total is None and time.monotonic() > until:
+                return
+            self._hold(self._read, self._unanswered("abort"))
+            self._read += 1
+            self._hand_over()
+        self._has_read_all, self.tally.total = True, self._read
 
     def _unanswered(self, finish_reason: str, **fields: Any) -> list[Response]:
         return [Response("", 0, 0, finish_reason, **fields) for _ in range(self._plan.order.samples)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import json
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -114,9 +115,22 @@ def _as_text(value: Any, field: Field) -> str:
             return json.dumps(plain(value), ensure_ascii=False, default=str)
         if field.quoted:
             value = repr(str(value)) if isinstance(value, str) else str(value)
-        return format(value, field.spec) if field.spec else str(value)
-    except (TypeError, ValueError) as error:
+        return _formatted(value, field.spec) if field.spec else str(value)
+    except (TypeError, ValueError, OverflowError) as error:
         raise PromptError(f"The value of {{{field.name}}} cannot be written into the prompt: {error}.") from None
+
+
+def _formatted(value: Any, spec: str) -> str:
+    """Text, such as a file's cell, is taken for a number only where the format cannot apply to text."""
+    if not isinstance(value, str):
+        return format(value, spec)
+    for kind in (str, int):
+        with suppress(ValueError):
+            return format(kind(value), spec)
+    with suppress(ValueError):
+        if math.isfinite(number := float(value)):
+            return format(int(number) if number.is_integer() and spec.endswith("d") else number, spec)
+    raise ValueError(f"{clipped(value, 40)!r} is not a number that the format {spec!r} takes")
 
 
 def plain(value: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 
@@ -23,7 +23,16 @@ class _Layout:
     header: list[str]
     delimiter: str
     spaced: bool  # a space follows each delimiter
+    width: int  # with the empty cells at the header's end
     quoted: bool = True
+
+
+@dataclass
+class _Lines:
+    """The numbers of those that stood out."""
+
+    repeats: list[int] = field(default_factory=list)  # of the header
+    continued: list[int] = field(default_factory=list)  # a quoted cell goes on below
 
 
 def read(path: Path, template: Template, encoding: str | None) -> Table:
@@ -32,10 +41,30 @@ def read(path: Path, template: Template, encoding: str | None) -> Table:
     problems = []
     for layout in _layouts(path, top, template):
         try:
-            return _checked(path, encoding, layout, top)
+            table, lines = _checked(path, encoding, layout, top)
         except BadFile as error:
             problems.append(error)
+            continue
+        if lines.continued and _may_be_unquoted(path, layout) and _passes_unquoted(path, encoding, layout, top):
+            raise BadFile(
+                f"{path}, line {lines.continued[0]}, has a quote that either opens a cell of several lines or is plain "
+                'text, and the rows differ by it. If it is text, put the cell in quotes and write it as "". If not, '
+                "save the file with commas, as .csv."
+            )
+        return table
     raise problems[0]
+
+
+def _may_be_unquoted(path: Path, layout: _Layout) -> bool:
+    """Many programs that write tabs know no quoting."""
+    return layout.delimiter == "\t" and (format_of(path) == "tsv" or len(layout.header) > 1)
+
+
+def _passes_unquoted(path: Path, encoding: str | None, layout: _Layout, top: list[str]) -> bool:
+    with suppress(BadFile):
+        _checked(path, encoding, replace(layout, quoted=False), top)
+        return True
+    return False
 
 
 def _layouts(path: Path, top: list[str], template: Template) -> list[_Layout]:
@@ -55,8 +84,13 @@ def _layouts(path: Path, top: list[str], template: Template) -> list[_Layout]:
     best = next((layout for layout in fitting if len(layout.header) > 1), fitting[0])
     if best is not fitting[0] and _reads_as_one_column(top, fitting[0]):
         best = fitting[0]
+    elif best.header_line > fitting[0].header_line and not _is_title(top, fitting[0], best):
+        raise BadFile(
+            f"{path} could have its header on line {fitting[0].header_line} or on line {best.header_line}. If it has "
+            f"one column, put line {best.header_line} in double quotes. If not, remove the lines above that one."
+        )
     equals = [layout for layout in fitting if (layout.header_line, layout.header) == (best.header_line, best.header)]
-    return [each for one in equals for each in (one, replace(one, quoted=False))[: 1 + (one.delimiter == "\t")]]
+    return [each for one in equals for each in (one, replace(one, quoted=False))[: 1 + _may_be_unquoted(path, one)]]
 
 
 def _likeness(layout: _Layout) -> int:
@@ -69,39 +103,54 @@ def _reads_as_one_column(top: list[str], layout: _Layout) -> bool:
     return not any(delimiter in below for delimiter in _DELIMITERS)
 
 
+def _is_title(top: list[str], title: _Layout, table: _Layout) -> bool:
+    """It is padded to the table's width, or only blank lines part it from the table."""
+    between = top[title.header_line : table.header_line - 1]
+    is_padded = table.delimiter in top[title.header_line - 1]
+    return is_padded or (bool(between) and not "".join(between).strip(_DELIMITERS + " \n"))
+
+
 def _as_header(top: list[str], number: int, delimiter: str) -> _Layout:
     line = top[number - 1]
     spaced = 0 < line.count(delimiter) == line.count(f"{delimiter} ")
     cells: list[str] = []
     with suppress(csv.Error):
         cells = next(csv.reader(top[number - 1 :], delimiter=delimiter, skipinitialspace=spaced))
+    width = len(cells)
     while cells and not cells[-1].strip():
         cells.pop()
-    return _Layout(number, cells, delimiter, spaced)
+    return _Layout(number, cells, delimiter, spaced, width)
 
 
-def _checked(path: Path, encoding: str | None, layout: _Layout, top: list[str]) -> Table:
+def _look_like_rows(above: list[list[str]], layout: _Layout) -> bool:
+    if len(layout.header) == 1:  # there a title is as wide as a row
+        return len(above) > 1 and all(above[-2:])
+    return any(len(layout.header) <= len(cells) <= layout.width for cells in above)
+
+
+def _checked(path: Path, encoding: str | None, layout: _Layout, top: list[str]) -> tuple[Table, _Lines]:
     above = [_as_header(top, number, layout.delimiter).header for number in range(1, layout.header_line)]
-    if len(layout.header) > 1 and any(len(cells) == len(layout.header) and all(cells) for cells in above):
+    if _look_like_rows(above, layout):
         raise BadFile(
             f"{path} has the template's fields only on line {layout.header_line}, below lines that look like rows or "
             "like another header. Check the template's spelling, or remove the lines above the header."
         )
-    repeats: list[int] = []
-    total = sum(1 for _ in _rows(path, encoding, layout, repeats))
-    notices = []
+    lines = _Lines()
+    total = sum(1 for _ in _rows(path, encoding, layout, lines))
+    notices = [] if layout.quoted else ["The quotes do not match as those around cells do, so all are read as text."]
     if skipped := sum(map(bool, above)):
         notices.append(f"Skipped {count(skipped, 'line')} above the header, which is on line {layout.header_line}.")
-    if repeats:
+    if repeats := lines.repeats:
         notices.append(f"Skipped {count(len(repeats), 'repeat')} of the header, the first on line {repeats[0]}.")
     kinds: list[type] = [str] * len(layout.header)
-    return Table(path, layout.header, total, lambda: _rows(path, encoding, layout, []), kinds, notices)
+    return Table(path, layout.header, total, lambda: _rows(path, encoding, layout, _Lines()), kinds, notices), lines
 
 
-def _rows(path: Path, encoding: str | None, layout: _Layout, repeats: list[int]) -> Iterator[list[str | None]]:
+def _rows(path: Path, encoding: str | None, layout: _Layout, lines: _Lines) -> Iterator[list[str | None]]:
     """An empty cell is a missing value."""
+    last = ""
     reader = csv.reader(
-        islice(lines_of(path, encoding), layout.header_line - 1, None),
+        (last := each for each in islice(lines_of(path, encoding), layout.header_line - 1, None)),
         delimiter=layout.delimiter,
         skipinitialspace=layout.spaced,
         quoting=csv.QUOTE_MINIMAL if layout.quoted else csv.QUOTE_NONE,
@@ -110,7 +159,10 @@ def _rows(path: Path, encoding: str | None, layout: _Layout, repeats: list[int])
     width, line = len(layout.header), layout.header_line
     try:
         for place, cells in enumerate(reader):
-            if place and "".join(cells).strip():
+            if layout.header_line + reader.line_num > line + 1:
+                lines.continued.append(line)
+            # With one column, only its quotes tell an empty cell from a blank line.
+            if place and ("".join(cells).strip() or (width == 1 and '"' in last)):
                 if len(cells) < width or "".join(cells[width:]).strip():
                     raise BadFile(
                         f"{path}, line {line}, has {count(len(cells), 'cell')}, but the header on line "
@@ -118,7 +170,7 @@ def _rows(path: Path, encoding: str | None, layout: _Layout, repeats: list[int])
                         f"{layout.delimiter!r}, give each column a name, and remove lines that are not rows."
                     )
                 if width > 1 and cells[:width] == layout.header:
-                    repeats.append(line)
+                    lines.repeats.append(line)
                 else:
                     yield [cell or None for cell in cells[:width]]
             line = layout.header_line + reader.line_num

@@ -23,6 +23,17 @@ from nbinfer.response import Response
 
 # Some spreadsheets skip leading space, or take the full-width signs too. A number is no formula.
 _FORMULA = re.compile(r"[\t\r]|\s*(?![-+][\d.]+(?:[eE][-+]?\d+)?\Z)[-+=@\uff0d\uff0b\uff1d\uff20]")
+# A spreadsheet that splits on another sign than ours sees no quoted cell, and begins new cells within the text.
+_INNER_FORMULA = re.compile(
+    r"""(?<=[;\t\r\n])(?=
+        (?:"|[^\S\t\r\n])*+
+        (?! (?: [-+][\d.]++(?:[eE][-+]?\d++)?,?  # a number
+              | [-+][ ][\w ,.:?*'-]*[\w.?]  # a list's item, with no sign that calls or links to anything
+            ) [ ]*+ (?:[\r\n]|\Z) )
+        [-+=@\uff0d\uff0b\uff1d\uff20]
+    )""",
+    re.VERBOSE,
+)
 
 
 def write(path: Path, table: Table, answers: Iterator[Response], names: list[str]) -> None:
@@ -107,7 +118,7 @@ def _distinct(names: list[str]) -> list[str]:
 
 
 def _inert(value: Any) -> str:
-    text = _text(value)
+    text = _INNER_FORMULA.sub("'", _text(value))
     return f"'{text}" if _FORMULA.match(text) else text
 
 
