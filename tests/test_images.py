@@ -13,7 +13,7 @@ from nbinfer import NbinferWarning, Pipeline, PromptError
 from nbinfer.client.prompts import encode
 from nbinfer.vl import encode_image_base64, load_image, pixels, sources
 from nbinfer.vl.constants import IMAGE_TOKEN
-from nbinfer.vl.web import check_address, checked_host
+from nbinfer.vl.web import _shown, check_address, checked_host
 from tests.support import SAMPLED, paced, token_ids, wait_until
 from tests.vision_models import file_of, picture, tiny_qwen
 
@@ -104,12 +104,15 @@ def test_bad_images_say_what_is_wrong(tmp_path, site, monkeypatch):
         load_image(f"{site}/drip")
 
 
-def test_allowed_domains_hold_across_redirects_and_a_server_gets_only_public_addresses(site):
+def test_allowed_domains_hold_across_redirects(site):
     assert load_image(f"{site}/1", ["127.0.0.1"]).size == CAT.size
     with pytest.raises(PromptError, match="localhost is not in allowed_media_domains"):
         load_image(f"{site}/away", ["127.0.0.1"])
-    with pytest.raises(PromptError, match="not a public address"):
-        sources.download(f"{site}/0")
+
+
+def test_a_url_is_shown_without_its_secrets():
+    assert _shown("https://me:p@ss@pics.example/logo@2x.png?key=a@b") == "https://pics.example/logo@2x.png"
+    assert _shown("https://pics.example/logo@2x.png") == "https://pics.example/logo@2x.png"
 
 
 def test_the_guards_on_their_own():

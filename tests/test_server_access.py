@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 import openai
 import pytest
+from PIL import Image
 
 from nbinfer import ConfigError, Pipeline
 from nbinfer.server.config import ServerConfig
@@ -16,7 +17,7 @@ from nbinfer.server.conversation import read_messages
 from nbinfer.server.media import Media
 from nbinfer.server.refusal import Refusal
 from tests.serving import LONG, client_of, connect, request
-from tests.vision_models import picture, tiny_qwen
+from tests.vision_models import file_of, picture, tiny_qwen
 
 PAGE = "http://localhost:3000"
 
@@ -66,6 +67,8 @@ def test_a_body_has_a_limit_however_it_is_sent(pipe):
     url = pipe.serve(port=0, max_body_bytes=1000)
     body = b'{"prompt": "Hi", "max_tokens": 1}'.ljust(1000)
     assert request(url, "/v1/completions", body)[0] == request(url, "/v1/completions", iter([body]))[0] == 200
+    for size, status in ((500, 200), (501, 413)):
+        assert request(url, "/v1/completions", b'{"prompt": "Hi", "max_tokens": 1, "n": 2}'.ljust(size))[0] == status
     for large in (body + b" ", iter([body, b" "])):
         status, _, reply = request(url, "/v1/completions", large)
         assert status == 413 and "max_body_bytes" in reply["error"]["message"]
@@ -88,9 +91,33 @@ def test_serving_again_is_harmless_and_nothing_is_printed(pipe, capfd, caplog):
         pipe.serve(api_key="x")
 
 
+def test_a_failed_start_leaves_the_old_server(pipe, tmp_path, monkeypatch):
+    url = pipe.serve(port=0, model_name="old")
+    (tmp_path / "bad.pem").write_text("no key")
+    for name in ("SSL_KEYFILE", "SSL_CERTFILE"):
+        monkeypatch.setenv(name, str(tmp_path / "bad.pem"))
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for fields in ({"port": taken.getsockname()[1]}, {"port": urlsplit(url).port, "ssl": True}):
+            with pytest.raises(ConfigError):
+                pipe.serve(**fields)
+            assert request(url, "/v1/models")[2]["data"][0]["id"] == "old"
+
+
+@pytest.mark.parametrize(("side", "fitting", "cause"), [(1, 64, "64 images"), (8900, 2, "pixels in all")])
+def test_images_are_limited_in_number_and_pixels(side, fitting, cause):
+    url = "data:image/png;base64," + base64.b64encode(file_of(Image.new("1", (side, side)))).decode()
+    media = Media(ServerConfig(), None, 0)
+    for _ in range(fitting):
+        media.read(url, "url")
+    with pytest.raises(Refusal, match=cause) as caught:
+        media.read(url, "url")
+    assert caught.value.status == 413
+
+
 def image_from(url, domains=None, **fields):
+    config = ServerConfig(**fields)
     messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
-    (part,) = read_messages(messages, Media(ServerConfig(**fields), domains))[0]["content"]
+    (part,) = read_messages(messages, Media(config, domains, config.max_body_bytes))[0]["content"]
     assert part["type"] == "image"
     return part["image"]
 

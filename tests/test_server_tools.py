@@ -16,6 +16,7 @@ import pytest
 from nbinfer import Pipeline
 from nbinfer.cli import main
 from nbinfer.server.tool_calls import Bare, Tagged, ToolCall
+from nbinfer.server.tools import _strict_check
 from nbinfer.text.tokenizer import Tokenizer
 from tests.serving import HI, LONG, QUIET_CLIENT, client_of, metric, request, scripted, steer
 from tests.support import DATA, GPTQ, all_gone, edit_json, paced, processes_of, wait_until
@@ -73,6 +74,13 @@ def test_parsing_does_not_depend_on_where_chunks_end():
         chunks = [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
         for parser_class in (Tagged, Bare):
             assert parsed(parser_class, chunks) == parsed(parser_class, [text]), chunks
+
+
+def test_a_strict_tool_takes_any_spelling_of_valid_arguments():
+    inner = {"properties": {"a": {"type": "number", "minimum": 0}, "b": {"type": "string", "pattern": "^(a+)+$"}}}
+    fits = _strict_check({"name": "f", "parameters": {"properties": {"at": inner}, "required": ["at"]}})
+    assert fits({"at": {"b": "aa", "a": 1e-05}})
+    assert not any(map(fits, [{}, {"at": {"a": -1}}, {"at": {"b": "a" * 99 + "!"}}]))
 
 
 def show_calls_as(folder, style):

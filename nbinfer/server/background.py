@@ -6,6 +6,7 @@ import asyncio
 import logging
 import os
 import socket
+import ssl
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -34,28 +35,56 @@ def serve(pipe: Pipeline, fields: dict[str, Any]) -> str:
     if pipe.status().state == "closed":
         raise NbinferError("This pipeline is closed. Open a new one with Pipeline(...).")
     model = ServedModel(pipe, config)
+    tls_files(config)
     with _servers_lock:
-        for server in list(_servers):
-            is_own = server.model.connection is pipe._connection
-            if is_own and server.config == config and not server.is_ending:
-                return server.url
-            if is_own or server.is_ending:
-                server.stop()
-                _servers.remove(server)
-        try:
-            listener = listen(config.host, DEFAULT_PORT if config.port is None else config.port)
-        except ConfigError:
-            if config.port is not None:
-                raise
-            listener = listen(config.host, 0)
-        _servers.append(server := Server(model, config, listener))
+        for server in [each for each in _servers if each.is_ending]:
+            _retire(server)
+        old = next((each for each in _servers if each.model.connection is pipe._connection), None)
+        if old and old.config == config:
+            return old.url
+        server = _replace(old, model, config) if old else _start(model, config)
     if server.warning:
         warnings.warn(server.warning, NbinferWarning, stacklevel=3)
     return server.url
 
 
+def _replace(old: Server, model: ServedModel, config: ServerConfig) -> Server:
+    """If the new server cannot start, the old one is left serving."""
+    if old.port != _port(config):
+        server = _start(model, config)
+        _retire(old)
+        return server
+    listen(config.host, 0).close()
+    _retire(old)  # it holds the port
+    try:
+        return _start(model, config)
+    except Exception:
+        _servers.append(Server(old.model, old.config, listen(old.config.host, old.port)))
+        raise
+
+
+def _start(model: ServedModel, config: ServerConfig) -> Server:
+    try:
+        listener = listen(config.host, _port(config))
+    except ConfigError:
+        if config.port is not None:
+            raise
+        listener = listen(config.host, 0)
+    _servers.append(server := Server(model, config, listener))
+    return server
+
+
+def _retire(server: Server) -> None:
+    server.stop()
+    _servers.remove(server)
+
+
+def _port(config: ServerConfig) -> int:
+    return DEFAULT_PORT if config.port is None else config.port
+
+
 def require_packages() -> None:
-    if missing := [name for name in ("starlette", "uvicorn", "prometheus_client") if not find_spec(name)]:
+    if missing := [name for name in ("starlette", "uvicorn", "prometheus_client", "jsonschema") if not find_spec(name)]:
         raise NbinferError(f"The server needs {' and '.join(missing)}. Run: pip install 'nbinfer[server]'")
 
 
@@ -81,6 +110,7 @@ class Server(logging.Filter):
         super().__init__()
         self.model, self.config, self._listener = model, config, listener
         address, port = listener.getsockname()[:2]
+        self.port: int = port
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, config.host)
         self.url = f"{'https' if config.ssl else 'http'}://{f'[{host}]' if ':' in host else host}:{port}/v1"
         is_open = not (config.api_keys or is_loopback(address))
@@ -154,4 +184,11 @@ def tls_files(config: ServerConfig) -> dict[str, Any]:
     files = {name: os.environ.get(name.upper(), "") for name in ("ssl_keyfile", "ssl_certfile") if config.ssl}
     if not all(map(os.path.isfile, files.values())):
         raise ConfigError("ssl needs the environment variables SSL_KEYFILE and SSL_CERTFILE, each naming a PEM file.")
+    try:
+        if files:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(files["ssl_certfile"], files["ssl_keyfile"], "")
+    except OSError as error:
+        raise ConfigError(
+            f"SSL_CERTFILE and SSL_KEYFILE must name a PEM certificate and its unencrypted key ({error})."
+        ) from None
     return files

@@ -10,24 +10,33 @@ from urllib.parse import unquote, urlsplit
 from nbinfer.errors import PromptError
 from nbinfer.server.config import ServerConfig
 from nbinfer.server.refusal import Refusal
+from nbinfer.vl.pixels import count_pixels
 from nbinfer.vl.sources import download, is_data_url, read_image
+
+_MOST_IMAGES, _MOST_PIXELS = 64, 160_000_000  # of a request; a small file can hold very many pixels
 
 
 class Media:
-    """Reads the images of one request, which together may be as large as a body."""
+    """Reads the images of one request. `room` is for the bytes of those that are not in its body."""
 
-    def __init__(self, config: ServerConfig, domains: list[str] | None) -> None:
-        self._folder, self._domains = config.allowed_local_media_path, domains
-        self._room = config.max_body_bytes
+    def __init__(self, config: ServerConfig, domains: list[str] | None, room: int) -> None:
+        self._folder, self._domains, self._room = config.allowed_local_media_path, domains, room
+        self._images = self._pixels = 0
 
     def read(self, url: str, at: str) -> bytes:
+        self._images += 1
+        if self._images > _MOST_IMAGES:
+            raise _too_large(f"A request may have {_MOST_IMAGES} images at most. Send fewer.", at)
         try:
             content = self._read(url)
         except PromptError as error:
             raise Refusal(f"{at}: {error}", at, code="invalid_image_url") from None
-        self._room -= len(content)
+        self._room -= 0 if is_data_url(url) else len(content)
         if self._room < 0:
-            raise Refusal("The images are over the server's max_body_bytes.", at, status=413, code="too_large")
+            raise _too_large("The body and its images, times n, are over the server's max_body_bytes.", at)
+        self._pixels += count_pixels(content)
+        if self._pixels > _MOST_PIXELS:
+            raise _too_large(f"A request's images may have {_MOST_PIXELS:,} pixels in all. Scale them down.", at)
         return content
 
     def _read(self, url: str) -> bytes:
@@ -35,7 +44,7 @@ class Media:
         if is_data_url(url):
             return read_image(url)
         if scheme in ("http", "https") and self._domains:
-            return download(url, self._domains, public_only=False)  # the owner may have named a private host
+            return download(url, self._domains)  # the owner may have named a private host
         if scheme == "file" and self._folder:
             return self._read_file(url, Path(self._folder).resolve())
         raise PromptError(
@@ -52,3 +61,7 @@ class Media:
                     return file.read(self._room + 1)
         # One message for every cause, so that nobody learns which files exist.
         raise PromptError("This is no file under the server's allowed_local_media_path.")
+
+
+def _too_large(problem: str, at: str) -> Refusal:
+    return Refusal(problem, at, status=413, code="too_large")

@@ -36,13 +36,14 @@ class Order(NamedTuple):
 def chat(body: bytes, model: ServedModel, config: ServerConfig) -> Order:
     fields = read(_decode(body), CHAT, "messages")
     keywords = _keywords(fields, 1, model, config)
+    media = Media(config, model.pipe.backend_config.allowed_media_domains, _room_beside(body, fields, config))
     if fields.get("logprobs"):
         keywords["logprobs"] = fields.get("top_logprobs", 0)
     elif fields.get("top_logprobs"):
         raise Refusal("top_logprobs needs logprobs=true.", "top_logprobs")
     tools = read_tools(fields, model)
     keywords |= tools.keywords | {"chat_template_kwargs": _template_variables(fields, model)}
-    messages = read_messages(fields["messages"], Media(config, model.pipe.backend_config.allowed_media_domains))
+    messages = read_messages(fields["messages"], media)
     reply = ChatReply(model, fields, tools.parser)
     return _order([messages], True, keywords, fields, reply, model)
 
@@ -51,6 +52,7 @@ def completion(body: bytes, model: ServedModel, config: ServerConfig) -> Order:
     fields = read(_decode(body), COMPLETION, "prompt")
     prompts = fields["prompt"]
     keywords = _keywords(fields, len(prompts), model, config) | {"logprobs": fields.get("logprobs")}
+    _room_beside(body, fields, config)
     keywords["max_new_tokens"] = keywords["max_new_tokens"] or _COMPLETION_TOKENS
     if fields.get("best_of") not in (None, fields.get("n", 1)):
         raise Refusal("best_of must equal n. Ask for n answers with logprobs, and choose among them.", "best_of")
@@ -64,6 +66,15 @@ def _decode(body: bytes) -> Any:
         return msgspec.json.decode(body)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise Refusal(f"The body is not valid JSON in UTF-8: {error}.", code="invalid_json") from None
+
+
+def _room_beside(body: bytes, fields: dict[str, Any], config: ServerConfig) -> int:
+    """The bytes left for images, if the body itself fits: each of the n answers has its own copy of the prompt."""
+    most, copies = config.max_body_bytes, fields.get("n", 1)
+    if (room := most // copies - len(body)) < 0:
+        problem = f"The body times n={copies} is over {most:,} bytes, the server's max_body_bytes. Lower n."
+        raise Refusal(problem, "n", status=413, code="too_large")
+    return int(room)
 
 
 def _keywords(fields: dict[str, Any], prompts: int, model: ServedModel, config: ServerConfig) -> dict[str, Any]:

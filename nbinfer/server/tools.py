@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+from jsonschema import Draft202012Validator, SchemaError, ValidationError, validators  # type: ignore[import-untyped]
+from referencing import Registry
+from referencing.exceptions import Unresolvable
+
 from nbinfer.config.checked import JSON_OBJECT, TEXT, WORD, one_of
+from nbinfer.errors import ConfigError
 from nbinfer.response import Response
 from nbinfer.server.fields import BOOLEAN, OBJECT, read
 from nbinfer.server.model import ServedModel
@@ -62,16 +68,31 @@ def read_tools(fields: dict[str, Any], model: ServedModel) -> ToolUse:
 def _strict_check(function: dict[str, Any]) -> Callable[[dict[str, Any]], bool]:
     """A model that writes freely cannot be held to a schema, but only what fits it is passed on as a call."""
     schema = _parameters(function)
-    reader = Reader.of(_format(schema))
-    assert reader
+    Reader.of(_format(schema))  # refuses what a forced call would refuse
+    kind = validators.validator_for({"$schema": str(schema.get("$schema"))}, Draft202012Validator)
+    try:
+        kind.check_schema(schema, format_checker=None)
+    except SchemaError as error:
+        raise Refusal(f"The parameters of {function['name']!r} are no JSON schema: {error.message}", "tools") from None
+    kind = validators.extend(kind, {keyword: partial(_by_grammar, keyword) for keyword in ("pattern", "format")})
+    # With an empty registry, no $ref is ever fetched.
+    validator = kind({name: value for name, value in schema.items() if name != "$schema"}, registry=Registry())
 
     def fits(arguments: dict[str, Any]) -> bool:
-        ordered = {name: arguments[name] for name in schema.get("properties", ()) if name in arguments} | arguments
-        written = json.dumps(ordered, ensure_ascii=False)
-        reader.read(response := Response(written, 0, 0, "stop"))
-        return not response.cut_off
+        try:
+            return bool(validator.is_valid(arguments))
+        except (Unresolvable, ConfigError, re.error, OverflowError):
+            return False
 
     return fits
+
+
+def _by_grammar(keyword: str, validator: object, value: str, instance: object, schema: object) -> Iterator[Exception]:
+    """On a caller's pattern, Python's `re` could take exponential time."""
+    if isinstance(instance, str) and (reader := Reader.of(_format({"type": "string", keyword: value}))):
+        reader.read(response := Response(json.dumps(instance, ensure_ascii=False), 0, 0, "stop"))
+        if response.cut_off:
+            yield ValidationError(f"It does not fit its {keyword}.")
 
 
 def _format(schema: dict[str, Any]) -> dict[str, Any]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import io
+import math
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from nbinfer.errors import PromptError
@@ -37,6 +38,20 @@ def decode(content: bytes) -> Image:
                 f"The image's {len(content):,} bytes are in none of these formats: {', '.join(_FORMATS)}."
             ) from None
     return as_rgb(image)
+
+
+def count_pixels(content: bytes) -> int:
+    """From the header alone. 0 for a file that `decode` will refuse anyway."""
+    with suppress(ImportError):
+        from PIL import Image
+
+        Image.init()
+        # Not Image.open, which prints a warning about a large image.
+        for opener, accepts in (Image.OPEN[name] for name in _FORMATS if name in Image.OPEN):
+            with suppress(PromptError), _reading():
+                if accepts is None or accepts(content[:16]):
+                    return math.prod(opener(io.BytesIO(content), "").size)
+    return 0
 
 
 def encode(image: Image) -> bytes:

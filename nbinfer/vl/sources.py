@@ -40,7 +40,7 @@ def read_image(source: Any, allowed_domains: Collection[str] | None = None) -> b
     elif is_data_url(source):
         content = _read_data_url(source)
     elif isinstance(source, str) and _WEB_URL.match(source):
-        content = download(source, allowed_domains, public_only=False)
+        content = download(source, allowed_domains)
     elif isinstance(source, str) and (scheme := _FILE_URL.match(source)):
         content = _read_file(unquote(source[scheme.end() :]))
     elif isinstance(source, str | os.PathLike):
@@ -53,10 +53,10 @@ def read_image(source: Any, allowed_domains: Collection[str] | None = None) -> b
     return content
 
 
-def download(url: str, allowed_domains: Collection[str] | None = None, *, public_only: bool = True) -> bytes:
+def download(url: str, allowed_domains: Collection[str] | None = None) -> bytes:
     from nbinfer.vl.web import fetch
 
-    return fetch(url, allowed_domains, public_only, MOST_BYTES)
+    return fetch(url, allowed_domains, MOST_BYTES)
 
 
 def _read_data_url(url: str) -> bytes:

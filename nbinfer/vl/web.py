@@ -6,6 +6,7 @@ import http.client
 import ipaddress
 import math
 import os
+import re
 import socket
 import threading
 import urllib.request
@@ -41,9 +42,9 @@ def check_address(text: str, public_only: bool) -> bool:
     return address.is_global
 
 
-def fetch(url: str, allowed_domains: Collection[str] | None, public_only: bool, most_bytes: int) -> bytes:
+def fetch(url: str, allowed_domains: Collection[str] | None, most_bytes: int) -> bytes:
     seconds = _timeout()
-    connector = _Connector(seconds, public_only)
+    connector = _Connector(seconds)
     try:
         with connector.cleanup:
             content = _follow(url, allowed_domains, connector, most_bytes)
@@ -79,10 +80,10 @@ def _follow(url: str, allowed_domains: Collection[str] | None, connector: _Conne
 class _Connector(urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
     """Connects to the very addresses that it has checked, and cuts its connections when the time is up."""
 
-    def __init__(self, seconds: float, public_only: bool) -> None:
+    def __init__(self, seconds: float) -> None:
         urllib.request.HTTPSHandler.__init__(self)
         self.seconds, self.expired, self.cleanup = seconds, False, ExitStack()
-        self._public_only, self._host = public_only, ""
+        self._public_only, self._host = False, ""
         self._addresses: list[str] = []
         self._sockets: list[socket.socket] = []
         timer = threading.Timer(seconds, self._expire)
@@ -138,4 +139,4 @@ def _timeout() -> float:
 
 def _shown(url: str) -> str:
     """Without the query or login, which may hold a secret."""
-    return url.partition("?")[0].rpartition("@")[2][:200]
+    return re.sub(r"^([^/]*//)[^/]*@", r"\1", url.partition("?")[0])[:200]

@@ -100,6 +100,13 @@ class ImagePrompts:
         for token in task.prompt:
             rows = columns = 1
             if token == self._image_token:
+                if images and len(prompt) > session_len:  # before more images are decoded for nothing
+                    raise RowFailed(
+                        "context_length_exceeded",
+                        f"The prompt is too long: it has {len(prompt)} tokens before image {len(images) + 1} of "
+                        f"{len(task.images)}, but session_len allows {session_len}. Give fewer or smaller images, or "
+                        "raise session_len.",
+                    )
                 content = task.images[len(images)]
                 rows, columns = self._grid(task, len(images))
                 images.append(Placed(content, hashlib.sha256(content).digest(), len(prompt), rows * columns))
