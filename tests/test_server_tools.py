@@ -16,7 +16,7 @@ import pytest
 from nbinfer import Pipeline
 from nbinfer.cli import main
 from nbinfer.server.tool_calls import Bare, Tagged, ToolCall
-from nbinfer.server.tools import _strict_check
+from nbinfer.server.tools import Refusal, _strict_check
 from nbinfer.text.tokenizer import Tokenizer
 from tests.serving import HI, LONG, QUIET_CLIENT, client_of, metric, request, scripted, steer
 from tests.support import DATA, GPTQ, all_gone, edit_json, paced, processes_of, wait_until
@@ -81,6 +81,9 @@ def test_a_strict_tool_takes_any_spelling_of_valid_arguments():
     fits = _strict_check({"name": "f", "parameters": {"properties": {"at": inner}, "required": ["at"]}})
     assert fits({"at": {"b": "aa", "a": 1e-05}})
     assert not any(map(fits, [{}, {"at": {"a": -1}}, {"at": {"b": "a" * 99 + "!"}}]))
+    for part in ({"patternProperties": {"^(a+)+$": {}}}, {"$schema": "https://json-schema.org/draft/2020-12/schema"}):
+        with pytest.raises(Refusal, match="Leave strict out"):
+            _strict_check({"name": "f", "parameters": {"properties": {"at": part}}})
 
 
 def show_calls_as(folder, style):

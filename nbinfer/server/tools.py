@@ -69,6 +69,10 @@ def _strict_check(function: dict[str, Any]) -> Callable[[dict[str, Any]], bool]:
     """A model that writes freely cannot be held to a schema, but only what fits it is passed on as a call."""
     schema = _parameters(function)
     Reader.of(_format(schema))  # refuses what a forced call would refuse
+    body = {name: value for name, value in schema.items() if name != "$schema"}
+    # Under either of these, the caller's patterns would reach Python's `re`.
+    if found := re.search(r'"(patternProperties|\$schema)": ', json.dumps(body)):
+        raise Refusal(f"The strict tool {function['name']!r} cannot have {found[1]} there. Leave strict out.", "tools")
     kind = validators.validator_for({"$schema": str(schema.get("$schema"))}, Draft202012Validator)
     try:
         kind.check_schema(schema, format_checker=None)
@@ -76,7 +80,7 @@ def _strict_check(function: dict[str, Any]) -> Callable[[dict[str, Any]], bool]:
         raise Refusal(f"The parameters of {function['name']!r} are no JSON schema: {error.message}", "tools") from None
     kind = validators.extend(kind, {keyword: partial(_by_grammar, keyword) for keyword in ("pattern", "format")})
     # With an empty registry, no $ref is ever fetched.
-    validator = kind({name: value for name, value in schema.items() if name != "$schema"}, registry=Registry())
+    validator = kind(body, registry=Registry())
 
     def fits(arguments: dict[str, Any]) -> bool:
         try:
