@@ -4,13 +4,16 @@ INSTALLED := .venv/.installed
 NATIVE := $(shell find kernels nbinfer -name '*.[ch]')
 PARALLEL := --numprocesses 2 --dist loadfile
 
+# Modules are compiled as they are first imported, and the tests start hundreds of processes that import them again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup demo test quick test-gpu lint bench bench-gpu
 
 setup: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml setup.py constraints.txt $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 demo: setup

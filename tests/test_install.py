@@ -72,6 +72,7 @@ class Installation:
         """What it reports, and its warnings."""
         case = expected_cases(GPTQ)[0]
         script = f"MODEL_PATH, EXTRA = {str(GPTQ)!r}, {{'device': 'cpu'}}\n{MAIN_SCRIPT}\n{REPORT}"
+        script = script.replace("max_new_tokens=1024", "max_new_tokens=40")  # past a page; the reference is slow
         done = run(self.python, "-c", script, json.dumps(case["input_ids"]), cwd=self.folder)
         report = json.loads(done.stdout.splitlines()[-1])
         assert Path(report["package"]).is_relative_to(self.folder)

@@ -80,7 +80,7 @@ def test_a_script_without_a_main_guard_among_shadowing_files(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error::nbinfer.NbinferWarning")
-def test_a_later_client_of_a_named_pipeline_is_not_warned_of_a_crash_again(home):
+def test_a_later_client_of_a_named_pipeline_is_not_warned_of_a_crash_again(pipe, home):
     with Pipeline(GPTQ, device="cpu", name="kept") as first:
         assert survives_a_kill(first)
         later = Pipeline(GPTQ, device="cpu", name="kept")

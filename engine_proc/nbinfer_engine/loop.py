@@ -28,6 +28,7 @@ from nbinfer.protocol import (
 )
 from nbinfer.transport import Channel
 from nbinfer_engine.logit_rules import RowFailed
+from nbinfer_engine.outbox import Outbox
 from nbinfer_engine.ranks.faults import SharedInjector
 from nbinfer_engine.ranks.follower import follow
 from nbinfer_engine.ranks.placement import take_place
@@ -65,6 +66,7 @@ def serve(channel: Channel, words: LastWords, injector: SharedInjector) -> None:
     channel.send(engine.ready)
     if load.rank:
         follow(channel, engine, words, injector)
+    outbox = Outbox(channel.send)
     for number in count(1):
         _take_orders(channel, engine, words, injector)
         chunks = engine.scheduler.schedule()
@@ -72,6 +74,8 @@ def serve(channel: Channel, words: LastWords, injector: SharedInjector) -> None:
         phase = "decode" if all(chunk.decodes and chunk.sequence.generated for chunk in chunks) else "prefill"
         # A suspect runs eagerly and synchronized, so that the kernel named at a crash is the guilty one.
         engine.monitor.synchronize = load.synchronous or sequences[0].alone
+        if phase == "prefill":  # it may take long
+            outbox.flush()
         step = Step(number, phase, len(chunks), sum(chunk.tokens for chunk in chunks))
         words.enter_step(step, [sequence.task.id for sequence in sequences], engine.monitor.synchronous)
         injector.prompts = [sequence.task.prompt for sequence in sequences]
@@ -80,8 +84,9 @@ def serve(channel: Channel, words: LastWords, injector: SharedInjector) -> None:
         outputs += _outgrown(sequences, engine)
         engine.scheduler.complete(chunks, {output.id for output in outputs if output.finish_reason})
         words.enter("idle")
-        if outputs:
-            channel.send(Stepped(outputs))
+        outbox.add(outputs, sequences)
+        if phase == "prefill" or injector.faults:
+            outbox.flush()
 
 
 def _take_orders(channel: Channel, engine: Engine, words: LastWords, injector: SharedInjector) -> None:

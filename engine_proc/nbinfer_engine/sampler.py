@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import struct
 from collections import defaultdict
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from nbinfer_engine.sequence import Sequence
 
 # SplitMix64's constants, as signed integers.
 _INCREMENT, _FIRST_MIX, _SECOND_MIX = (n - 2**64 for n in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+_WORD = 2**64 - 1
 
 
 class Filters(NamedTuple):
@@ -38,21 +40,18 @@ class Row(NamedTuple):
 
 def choose_tokens(rows: dict[Sequence, Row], apart: bool) -> dict[Sequence, int]:
     """Rows with equal filters are drawn together unless `apart`: torch may round or break ties by the batch's shape."""
-    groups: dict[tuple[Filters, bool, int], list[Sequence]] = defaultdict(list)
+    groups: dict[tuple[Filters, int], list[Sequence]] = defaultdict(list)
     chosen: dict[Sequence, int] = {}
     for index, (sequence, row) in enumerate(rows.items()):
         filters = Filters.of(sequence.config)
-        if row.tokens is not None and not filters.temperature:
-            chosen[sequence] = int(row.tokens[0])
+        if row.tokens is not None:
+            chosen[sequence] = draw_among(row.logits.tolist(), row.tokens.tolist(), filters, _key_of(sequence))
             continue
         is_wide = filters.temperature and not 0 < filters.top_k <= 1024
-        part = index if apart else index // DRAWN_AT_ONCE if is_wide else 0
-        groups[filters, row.tokens is None, part].append(sequence)
-    for (filters, _, _), members in groups.items():
-        logits = _stack([rows[member].logits for member in members])
-        tokens = [row.tokens for row in map(rows.__getitem__, members) if row.tokens is not None]
-        keys = [noise_key(member.task.seed, member.task.sample, member.generated) for member in members]
-        drawn = draw(logits, filters, keys, _stack(tokens) if tokens else None)
+        groups[filters, index if apart else index // DRAWN_AT_ONCE if is_wide else 0].append(sequence)
+    for (filters, _), members in groups.items():
+        logits = [rows[member].logits for member in members]
+        drawn = draw(torch.stack(logits) if len(logits) > 1 else logits[0][None], filters, list(map(_key_of, members)))
         chosen.update(zip(members, drawn.tolist(), strict=True))
     return chosen
 
@@ -62,12 +61,11 @@ def noise_key(seed: int, sample: int, position: int) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
-def draw(logits: Tensor, filters: Filters, keys: list[int], tokens: Tensor | None = None) -> Tensor:
+def draw(logits: Tensor, filters: Filters, keys: list[int]) -> Tensor:
     """One token for each row of `logits`, after temperature, top_k, top_p and min_p in that order."""
     if not filters.temperature:
         return logits.argmax(dim=1)
-    if tokens is None:
-        logits, tokens = _top_k(logits, filters)
+    logits, tokens = _top_k(logits, filters)
     scores = (logits - logits.amax(dim=1, keepdim=True)).double() / filters.temperature
     if filters.top_p < 1:
         mass = scores.softmax(dim=1).cumsum(dim=1)
@@ -78,6 +76,26 @@ def draw(logits: Tensor, filters: Filters, keys: list[int], tokens: Tensor | Non
     return tokens.gather(1, winners)[:, 0]
 
 
+def draw_among(logits: list[float], tokens: list[int], filters: Filters, key: int) -> int:
+    """`draw` for what top_k has left, the best first. On so few numbers, torch's calls cost more than the sums."""
+    if not filters.temperature:
+        return tokens[0]
+    scores = [(logit - logits[0]) / filters.temperature for logit in logits]
+    weights = list(map(math.exp, scores))
+    mass_left, best, winner = filters.top_p * sum(weights), -math.inf, tokens[0]
+    for score, weight, token in zip(scores, weights, tokens, strict=True):
+        if weight < filters.min_p:
+            break
+        bits = (key + token * _INCREMENT) & _WORD
+        bits = (bits ^ bits >> 30) * _FIRST_MIX & _WORD
+        bits = (bits ^ bits >> 27) * _SECOND_MIX & _WORD
+        if (noisy := score - math.log(-math.log((((bits ^ bits >> 31) >> 12) + 0.5) * 2.0**-52))) > best:
+            best, winner = noisy, token
+        if (mass_left := mass_left - weight) <= 0:
+            break
+    return winner
+
+
 def top_logprobs(logits: Tensor, count: int, chosen: int) -> dict[int, float]:
     """The best `count` tokens and the chosen one, under the model's own distribution."""
     logprobs = logits.log_softmax(dim=0)
@@ -85,8 +103,8 @@ def top_logprobs(logits: Tensor, count: int, chosen: int) -> dict[int, float]:
     return dict(zip(tokens.tolist(), values.tolist(), strict=True)) | {chosen: float(logprobs[chosen])}
 
 
-def _stack(rows: list[Tensor]) -> Tensor:
-    return torch.stack(rows) if len(rows) > 1 else rows[0][None]
+def _key_of(sequence: Sequence) -> int:
+    return noise_key(sequence.task.seed, sequence.task.sample, sequence.generated)
 
 
 def _top_k(logits: Tensor, filters: Filters) -> tuple[Tensor, Tensor]:

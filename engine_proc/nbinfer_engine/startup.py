@@ -13,6 +13,7 @@ from nbinfer.model.config import NotNative
 from nbinfer.model.spec import ModelSpec, read_spec
 from nbinfer.protocol import Load, Ready, Settings, Task
 from nbinfer.system.limits import cpu_threads
+from nbinfer.system.processes import reusing_freed_memory
 from nbinfer_engine.backend import Setup
 from nbinfer_engine.devices import choose_device, describe_platform
 from nbinfer_engine.injector import Injector
@@ -60,7 +61,8 @@ def start(
     monitor = KernelMonitor(words, injector, device)
     setup = Setup(load, config, device, platform.key, words, injector, monitor, notify, ask_for_room)
     spec = _native_spec(setup)
-    backend = start_native(setup, spec) if spec else start_transformers(setup)
+    with reusing_freed_memory():
+        backend = start_native(setup, spec) if spec else start_transformers(setup)
 
     resolved = backend.resolved | {
         "device": str(device),

@@ -42,7 +42,9 @@ def free_one_for(newcomer: Connection, device: str) -> bool:
 
 def pile_notice(newcomer: Connection) -> str | None:
     """One other engine is usual: rerunning a cell frees the old pipeline only when the new one takes its name."""
-    others = [other.status() for other in loaded_beside(newcomer)]
+    # Several connections may be attached to one named pipeline.
+    by_supervisor = {status.supervisor_pid: status for status in (other.status() for other in loaded_beside(newcomer))}
+    others = [status for pid, status in by_supervisor.items() if pid != newcomer.status().supervisor_pid]
     if len(others) < 2:
         return None
     gib = sum(other.memory_bytes for other in others) / 2**30

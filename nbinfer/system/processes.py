@@ -9,7 +9,8 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -18,6 +19,7 @@ import psutil
 from nbinfer.errors import NbinferError
 
 _PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # Closes a pipeline for good. After any other end of its supervisor, SIGTERM included, the client starts another.
 STOP_SIGNAL = getattr(signal, "SIGUSR2", signal.SIGTERM)
 LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
@@ -107,6 +109,21 @@ def make_disposable(parent: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     # For other systems, for a parent that is already dead, and for a debugger standing in between.
     threading.Thread(target=_exit_after, args=(parent,), name="parent watch", daemon=True).start()
+
+
+@contextmanager
+def reusing_freed_memory() -> Iterator[None]:
+    """glibc maps each large temporary afresh, and pays for every page again. From here on it keeps some for reuse.
+
+    What is left over at the end of the block goes back to the system.
+    """
+    libc = ctypes.CDLL(None)
+    if is_glibc := hasattr(libc, "malloc_trim"):
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+    yield
+    if is_glibc:
+        libc.malloc_trim(0)
 
 
 def _exit_after(parent: int) -> None:

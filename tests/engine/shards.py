@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, replace
+from pathlib import Path
 
 import torch
 
@@ -20,12 +21,14 @@ class Ranks:
     def __init__(self, folder, ranks, scratch=None, **settings):
         self._barrier, self._terms, self.held = threading.Barrier(ranks, timeout=60), [None] * ranks, [0] * ranks
         self._spec, config = read_spec(folder), EngineConfig(session_len=256, **settings)
-        options = {"calibration": list(range(3, 100)), "scratch": scratch or folder, "notify": lambda text: None}
+        options = {"calibration": list(range(3, 100)), "notify": lambda text: None}
         self._models = []
         for rank in range(ranks):
             shard = Shard(rank, ranks, lambda x, rank=rank: self._sum(rank, x))
             place = self._kernels(rank), torch.device("cpu"), torch.float32, shard
-            self._models.append(load_model(folder, self._spec, config, *place, **options))
+            self._models.append(
+                load_model(folder, self._spec, config, *place, scratch=Path(f"{scratch or folder}-{rank}"), **options)
+            )
             assert self._models[-1].layout == cache_layout(self._spec, torch.float32, 0, shard)
 
     def score(self, ids):

@@ -33,7 +33,7 @@ def copied(task):
 def answer(runner, intake, prompts, configs, dice=None):
     """With `dice`, steps crash at random, and the supervisor dies with some of them."""
     options = {"templated": True, "streaming": False, "model": intake.describe({}, None), "notify": pytest.fail}
-    call, ledger = generation_call(prompts, configs, {}, **options), Ledger()
+    call, ledger = generation_call(prompts, configs, {}, adapters={}, **options), Ledger()
     ledger.add(call)
     journal, recovery = Journal(), Recovery()
     while ledger:

@@ -1,7 +1,9 @@
+import random
+
 import pytest
 import torch
 
-from nbinfer_engine.sampler import Filters, draw, noise_key
+from nbinfer_engine.sampler import Filters, draw, draw_among, noise_key
 from tests.engine.harness import LocalEngine, tiny_model
 
 PROBABILITIES = torch.tensor([0.05, 0.4, 0.1, 0.25, 0.0, 0.2])
@@ -38,6 +40,17 @@ def test_draws_follow_the_filtered_distribution(filters, weights):
 @pytest.mark.parametrize("key", [lambda n: noise_key(n, 0, 0), lambda n: noise_key(2**64 - 1, n, 5)])
 def test_neighbouring_seeds_and_samples_draw_independently(key):
     assert torch.allclose(frequencies(Filters(1.0), [key(n) for n in range(DRAWS)]), PROBABILITIES, atol=0.012)
+
+
+def test_drawing_among_the_best_gives_the_token_that_drawing_from_all_does():
+    torch.manual_seed(0)
+    dice = random.Random(0)
+    for position in range(500):
+        logits = (torch.randn(300) * 2).masked_fill(torch.arange(300) >= dice.choice([1, 7, 300]), -torch.inf)
+        cuts = dice.randint(2, 256), dice.choice([0, 0.5, 0.9, 1]), dice.choice([0, 0.1, 1])
+        filters, key = Filters(dice.choice([0, 1e-30, 0.8, 2]), *cuts), noise_key(3, 0, position)
+        best = [part.tolist() for part in logits.topk(filters.top_k)]
+        assert draw_among(*best, filters, key) == draw(logits[None], filters, [key]).item()
 
 
 def test_top_k_may_exceed_a_small_vocabulary(tmp_path):
