@@ -75,7 +75,7 @@ def plot(results: list[Result], caption: str, path: Path) -> None:
 
     columns = min(3, len(results))
     rows = -(-len(results) // columns)
-    picture = Picture(figsize=(4 * columns, 1.7 * rows + 0.4), layout="constrained")
+    picture = Picture(figsize=(4 * columns, 1.9 * rows + 0.4), layout="constrained")
     for place, result in enumerate(results):
         axes = picture.add_subplot(rows, columns, place + 1)
         for line, (name, values) in enumerate(result.values.items()):
@@ -84,7 +84,7 @@ def plot(results: list[Result], caption: str, path: Path) -> None:
             axes.barh(name, figure.median, 0.6, xerr=spread, color=colour, error_kw={"linewidth": 1})
             label = str(figure).partition(" ")[0]
             axes.annotate(label, (figure.high, line), (4, 0), textcoords="offset points", va="center", fontsize=9)
-        axes.set_title(f"{result.title} ({result.unit})", loc="left", fontsize=9, fontweight="bold")
+        axes.set_title(f"{result.title}\n({result.unit})", loc="left", fontsize=9, fontweight="bold")
         axes.invert_yaxis()
         axes.margins(x=0.2)
         axes.set_xticks([])
