@@ -73,3 +73,7 @@ def test_a_chat_template_config_goes_to_json_and_back(tmp_path):
     assert ChatTemplateConfig.from_json(tmp_path / "t.json") == config
     with pytest.raises(ConfigError, match="JSON object"):
         ChatTemplateConfig.from_json("missing.json")
+
+
+def test_remote_code_is_not_trusted_under_none():
+    assert [EngineConfig(trust_remote_code=value).trust_remote_code for value in (None, True)] == [False, True]

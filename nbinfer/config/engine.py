@@ -28,6 +28,7 @@ _DTYPES = one_of("auto", "float16", "bfloat16", "float32")
 _DTYPE = Rule(_DTYPES.expected, lambda value: _DTYPES.convert(str(value).removeprefix("torch.")))
 _DEVICES = satisfying("'auto', 'cpu', 'cuda' or 'cuda:N'", re.compile(r"auto|cpu|cuda(:\d+)?").fullmatch)
 _DEVICE = Rule(_DEVICES.expected, lambda value: _DEVICES.convert(str(value)))
+_TRUST = Rule(FLAG.expected, lambda value: value is not None and FLAG.convert(value))  # transformers' scripts pass None
 _ADAPTERS = Rule(
     "a dict from names to folders or hub ids",
     lambda value: {WORD.convert(name): WORD.convert(os.fspath(place)) for name, place in {**value}.items()},
@@ -50,7 +51,7 @@ class EngineConfig(Checked):
     model_format: str | None = setting(None, optional(one_of("hf", "gptq", "awq", "vptq", "compressed-tensors", "fp8")))
     kernels: str = setting("auto", one_of("auto", "triton", "cpu", "reference"))
     backend: str = setting("auto", one_of("auto", "native", "transformers"))
-    trust_remote_code: bool = setting(False, FLAG)
+    trust_remote_code: bool = setting(False, _TRUST)
     allowed_media_domains: list[str] | None = setting(None, optional(list_of(WORD)))
     adapters: dict[str, str] | None = setting(None, optional(_ADAPTERS))
     tp: int = setting(1, integer(1, 64))
