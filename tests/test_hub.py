@@ -2,8 +2,11 @@
 
 import hashlib
 import json
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
@@ -99,3 +102,13 @@ def test_modelscope(tmp_path, monkeypatch, switch):
     monkeypatch.setenv("LMDEPLOY_USE_MODELSCOPE", "maybe")
     with pytest.raises(ConfigError, match="true or false"):
         fetch("lab/tiny", None, None)
+
+
+def test_a_cache_without_the_unread_vocabulary_needs_no_network(hub, tmp_path, monkeypatch):
+    monkeypatch.setitem(FILES, "merges.txt", b"a b")
+    script = f"from nbinfer.model.hub import fetch; print(fetch('lab/tiny', None, {str(tmp_path / 'cache')!r}))"
+    folder = Path(subprocess.check_output([sys.executable, "-c", script], text=True).strip())
+    (folder / "merges.txt").unlink()
+    hub.asked.clear()
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == str(folder)
+    assert hub.asked == []

@@ -72,6 +72,8 @@ def test_rows_survive_an_engine_and_then_a_node(pipe, two_nodes, tmp_path):
             wait_until(store.ids, timeout=400)
             processes = processes_of(lost.ppid())
             cluster.remove_node(worker, allow_graceful=False)
+            # Its actor outlives it for a moment, and must not get to finish its rows.
+            wait_until(lambda: sum(node["Alive"] for node in ray.nodes()) == 1 and all_gone(processes))
             return processes
         finally:
             for node in NODES:

@@ -21,6 +21,7 @@ OnProgress = Callable[[int, int], None]  # bytes downloaded, and in all (0 if th
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _VOCABULARIES = ["tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "*.tiktoken"]
 _SMALL = ["*.json", "*.jinja", "merges.txt", *_VOCABULARIES]
+_UNREAD_BESIDE_JSON = {"merges.txt", *_VOCABULARIES} - {"tokenizer.json"}
 # Other runtimes' copies of the model, and what training left behind.
 _UNWANTED = [f"*/*.{suffix}" for suffix in ("json", "safetensors", "bin", "py")]
 _UNWANTED += ["consolidated*", "openvino*", "ggml*", "optimizer*", "training_args*"]
@@ -104,6 +105,11 @@ class _Source:
         """It may lack some of the files."""
         if not self.is_modelscope:
             with self._explained(), suppress(OSError):
+                # The hub's client misses any listed file that matches, even one that would never be read.
+                needed = [pattern for pattern in patterns if pattern not in _UNREAD_BESIDE_JSON]
+                folder = self._from_hugging_face(needed, local_files_only=True)
+                if (folder / "tokenizer.json").exists():
+                    return folder
                 return self._from_hugging_face(patterns, local_files_only=True)
         return None
 

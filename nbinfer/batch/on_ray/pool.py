@@ -98,6 +98,8 @@ class Pool:
         if self._round:
             self._round.stop()
         self._round = None
+        if not self._open and room_for(self._placement) < self._placement.actors:
+            self._notices.add("Ray lost a node as the batch ended. Every row came back.")
         if self._crashes:
             last = max(self._crashes.values(), key=lambda report: report.time)
             self._notices.add(
