@@ -35,7 +35,9 @@ class MemoryPlan(Budget):
 
     def make_room(self, weight_bytes: int, ask_for_room: Callable[[torch.device], bool]) -> None:
         """Have the notebook's idle engines freed until the weights and one whole sequence fit. The weights must."""
-        while (free := self._free()) < self.wanted_bytes(weight_bytes) and ask_for_room(self._torch_device):
+        while (free := free_memory(self._torch_device)) < self.wanted_bytes(weight_bytes) and ask_for_room(
+            self._torch_device
+        ):
             pass
         require_room(weight_bytes, free, self._device, self._config, self._spec)
 
@@ -47,7 +49,7 @@ class MemoryPlan(Budget):
         `least` gives the smallest of all ranks' numbers. `reserved` bytes are kept for something that loads later.
         """
         blocks, layout, on_gpu = (
-            least(self.cache_blocks(max(0, self._free() - reserved))),
+            least(self.cache_blocks(max(0, free_memory(self._torch_device) - reserved))),
             self._layout,
             self._device != "cpu",
         )
@@ -61,8 +63,9 @@ class MemoryPlan(Budget):
         mapping = mmap.mmap(-1, math.prod(shape), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
         return torch.frombuffer(mapping, dtype=torch.uint8).view(shape), pool
 
-    def _free(self) -> int:
-        if self._device == "cpu":
-            return available_memory()
-        torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(self._torch_device)[0]
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cpu":
+        return available_memory()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]

@@ -12,9 +12,9 @@ from nbinfer.errors import ModelError
 from nbinfer.model import hardware
 from nbinfer.model.budget import in_units, require_room
 from nbinfer.model.support import choose_backend
-from nbinfer.system.limits import available_memory
 from nbinfer_engine.backend import Backend, Setup
 from nbinfer_engine.blocks import BlockPool
+from nbinfer_engine.memory import free_memory
 from nbinfer_engine.vision.admission import mark_layers, marking_imports
 from nbinfer_kernels.paging import PAGE, CacheLayout
 
@@ -31,7 +31,7 @@ def start_transformers(setup: Setup) -> Backend:
     card = _describe(device)
     dtype = getattr(torch, support.choose_dtype(config, card, notify))
     total = support.weight_bytes(config, card, dtype.itemsize, 0)
-    while (free := _free(device)) < total / config.cache_max_entry_count and setup.ask_for_room(device):
+    while (free := free_memory(device)) < total / config.cache_max_entry_count and setup.ask_for_room(device):
         pass
     require_room(total, free, str(device), config, None)
 
@@ -59,7 +59,7 @@ def start_transformers(setup: Setup) -> Backend:
         sequences = 1
     session_len = setup.wanted_length(support.trained_length)
     # On a CPU the weights may still be mapped from their files, and then count as free.
-    free = min(_free(device), free - total)
+    free = min(free_memory(device), free - total)
     affordable = int(free * config.cache_max_entry_count) // max(1, abilities.token_bytes * PADDING_FACTOR * PAGE)
     blocks = min(affordable, sequences * (session_len // PAGE + 2))
     pool = BlockPool(blocks, CacheLayout(1, 1, 1, dtype))
@@ -90,13 +90,6 @@ def _describe(device: torch.device) -> hardware.Device:
         return hardware.Device("cpu", 0, 0)
     name, capability = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
     return hardware.Device(str(device), 0, 0, name, capability)
-
-
-def _free(device: torch.device) -> int:
-    if device.type == "cpu":
-        return available_memory()
-    torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)[0]
 
 
 def _rope_switch(settings: Any) -> int | None:
