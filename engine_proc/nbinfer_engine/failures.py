@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import math
 import re
 
 # CUDA's errors reach Python as plain text, through torch or Triton. The first match wins.
@@ -21,6 +22,14 @@ _PATTERNS = (
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.ENOTDIR)
 
 
+class RowFailed(Exception):
+    """One request cannot go on. The others can."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
 class BrokenKernel(Exception):
     """One of our kernels would not load or run, or disagreed with the reference."""
 
@@ -36,3 +45,7 @@ def fatal_kind(error: BaseException) -> str | None:
         first_line = str(error).strip().partition("\n")[0].lower()
         return next((kind for kind, pattern in _PATTERNS if re.search(pattern, first_line)), None)
     return None
+
+
+def logits_flaw(best_logit: float) -> str:
+    return "NaN" if math.isnan(best_logit) else "+inf" if best_logit > 0 else "no finite value"

@@ -27,7 +27,7 @@ from nbinfer.protocol import (
     Task,
 )
 from nbinfer.transport import Channel
-from nbinfer_engine.logit_rules import RowFailed
+from nbinfer_engine.failures import RowFailed
 from nbinfer_engine.outbox import Outbox
 from nbinfer_engine.ranks.faults import SharedInjector
 from nbinfer_engine.ranks.follower import follow

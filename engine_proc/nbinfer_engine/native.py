@@ -13,9 +13,9 @@ from torch import Tensor
 from nbinfer.errors import ModelError
 from nbinfer.protocol import Adapter, Task
 from nbinfer_engine.adapters import Adapters, LoadedAdapter
+from nbinfer_engine.failures import RowFailed
 from nbinfer_engine.graphs import DecodeGraphs
 from nbinfer_engine.inputs import Inputs, pack, unpack
-from nbinfer_engine.logit_rules import RowFailed
 from nbinfer_engine.models.decoder import Decoder
 from nbinfer_engine.ranks.group import LayerInputs, Ranks
 from nbinfer_engine.scheduler import Chunk

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from nbinfer.protocol import Failure, Output
 from nbinfer_engine.backend import Executor
-from nbinfer_engine.logit_rules import LogitRules, RowFailed, require_usable
+from nbinfer_engine.failures import RowFailed
+from nbinfer_engine.logit_rules import LogitRules, require_usable
 from nbinfer_engine.sampler import Filters, Row, choose_tokens, top_logprobs
 from nbinfer_engine.scheduler import Chunk
 from nbinfer_engine.sequence import Sequence
@@ -75,11 +76,11 @@ class Runner:
         groups: dict[int, dict[int, Tensor | None]] = defaultdict(dict)  # masks, by candidates and row
         for chunk, places in due.items():
             candidates = self._candidates(chunk.sequence)
-            if not (candidates and self._rules.masks(chunk.sequence)):
+            if not (candidates and self._rules.masks.masks(chunk.sequence)):
                 groups[candidates].update(dict.fromkeys(places))
                 continue
             try:
-                groups[candidates][places[0]] = self._rules.allowed(chunk.sequence)
+                groups[candidates][places[0]] = self._rules.masks.allowed(chunk.sequence)
             except RowFailed as error:
                 outputs.append(failed(chunk.sequence.task.id, error))
         for candidates, masks in groups.items():
@@ -104,7 +105,7 @@ class Runner:
         wanted = sequence.config.logprobs
         logprobs = None if wanted is None else top_logprobs(logits, wanted, token)
         finish_reason = sequence.append(token)
-        return _output(sequence, "stop" if self._rules.closes(sequence) else finish_reason, token, logprobs)
+        return _output(sequence, "stop" if self._rules.masks.closes(sequence) else finish_reason, token, logprobs)
 
     def _score(self, chunk: Chunk, hidden: Tensor) -> list[Output]:
         sequence, end = chunk.sequence, chunk.start + chunk.tokens + 1

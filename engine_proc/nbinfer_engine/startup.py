@@ -20,9 +20,11 @@ from nbinfer_engine.injector import Injector
 from nbinfer_engine.kernel_monitor import KernelMonitor
 from nbinfer_engine.logit_rules import LogitRules
 from nbinfer_engine.native_start import start_native
+from nbinfer_engine.processors import Processors
 from nbinfer_engine.runner import Runner
 from nbinfer_engine.scheduler import Scheduler
 from nbinfer_engine.sequence import Sequence
+from nbinfer_engine.token_masks import TokenMasks
 from nbinfer_engine.transformers_backend.start import start_transformers
 
 
@@ -72,7 +74,7 @@ def start(
     }
     ready = Ready(resolved, platform.key, backend.description, backend.token_bytes, backend.pool.longest_sequence)
     scheduler = Scheduler(backend.pool, backend.sequences, backend.prefill_tokens, config.speculative_tokens)
-    rules = LogitRules(words, setup.folder, backend.vocab_size, config.trust_remote_code)
+    rules = LogitRules(TokenMasks(setup.folder, backend.vocab_size, config.trust_remote_code), Processors(words))
     runner = Runner(
         backend.executor, rules, backend.vocab_size, sample_rows_apart=device.type == "cpu" or config.deterministic
     )

@@ -9,41 +9,22 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from nbinfer.config.chat_template import ChatTemplateConfig
 from nbinfer.config.engine import EngineConfig
 from nbinfer.config.generation import GenerationConfig, is_constrained
 from nbinfer.errors import ModelError, NbinferError, PromptError
-from nbinfer.model.files import read_json
 from nbinfer.model.hub import OnProgress, fetch
 from nbinfer.model.identity import stamp
 from nbinfer.model.support import examine
 from nbinfer.protocol import Loading, Open, Opened, Request, Submit, Task
-from nbinfer.text import truncation
+from nbinfer.supervisor.prompts import Prompt, PromptEncoder, PromptTooLong
 from nbinfer.text.stream import TextStream
-from nbinfer.text.template import ChatTemplate
 from nbinfer.text.tokenizer import Tokenizer
 
 _CALIBRATION_TOKENS = 192
 _CONTEXT_TOKENS = 4
-_IMAGE_MARKER_IDS = ("vision_start_token_id", "image_token_id", "image_token_index", "vision_end_token_id")
-_LONGEST_TOKEN = 256  # characters; more than in any known vocabulary
-
-
-class PromptTooLong(PromptError):
-    def __init__(self, size: str, session_len: int, tokens: int = 0) -> None:
-        super().__init__(
-            f"The prompt is too long: it has {size}, but session_len allows {session_len} tokens for the prompt and "
-            "the answer together. Shorten the prompt, or raise session_len."
-        )
-        self.tokens = tokens
-
-
-class _Prompt(NamedTuple):
-    tokens: list[int]
-    text: str
-    opens_turn: bool
 
 
 @dataclass
@@ -69,10 +50,10 @@ class Intake:
         self._model = examine(self.folder, config)
         self._tokenizer = Tokenizer(self.folder, config.trust_remote_code)
         markers = ChatTemplateConfig(**opening.chat_template or {})
-        self._template = ChatTemplate(self.folder, self._tokenizer, markers, self._image_marker())
+        self._prompts = PromptEncoder(self.folder, self._model, self._tokenizer, markers)
         self.session_len = config.session_len or self._model.trained_length
         self._banned = lru_cache(maxsize=8)(self._find_banned)  # a batch's rows share them
-        self.notices = [*self._model.notices, *self._template.notices]
+        self.notices = [*self._model.notices, *self._prompts.template.notices]
         if self.session_len > self._model.trained_length:
             self.notices.append(
                 f"session_len={self.session_len} is beyond the {self._model.trained_length} tokens that this model was "
@@ -86,7 +67,7 @@ class Intake:
             str(self.folder),
             config,
             self._model.vocab_size,
-            sorted(self._template.variables),
+            sorted(self._prompts.template.variables),
             str(log) if log else None,
             sees_images=self._model.sees_images,
             stamp=self._stamp,
@@ -100,16 +81,14 @@ class Intake:
     def prepare(self, request: Request, submit: Submit) -> Prepared:
         settings = None if request.settings is None else submit.settings[request.settings]
         config = GenerationConfig(**settings.fields) if settings else GenerationConfig()
-        if request.images and not self._model.sees_images:
-            raise PromptError("The prompt has an image, but this model reads only text. Use a vision-language model.")
-        (prompt, text, opens_turn), truncated = self._fit(request, submit.template_variables)
-        scored_from = 1
+        given = self._prompts.encode(request, submit.template_variables, self.session_len)
+        prompt, scored_from = given.tokens, 1
         if request.answer is not None:
-            scored_from, prompt = len(prompt), prompt + self._answer(request.answer, prompt, opens_turn)
+            scored_from, prompt = len(prompt), prompt + self._answer(request.answer, given)
         if len(prompt) + bool(settings) > self.session_len:
             raise PromptTooLong(f"{len(prompt)} tokens", self.session_len, len(prompt))
         new_tokens = (config.max_new_tokens or self.session_len) if settings else 0
-        stop_ids, stop_strings = self._stops(config)
+        stop_ids, stop_strings = self._stops(config, given)
         task = Task(
             request.id,
             prompt,
@@ -124,73 +103,33 @@ class Intake:
             adapter=request.adapter,
             shares_prefix=request.shares_prefix,
             scored_from=scored_from,
-            text=text if request.images else None,
+            text=given.text if request.images else None,
         )
         decode = partial(self._tokenizer.decode, skip_special_tokens=config.skip_special_tokens)
         # Without a context some decoders drop a first space, which a grammar may have asked for.
-        context = [] if opens_turn and not is_constrained(config) else prompt[-_CONTEXT_TOKENS:]
+        context = [] if given.opens_turn and not is_constrained(config) else prompt[-_CONTEXT_TOKENS:]
         stream = TextStream(decode, context, stop_strings, config.include_stop_str_in_output)
         stream.skip(request.output)
-        return Prepared(task, config, stream, truncated)
+        return Prepared(task, config, stream, given.truncated)
 
-    def _image_marker(self) -> str:
-        config = read_json(self.folder / "config.json")
-        ids = [config.get(name) for name in _IMAGE_MARKER_IDS]
-        known = [number for number in dict.fromkeys(ids) if isinstance(number, int) and number >= 0]
-        return "".join(self._tokenizer.token_name(number) or "" for number in known)
-
-    def _fit(self, request: Request, variables: dict[str, Any]) -> tuple[_Prompt, bool]:
-        """The prompt, and whether it had to be cut."""
-        if not request.truncate_for:
-            return self._tokens(request, variables), False
-        # The answer gets at most half of what the template and the system prompt leave.
-        fixed = 0 if request.tokens else len(self._tokens(truncation.clip(request, 1), variables).tokens)
-        limit = self.session_len - max(1, min(request.truncate_for, (self.session_len - fixed) // 2))
-        cut = truncation.clip(request, self.session_len * _LONGEST_TOKEN // 4)
-        prompt = self._tokens(cut, variables)
-        while (excess := len(prompt.tokens) - limit) > 0 and (less := truncation.shorten(cut, excess, self._tokenizer)):
-            cut, prompt = less, self._tokens(less, variables)
-        return prompt, cut != request
-
-    def _tokens(self, request: Request, variables: dict[str, Any]) -> _Prompt:
-        tokens, text, opens_turn = request.tokens, request.text or "", False
-        if tokens is None:
-            if request.messages:
-                text, opens_turn = self._template.render(request.messages, variables, bool(request.images))
-            elif request.images:
-                text = self._template.mark_images(text)
-            if len(text) > self.session_len * _LONGEST_TOKEN:  # tokenizing it could take minutes
-                raise PromptTooLong(f"{len(text):,} characters", self.session_len)
-            tokens = self._tokenizer.encode_prompt(text)
-        if not tokens:
-            raise PromptError("The prompt is empty: it comes to no tokens. Give some text.")
-        size = self._model.vocab_size
-        # A few models number their image token past the vocabulary, and their processor deals with it.
-        if (min(tokens) < 0 or max(tokens) >= size) and not (request.images and self._model.backend == "transformers"):
-            place, token = next((place, token) for place, token in enumerate(tokens) if not 0 <= token < size)
-            raise PromptError(
-                f"Token id {token}, at position {place}, is outside the model's vocabulary (0 to {size - 1}). "
-                "Use this model's own tokenizer."
-            )
-        return _Prompt(tokens, text, opens_turn)
-
-    def _answer(self, text: str, prompt: list[int], opens_turn: bool) -> list[int]:
+    def _answer(self, text: str, prompt: Prompt) -> list[int]:
         """The tokens in which the model would give this as its whole reply."""
-        starts_afresh = opens_turn and not self._tokenizer.decode(prompt[-2:], skip_special_tokens=False)[-1:].isspace()
+        last = self._tokenizer.decode(prompt.tokens[-2:], skip_special_tokens=False)[-1:]
+        starts_afresh = prompt.opens_turn and not last.isspace()
         encode = self._tokenizer.encode if starts_afresh else self._tokenizer.encode_continuation
-        end = self._template.end_of_turn if opens_turn else None
+        end = prompt.template.end_of_turn if prompt.opens_turn else None
         # Without an end, an answer that begins another would always score higher.
         tokens = encode(text + "\n") if end is None else [*encode(text), end]
         if not tokens or max(tokens) >= self._model.vocab_size:
             raise PromptError(f"The answer {text!r} cannot be spelled in this model's tokens.")
         return tokens
 
-    def _stops(self, config: GenerationConfig) -> tuple[list[int], list[str]]:
+    def _stops(self, config: GenerationConfig, prompt: Prompt) -> tuple[list[int], list[str]]:
         ids = set(config.stop_token_ids or ())
         words = list(config.stop_words or ())
         if not config.ignore_eos or is_constrained(config):  # a number can only end with an end token
             ids |= self._tokenizer.end_ids
-            words += self._template.stop_words
+            words += prompt.template.stop_words
         # Special tokens leave no text to match.
         ids |= {token for word in words if (token := self._tokenizer.added_token_id(word)) is not None}
         return sorted(token for token in ids if token < self._model.vocab_size), words

@@ -10,7 +10,8 @@ import msgspec
 
 from nbinfer.errors import PromptError
 from nbinfer.protocol import Delta, Failure, Output, Request, Submit
-from nbinfer.supervisor.intake import Prepared, PromptTooLong
+from nbinfer.supervisor.intake import Prepared
+from nbinfer.supervisor.prompts import PromptTooLong
 from nbinfer.text.stream import Piece
 
 _PREPARED_AT_ONCE = 256  # so that a long run of bad rows cannot hold up the loop

@@ -11,6 +11,7 @@ import tokenizers
 from nbinfer.model.files import read_json
 from nbinfer.text.vocabularies import load_vocabulary
 
+LONGEST_TOKEN = 256  # characters; more than in any known vocabulary
 _SPECIAL_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token")
 _BOUNDARY = "\n"  # a word does not merge with it
 _ADDED_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")

@@ -8,11 +8,22 @@ from typing import Any
 import msgspec
 
 from nbinfer.protocol import Request
-from nbinfer.text.tokenizer import Tokenizer
+from nbinfer.text.tokenizer import LONGEST_TOKEN, Tokenizer
 from nbinfer.vl.constants import IMAGE_TOKEN
 
 _CUT_ROLES = ("user", "tool")
 _LEAST_KEPT = 2  # tokens of a text
+
+
+def fit(request: Request, session_len: int, count: Callable[[Request], int], tokenizer: Tokenizer) -> Request:
+    """The request, cut to leave room for its answer. `count` gives a request's tokens."""
+    # The answer gets at most half of what the template and the system prompt leave.
+    fixed = 0 if request.tokens else count(clip(request, 1))
+    limit = session_len - max(1, min(request.truncate_for, (session_len - fixed) // 2))
+    cut = clip(request, session_len * LONGEST_TOKEN // 4)
+    while (excess := count(cut) - limit) > 0 and (less := shorten(cut, excess, tokenizer)):
+        cut = less
+    return cut
 
 
 def shorten(request: Request, excess: int, tokenizer: Tokenizer) -> Request | None:

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from nbinfer import ModelError
 from nbinfer_engine.blocks import BlockPool
-from nbinfer_engine.logit_rules import RowFailed
+from nbinfer_engine.failures import RowFailed
 from nbinfer_kernels.paging import CacheLayout
 from tests.engine.harness import LocalEngine, generation, random_ids, tiny_model, transformers_scores
 from tests.support import edit_json

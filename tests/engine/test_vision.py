@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from nbinfer import ModelError
 from nbinfer.protocol import Task
 from nbinfer.text.tokenizer import Tokenizer
-from nbinfer_engine.logit_rules import RowFailed
+from nbinfer_engine.failures import RowFailed
 from nbinfer_engine.vision.tower import Tower
 from tests.engine.harness import LocalEngine, generation, random_ids
 from tests.support import AWQ, GPTQ, edit_json, expected_cases

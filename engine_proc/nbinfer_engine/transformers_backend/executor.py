@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from nbinfer.protocol import Task
-from nbinfer_engine.logit_rules import RowFailed
+from nbinfer_engine.failures import RowFailed
 from nbinfer_engine.scheduler import Chunk
 from nbinfer_engine.sequence import Sequence
 from nbinfer_engine.transformers_backend.cohort import Cohort

@@ -10,8 +10,7 @@ from typing import Any
 import transformers
 
 from nbinfer.protocol import Task
-from nbinfer_engine.failures import fatal_kind
-from nbinfer_engine.logit_rules import RowFailed
+from nbinfer_engine.failures import RowFailed, fatal_kind
 from nbinfer_engine.vision.admission import loading_for_images, read_pixels, require_places
 
 

@@ -14,7 +14,7 @@ from torch import nn
 from nbinfer.errors import ModelError, PromptError
 from nbinfer.protocol import Task
 from nbinfer.vl.pixels import decode
-from nbinfer_engine.logit_rules import RowFailed
+from nbinfer_engine.failures import RowFailed
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -22,7 +22,7 @@ from nbinfer.protocol import Task
 from nbinfer.vl.pixels import decode
 from nbinfer.vl.tower import tower_tensors
 from nbinfer_engine.checkpoints.files import TensorFiles
-from nbinfer_engine.logit_rules import RowFailed
+from nbinfer_engine.failures import RowFailed
 from nbinfer_engine.sequence import Sequence
 from nbinfer_engine.vision.admission import lengthened, loading_for_images, read_pixels, require_places
 

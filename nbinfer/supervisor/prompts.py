@@ -1,0 +1,78 @@
+"""From a request's text or messages to the tokens that the model reads."""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nbinfer.config.chat_template import ChatTemplateConfig
+from nbinfer.errors import PromptError
+from nbinfer.model.files import read_json
+from nbinfer.model.support import Support
+from nbinfer.protocol import Request
+from nbinfer.text import truncation
+from nbinfer.text.template import ChatTemplate
+from nbinfer.text.tokenizer import LONGEST_TOKEN, Tokenizer
+
+_IMAGE_MARKER_IDS = ("vision_start_token_id", "image_token_id", "image_token_index", "vision_end_token_id")
+
+
+class PromptTooLong(PromptError):
+    def __init__(self, size: str, session_len: int, tokens: int = 0) -> None:
+        super().__init__(
+            f"The prompt is too long: it has {size}, but session_len allows {session_len} tokens for the prompt and "
+            "the answer together. Shorten the prompt, or raise session_len."
+        )
+        self.tokens = tokens
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    text: str
+    opens_turn: bool
+    template: ChatTemplate  # the one that holds for this request
+    truncated: bool = False
+
+
+class PromptEncoder:
+    def __init__(self, folder: Path, model: Support, tokenizer: Tokenizer, markers: ChatTemplateConfig) -> None:
+        self._folder, self._model, self._tokenizer = folder, model, tokenizer
+        self.template = ChatTemplate(folder, tokenizer, markers, self._image_marker())
+
+    def encode(self, request: Request, variables: dict[str, Any], session_len: int) -> Prompt:
+        if request.images and not self._model.sees_images:
+            raise PromptError("The prompt has an image, but this model reads only text. Use a vision-language model.")
+        encode = partial(self._tokens, variables=variables, session_len=session_len)
+        if not request.truncate_for:
+            return encode(request)
+        cut = truncation.fit(request, session_len, lambda each: len(encode(each).tokens), self._tokenizer)
+        return encode(cut)._replace(truncated=cut != request)
+
+    def _image_marker(self) -> str:
+        config = read_json(self._folder / "config.json")
+        ids = [config.get(name) for name in _IMAGE_MARKER_IDS]
+        known = [number for number in dict.fromkeys(ids) if isinstance(number, int) and number >= 0]
+        return "".join(self._tokenizer.token_name(number) or "" for number in known)
+
+    def _tokens(self, request: Request, variables: dict[str, Any], session_len: int) -> Prompt:
+        tokens, text, opens_turn = request.tokens, request.text or "", False
+        if tokens is None:
+            if request.messages:
+                text, opens_turn = self.template.render(request.messages, variables, bool(request.images))
+            elif request.images:
+                text = self.template.mark_images(text)
+            if len(text) > session_len * LONGEST_TOKEN:  # tokenizing it could take minutes
+                raise PromptTooLong(f"{len(text):,} characters", session_len)
+            tokens = self._tokenizer.encode_prompt(text)
+        if not tokens:
+            raise PromptError("The prompt is empty: it comes to no tokens. Give some text.")
+        size = self._model.vocab_size
+        # A few models number their image token past the vocabulary, and their processor deals with it.
+        if (min(tokens) < 0 or max(tokens) >= size) and not (request.images and self._model.backend == "transformers"):
+            place, token = next((place, token) for place, token in enumerate(tokens) if not 0 <= token < size)
+            raise PromptError(
+                f"Token id {token}, at position {place}, is outside the model's vocabulary (0 to {size - 1}). "
+                "Use this model's own tokenizer."
+            )
+        return Prompt(tokens, text, opens_turn, self.template)
