@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import math
 import re
 from collections.abc import Mapping
@@ -15,6 +16,14 @@ from nbinfer.errors import ModelError
 from nbinfer.model.files import read_json
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+# What a trainer may save beside them.
+TEMPLATE_FILES = (
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+)
 
 _TENSOR = re.compile(r"(.+)\.lora_([AB])\.weight")
 _MERGE = "Merge it into the float model with PEFT's merge_and_unload(), and load that."
@@ -90,6 +99,29 @@ def digest(folder: Path) -> str:
         except OSError as error:
             raise ModelError(f"{path} cannot be read: {error.strerror}. Save the adapter again.") from None
     return hashed.hexdigest()
+
+
+def template_digest(folder: Path) -> str:
+    """Of the chat templates in an adapter's or a model's folder, and the tokens that they name; "" if it has none.
+
+    It is the same in whichever file a template is kept, since trainers save the base model's own anew.
+    """
+    config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+    listed = read_json(folder / "chat_template.json").get("chat_template") or config.get("chat_template") or []
+    files = {"default": folder / "chat_template.jinja"}
+    files |= {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    try:
+        templates = {"default": listed} if isinstance(listed, str) else {one["name"]: one["template"] for one in listed}
+        templates |= {name: path.read_text(encoding="utf-8-sig") for name, path in files.items() if path.exists()}
+        text = " ".join(["eos_token", *templates.values()])
+    except (OSError, LookupError, TypeError, ValueError) as error:
+        raise ModelError(f"The chat template in {folder} cannot be read ({error!r}). Save it again.") from None
+    tokens = {
+        name: token.get("content") if isinstance(token, dict) else token
+        for name, token in config.items()
+        if token and name.endswith("_token") and name in text
+    }
+    return hashlib.sha256(json.dumps([templates, tokens], sort_keys=True).encode()).hexdigest() if templates else ""
 
 
 def _read_config(folder: Path) -> dict[str, Any]:

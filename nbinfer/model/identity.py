@@ -22,6 +22,15 @@ def stamp(model: Path) -> str:
     return hashlib.sha256(repr(_files(model)).encode()).hexdigest()
 
 
+def require_unchanged(model: Path, earlier: str) -> None:
+    """`earlier` is its stamp when the pipeline first read it, if there is one."""
+    if earlier and stamp(model) != earlier:
+        raise ModelError(
+            f"The files in {model} have changed since this pipeline read them, so a new engine would mix two models. "
+            "Run pipeline(...) again, or pipe.restart(), to load them as they are now."
+        )
+
+
 def digest(model: Path) -> str:
     """The same for every copy of a model. Each file is read once in a process's life."""
     files = _files(model)

@@ -29,7 +29,12 @@ from nbinfer.text.template import ChatTemplate
 from nbinfer.text.tokenizer import Tokenizer
 from nbinfer_kernels.paging import PAGE, CacheLayout
 
-_KERNELS = {"cpu": "C kernels", "triton": "Triton kernels", "reference": "reference (plain torch)"}
+_KERNELS = {
+    "cpu": "C kernels",
+    "triton": "Triton kernels",
+    "torch": "plain torch kernels",
+    "reference": "reference (plain torch)",
+}
 
 
 @dataclass

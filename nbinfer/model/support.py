@@ -24,16 +24,7 @@ from nbinfer.model.spec import ModelSpec, read_spec
 from nbinfer.model.stored import StoredModel, UnknownMethod
 from nbinfer.vl.tower import tower_tensors
 
-_NATIVE_ONLY = (
-    "quant_policy",
-    "quantization",
-    "tp",
-    "kernels",
-    "adapters",
-    "speculative_tokens",
-    "enable_prefix_caching",
-    "deterministic",
-)
+_NATIVE_ONLY = ("quant_policy", "quantization", "tp", "kernels", "adapters", "speculative_tokens")
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length", "n_ctx")
 _UNSTATED_LENGTH = 2048
 _CHAT_METHOD_ONLY = {
@@ -98,7 +89,7 @@ def choose_backend(folder: Path, config: EngineConfig, headers: dict[str, Tensor
     if config.backend == "transformers":
         return _on_transformers(folder, config, values, headers, "")
     try:
-        spec = read_spec(folder, config.hf_overrides)
+        spec = native_spec(folder, config)
     except NotNative as error:
         if config.backend == "native":
             raise ModelError(f"{error} Use backend='auto' or 'transformers'.") from None
@@ -109,6 +100,11 @@ def choose_backend(folder: Path, config: EngineConfig, headers: dict[str, Tensor
         tower_tensors(folder, values, headers, spec.hidden_size)
     facts = spec.architecture, method, spec.dtype, spec.vocab_size, spec.trained_length, spec.sees_images
     return Support("native", *facts, headers, stored)
+
+
+def native_spec(folder: Path, config: EngineConfig) -> ModelSpec:
+    """Raises NotNative if only transformers can run the model as it is meant."""
+    return read_spec(folder, config.hf_overrides)
 
 
 def _refuse_by_name(folder: Path, values: dict[str, Any]) -> None:
@@ -151,7 +147,10 @@ def _on_transformers(
     if not vocabulary:
         raise ModelError(f"{path} has no vocab_size. Add it, or give it in hf_overrides.")
     length = next((language[key] for key in _LENGTH_KEYS if isinstance(language.get(key), int)), 0)
-    notice = f"{reason}It runs on the transformers backend, which is slower and has no paged or quantized cache."
+    notice = (
+        f"{reason}It runs on the transformers backend, which is slower, has no paged or quantized cache, reuses no "
+        "prefixes, and does not promise the same tokens after a crash."
+    )
     return Support(
         "transformers",
         kind,
