@@ -41,7 +41,7 @@ def gpu_used_bytes() -> int | None:
     """Summed over the machine's cards; None without NVIDIA's driver."""
     if nvml := _nvml():
         with suppress(nvml.NVMLError):
-            return sum(nvml.nvmlDeviceGetMemoryInfo(card).used for card in _cards(nvml))
+            return sum(nvml.nvmlDeviceGetMemoryInfo(part).used for card in _cards(nvml) for part in _parts(nvml, card))
     return None
 
 
@@ -77,3 +77,13 @@ def _nvml() -> Any:
 
 def _cards(nvml: Any) -> list[Any]:
     return [nvml.nvmlDeviceGetHandleByIndex(index) for index in range(nvml.nvmlDeviceGetCount())]
+
+
+def _parts(nvml: Any, card: Any) -> list[Any]:
+    """Under MIG, only the instances that we may use tell their memory."""
+    instances = []
+    with suppress(nvml.NVMLError):
+        for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(card)):
+            with suppress(nvml.NVMLError):
+                instances.append(nvml.nvmlDeviceGetMigDeviceHandleByIndex(card, index))
+    return instances or [card]

@@ -46,9 +46,9 @@ class Death(msgspec.Struct):
     traceback: str
 
 
-def kernel_label(name: str, own: bool, call: str) -> bytes:
+def kernel_label(name: str, own: bool, call: str, fallback: str = "") -> bytes:
     """`call` may hold the word ROWS, which stands for the row count given to `LastWords.mark`."""
-    return f"{name}|{own:d}|{call}".encode()
+    return f"{name}|{own:d}|{fallback}|{call}".encode()
 
 
 class _Slot(Generic[_Value]):
@@ -112,8 +112,8 @@ class LastWords:
         """The kernel in flight."""
         _, rows, label = _CALL.unpack_from(self._memory)
         match label.rstrip(b"\0").decode(errors="replace").split("|"):
-            case [name, own, call]:
-                return KernelCall(name, call.replace("ROWS", str(rows)), own == "1", confirmed)
+            case [name, own, fallback, call]:
+                return KernelCall(name, call.replace("ROWS", str(rows)), own == "1", confirmed, fallback)
         return None
 
     def close(self) -> None:

@@ -36,7 +36,7 @@ def _facts(report: CrashReport) -> dict[str, str]:
     kernel = None
     if call := report.kernel:
         remarks = [
-            "" if call.own or call.name == COLLECTIVE else " (reference)",
+            "" if call.own or call.name == COLLECTIVE else " (plain torch)",
             "" if call.confirmed else " (or an earlier kernel)",
         ]
         kernel = f"{call.name}{''.join(remarks)}: {call.call}"

@@ -13,8 +13,9 @@ COLLECTIVE = "collective"  # the name of the kernel in which a rank waits for th
 class KernelCall(Struct):
     name: str
     call: str  # the operation, with its shapes and types
-    own: bool  # False for a reference kernel
+    own: bool  # False for one in plain torch
     confirmed: bool  # False if launches were asynchronous, so that an earlier kernel may be the guilty one
+    fallback: str = ""  # the rung that would take its place; the reference has none
 
 
 class Step(Struct):
