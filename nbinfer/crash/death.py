@@ -8,7 +8,7 @@ from nbinfer.crash.diagnosis import SIGNAL_KINDS
 from nbinfer.crash.environment import new_report
 from nbinfer.crash.last_words import Death
 from nbinfer.crash.report import CrashReport
-from nbinfer.crash.scrub import without_secrets
+from nbinfer.crash.scrub import without_messages, without_secrets
 from nbinfer.crash.stacks import parse_native
 from nbinfer.system.limits import out_of_memory_kills
 from nbinfer.system.processes import read_end, signal_name
@@ -23,6 +23,7 @@ def report_death(
     native_stack: IO[bytes],
     death: Death | None = None,
     stopped: bool = False,
+    withheld: bool = False,
     **facts: Any,
 ) -> CrashReport:
     """`code` is Popen's return code, or None for a hang. `death` is the process's own account, if it gave one."""
@@ -34,14 +35,18 @@ def report_death(
         kind = "oom_killed"
     else:
         kind = "hang" if code is None else SIGNAL_KINDS.get(name, "killed") if name else "exit"
+    error, stack = (death.error, death.traceback) if death else (None, read_end(python_stack, _STACK_BYTES))
+    if error and withheld:
+        error, stack = error.partition(":")[0], without_messages(stack)
     return new_report(
         kind,
         signal=name,
         exit_code=code if kind == "exit" else None,
         fault_address=native.address,
         from_outside=stopped or native.from_outside,
-        error=without_secrets(death.error) if death else None,
-        python_stack=without_secrets(death.traceback if death else read_end(python_stack, _STACK_BYTES)),
+        error=error and without_secrets(error),
+        python_stack=without_secrets(stack),
+        withheld=withheld,
         native_stack=native.stack,
         **facts,
     )

@@ -62,6 +62,8 @@ class CrashReport(Struct, kw_only=True):
     environment: dict[str, str] = {}
     model: str = ""
     settings: dict[str, Any] = {}
+    stored_prompts: int = 0  # requests in the replay file beside it
+    withheld: bool = False  # the engine had read prompts that must not be stored, so nothing that it wrote is here
     path: str | None = None  # where it is stored; None if it could not be
 
     def __str__(self) -> str:

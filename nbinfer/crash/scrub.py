@@ -15,6 +15,7 @@ _SECRETS = re.compile(
 )
 _ASSIGNED = re.compile(r"""((?:token|secret|password|api[_-]?key)["']?\s*[=:]\s*["']?)[^\s"'&,]{8,}""", re.IGNORECASE)
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_FRAMES = re.compile(r"Traceback \(most recent call last\):\n(?:  .*\n)+")
 _ANY_HOME = re.compile(r"(?:/mnt/[a-z])?/(?:home|Users)/[^/\s\"']+")
 
 
@@ -28,6 +29,11 @@ def without_secrets(text: str) -> str:
         if is_secret(name, value):
             text = text.replace(value, REMOVED)
     return _ASSIGNED.sub(rf"\1{REMOVED}", _SECRETS.sub(REMOVED, text))
+
+
+def without_messages(traceback: str) -> str:
+    """Only the frames of the first exception. Its message may quote a prompt, which can look like anything."""
+    return found[0] if (found := _FRAMES.match(traceback)) else ""
 
 
 def without_home(text: str) -> str:
