@@ -73,6 +73,7 @@ class Delta(Struct, array_like=True):
     failure: Failure | None = None
     scores: list[float] | None = None
     truncated: bool = False  # the prompt was cut to fit
+    reasoning: str = ""
 
 
 # Client to supervisor.
@@ -234,6 +235,7 @@ class Opened(Message):
     log: str | None = None
     sees_images: bool = False
     stamp: str = ""  # of the model's files, when the supervisor first read them
+    thinks: bool = False  # its template or vocabulary has markers for a thought
 
 
 class Failed(Message):
@@ -297,6 +299,19 @@ class Load(Message):
     rendezvous: str = ""  # how the paths begin at which this engine's ranks meet
 
 
+class ReplyFormat(Struct, frozen=True, omit_defaults=True):
+    """What may stand before a reply's answer: a thought, markers and whitespace."""
+
+    opening: str = ""  # with which the model may start a thought
+    closing: str = ""
+    is_open: bool = False  # the prompt has started a thought
+    answer_openings: tuple[str, ...] = ()
+    end_ids: tuple[int, ...] = ()  # stop tokens that hold only after the thought
+    padding: str = ""  # characters that are dropped before the answer
+    max_padding: int = 0
+    keeps_start: bool = False  # a reply that has no thought keeps its padding
+
+
 class Task(Struct, omit_defaults=True):
     """A request in tokens. Resuming it is submitting it again with more `output`."""
 
@@ -315,6 +330,7 @@ class Task(Struct, omit_defaults=True):
     shares_prefix: bool = False
     scored_from: int = 1  # without settings: the first token of the prompt that gets a score
     text: str | None = None  # of a prompt with images, for the model's own processor
+    reply_format: ReplyFormat | None = None  # None if the reply is all answer
 
 
 class Run(Message):
