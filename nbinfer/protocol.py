@@ -74,6 +74,7 @@ class Delta(Struct, array_like=True):
     scores: list[float] | None = None
     truncated: bool = False  # the prompt was cut to fit
     reasoning: str = ""
+    image_tokens: int = 0  # those of `prompt_tokens` that the engine added for images
 
 
 # Client to supervisor.
@@ -117,6 +118,8 @@ class Request(Struct, omit_defaults=True):
     shares_prefix: bool = False  # even without enable_prefix_caching
     answer: str | None = None  # to be scored as the whole reply to the prompt
     truncate_for: int = 0  # above 0: cut a long prompt, to leave room for so many tokens of answer
+    cuttable: list[tuple[int, int, int]] | None = None  # message, start and end of each; None: what users and tools say
+    image_tokens: int = 0  # as an earlier attempt found, for the cut to leave room for them too
 
     @property
     def prompt(self) -> Any:

@@ -25,9 +25,9 @@ _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.ENO
 class RowFailed(Exception):
     """One request cannot go on. The others can."""
 
-    def __init__(self, code: str, message: str) -> None:
+    def __init__(self, code: str, message: str, prompt_tokens: int = 0) -> None:
         super().__init__(message)
-        self.code = code
+        self.code, self.prompt_tokens = code, prompt_tokens  # with its images, if they make the prompt too long
 
 
 class BrokenKernel(Exception):

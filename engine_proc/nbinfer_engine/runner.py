@@ -123,7 +123,8 @@ class Runner:
 
 
 def failed(task_id: int, error: RowFailed) -> Output:
-    return Output(task_id, finish_reason="error", failure=Failure(error.code, str(error)))
+    failure = Failure(error.code, str(error))
+    return Output(task_id, finish_reason="error", failure=failure, prompt_tokens=error.prompt_tokens)
 
 
 def _output(
