@@ -113,12 +113,12 @@ def random_prompts(count: int, tokens: int, vocab_size: int) -> list[list[int]]:
     return [random.Random().choices(range(vocab_size // 10, vocab_size // 2), k=tokens) for _ in range(count)]
 
 
-def prefill_speed(pipe: Pipeline, tokens: int = 512, streams: int = 1) -> float:
+def prefill_speed(pipe: Pipeline, tokens: int = 512, streams: int = 1, **gen_fields: Any) -> float:
     """Prompt tokens a second, from the call to the first new token of every stream."""
     tokens = min(tokens, _session_len(pipe) - 1)
     prompts = random_prompts(streams, tokens, pipe._opened.vocab_size)
     start = time.perf_counter()
-    for chunk in pipe.stream_infer(prompts, max_new_tokens=1, ignore_eos=True):
+    for chunk in pipe.stream_infer(prompts, max_new_tokens=1, ignore_eos=True, **gen_fields):
         _require_success(chunk)
     return streams * tokens / (time.perf_counter() - start)
 

@@ -57,7 +57,8 @@ class Adapter(Struct, frozen=True):
     """A LoRA adapter. Each request names its own, and an engine loads it on first use."""
 
     folder: str
-    digest: str  # of its files, which may be rewritten
+    digest: str  # of its config and weights, which may be rewritten
+    template: str = ""  # the digest of its own chat template, if it has one
 
 
 class Delta(Struct, array_like=True):
@@ -94,6 +95,7 @@ class Open(Message):
     debugging: Debugging | None = None
     folder: str | None = None  # where an earlier supervisor found the model
     client_pid: int = 0
+    stamp: str = ""  # of the files in `folder` at that time
 
     def key(self) -> str:
         """Equal for pipelines of the same model and settings."""
@@ -147,7 +149,7 @@ class Arm(Message):
 
 
 class Restart(Message):
-    pass
+    reopen: bool = False  # only if nothing is unfinished, and with the hub's latest revision
 
 
 class Keep(Message):
@@ -300,6 +302,7 @@ class Load(Message):
     replica: int = 0
     rank: int = 0
     rendezvous: str = ""  # how the paths begin at which this engine's ranks meet
+    stamp: str = ""  # of the model's files, when the supervisor read them
 
 
 class ReplyFormat(Struct, frozen=True, omit_defaults=True):

@@ -10,7 +10,9 @@ import torch
 from nbinfer.config.engine import EngineConfig
 from nbinfer.crash.last_words import LastWords
 from nbinfer.model.config import NotNative
-from nbinfer.model.spec import ModelSpec, read_spec
+from nbinfer.model.identity import require_unchanged
+from nbinfer.model.spec import ModelSpec
+from nbinfer.model.support import native_spec
 from nbinfer.protocol import Load, Ready, Settings, Task
 from nbinfer.system.limits import cpu_threads
 from nbinfer.system.processes import reusing_freed_memory
@@ -62,9 +64,11 @@ def start(
     injector.reach("load")
     monitor = KernelMonitor(words, injector, device)
     setup = Setup(load, config, device, platform.key, words, injector, monitor, notify, ask_for_room)
+    require_unchanged(setup.folder, load.stamp)
     spec = _native_spec(setup)
     with reusing_freed_memory():
         backend = start_native(setup, spec) if spec else start_transformers(setup)
+    require_unchanged(setup.folder, load.stamp)  # training may have saved meanwhile
 
     resolved = backend.resolved | {
         "device": str(device),
@@ -83,6 +87,6 @@ def start(
 
 def _native_spec(setup: Setup) -> ModelSpec | None:
     try:
-        return None if setup.config.backend == "transformers" else read_spec(setup.folder, setup.config.hf_overrides)
+        return None if setup.config.backend == "transformers" else native_spec(setup.folder, setup.config)
     except NotNative:  # under backend="native", the supervisor has refused it already
         return None
