@@ -119,6 +119,8 @@ class Request(Struct, omit_defaults=True):
     adapter: Adapter | None = None
     shares_prefix: bool = False  # even without enable_prefix_caching
     answer: str | None = None  # to be scored as the whole reply to the prompt
+    image_sizes: list[dict[str, int]] = []  # for each image, if any of them asks for a size: see vl.sizes
+    from_server: bool = False  # a caller's, and not the owner's
     truncate_for: int = 0  # above 0: cut a long prompt, to leave room for so many tokens of answer
     cuttable: list[tuple[int, int, int]] | None = None  # message, start and end of each; None: what users and tools say
     image_tokens: int = 0  # as an earlier attempt found, for the cut to leave room for them too
@@ -126,6 +128,9 @@ class Request(Struct, omit_defaults=True):
     @property
     def prompt(self) -> Any:
         return self.messages or self.tokens or self.text
+
+    def may_be_stored(self, store_prompts: str) -> bool:
+        return store_prompts == "all" or (store_prompts == "own" and not self.from_server)
 
 
 class Submit(Message):
@@ -239,6 +244,7 @@ class Opened(Message):
     template_variables: list[str]  # those that the chat template reads
     log: str | None = None
     sees_images: bool = False
+    revised_prompts: list[str] = []  # "text" or "messages", if checkpoints of version 1 had other tokens for them
     stamp: str = ""  # of the model's files, when the supervisor first read them
     thinks: bool = False  # its template or vocabulary has markers for a thought
 
@@ -335,6 +341,7 @@ class Task(Struct, omit_defaults=True):
     adapter: Adapter | None = None
     shares_prefix: bool = False
     scored_from: int = 1  # without settings: the first token of the prompt that gets a score
+    image_sizes: list[dict[str, int]] = []
     text: str | None = None  # of a prompt with images, for the model's own processor
     reply_format: ReplyFormat | None = None  # None if the reply is all answer
 

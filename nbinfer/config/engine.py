@@ -66,6 +66,7 @@ class EngineConfig(Checked):
     eager_mode: bool = setting(False, FLAG)
     deterministic: bool = setting(False, FLAG)
     hang_timeout: float = setting(120.0, positive())
+    store_prompts: str = setting("own", one_of("own", "all", "none"))
     logprobs_mode: str | None = setting(None, optional(one_of("raw_logprobs")))
     download_dir: str | None = setting(None, optional(PATH))
     revision: str | None = setting(None, optional(WORD))

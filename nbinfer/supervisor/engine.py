@@ -30,6 +30,11 @@ class Engine:
         for number, rank in enumerate(self.ranks):
             rank.channel.send(replace(armed, rank=number))
 
+    def withhold_output(self) -> None:
+        """For the rest of its life: a library's warning or an exception may quote a prompt, even a finished one."""
+        for rank in self.ranks:
+            rank.withheld = True
+
     def receive(self) -> Iterator[tuple[EngineProcess, FromEngine]]:
         return ((rank, message) for rank in self.ranks for message in rank.channel.receive())
 

@@ -68,6 +68,7 @@ class EngineProcess:
         for pipe in self.pipes:
             os.set_blocking(pipe, False)
         self._tail = b""
+        self.withheld = False  # what it prints is neither logged nor reported
         self._settings: dict[int, Settings] = {}  # those that the engine holds, by their id here
         self._watchdog = Watchdog(self.pid, hang_timeout)
         self.note_oom_kills()
@@ -89,6 +90,8 @@ class EngineProcess:
             with suppress(BlockingIOError):
                 if not (output := os.read(pipe, 1 << 16)):
                     self.pipes.remove(pipe)
+                    continue
+                if self.withheld:
                     continue
                 log.info("engine %d: %s", self.pid, output.decode(errors="replace").rstrip())
                 if pipe in self._quoted:
@@ -143,6 +146,7 @@ class EngineProcess:
             self._native_stack,
             death,
             stopped,
+            self.withheld,
             injected=fault is not None,
             phase=activity.phase,
             kernel=kernel,

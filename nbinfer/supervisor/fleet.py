@@ -25,6 +25,7 @@ from nbinfer.protocol import (
     Output,
     Progress,
     Ready,
+    Request,
     Stepped,
 )
 from nbinfer.supervisor.engine import Engine
@@ -243,7 +244,10 @@ class Fleet:
             if ended:
                 self._send(Progress(ended, self.tokens_generated))
         for replica in self.replicas if self._settled else ():
-            replica.send_work()
+            replica.send_work(self._is_private)
+
+    def _is_private(self, request: Request) -> bool:
+        return not request.may_be_stored(self._config.store_prompts)
 
     def _deliver(self, replica: Replica, outputs: list[Output]) -> None:
         deltas, stopped, guilty = [], [], []

@@ -43,8 +43,10 @@ def start_logging() -> Path:
     log.setLevel(logging.INFO)
     log.addHandler(logging.NullHandler())
     folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder().chmod(0o700)  # it may have been there
     path = folder() / f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.getpid()}.log"
     handler = RotatingFileHandler(path, maxBytes=_FILE_BYTES, backupCount=1, encoding="utf-8")
+    path.chmod(0o600)
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
     log.addHandler(handler)
     for old in newest_first(folder(), "*.log*")[_FILES_KEPT:]:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from nbinfer.crash.diagnosis import explain
 from nbinfer.crash.report import CrashReport
-from nbinfer.protocol import Cancel, Ready, ReplicaStatus
+from nbinfer.protocol import Cancel, Ready, ReplicaStatus, Request
 from nbinfer.supervisor.engine import Engine
 from nbinfer.supervisor.journal import Entry
 from nbinfer.supervisor.recovery import Recovery, Verdict
@@ -56,11 +56,13 @@ class Replica:
     def take(self, entry: Entry) -> None:
         self.entries[entry.request.id] = self._unsent[entry.request.id] = entry
 
-    def send_work(self) -> None:
+    def send_work(self, is_private: Callable[[Request], bool]) -> None:
         if self._unsent and self.engine and self.state == "ready":
             due = [
                 entry for entry in self.recovery.order(self._unsent.values()) if self._unsent.pop(entry.request.id, 0)
             ]
+            if any(is_private(entry.request) for entry in due):
+                self.engine.withhold_output()
             if due:
                 active = (entry.prepared.task for entry in self.entries.values())
                 self.engine.leader.run([entry.prepared.task for entry in due], active)
