@@ -15,6 +15,7 @@ from torch import Tensor
 
 from nbinfer.crash.last_words import LastWords, UserCall
 from nbinfer.protocol import Settings
+from nbinfer.user_modules import Unpickled, in_place
 from nbinfer_engine.failures import RowFailed, fatal_kind, logits_flaw
 from nbinfer_engine.sequence import Sequence
 
@@ -26,8 +27,10 @@ class Processors:
     def apply(self, sequence: Sequence, logits: Tensor) -> Tensor:
         """`logits` may be changed in place."""
         assert sequence.task.settings is not None
-        for processor in self._processors(sequence, sequence.task.settings):
-            logits = self._call(processor, sequence, logits)
+        processors = self._processors(sequence, sequence.task.settings)
+        with in_place(processors.modules if isinstance(processors, Unpickled) else {}):
+            for processor in processors:
+                logits = self._call(processor, sequence, logits)
         return logits
 
     def _processors(self, sequence: Sequence, settings: Settings) -> list[Callable[[Any, Any], Any]]:

@@ -7,18 +7,22 @@ from __future__ import annotations
 
 import copyreg
 import hashlib
-import sys
-import sysconfig
 from collections.abc import Iterator
-from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
+
+from nbinfer.user_modules import is_installed, reached
 
 _PLACES = {"__module__", "__firstlineno__", "__dict__", "__weakref__", "__slotnames__", "_abc_impl"}
 
 
-def describe(value: Any, within: tuple[int, ...] = ()) -> Any:
-    """Installed code counts by name, and the user's own by its bytecode and all that it refers to."""
+def describe(processors: list[Any] | None) -> Any:
+    """Installed code counts by name, and the user's own by its bytecode and all that it refers to, as it is loaded."""
+    members = processors and reached(processors)
+    return _described([processors, sorted(members.items())] if members else processors)
+
+
+def _described(value: Any, within: tuple[int, ...] = ()) -> Any:
     if value is None or value is ... or type(value) in (bool, int, float, complex, str):
         return repr(value)
     if isinstance(value, bytes):
@@ -26,7 +30,7 @@ def describe(value: Any, within: tuple[int, ...] = ()) -> Any:
     if id(value) in within:
         return ["again", within.index(id(value))]
     inner = (*within, id(value))
-    parts = [describe(part, inner) for part in _parts(value)]
+    parts = [_described(part, inner) for part in _parts(value)]
     return [type(value).__name__, sorted(parts, key=repr) if isinstance(value, set | frozenset) else parts]
 
 
@@ -36,17 +40,19 @@ def _parts(value: Any) -> list[Any]:
     if type(value) is dict:
         return list(value.items())
     if isinstance(value, ModuleType):
-        return [value.__name__] if _is_installed(value.__name__) else [_source(value)]
+        return [value.__name__]
+    if type(value).__module__ == "_thread":  # a lock decides nothing
+        return []
     if isinstance(value, CodeType):
         return [value.co_code, value.co_consts, value.co_names, value.co_varnames, value.co_freevars]
     if isinstance(value, FunctionType):
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        if _is_installed(value.__globals__.get("__name__", "")):
+        if is_installed(value.__globals__.get("__name__", "")):
             return [value.__module__, value.__qualname__, cells]
         used = {name: value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__}
         return [value.__code__, value.__defaults__, value.__kwdefaults__, cells, used, vars(value)]
     if isinstance(value, type):
-        if _is_installed(value.__module__):
+        if is_installed(value.__module__):
             return [value.__module__, value.__qualname__]
         return [value.__bases__, {name: member for name, member in vars(value).items() if name not in _PLACES}]
     if isinstance(value, property | staticmethod | classmethod):
@@ -66,16 +72,3 @@ def _parts(value: Any) -> list[Any]:
 def _names(code: CodeType) -> list[str]:
     inner = [name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant)]
     return [*code.co_names, *inner]
-
-
-def _source(module: ModuleType) -> bytes:
-    file = getattr(module, "__file__", None)
-    return Path(file).read_bytes() if file else module.__name__.encode()
-
-
-def _is_installed(module: str) -> bool:
-    if module == "__main__" or module not in sys.modules:
-        return False
-    file = getattr(sys.modules[module], "__file__", None) or ""
-    in_packages = {"site-packages", "dist-packages"} & set(Path(file).parts)
-    return not file or bool(in_packages) or file.startswith(sysconfig.get_path("stdlib"))

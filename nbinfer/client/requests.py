@@ -116,10 +116,10 @@ def in_transit(config: GenerationConfig) -> Settings:
     fields = changed_fields(config)
     if not (processors := fields.pop("logits_processors", None)):
         return Settings(fields)
-    import cloudpickle
+    from nbinfer import user_modules
 
     try:
-        pickled = cloudpickle.dumps(processors)
+        pickled = user_modules.dumps(processors)
     except Exception as error:  # pickling runs the objects' own code
         raise ConfigError(
             f"logits_processors cannot be sent to the engine: {error}. They run in another process, so they must not "

@@ -1,0 +1,112 @@
+"""The logits processor that runs is the one that the notebook holds, and a checkpoint's key describes it."""
+
+import importlib
+import pickle
+import sys
+
+import pytest
+
+from nbinfer import ConfigError, Pipeline
+from nbinfer.user_modules import dumps
+from tests.support import GPTQ, paced
+
+FORCE = "def force(ids, logits):\n    {}\n    logits[token] += 1000\n    return logits\n"
+HELPER = "def pick():\n    return TOKEN\n"
+# The files of each way to reach a token, in the order in which they are reloaded.
+LAYOUTS = {
+    "code": {"rules": FORCE.format("token = TOKEN")},
+    "a constant": {"rules": "N = TOKEN\n" + FORCE.format("token = N")},
+    "a helper's function": {"helper": HELPER, "rules": "from helper import pick\n" + FORCE.format("token = pick()")},
+    "modules that import each other": {
+        "helper": "import rules\nOFFSET = TOKEN\ndef pick():\n    return rules.ZERO + OFFSET\n",
+        "rules": "import helper\nZERO = 0\n" + FORCE.format("token = helper.pick()"),
+    },
+    "an import as it runs": {"helper": HELPER, "rules": FORCE.format("import helper; token = helper.pick()")},
+    "names in strings": {
+        "helper": HELPER,
+        "rules": "import importlib\n" + FORCE.format("token = getattr(importlib.import_module('helper'), 'pick')()"),
+    },
+    "a package": {
+        "kit.helper": HELPER,
+        "kit.more": "def pick():\n    from . import helper\n    return helper.pick()\ndef other(): pass\n",
+        "kit.__init__": "from .more import other\n",
+        "rules": "from kit.more import pick\n" + FORCE.format("token = pick()"),
+    },
+    "a folder": {"kit.helper": HELPER, "rules": "import kit.helper\n" + FORCE.format("token = kit.helper.pick()")},
+    "an object": {
+        "rules": "import dataclasses, functools, torch\n@dataclasses.dataclass\nclass Force:\n    by: int\n"
+        "    @torch.no_grad()\n    def __call__(self, ids, logits):\n        logits[pick(2)] += self.by\n"
+        "        return logits\n@functools.cache\ndef pick(n):\n    return pick(n - 1) if n else TOKEN\n"
+        "force = Force(1000)\n"
+    },
+    "beside what cannot be pickled": {
+        "helper": "import threading\nLOCK = threading.Lock()\nUNUSED = [threading.Lock()]\n" + HELPER,
+        "rules": "import helper\n" + FORCE.format("with helper.LOCK: token = helper.pick()"),
+    },
+}
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def write(layout, token):
+        for name, source in layout.items():
+            (path := tmp_path / f"{name.replace('.', '/')}.py").parent.mkdir(exist_ok=True)
+            path.write_text(source.replace("TOKEN", str(token)))
+        importlib.invalidate_caches()
+
+    yield write
+    for name in [name for name in sys.modules if name.partition(".")[0] in ("rules", "helper", "kit")]:
+        del sys.modules[name]
+
+
+def reload(layout):
+    for name in layout:
+        importlib.reload(sys.modules[name.removesuffix(".__init__")])
+
+
+def chosen(pipe, processor, **keywords):
+    return pipe.map(["Hi"], max_new_tokens=1, logits_processors=[processor], **keywords)[0].token_ids
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_an_edit_counts_from_its_reload(pipe, write, tmp_path, layout):
+    write(layout, 11)
+    rules, path = importlib.import_module("rules"), tmp_path / "run.db"
+    assert chosen(pipe, rules.force, checkpoint=path) == [11]
+    write(layout, 222)
+    assert chosen(pipe, rules.force) == chosen(pipe, rules.force, checkpoint=path) == [11]
+    reload(layout)
+    assert chosen(pipe, rules.force) == chosen(pipe, rules.force, checkpoint=path) == [222]
+    write(layout, 11)
+    reload(layout)
+    before = pipe.status().tokens_generated
+    assert chosen(pipe, rules.force, checkpoint=path) == [11]
+    assert pipe.status().tokens_generated == before
+
+
+def test_jobs_side_by_side_keep_their_own_values_through_a_restart(write):
+    body = "import helper; token = helper.TOKEN + Rule.offset"
+    write({"helper": "", "rules": "class Rule:\n    offset = 0\n" + FORCE.format(body)}, "N")
+    rules, helper, jobs = importlib.import_module("rules"), importlib.import_module("helper"), []
+    with Pipeline(GPTQ, device="cpu", session_len=128) as pipe:
+        for helper.N, rules.Rule.offset in ((10, 1), (220, 2), (10, 1)):  # as autoreload does, in place
+            jobs.append(pipe.submit("Hi", max_new_tokens=30, logits_processors=[rules.force, paced()]))
+        write({"rules": "raise SystemExit"}, 0)
+        pipe.restart()
+        assert [job.result().token_ids for job in jobs] == [[11] * 30, [222] * 30, [11] * 30]
+
+
+def test_a_module_is_loaded_once_for_all_requests(write):
+    write({"rules": "TABLE = [1]\ndef table():\n    return TABLE\n"}, 0)
+    rules = importlib.import_module("rules")
+    (one,), (other,) = (pickle.loads(dumps([rules.table])) for _ in range(2))
+    assert one() == [1] and one() is other() and one() is not rules.TABLE and sys.modules["rules"] is rules
+
+
+def test_what_cannot_be_sent_is_refused(pipe, write):
+    write({"rules": "import threading\nLOCKS = [threading.Lock()]\n" + FORCE.format("token = len(LOCKS)")}, 0)
+    with pytest.raises(ConfigError, match="cannot be sent"):
+        chosen(pipe, importlib.import_module("rules").force)
