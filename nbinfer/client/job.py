@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -23,6 +24,7 @@ class Job:
         self._owner = owner  # keeps the pipeline from being collected, and so closed, under a running job
         self._connection, self._call, self._is_batch = connection, call, call.is_batch
         self._warned = False
+        self._cancelled_in: threading.Thread | None = None
 
     @property
     def responses(self) -> list[Response]:
@@ -34,6 +36,7 @@ class Job:
 
     def cancel(self) -> None:
         """Stop now. Unfinished rows keep their text, and end as "abort"."""
+        self._cancelled_in = threading.current_thread()
         self._connection.cancel(self._call)
         self._call.done.wait()
 
@@ -43,13 +46,14 @@ class Job:
         with self._progress(None if timeout is None else False, "the job goes on") as tick:
             if not self._call.done.wait(timeout, tick):
                 raise TimeoutError(f"The job is not done after {timeout} s. It goes on; ask again, or cancel() it.")
-        return self._outcome()
+        return self._outcome(knows_of_stop=self._cancelled_in is threading.current_thread())
 
     def __await__(self) -> Generator[Any, None, Any]:
         import asyncio
 
         loop = asyncio.get_running_loop()
         done = loop.create_future()
+        knows_of_stop = self._cancelled_in is threading.current_thread()  # a later one comes from another task
 
         def wake() -> None:
             with suppress(RuntimeError):  # the loop has closed
@@ -61,11 +65,11 @@ class Job:
             while not done.done():
                 yield from asyncio.wait([done], timeout=WAKE_EVERY).__await__()
                 tick()
-        return self._outcome()
+        return self._outcome(knows_of_stop)
 
     def __repr__(self) -> str:
-        rows = len(self._call.rows)
-        return f"<Job: {rows - self._call.unfinished} of {rows} rows done>"
+        rows, done = len(self._call.rows), progress.count_done(self._call)
+        return f"<Job: {done} of {rows} rows done{', stopped' * (self.done() and done < rows)}>"
 
     def _repr_html_(self) -> str:
         from nbinfer.notebook.display import job_html
@@ -88,8 +92,8 @@ class Job:
     def _progress(self, wanted: bool | None, if_stopped: str) -> AbstractContextManager[Callable[[], None]]:
         return progress.running(self._call, self._connection.status, wanted, if_stopped)
 
-    def _outcome(self) -> Any:
-        self._conclude()
+    def _outcome(self, knows_of_stop: bool = False) -> Any:
+        self._conclude(knows_of_stop)
         return self.responses if self._is_batch else self.responses[0]
 
     @contextmanager
@@ -101,8 +105,8 @@ class Job:
             tracebacks.shorten(error)
             raise
 
-    def _conclude(self) -> None:
-        """Raise what ended the call or its lone prompt; else warn, once, of failed and unparsed rows."""
+    def _conclude(self, knows_of_stop: bool) -> None:
+        """Raise what ended the call or its lone prompt; else warn of stopped, failed and unparsed rows."""
         failed = [row for row in self._call.rows.values() if row.failure]
         error = self._call.fatal or (failed[0].error if failed and not self._is_batch else None)
         if error:
@@ -110,9 +114,16 @@ class Job:
                 error.responses = self.responses
             self._connection.notices.say(with_crashes=not isinstance(error, EngineCrashed))
             raise error.with_traceback(None)
-        summary = [] if self._warned else list(_shortfalls([row.read() for row in self._call.rows.values()]))
+        answers = [row.read() for row in self._call.rows.values()]
+        summary = [] if self._warned else list(_shortfalls(answers))
         self._warned = True
-        self._connection.notices.say(*summary)
+        self._connection.notices.say(*summary, *(() if knows_of_stop else _stopped(answers)))
+
+
+def _stopped(answers: list[Response]) -> Iterator[str]:
+    if stopped := sum(answer.finish_reason == "abort" for answer in answers):
+        which = f"{stopped} of {len(answers)} answers are" if len(answers) > 1 else "The answer is"
+        yield f"{which} cut off, with finish_reason='abort': the job was cancelled, or its pipeline was closed."
 
 
 def _shortfalls(answers: list[Response]) -> Iterator[str]:
@@ -148,7 +159,7 @@ class Stream(Iterator[Response]):
                     continue
                 if chunk is None:
                     self._ended = True
-                    self._job._conclude()
+                    self._job._conclude(knows_of_stop=not self.close.alive)
                 elif chunk.error and not self._job._is_batch:
                     continue  # a lone prompt raises instead
                 elif chunk.finish_reason:

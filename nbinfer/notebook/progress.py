@@ -107,7 +107,7 @@ def running(
     call: Call, status: Callable[[], Status], wanted: bool | None, if_stopped: str
 ) -> Iterator[Callable[[], None]]:
     """Yields a function to call often while `call` runs. A batch leaves a last line behind; a lone prompt, nothing."""
-    total, tokens_before, unfinished_at_tick = len(call.rows), call.tokens, call.unfinished
+    total, tokens_before = len(call.rows), call.tokens
     row_rate, token_rate = _Rate(), _Rate()
     row_rate.update(total - call.unfinished)
     token_rate.update(tokens_before)
@@ -116,7 +116,7 @@ def running(
         if total == 1 and not wanted:
             doing = f"Generating · {count(call.tokens, 'token')}" if call.tokens else "Reading the prompt"
             return _Frame(joined(doing, *details))
-        done = total - unfinished_at_tick
+        done = count_done(call)
         text = joined(f"{done:,}/{total:,} rows", call.failed and f"{call.failed:,} failed", *details)
         return _Frame(text, done / total if total else 1, colour)
 
@@ -126,23 +126,24 @@ def running(
             return frame(markup.AMBER, "waiting for a new engine")
         return frame(markup.BLUE, tokens and speed(tokens), rows and f"{duration(call.unfinished / rows)} left")
 
-    def tick() -> None:
-        nonlocal unfinished_at_tick  # read here, since a stop ends all the other rows too
-        unfinished_at_tick = call.unfinished
-        meter.tick()
-
     meter = _Meter(describe, wanted)
     leaves_a_line = total > 1 or wanted
     try:
-        yield tick
+        yield meter.tick
     except BaseException as error:
         tracebacks.shorten(error)
         meter.finish(frame(markup.AMBER, if_stopped) if leaves_a_line else _Frame(""))
         raise
-    unfinished_at_tick = call.unfinished
     average = (call.tokens - tokens_before) / max(meter.elapsed, 1e-3)
-    last = frame(markup.AMBER if call.failed else markup.GREEN, average and speed(average), duration(meter.elapsed))
+    stopped = "stopped" * (count_done(call) < total)
+    colour = markup.AMBER if call.failed or stopped else markup.GREEN
+    last = frame(colour, stopped, average and speed(average), duration(meter.elapsed))
     meter.finish(last if leaves_a_line else _Frame(""))
+
+
+def count_done(call: Call) -> int:
+    """A stop ends every row, but those that it cut off are not done."""
+    return sum(row.response.finish_reason not in (None, "abort") for row in call.rows.values())
 
 
 @dataclass
