@@ -6,7 +6,7 @@ import os
 from importlib import import_module
 from typing import Any
 
-from nbinfer.batch import results, sources
+from nbinfer.batch import results, sources, values
 from nbinfer.batch.local import Answers
 from nbinfer.batch.plan import Options, Plan
 from nbinfer.batch.run import Run
@@ -58,7 +58,7 @@ def map(
         plan = Plan(found, options, gen_config, keywords, notices.add)
         if source is None:
             source = (held := frames.HeldDataset(dataset)).source(fields)
-        answers = Answers("token_ids" in plan.columns or not (is_dataset or sources.library_of(dataset)))
+        answers = Answers("token_ids" in plan.columns or not (is_dataset or values.library_of(dataset)))
         workers = pool.Pool(recipe, placement, plan.order, found.digest, notices)
         try:
             Run(plan, workers, notices, answers.add).through(source)

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from nbinfer import ConfigError, NbinferWarning, PromptError
 from nbinfer.batch import sources
 from nbinfer.batch.template import Template
+from nbinfer.batch.values import plain
 from tests.support import SAMPLED, paced
 
 SHORT = {"max_new_tokens": 4, "ignore_eos": True}
@@ -31,11 +32,24 @@ def test_a_frame_comes_back_on_its_index_with_one_warning(pipe):
     expected = pipe([f"Review: {text}" for text in REVIEWS], **SHORT)
     assert len(caught) == 1 and caught[0].filename == __file__ and result.index.equals(frame.index)
     assert list(result.columns) == ["text", "finish_reason", "error", "input_token_len", "generate_token_len"]
-    assert list(result.text) == [*(each.text for each in expected), "", ""]
+    assert list(result.text[:3]) == [each.text for each in expected]
+    assert list(result.text.isna()) == [False] * 3 + [True] * 2
     assert list(result.finish_reason) == ["length"] * 3 + ["error"] * 2 and "too long" in result.error.iloc[4]
     assert list(result.input_token_len[:3]) == [each.input_token_len for each in expected]
     cut = pipe.map(frame["my text"].dropna(), "Review: {text}", truncate=True, **SHORT)
     assert list(cut.truncated) == [False] * 3 + [True] and set(cut.generate_token_len) == {4}
+
+
+def test_a_failed_rows_text_is_null_in_every_table(pipe):
+    import datasets
+    import polars as pl
+    import pyarrow as pa
+
+    columns = {"review": ["Good", None]}
+    for data in (pl.DataFrame(columns), pa.table(columns), datasets.Dataset.from_dict(columns)):
+        with pytest.warns(NbinferWarning, match="1 of 2 rows failed"):
+            good, failed = plain(pipe.map(data, "{review}", n=2, do_sample=True, **SHORT))
+        assert isinstance(good["text"], str) and (failed["text"], failed["samples"]) == (None, [None, None])
 
 
 def test_each_library_gets_its_own_kind_back(pipe):

@@ -142,11 +142,24 @@ def test_a_cell_is_a_number_only_for_a_numeric_format(tmp_path):
     assert good == "1.50 1,000  01000" and [*map(type, bad)] == [PromptError] * 2
 
 
-def test_no_formula_appears_under_another_separator(tmp_path):
+def test_nothing_changes_inside_a_cell(tmp_path):
     table = read(tmp_path, "a.csv", "id,review text\n1,a\n")
-    changed = ["ok;'=1+1;", "a\t'@b", "a\n' =1", 'a;\'"=1"', "a\n'- cmd|x!A0", "a\r'- SUM(A1)"]
-    for expected in (*changed, "Good:\n- well-made, cheap.\n  - light", "[\n -1.5,\n -2\n]"):
-        assert cells(write(tmp_path / "out.csv", table, [expected.replace("'", "")]))[1][2] == expected
+    value = {"sum": "a;=1+1", "range": [-1, -2.5e-9], "to": "x;@b", "rows": ["a\t- b"]}
+    texts = [json.dumps(value, indent=indent) for indent in (None, 1, "\t")]
+    for text in (*texts, "Steps:\n- mix (well)\n- bake at 200\u00b0C!\n+ serve", "a\t@b\r=c"):
+        assert cells(write(tmp_path / "out.csv", table, [text]))[1][2] == text
+    assert cells(write(tmp_path / "out.csv", table, ["- a!\n- b!"]))[1][2] == "'- a!\n- b!"
+
+
+def test_a_row_without_an_answer_has_no_text(tmp_path):
+    import pandas as pd
+
+    table = read(tmp_path, "a.csv", CSV)
+    answers = [Response("Yes", 1, 1, "stop"), Response("", 0, 0, "error"), Response("Ye", 1, 1, "abort")]
+    readers = {"csv": pd.read_csv, "parquet": pd.read_parquet, "jsonl": lambda path: pd.read_json(path, lines=True)}
+    for suffix, reader in readers.items():
+        writing.write(path := tmp_path / f"out.{suffix}", table, iter(answers), COLUMNS)
+        assert list(reader(path).text.isna()) == [False, True, True]
 
 
 def test_empty_cells_and_absent_keys_are_missing(tmp_path):

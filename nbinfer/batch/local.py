@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from nbinfer.batch import results, sources
+from nbinfer.batch import results, sources, values
 from nbinfer.batch.plan import Item, Model, Options, Order, Plan
 from nbinfer.batch.run import Finished, Run
 from nbinfer.batch.template import Template
@@ -42,7 +42,7 @@ def map_rows(
 ) -> Any:
     plan = plan_for(pipe, Options(checkpoint, timeout, truncate, use_tqdm), gen_config, keywords)
     source = sources.read(data, None if template is None else Template(template))
-    answers = Answers(keeps_tokens="token_ids" in plan.columns or not sources.library_of(data))
+    answers = Answers(keeps_tokens="token_ids" in plan.columns or not values.library_of(data))
     try:
         run_on(pipe, plan, source, answers.add)
     except EngineCrashed as error:

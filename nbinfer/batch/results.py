@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from nbinfer.batch.sources import library_of
+from nbinfer.batch.values import library_of
 from nbinfer.config.generation import GenerationConfig, is_constrained
 from nbinfer.response import Batch, Response
 
@@ -19,7 +19,10 @@ def column_names(config: GenerationConfig, truncate: bool) -> list[str]:
 
 
 def cell(response: Response, name: str) -> Any:
-    return [sample.text for sample in response.samples or ()] if name == "samples" else getattr(response, name)
+    """A row that failed or was stopped has no text, rather than an empty one or half of one."""
+    if name == "samples":
+        return [cell(sample, "text") for sample in response.samples or ()]
+    return None if name == "text" and response.finish_reason in ("error", "abort") else getattr(response, name)
 
 
 def beside(names: Iterable[str], taken: Iterable[str], prefix: str) -> list[str]:

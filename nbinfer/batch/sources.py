@@ -9,10 +9,10 @@ from functools import lru_cache
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from nbinfer.batch.template import Binding, Template, is_array
+from nbinfer.batch import values
+from nbinfer.batch.template import Binding, Template
 from nbinfer.errors import ConfigError, PromptError
 
-_ROWS_AT_ONCE = 256
 _ROWS_SEARCHED = 1000  # of an iterator, for the template's fields
 
 
@@ -21,26 +21,18 @@ class Source(NamedTuple):
     total: int | None
 
 
-def library_of(data: object) -> str:
-    """The library whose table or column this is, if it is one that gets its own kind back."""
-    homes = {kind.__module__.partition(".")[0] for kind in type(data).__mro__}
-    known = homes & {"pandas", "polars", "pyarrow", "datasets"}
-    return known.pop() if known and isinstance(data, Sized) and hasattr(data, "shape") else ""
-
-
 def read(data: Any, template: Template | None) -> Source:
     """Raises ConfigError, before any work, if the template does not fit the data."""
     if type(data).__name__ == "LazyFrame":
         raise PromptError("A LazyFrame has no rows yet. Give frame.collect().")
-    library = library_of(data)
     is_iterable = isinstance(data, Iterable) or (isinstance(data, Sized) and hasattr(data, "__getitem__"))
     if isinstance(data, str | bytes | Mapping | Set) or not is_iterable:
         hint = f" Choose one of its entries: {list(data)[:5]}." if isinstance(data, Mapping) else ""
         raise PromptError(f"map() takes a table, a column or a list of rows, not a {type(data).__name__}.{hint}")
     total = len(data) if isinstance(data, Sized) else None
-    if library and len(data.shape) == 2:
-        return Source(_of_table(data, library, template), total)
-    rows = _values(data, library) if library else iter(data)
+    if values.is_table(data):
+        return Source(_of_table(data, template), total)
+    rows = values.of_column(data)
     return Source(rows if template is None else of_rows(rows, template, total or _ROWS_SEARCHED), total)
 
 
@@ -80,41 +72,25 @@ def filled(template: Template, binding: Binding, row: Any) -> Any:
         return error.with_traceback(None)
 
 
-def _of_table(table: Any, library: str, template: Template | None) -> Iterator[Any]:
-    names = list(table.column_names if library in ("pyarrow", "datasets") else table.columns)
-
-    def column(place: int) -> Iterator[Any]:
-        if library == "datasets":
-            parts = table.select_columns(names[place]).with_format(None).iter(_ROWS_AT_ONCE)
-            return (value for part in parts for value in part[names[place]])
-        if library == "pandas":
-            return _values(table.iloc[:, place], library)
-        return _values(table.to_series(place) if library == "polars" else table.column(place), library)
-
+def _of_table(table: Any, template: Template | None) -> Iterator[Any]:
+    names = values.column_names(table)
     if template is None:
         if len(names) != 1:
             raise ConfigError(
                 f"A table needs a template that names its columns, such as template='{{{(names or ['text'])[0]}}}'."
             )
-        return column(0)
+        return values.of_table(table, 0)
     binding = template.bind(names)
     places = list({field.column for field in binding.values()})
-    rows = zip(*map(column, places), strict=True)
-    return (filled(template, binding, dict(zip(places, values, strict=True))) for values in rows)
-
-
-def _values(column: Any, library: str) -> Iterator[Any]:
-    if library == "pandas":
-        return iter(column.array)  # a Series would widen a float32, and 0.1 would read 0.10000000149
-    parts = (column[start : start + _ROWS_AT_ONCE] for start in range(0, len(column), _ROWS_AT_ONCE))
-    return chain.from_iterable(part.to_list() if library == "polars" else part.to_pylist() for part in parts)
+    rows = zip(*(values.of_table(table, place) for place in places), strict=True)
+    return (filled(template, binding, dict(zip(places, row, strict=True))) for row in rows)
 
 
 def _record(row: Any, template: Template) -> Mapping[Any, Any]:
     if isinstance(row, Mapping):
         return row
     names = template.names
-    if all(map(str.isdecimal, names)) and (isinstance(row, list | tuple) or is_array(row)):
+    if all(map(str.isdecimal, names)) and (isinstance(row, list | tuple) or values.is_array(row)):
         return dict(enumerate(row))
     if hasattr(row, "_asdict"):
         return dict(row._asdict())

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import difflib
-import json
-import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from nbinfer.errors import ConfigError, PromptError
+from nbinfer.batch import values
+from nbinfer.errors import ConfigError
 from nbinfer.notebook.wording import clipped
 
 _BRACES = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
@@ -61,7 +60,10 @@ class Template:
         """Raises PromptError for a value that cannot stand in a prompt."""
 
         def replace(match: re.Match[str]) -> str:
-            return match[0][0] if match[1] is None else _as_text(row[binding[match[1]].column], binding[match[1]])
+            if match[1] is None:
+                return match[0][0]
+            field = binding[match[1]]
+            return values.as_text(row[field.column], field.name, field.spec, field.quoted)
 
         def fill_in(text: str) -> Any:
             if (match := _BRACES.fullmatch(text)) and match[1] is not None and text is not self._source:
@@ -88,60 +90,6 @@ class Template:
         if exact or not self._lenient:
             return exact
         return [place for place, column in enumerate(columns) if _folded(column) == _folded(name) != ""]
-
-
-def is_missing(value: Any) -> bool:
-    """None, or NaN, NA or NaT of any library."""
-    if value is None or type(value).__name__ in ("NAType", "MaskedConstant"):
-        return True
-    with suppress(ValueError, RuntimeError):  # an array compares item by item
-        return bool(value != value)
-    return False
-
-
-def is_array(value: Any) -> bool:
-    return len(getattr(value, "shape", ())) > 0
-
-
-def _as_text(value: Any, field: Field) -> str:
-    if is_missing(value):
-        raise PromptError(f"The value of {{{field.name}}} is missing. Fill it in, or leave this row out.")
-    try:
-        if isinstance(value, bytes):
-            value = value.decode()
-        elif hasattr(value, "getbands"):
-            raise ValueError("it is an image, whose place is in a pair such as ('Describe this.', '{image}')")
-        elif isinstance(value, list | tuple | dict) or is_array(value):
-            return json.dumps(plain(value), ensure_ascii=False, default=str)
-        if field.quoted:
-            value = repr(str(value)) if isinstance(value, str) else str(value)
-        return _formatted(value, field.spec) if field.spec else str(value)
-    except (TypeError, ValueError, OverflowError) as error:
-        raise PromptError(f"The value of {{{field.name}}} cannot be written into the prompt: {error}.") from None
-
-
-def _formatted(value: Any, spec: str) -> str:
-    """Text, such as a file's cell, is taken for a number only where the format cannot apply to text."""
-    if not isinstance(value, str):
-        return format(value, spec)
-    for kind in (str, int):
-        with suppress(ValueError):
-            return format(kind(value), spec)
-    with suppress(ValueError):
-        if math.isfinite(number := float(value)):
-            return format(int(number) if number.is_integer() and spec.endswith("d") else number, spec)
-    raise ValueError(f"{clipped(value, 40)!r} is not a number that the format {spec!r} takes")
-
-
-def plain(value: Any) -> Any:
-    """With lists for arrays, and None for each missing value."""
-    if is_array(value) or type(value).__module__ == "numpy":
-        value = value.to_list() if hasattr(value, "to_list") else value.tolist()
-    if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    return None if is_missing(value) else value
 
 
 def _strings(source: Any) -> list[str]:

@@ -3,28 +3,31 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from nbinfer.response import Response
+from nbinfer.batch.values import as_text, plain
 
 # The first two choices are other languages' placeholders, `{{name}}` and `${name}`, matched so as to be skipped.
 _PLACEHOLDER = re.compile(r"\{\{\w+\}\}|\$\{\w+\}|\{(\w+)\}")
 
 
 def fill(text: str, variables: Mapping[str, Any]) -> str:
-    def replacement(match: re.Match[str]) -> str:
-        if match[1] not in variables:
-            return match[0]
-        value = variables[match[1]]
-        return value.text if isinstance(value, Response) else str(value)
-
-    return _PLACEHOLDER.sub(replacement, text)
+    """A value reads as it does in a template of `map`."""
+    return _filled(text, variables, as_text)
 
 
 def fill_word(word: str, variables: Mapping[str, Any]) -> list[str]:
     """A word of a magic's line may also be `$name`, as in IPython's own magics. A list gives a word for each item."""
     word = f"{{{word[1:]}}}" if word.startswith("$") and word[1:] in variables else word
-    if word == f"{{{word[1:-1]}}}" and isinstance(items := variables.get(word[1:-1]), list | tuple):
-        return [str(item) for item in items]
-    return [fill(word, variables)]
+    if word == f"{{{word[1:-1]}}}" and isinstance(items := plain(variables.get(word[1:-1])), list):
+        return [_as_argument(item, word[1:-1]) for item in items]
+    return [_filled(word, variables, _as_argument)]
+
+
+def _as_argument(value: Any, name: str) -> str:
+    return "None" if value is None else as_text(value, name)  # a setting may be None
+
+
+def _filled(text: str, variables: Mapping[str, Any], write: Callable[[Any, str], str]) -> str:
+    return _PLACEHOLDER.sub(lambda at: write(variables[at[1]], at[1]) if at[1] in variables else at[0], text)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from nbinfer.batch import values
 from nbinfer.batch.files import delimited
 from nbinfer.batch.files.table import ABSENT, BadFile, Table, format_of, lines_of, pyarrow
 from nbinfer.batch.sources import Source, filled
@@ -56,7 +57,7 @@ def _parquet(path: Path) -> Table:
     def rows() -> Iterator[list[Any]]:
         for part in parquet_parts(path):
             try:
-                yield from map(list, zip(*(column.to_pylist() for column in part.columns), strict=True))
+                yield from map(list, zip(*map(values.of_column, part.columns), strict=True))
             except (ValueError, OverflowError) as error:
                 raise BadFile(f"{path} holds a value that Python cannot represent: {error}") from None
 

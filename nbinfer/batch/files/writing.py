@@ -18,22 +18,11 @@ from typing import Any
 from nbinfer.batch import results
 from nbinfer.batch.files.reading import ROWS_AT_ONCE, parquet_parts
 from nbinfer.batch.files.table import ABSENT, Table, format_of, pyarrow
-from nbinfer.batch.template import is_missing, plain
+from nbinfer.batch.values import is_missing, plain
 from nbinfer.response import Response
 
 # Some spreadsheets skip leading space, or take the full-width signs too. A number is no formula.
 _FORMULA = re.compile(r"[\t\r]|\s*(?![-+][\d.]+(?:[eE][-+]?\d+)?\Z)[-+=@\uff0d\uff0b\uff1d\uff20]")
-# A spreadsheet that splits on another sign than ours sees no quoted cell, and begins new cells within the text.
-_INNER_FORMULA = re.compile(
-    r"""(?<=[;\t\r\n])(?=
-        (?:"|[^\S\t\r\n])*+
-        (?! (?: [-+][\d.]++(?:[eE][-+]?\d++)?,?  # a number
-              | [-+][ ][\w ,.:?*'-]*[\w.?]  # a list's item, with no sign that calls or links to anything
-            ) [ ]*+ (?:[\r\n]|\Z) )
-        [-+=@\uff0d\uff0b\uff1d\uff20]
-    )""",
-    re.VERBOSE,
-)
 
 
 def write(path: Path, table: Table, answers: Iterator[Response], names: list[str]) -> None:
@@ -118,7 +107,7 @@ def _distinct(names: list[str]) -> list[str]:
 
 
 def _inert(value: Any) -> str:
-    text = _INNER_FORMULA.sub("'", _text(value))
+    text = _text(value)
     return f"'{text}" if _FORMULA.match(text) else text
 
 
