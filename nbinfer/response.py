@@ -6,12 +6,22 @@ from dataclasses import dataclass, field
 from typing import Any
 
 _ALWAYS_SHOWN = ("text", "finish_reason", "input_token_len", "generate_token_len", "index", "token_ids")
-_SHOWN_IF_SET = ("logprobs", "cached_tokens", "sample", "error_code", "error", "truncated", "cut_off", "parse_error")
+_SHOWN_IF_SET = (
+    "reasoning",
+    "logprobs",
+    "cached_tokens",
+    "sample",
+    "error_code",
+    "error",
+    "truncated",
+    "cut_off",
+    "parse_error",
+)
 
 
 @dataclass(repr=False)
 class Response:
-    """In a stream, `text`, `token_ids` and `logprobs` are deltas, and `generate_token_len` is the running total."""
+    """In a stream, `text`, `reasoning`, `token_ids` and `logprobs` are deltas; `generate_token_len` is the total."""
 
     text: str
     generate_token_len: int
@@ -19,6 +29,7 @@ class Response:
     finish_reason: str | None = None  # "stop", "length", "error" or "abort"; None until the answer ends
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[dict[int, float]] | None = None
+    reasoning: str | None = field(default=None, kw_only=True)  # a thinking model's thought; `text` is the answer alone
     index: int = field(default=0, kw_only=True)  # the prompt's place in its batch
     sample: int = field(default=0, kw_only=True)  # which of the prompt's `n` samples this is
     samples: list[Response] | None = field(default=None, kw_only=True)  # all of them, if `n` is above 1
@@ -39,9 +50,16 @@ class Response:
         """lmdeploy's name for `error`."""
         return self.error
 
+    @property
+    def ran_out_thinking(self) -> bool:
+        """Whether the token limit came before the answer began."""
+        return self.finish_reason == "length" and bool(self.reasoning) and not self.text
+
     def extend(self, chunk: Response) -> Response:
         """Append a later chunk of the same answer, in place."""
         self.text += chunk.text
+        if chunk.reasoning:
+            self.reasoning = (self.reasoning or "") + chunk.reasoning
         self.token_ids += chunk.token_ids
         if chunk.logprobs is not None:
             self.logprobs = self.logprobs or []

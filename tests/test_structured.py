@@ -144,7 +144,7 @@ def test_min_new_tokens_holds_while_the_value_can_go_on(pipe):
 def test_a_value_that_is_cut_off_is_never_parsed(pipe):
     for fields, why in [({"max_new_tokens": 2}, "max_new_tokens"), ({"stop_words": ["00"]}, "a stop word")]:
         with pytest.warns(NbinferWarning, match=f"cut off by {why}"):
-            answer = pipe("Go", response_format=schema({"const": 1000000}), **fields)
+            answer = pipe("Go", response_format=schema({"const": 1000000}), bad_words=list(" \t\r\n"), **fields)
         assert answer.text.isdigit() and answer.cut_off and answer.parsed is None
 
 
@@ -209,7 +209,7 @@ def test_other_bad_constraints_are_refused(pipe):
         ({"allOf": [{"properties": {"a": {}}}, {"properties": {"b": {}}}]}, '{"a": 1, "b": 2}', True),
         ({"properties": {"type": {}, "not": {}}}, '{\n  "type": 1,\n  "not": 2\n}', True),
         ({"$schema": "http://json-schema.org/draft-04/schema#", "const": 3}, "4", False),
-        ({"type": "object"}, "{\n\n}", False),
+        ({"type": "object"}, "{\n\n\n}", False),
     ],
 )
 def test_what_a_schema_admits(body, text, is_whole):

@@ -1,72 +1,154 @@
-"""Which tokens a grammar allows next. A sequence's place in its grammar is rebuilt from its output."""
+"""Which tokens a constraint allows next, in a reply whose answer may follow a thought, markers and whitespace."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import re
+from collections.abc import Iterable
 from functools import lru_cache
+from string import hexdigits
+from types import SimpleNamespace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
-import tokenizers
-from numpy.typing import NDArray
 
-from nbinfer.structured.grammar import grammar_of, llguidance, new_matcher
-from nbinfer_engine.sequence import Sequence
+from nbinfer.protocol import ReplyFormat
+from nbinfer.structured.escapes import can_finish, unescape
+from nbinfer.structured.grammar import Constraint, new_matcher
+from nbinfer.text.reply import WHITESPACE, Phase, ReplyState
+from nbinfer_engine.vocabulary import Mask, Vocabulary, mask_of, set_bits
 
-Mask = NDArray[np.uint32]  # token t is bit t % 32 of word t // 32
-_END = "<|end of value|>"  # the library wants an end token, but only the task's own may end an answer
+_OPTIONAL_ESCAPE = re.compile(r"\\(u|/|\Z)")
 
 
 class GrammarFailed(Exception):
     pass
 
 
-def mask_of(allowed: NDArray[np.bool_]) -> Mask:
-    return np.packbits(np.pad(allowed, (0, -len(allowed) % 32)), bitorder="little").view(np.uint32)
-
-
-@dataclass
-class _Place:
-    matcher: Any
-    consumed: int = 0  # output tokens
-
-
 class Grammars:
-    def __init__(self, tokenizer_json: str, vocab_size: int) -> None:
-        vocabulary = tokenizers.Tokenizer.from_str(tokenizer_json)
-        vocabulary.add_special_tokens([_END])
-        ids = vocabulary.get_vocab()
-        size = max(vocab_size, 1 + max(ids.values()))
-        try:
-            self._tokenizer = llguidance().LLTokenizer(vocabulary.to_str(), n_vocab=size, eos_token=ids[_END])
-        except ValueError as error:
-            raise GrammarFailed(f"llguidance cannot read this model's tokenizer: {error}") from None
-        self._text_tokens = mask_of(np.array([not self._tokenizer.is_special_token(t) for t in range(vocab_size)]))
-        self._places: WeakKeyDictionary[Sequence, _Place] = WeakKeyDictionary()
-        self._compiled = lru_cache(maxsize=16)(lambda grammar: new_matcher(self._tokenizer, grammar))
+    """What all of an engine's constraints share."""
 
-    def next_tokens(self, sequence: Sequence) -> tuple[Mask, bool]:
-        """The tokens that carry the value on, and whether it may also end here."""
-        matcher = self._matcher(sequence)
-        mask = np.frombuffer(matcher.compute_bitmask(), np.uint32, len(self._text_tokens)) & self._text_tokens
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        import llguidance
+
+        self.vocabulary, self._size = vocabulary, len(vocabulary.texts)
+        # Matchers are fed bytes, which get tokens of their own. They also want an end token, which is never offered.
+        tokens = [text.encode("latin-1") for text in vocabulary.texts] + [bytes([byte]) for byte in range(256)]
+        source = _TokenSource(tokens=[*tokens, b"\xff<end>"], eos_token_id=len(tokens), bos_token_id=None)
+        self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(source))
+        self.all_tokens = mask_of(np.array([bool(text) for text in vocabulary.texts]))
+        self.plain_tokens = set_bits(self.all_tokens.copy(), vocabulary.special, allow=False)
+        self.escaping = [token for token in vocabulary.ordered if _OPTIONAL_ESCAPE.search(vocabulary.texts[token])]
+        self.compiled = lru_cache(maxsize=16)(self._compile)
+
+    def byte_tokens(self, text: str) -> list[int]:
+        return [self._size + byte for byte in text.encode("latin-1")]
+
+    def _compile(self, constraint: Constraint) -> tuple[Any, dict[object, tuple[Mask, bool]]]:
+        """A matcher at its start, and a store for the masks that come before the answer."""
+        return new_matcher(self._tokenizer, constraint), {}
+
+
+class _TokenSource(SimpleNamespace):
+    def __call__(self, text: bytes) -> list[int]:
+        return [self.eos_token_id - 256 + byte for byte in text]
+
+
+class Matcher:
+    """A reply's place in its constraint. llguidance sees only the answer; tokens that hold more are tried in turn."""
+
+    def __init__(self, grammars: Grammars, constraint: Constraint, form: ReplyFormat | None, specials: bool) -> None:
+        """With `specials`, special tokens are part of the answer's text."""
+        self._grammars, self._vocabulary, self._form, self._specials = grammars, grammars.vocabulary, form, specials
+        start, self._early_masks = grammars.compiled(constraint)
+        self._matcher, self._is_json = start.deep_copy(), constraint.kind == "json"
+        self._has_wide_literals = not constraint.source.isascii() or '"pattern' in constraint.source
+        self._escape = ""  # unfinished, and not yet given to llguidance
+
+    @property
+    def is_closed(self) -> bool:
+        return bool(self._matcher.is_stopped() and not self._matcher.is_error())
+
+    def consume(self, answer: str) -> None:
+        plain, self._escape = self._unescaped(answer)
+        if plain:
+            self._matcher.consume_tokens(self._grammars.byte_tokens(plain))
+
+    def next_tokens(self, state: ReplyState) -> tuple[Mask, bool]:
+        """The tokens that carry the reply on, and whether it may also end here."""
+        if self._matcher.is_error():
+            raise GrammarFailed(self._matcher.get_error().strip())
+        if state.phase is Phase.ANSWER:
+            return self._in_answer(state)
+        if state.is_thinking:
+            state = ReplyState(Phase.THOUGHT, state.pending.lstrip(WHITESPACE))
+        if (key := (self._form, self._specials, state)) not in self._early_masks:
+            if len(self._early_masks) > 256:
+                self._early_masks.clear()
+            self._early_masks[key] = self._in_thought(state) if state.is_thinking else self._before_answer(state)
+        mask, is_whole = self._early_masks[key]
+        return mask.copy(), is_whole
+
+    def _in_thought(self, state: ReplyState) -> tuple[Mask, bool]:
+        """Any token, except one that closes the thought and goes on with what no answer starts with."""
+        assert self._form
+        closing, vocabulary = self._form.closing, self._vocabulary
+        closers = {*vocabulary.containing(closing), *vocabulary.starting_with(closing[len(state.pending) :])}
+        wrong = [token for token in closers if not self._fits(state, vocabulary.texts[token])]
+        return set_bits(self._grammars.all_tokens.copy(), wrong, allow=False), False
+
+    def _before_answer(self, state: ReplyState) -> tuple[Mask, bool]:
+        assert self._form
+        mask, is_whole = self._library_mask(state.pending[state.read(self._form, "", is_last=True).answer])
+        begun = state.pending.lstrip(WHITESPACE)
+        starts = {marker[len(begun)] for marker in state.markers(self._form) if marker.startswith(begun)}
+        doubtful = self._starting_with(starts.union(WHITESPACE)) + self._grammars.escaping * self._is_json
+        return self._with_fitting(set_bits(mask, doubtful, allow=False), state, doubtful), is_whole
+
+    def _in_answer(self, state: ReplyState) -> tuple[Mask, bool]:
+        mask, is_whole = self._library_mask(self._escape)
+        if not self._is_json:
+            return mask, is_whole
+        doubtful = self._grammars.escaping
+        if self._escape:
+            doubtful = doubtful + self._starting_with("u/" if self._escape.endswith("\\") else hexdigits)
+        ids = np.array(doubtful, dtype=np.uint32)
+        return self._with_fitting(mask, state, ids[mask[ids >> 5] >> (ids & 31) & 1 == 0].tolist()), is_whole
+
+    def _library_mask(self, pending: str) -> tuple[Mask, bool]:
+        """As if `pending` were plain text of the answer."""
+        matcher, grammars = self._matcher, self._grammars
+        offered = grammars.all_tokens if self._specials else grammars.plain_tokens
+        if pending and not (matcher := matcher.deep_copy()).consume_tokens(grammars.byte_tokens(pending)):
+            return np.zeros_like(offered), False
+        mask = np.frombuffer(matcher.compute_bitmask(), np.uint32, len(offered)) & offered
         if matcher.is_error():
             raise GrammarFailed(matcher.get_error().strip())
-        if not mask.any() and (forced := matcher.compute_ff_bytes()):
-            # The library insists on a special token where the text spells one. Take that text a character at a time.
-            for token in self._tokenizer.greedy_tokenize(forced.decode(errors="ignore")[:1])[:1]:
-                mask[token >> 5] = 1 << (token & 31)
         return mask, matcher.is_accepting()
 
-    def is_closed(self, sequence: Sequence) -> bool:
-        matcher = self._matcher(sequence)
-        return bool(matcher.is_stopped() and not matcher.is_error())
+    def _starting_with(self, characters: Iterable[str]) -> list[int]:
+        return [token for character in sorted(characters) for token in self._vocabulary.starting_with(character)]
 
-    def _matcher(self, sequence: Sequence) -> Any:
-        place = self._places.get(sequence)
-        if place is None:
-            place = self._places[sequence] = _Place(self._compiled(grammar_of(vars(sequence.config))).deep_copy())
-        if fresh := sequence.generated - place.consumed:
-            place.matcher.consume_tokens(sequence.tokens[-fresh:])
-            place.consumed += fresh
-        return place.matcher
+    def _with_fitting(self, mask: Mask, state: ReplyState, tokens: list[int]) -> Mask:
+        def is_offered(token: int) -> bool:
+            if self._specials or token not in self._vocabulary.special:
+                return True
+            text = self._vocabulary.texts[token]
+            return not (state.pending + text)[state.read(self._form, text).answer]  # it is part of a marker
+
+        fitting = self._vocabulary.select(tokens, lambda text: self._fits(state, text))
+        return set_bits(mask, filter(is_offered, fitting), allow=True)
+
+    def _fits(self, state: ReplyState, text: str) -> bool:
+        if state.phase is not Phase.ANSWER:
+            text = (state.pending + text)[state.read(self._form, text).answer]
+        plain, escape = self._unescaped(text)
+
+        def accepted(more: str) -> int:
+            return int(self._matcher.validate_tokens(self._grammars.byte_tokens(plain + more))) - len(plain)
+
+        if (count := accepted(escape)) < 0 or count == len(escape):
+            return count >= 0
+        return (escape == "\\" and accepted("/") == 1) or (self._has_wide_literals and can_finish(escape, accepted))
+
+    def _unescaped(self, text: str) -> tuple[str, str]:
+        return unescape(self._escape + text) if self._is_json else (text, "")

@@ -87,12 +87,14 @@ def _opened(options: Namespace) -> Iterator[Pipeline]:
 
 
 def _stream(chunks: Iterable[Response]) -> None:
-    """Print the first sample as it comes, and any others after it."""
+    """Print the first sample as it comes, and any others after it. A thought goes to standard error."""
     samples: dict[int, Response] = {}
     try:
         for chunk in chunks:
-            samples.setdefault(chunk.sample, Response("", 0, 0)).extend(chunk)
+            whole = samples.setdefault(chunk.sample, Response("", 0, 0)).extend(chunk)
             if chunk.sample == 0:
+                answer_begins = whole.reasoning and chunk.text and chunk.text == whole.text
+                remark(chunk.reasoning or "", end="\n\n" if answer_begins else "")
                 say(chunk.text, end="")
     finally:
         if 0 in samples:
@@ -100,7 +102,9 @@ def _stream(chunks: Iterable[Response]) -> None:
     for number, sample in sorted(samples.items()):
         _require_whole(sample)
         if number:
-            say(f"\n--- sample {number + 1} ---\n{sample.text}")
+            say(f"\n--- sample {number + 1} ---")
+            remark(sample.reasoning or "", end="\n\n" if sample.reasoning else "")
+            say(sample.text)
 
 
 def _require_whole(response: Response) -> None:

@@ -30,6 +30,7 @@ class Row:
     failure: Failure | None = None
     report: CrashReport | None = None
     scores: list[float] | None = None
+    image_tokens: int = 0
     reader: Reader | None = None  # until a constrained answer has been read
 
     def read(self) -> Response:
@@ -108,6 +109,7 @@ class Call:
             delta.finish_reason,
             delta.tokens,
             delta.logprobs,
+            reasoning=delta.reasoning or None,
             index=whole.index,
             sample=whole.sample,
             # A resumed request finds a different cache, but the first answer is the one that counts.
@@ -119,15 +121,17 @@ class Call:
         with self._lock:
             whole.extend(chunk)
             row.failure, row.report, row.scores = delta.failure, report, delta.scores
+            row.image_tokens = delta.image_tokens or row.image_tokens
         self.unfinished -= delta.finish_reason is not None
         self.failed += delta.failure is not None
         self.tokens += len(delta.tokens)
         if self.chunks is not None:
             # Scripts for lmdeploy expect the chunk that closes an answer to be empty.
-            if chunk.token_ids:
+            if chunk.token_ids or chunk.text or chunk.reasoning:
                 self.chunks.put(replace(chunk, finish_reason=None, error=None, error_code=None))
             if chunk.finish_reason:
-                self.chunks.put(replace(chunk, text="", token_ids=[], logprobs=None if chunk.logprobs is None else []))
+                logprobs: Any = None if chunk.logprobs is None else []
+                self.chunks.put(replace(chunk, text="", reasoning=None, token_ids=[], logprobs=logprobs))
         if self.on_chunk:
             self.on_chunk(chunk)
 
@@ -153,4 +157,5 @@ def _snapshot(response: Response) -> Response:
 def _answer(row: Row) -> Delta:
     whole = row.response
     so_far = whole.input_token_len, whole.cached_tokens, whole.text, whole.token_ids, whole.logprobs
-    return Delta(row.request.id, *so_far, whole.finish_reason, row.failure, truncated=whole.truncated)
+    ending = whole.finish_reason, row.failure
+    return Delta(row.request.id, *so_far, *ending, truncated=whole.truncated, reasoning=whole.reasoning or "")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby, islice
@@ -21,7 +21,9 @@ from nbinfer.protocol import Delta, Failure, Request
 if TYPE_CHECKING:
     from nbinfer.client.pipeline import Pipeline
 
-_REQUESTS_AT_ONCE = 512  # in a call; two calls are under way, so that the engine never waits
+_LABELS_AT_ONCE = 512  # in a call; two calls are under way, so that the engine never waits
+_SPELLINGS = {False: 2, True: 5}  # the most that a label has, by whether the model thinks
+_TINY_COVERAGE = 0.01
 
 
 @dataclass(slots=True)
@@ -84,14 +86,22 @@ def classify(
     rows = zip(items, choose_adapters(adapter_name, pipe._adapters, len(items)), strict=True)
     calls = _calls(pipe, rows, results._labels, variables, do_preprocess)
     _run(pipe, calls, results, len(items), use_tqdm if is_batch else bool(use_tqdm), is_batch)
-    failed = [place for place, result in enumerate(results) if result.error]
-    summary = [
-        f"{len(failed)} of {len(results)} rows failed, and have no label. The first is row {first}: "
-        f"{results[first].error}"
-        for first in failed[:1]
-    ]
-    pipe._connection.notices.say(*summary)
+    pipe._connection.notices.say(*_shortfalls(results))
     return results if is_batch else results[0]
+
+
+def _shortfalls(results: list[Classification]) -> Iterator[str]:
+    if failed := [place for place, result in enumerate(results) if result.error]:
+        yield (
+            f"{len(failed)} of {len(results)} rows failed, and have no label. The first is row {failed[0]}: "
+            f"{results[failed[0]].error}"
+        )
+    if tiny := sum(result.coverage is not None and result.coverage < _TINY_COVERAGE for result in results):
+        rows = f"In {tiny} of {len(results)} rows the" if len(results) > 1 else "The"
+        yield (
+            f"{rows} labels' coverage is under {_TINY_COVERAGE:.0%}: the model would reply with something else, so "
+            "their probabilities say little. Name the labels in the prompt, and spell them as the model would."
+        )
 
 
 def _checked_labels(labels: Any) -> tuple[str, ...]:
@@ -116,7 +126,14 @@ def _template_variables(pipe: Pipeline, keywords: dict[str, Any], templated: boo
 def _calls(
     pipe: Pipeline, rows: Iterator[Any], labels: tuple[str, ...], variables: dict[str, Any], templated: bool
 ) -> Iterator[Call]:
-    while some := list(islice(rows, max(1, _REQUESTS_AT_ONCE // len(labels)))):
+    # The second spelling of a label has a leading space, and so may be another label.
+    spellings = [
+        (label, sample)
+        for label in labels
+        for sample in range(_SPELLINGS[pipe._opened.thinks])
+        if sample != 1 or f" {label}" not in labels
+    ]
+    while some := list(islice(rows, max(1, _LABELS_AT_ONCE // len(labels)))):
         call, reader = Call([], variables, streaming=False), image_reader(pipe._opened)
         for index, (prompt, adapter) in enumerate(some):
             try:
@@ -125,8 +142,9 @@ def _calls(
                 call.add(request := Request(new_id()), index)
                 call.apply(Delta(request.id, finish_reason="error", failure=Failure.of(error)))
                 continue
-            for label in labels:
-                call.add(Request(new_id(), adapter=adapter, shares_prefix=True, answer=label, **fields), index)
+            for label, sample in spellings:
+                request = Request(new_id(), sample=sample, adapter=adapter, shares_prefix=True, answer=label, **fields)
+                call.add(request, index)
         yield call
 
 
@@ -137,7 +155,7 @@ def _run(
 
     def tick() -> None:
         scored = sum(len(call.rows) - call.unfinished for call in running)
-        tally.done = len(results) + scored // len(results._labels)
+        tally.done = len(results) + scored // (len(results._labels) * _SPELLINGS[pipe._opened.thinks])
         draw()
 
     with progress.mapping(tally, lambda: progress.Activity(0), shown, "stopped") as draw:
@@ -165,9 +183,10 @@ def _classification(rows: list[Row]) -> Classification:
         return Classification(error=failure.message)
     if any(row.scores is None for row in rows):
         raise NbinferError("The pipeline was closed before the labels were ready.")
-    scores = {str(row.request.answer): math.fsum(row.scores or ()) for row in rows}
-    label = max(scores, key=scores.__getitem__)
-    weights = {each: math.exp(score - scores[label]) for each, score in scores.items()}
+    scores = [math.fsum(row.scores or ()) for row in rows]
+    best, weights = max(scores), defaultdict[str, float](float)
+    for row, score in zip(rows, scores, strict=True):
+        weights[str(row.request.answer)] += math.exp(score - best)
     total = math.fsum(weights.values())
     probabilities = {each: weight / total for each, weight in weights.items()}
-    return Classification(label, probabilities, total * math.exp(scores[label]))
+    return Classification(max(weights, key=weights.__getitem__), probabilities, total * math.exp(best))

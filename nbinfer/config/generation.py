@@ -21,6 +21,7 @@ from nbinfer.config.checked import (
     satisfying,
     setting,
 )
+from nbinfer.errors import ConfigError
 from nbinfer.structured.formats import RESPONSE_FORMAT
 
 _WORDS = optional(list_of(WORD))
@@ -67,7 +68,7 @@ class GenerationConfig(Checked):
     bad_token_ids: list[int] | None = setting(None, _TOKEN_IDS)
     min_new_tokens: int | None = setting(None, optional(integer(0)))
     skip_special_tokens: bool = setting(True, FLAG)
-    spaces_between_special_tokens: bool = setting(True, FLAG)
+    spaces_between_special_tokens: bool | None = setting(None, optional(FLAG))
     logprobs: int | None = setting(None, optional(integer(0, 1024)))
     response_format: dict[str, Any] | type | None = setting(None, optional(RESPONSE_FORMAT))
     logits_processors: list[Callable[[Any, Any], Any]] | None = setting(None, _FUNCTIONS)
@@ -85,6 +86,14 @@ class GenerationConfig(Checked):
     presence_penalty: float = setting(0.0, number(-2, 2))
     frequency_penalty: float = setting(0.0, number(-2, 2))
     logit_bias: dict[str, float] | None = setting(None, _BIASES)
+    max_thinking_tokens: int | None = setting(None, optional(integer(0)))
+
+    def __post_init__(self) -> None:
+        if self.spaces_between_special_tokens and not self.skip_special_tokens:
+            raise ConfigError(
+                "spaces_between_special_tokens=True is not supported with skip_special_tokens=False: the text is "
+                "always what the model wrote, with no spaces added. Leave it out."
+            )
 
 
 def is_constrained(config: GenerationConfig) -> bool:
@@ -108,6 +117,10 @@ def idle_settings_notices(config: GenerationConfig) -> list[str]:
         notices.append("repetition_ngram_size and repetition_ngram_threshold have no effect unless both are above 0.")
     if config.max_new_tokens and (config.min_new_tokens or 0) > config.max_new_tokens:
         notices.append("min_new_tokens is above max_new_tokens, so answers end at max_new_tokens.")
+    if config.max_new_tokens and (config.max_thinking_tokens or 0) >= config.max_new_tokens:
+        notices.append(
+            "max_thinking_tokens has no effect unless max_new_tokens, which counts the thought too, is higher."
+        )
     if config.ignore_eos and is_constrained(config):
         notices.append("ignore_eos has no effect with response_format or choices: an answer ends with its value.")
     return notices

@@ -100,11 +100,22 @@ def response_html(response: Response, *notes: object) -> Html:
             _ending(sample),
             *notes,
         )
-        parts += [_answer(sample, _ANSWER_CHARACTERS // len(samples[:_SAMPLES])), markup.footnote(usage)]
+        limit = _ANSWER_CHARACTERS // len(samples[:_SAMPLES])
+        parts += [_thought(sample, limit), _answer(sample, limit), markup.footnote(usage)]
     return markup.card(_FINISH_COLOURS.get(response.finish_reason, GREY), *parts)
 
 
+def _thought(response: Response, limit: int) -> Html:
+    """In view until the answer begins, and folded away after that."""
+    if not response.reasoning:
+        return Html()
+    thought = markup.tag("div", "opacity:0.7", markup.prose(clipped(response.reasoning, limit)))
+    return markup.folded("Thought", thought) if response.text else markup.join(markup.footnote("Thought"), thought)
+
+
 def _ending(response: Response) -> str | None:
+    if response.ran_out_thinking:
+        return "cut off at the token limit while thinking"
     if response.parse_error and response.finish_reason == "stop":
         return clipped(" ".join(response.parse_error.split()), _ROW_CHARACTERS)
     words = {"stop": None, "length": "cut off at the token limit", "abort": "stopped", "error": "failed"}
@@ -156,7 +167,8 @@ def _rows(responses: Sequence[Response]) -> Html:
     def cells(row: Response) -> list[str]:
         ending = markup.badge(row.finish_reason or "unfinished", _FINISH_COLOURS.get(row.finish_reason, GREY))
         others = markup.footnote(f"and {count(len(row.samples) - 1, 'other sample')}") if row.samples else ""
-        answer = markup.tag("div", "max-width:50em;max-height:7.5em;overflow:auto", _answer(row, _ROW_CHARACTERS))
+        said = _thought(row, _ROW_CHARACTERS), _answer(row, _ROW_CHARACTERS)
+        answer = markup.tag("div", "max-width:50em;max-height:7.5em;overflow:auto", *said)
         return [str(row.index), markup.join(answer, others), f"{row.generate_token_len:,}", ending]
 
     rows = [["…", "", "", ""] if place is None else cells(responses[place]) for place in _shown_places(responses)]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 from nbinfer.client.job import Stream
 from nbinfer.notebook import frontend
@@ -48,7 +49,7 @@ class LiveAnswer:
             for chunk in stream:
                 self._samples.setdefault(chunk.sample, Response("", 0, 0)).extend(chunk)
                 if not self._output and chunk.sample == 0:
-                    _print(chunk.text)
+                    self._print(chunk)
                 self._tick()
         except Exception:
             ending = "error"
@@ -59,10 +60,18 @@ class LiveAnswer:
                 sample.finish_reason = sample.finish_reason or ending
             self._finish()
 
+    def _print(self, chunk: Response) -> None:
+        whole = self._samples[0]
+        _print(chunk.reasoning or "", sys.stderr)
+        if whole.reasoning and chunk.text and chunk.text == whole.text:
+            _print("\n\n", sys.stderr)
+        _print(chunk.text, sys.stdout)
+
     def _tick(self) -> None:
         if self._output and (now := time.monotonic()) >= self._due:
             response, state = self.response, self._pipe.status().state
-            self._due = now + _PAUSE + _PAUSE_PER_CHARACTER * sum(len(each.text) for each in self._samples.values())
+            size = sum(len(each.text) + len(each.reasoning or "") for each in self._samples.values())
+            self._due = now + _PAUSE + _PAUSE_PER_CHARACTER * size
             html = response_html(response, "writing…" if state == "ready" else "waiting for a new engine…")
             if html != self._shown:
                 self._shown = html
@@ -72,15 +81,15 @@ class LiveAnswer:
         response = self.response
         tokens = sum(sample.generate_token_len for sample in self._samples.values())
         if not self._output:
-            _print("\n")
-        elif response.finish_reason == "error" and not response.text:
+            _print("\n", sys.stdout)
+        elif response.finish_reason == "error" and not (response.text or response.reasoning):
             self._output.finish("", "")  # the error that follows says it all
         else:
             rate = tokens and speed(tokens / (time.monotonic() - self._began))
             self._output.finish(response.text, response_html(response, rate))
 
 
-def _print(text: str) -> None:
+def _print(text: str, file: TextIO) -> None:
     """A terminal would obey a model's escape sequences."""
     with suppress(AttributeError, OSError, ValueError):
-        print(printable(text), end="", flush=True)
+        print(printable(text), end="", file=file, flush=True)

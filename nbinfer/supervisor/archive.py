@@ -54,6 +54,7 @@ class Archive:
                 answer.prompt_tokens, answer.cached_tokens = delta.prompt_tokens, delta.cached_tokens
             answer.truncated |= delta.truncated
             answer.text += delta.text
+            answer.reasoning += delta.reasoning
             answer.tokens += delta.tokens
             if delta.logprobs is not None:
                 answer.logprobs = (answer.logprobs or []) + delta.logprobs

@@ -6,25 +6,24 @@ import os
 import threading
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import lru_cache, partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 from nbinfer.config.chat_template import ChatTemplateConfig
 from nbinfer.config.engine import EngineConfig
-from nbinfer.config.generation import GenerationConfig, is_constrained
+from nbinfer.config.generation import GenerationConfig
 from nbinfer.errors import ModelError, NbinferError, PromptError
 from nbinfer.model.hub import OnProgress, fetch
 from nbinfer.model.identity import stamp
 from nbinfer.model.support import examine
 from nbinfer.protocol import Loading, Open, Opened, Request, Submit, Task
-from nbinfer.supervisor.prompts import Prompt, PromptEncoder, PromptTooLong
+from nbinfer.supervisor.prompts import PromptEncoder, PromptTooLong
+from nbinfer.supervisor.replies import Replies
 from nbinfer.text.stream import TextStream
 from nbinfer.text.tokenizer import Tokenizer
 
 _CALIBRATION_TOKENS = 192
-_CONTEXT_TOKENS = 4
 
 
 @dataclass
@@ -32,7 +31,8 @@ class Prepared:
     task: Task
     config: GenerationConfig
     stream: TextStream
-    truncated: bool = False
+    truncated: bool
+    forced: slice  # of a label's scores, those that do not count
 
 
 class Intake:
@@ -52,7 +52,8 @@ class Intake:
         markers = ChatTemplateConfig(**opening.chat_template or {})
         self._prompts = PromptEncoder(self.folder, self._model, self._tokenizer, markers)
         self.session_len = config.session_len or self._model.trained_length
-        self._banned = lru_cache(maxsize=8)(self._find_banned)  # a batch's rows share them
+        self._replies = Replies(self._tokenizer, markers.meta_instruction)
+        self._thinks = self._replies.thinks(self._prompts.template)
         self.notices = [*self._model.notices, *self._prompts.template.notices]
         if self.session_len > self._model.trained_length:
             self.notices.append(
@@ -71,6 +72,7 @@ class Intake:
             str(log) if log else None,
             sees_images=self._model.sees_images,
             stamp=self._stamp,
+            thinks=self._thinks,
         )
 
     def calibration(self) -> list[int]:
@@ -78,17 +80,22 @@ class Intake:
         tokens = self._tokenizer.encode_prompt(text)[:_CALIBRATION_TOKENS]
         return [token for token in tokens if token < self._model.vocab_size][: self._model.trained_length]
 
-    def prepare(self, request: Request, submit: Submit) -> Prepared:
+    def prepare(self, request: Request, submit: Submit) -> Prepared | None:
+        """None for a spelling that the request's label does not have."""
         settings = None if request.settings is None else submit.settings[request.settings]
         config = GenerationConfig(**settings.fields) if settings else GenerationConfig()
         given = self._prompts.encode(request, submit.template_variables, self.session_len)
-        prompt, scored_from = given.tokens, 1
+        prompt, scored_from, forced = given.tokens, 1, slice(0, 0)
         if request.answer is not None:
-            scored_from, prompt = len(prompt), prompt + self._answer(request.answer, given)
+            if not (spelling := self._replies.spelling(request, submit.template_variables, given)):
+                return None
+            if max(spelling.tokens, default=self._model.vocab_size) >= self._model.vocab_size:
+                raise PromptError(f"The answer {request.answer!r} cannot be spelled in this model's tokens.")
+            scored_from, prompt, forced = len(prompt), prompt + spelling.tokens, spelling.forced
         if len(prompt) + bool(settings) > self.session_len:
             raise PromptTooLong(f"{len(prompt)} tokens", self.session_len, len(prompt))
         new_tokens = (config.max_new_tokens or self.session_len) if settings else 0
-        stop_ids, stop_strings = self._stops(config, given)
+        reply = self._replies.plan(request, submit.template_variables, given, config)
         task = Task(
             request.id,
             prompt,
@@ -97,49 +104,16 @@ class Intake:
             request.seed,
             request.sample,
             max_length=min(len(prompt) + new_tokens, self.session_len),
-            stop_ids=stop_ids,
-            banned=self._banned(tuple(config.bad_token_ids or ()), tuple(config.bad_words or ())),
+            stop_ids=[token for token in reply.stop_ids if token < self._model.vocab_size],
+            banned=[[token] for token in config.bad_token_ids or () if token < self._model.vocab_size],
             images=request.images,
             adapter=request.adapter,
             shares_prefix=request.shares_prefix,
             scored_from=scored_from,
             text=given.text if request.images else None,
+            reply_format=reply.form,
         )
-        decode = partial(self._tokenizer.decode, skip_special_tokens=config.skip_special_tokens)
-        # Without a context some decoders drop a first space, which a grammar may have asked for.
-        context = [] if given.opens_turn and not is_constrained(config) else prompt[-_CONTEXT_TOKENS:]
-        stream = TextStream(decode, context, stop_strings, config.include_stop_str_in_output)
-        stream.skip(request.output)
-        return Prepared(task, config, stream, given.truncated)
-
-    def _answer(self, text: str, prompt: Prompt) -> list[int]:
-        """The tokens in which the model would give this as its whole reply."""
-        last = self._tokenizer.decode(prompt.tokens[-2:], skip_special_tokens=False)[-1:]
-        starts_afresh = prompt.opens_turn and not last.isspace()
-        encode = self._tokenizer.encode if starts_afresh else self._tokenizer.encode_continuation
-        end = prompt.template.end_of_turn if prompt.opens_turn else None
-        # Without an end, an answer that begins another would always score higher.
-        tokens = encode(text + "\n") if end is None else [*encode(text), end]
-        if not tokens or max(tokens) >= self._model.vocab_size:
-            raise PromptError(f"The answer {text!r} cannot be spelled in this model's tokens.")
-        return tokens
-
-    def _stops(self, config: GenerationConfig, prompt: Prompt) -> tuple[list[int], list[str]]:
-        ids = set(config.stop_token_ids or ())
-        words = list(config.stop_words or ())
-        if not config.ignore_eos or is_constrained(config):  # a number can only end with an end token
-            ids |= self._tokenizer.end_ids
-            words += prompt.template.stop_words
-        # Special tokens leave no text to match.
-        ids |= {token for word in words if (token := self._tokenizer.added_token_id(word)) is not None}
-        return sorted(token for token in ids if token < self._model.vocab_size), words
-
-    def _find_banned(self, ids: tuple[int, ...], words: tuple[str, ...]) -> list[list[int]]:
-        banned: set[tuple[int, ...]] = {(token,) for token in ids}
-        for word in words:
-            spellings = [word] if self._tokenizer.added_token_id(word) is not None else [word, f" {word}"]
-            banned |= {tuple(self._tokenizer.encode(text)) for text in spellings}
-        return sorted(list(tokens) for tokens in banned if tokens and max(tokens) < self._model.vocab_size)
+        return Prepared(task, config, reply.stream, given.truncated, forced)
 
 
 class PendingIntake:

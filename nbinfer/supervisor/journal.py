@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import msgspec
 
-from nbinfer.errors import PromptError
+from nbinfer.errors import NbinferError
 from nbinfer.protocol import Delta, Failure, Output, Request, Submit
 from nbinfer.supervisor.intake import Prepared
 from nbinfer.supervisor.prompts import PromptTooLong
@@ -51,10 +52,12 @@ class Entry:
             finish_reason = "stop"
         elif finish_reason:
             pieces.append(stream.flush())
-        released = Piece("".join(piece.text for piece in pieces), sum(piece.tokens for piece in pieces))
+        released = Piece.joined(pieces)
         tokens = task.output[self.delivered : self.delivered + released.tokens]
         self.delivered += released.tokens
         logprobs, self._logprobs = self._logprobs[: released.tokens], self._logprobs[released.tokens :]
+        if output.scores:
+            del output.scores[self.prepared.forced]
         return Delta(
             task.id,
             output.prompt_tokens or len(task.prompt),
@@ -66,6 +69,8 @@ class Entry:
             output.failure,
             output.scores,
             self.prepared.truncated,
+            released.reasoning,
+            image_tokens=max(output.prompt_tokens - len(task.prompt), 0),
         )
 
     def on_its_own(self) -> Submit:
@@ -97,7 +102,9 @@ class Journal:
     def has_queued(self) -> bool:
         return bool(self._turns)
 
-    def admit(self, window: int, prepare: Callable[[Request, Submit], Prepared]) -> tuple[list[Entry], list[Delta]]:
+    def admit(
+        self, window: int, prepare: Callable[[Request, Submit], Prepared | None]
+    ) -> tuple[list[Entry], list[Delta]]:
         """Fill the window. Returns the new entries, and the last word on requests that need no engine."""
         entries: list[Entry] = []
         ended: list[Delta] = []
@@ -114,10 +121,12 @@ class Journal:
             except PromptTooLong as error:
                 failure = Failure("context_length_exceeded", str(error))
                 ended.append(Delta(request.id, error.tokens, finish_reason="error", failure=failure))
-            except PromptError as error:
+            except NbinferError as error:
                 ended.append(Delta(request.id, finish_reason="error", failure=Failure.of(error)))
             else:
-                if request.settings is None and len(prepared.task.prompt) == 1:
+                if prepared is None:
+                    ended.append(Delta(request.id, finish_reason="stop", scores=[-math.inf]))
+                elif request.settings is None and len(prepared.task.prompt) == 1:
                     ended.append(Delta(request.id, 1, finish_reason="stop", scores=[]))
                 else:
                     self.active[request.id] = Entry(request, group, prepared, delivered=len(request.output))

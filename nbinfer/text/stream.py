@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from nbinfer.protocol import ReplyFormat
+from nbinfer.text.reply import ReplyState, overlap
+
 _INCOMPLETE = "\ufffd"
+_HIDDEN = "\udc00"  # stands for each character of a special token that is skipped; no decoder yields it
 
 
 class Piece(NamedTuple):
@@ -13,12 +17,24 @@ class Piece(NamedTuple):
 
     text: str = ""
     tokens: int = 0
+    reasoning: str = ""
+
+    @classmethod
+    def joined(cls, pieces: Sequence[Piece]) -> Piece:
+        texts, tokens, thoughts = zip(cls(), *pieces, strict=True)
+        return cls("".join(texts), sum(tokens), "".join(thoughts))
+
+
+class _Held(NamedTuple):
+    piece: Piece  # its text has _HIDDEN
+    spelled: str  # the same text, with the special tokens' names
 
 
 class TextStream:
     """Holds tokens back while they end inside a character, or may be the start of a stop string.
 
     Text and tokens are released together, so feeding the released tokens to a new stream brings it to the same state.
+    Stop strings end the answer, and pass in a thought.
     """
 
     def __init__(
@@ -27,81 +43,126 @@ class TextStream:
         context: Sequence[int] = (),
         stop_strings: Sequence[str] = (),
         keep_stop: bool = False,
+        *,
+        skipped_name: Callable[[int], str] = lambda token: "",
+        special_stops: Sequence[str] = (),
+        form: ReplyFormat | None = None,
+        stop_after_thought: bool = False,
     ) -> None:
-        self._decode, self._stop_strings, self._keep_stop = decode, stop_strings, keep_stop
+        """`skipped_name` spells a token that `decode` leaves out. Only markers and `special_stops` see such names."""
+        self._decode, self._skipped_name = decode, skipped_name
+        self._stop_strings, self._special_stops, self._keep_stop = stop_strings, special_stops, keep_stop
+        self._form, self._state, self._stop_after_thought = form, ReplyState.first(form), stop_after_thought
+        self._pending = ""  # the state's, with _HIDDEN
         # Some tokenizers drop the space that starts a text, so each token is decoded after what went before it.
         self._context = list(context)
         self._context_text = decode(context) if context else ""
         if self._context_text.endswith(_INCOMPLETE):
             self._context, self._context_text = [], ""
         self._undecoded: list[int] = []
-        self._held: list[Piece] = []
+        self._held: list[_Held] = []
         self.stopped = False
 
     def push(self, token: int, may_stop: bool = True) -> Piece:
+        was_thinking = self._state.is_thinking
         self._undecoded.append(token)
+        fresh_from = _length(self._held)
+        if was_thinking:
+            self._settle_stray_bytes()
         text = self._decode_waiting()
-        unsettled = text.endswith(_INCOMPLETE)
-        searched = "".join(piece.text for piece in self._held)
-        fresh_from = len(searched)
-        searched += text.rstrip(_INCOMPLETE)
-        if may_stop and (end := self._find_stop(searched, fresh_from)) is not None:
+        if text.endswith(_INCOMPLETE):
+            searched = [*self._held, self._split(text.rstrip(_INCOMPLETE))[0]]
+        else:
+            self._settle(text)
+            searched = self._held
+        end, unsure = self._find_stop(searched, fresh_from)
+        if self._stop_after_thought and was_thinking and not self._state.is_thinking:
             self.stopped = True
-            return self._cut([*self._held, Piece(text, len(self._undecoded))], end)
-        if unsettled:
-            return Piece()
-        self._held.append(Piece(text, len(self._undecoded)))
-        self._context = self._undecoded if text else self._context + self._undecoded
-        self._context_text, self._undecoded = self._decode(self._context), []
-        return self._release(len(searched) - self._possible_stop_length(searched))
+            return _shown(Piece.joined([each.piece for each in searched])._replace(text=""))
+        if may_stop and end is not None:
+            self.stopped = True
+            return _cut(searched, end)
+        return Piece() if self._undecoded else self._release(unsure)
 
     def skip(self, tokens: Sequence[int]) -> None:
         """Catch up with a stream that has released `tokens`."""
         for token in tokens:
             self.push(token, may_stop=False)
-        self.flush()
+        if self._undecoded:
+            self._settle(self._decode_waiting())
+        self._held = []
 
     def flush(self) -> Piece:
         """All that is still held, at the end of an answer."""
-        self._held.append(Piece(self._decode_waiting(), len(self._undecoded)))
-        self._undecoded = []
-        return self._release(sum(len(piece.text) for piece in self._held))
+        self._settle(self._decode_waiting(), is_last=True)
+        return self._release(_length(self._held))
 
     def _decode_waiting(self) -> str:
         text = self._decode(self._context + self._undecoded)
         # A stray byte can make a byte-fallback decoder spoil the characters before it.
         return text[len(self._context_text) :] if text.startswith(self._context_text) else self._decode(self._undecoded)
 
-    def _find_stop(self, text: str, fresh_from: int) -> int | None:
-        """Where the output ends, if a stop string ends in the fresh part of `text`."""
-        found = [(text.find(stop, max(0, fresh_from - len(stop) + 1)), len(stop)) for stop in self._stop_strings]
-        matches = [(start + length, start) for start, length in found if start >= 0]
-        if not matches:
-            return None
-        end, start = min(matches)
-        return end if self._keep_stop else start
+    def _settle_stray_bytes(self) -> None:
+        """They could spoil the closing marker, or be carried past it into the answer."""
+        tokens = self._undecoded
+        if len(tokens) > 1 and self._decode_waiting().endswith(_INCOMPLETE):
+            for cut in range(max(1, len(tokens) - 4), len(tokens)):
+                if _INCOMPLETE not in self._decode(tokens[cut:]):
+                    self._undecoded = tokens[:cut]
+                    self._settle(self._decode_waiting())
+                    self._context, self._context_text, self._undecoded = [], "", tokens[cut:]
+                    return
 
-    def _possible_stop_length(self, text: str) -> int:
-        lengths = (
-            length
-            for stop in self._stop_strings
-            for length in range(1, min(len(stop), len(text) + 1))
-            if text.endswith(stop[:length])
-        )
-        return max(lengths, default=0)
+    def _split(self, text: str, is_last: bool = False) -> tuple[_Held, ReplyState, str]:
+        """What the undecoded tokens, which read as `text`, come to; and the state and the pending text after them."""
+        names = "".join(map(self._skipped_name, self._undecoded))
+        state, thought, answer = self._state.read(self._form, names + text, is_last)
+        spelled, masked = self._state.pending + names + text, self._pending + _HIDDEN * len(names) + text
+        piece = Piece(masked[answer], len(self._undecoded), masked[thought])
+        return _Held(piece, spelled[answer]), state, masked[len(masked) - len(state.pending) :]
+
+    def _settle(self, text: str, is_last: bool = False) -> None:
+        held, self._state, self._pending = self._split(text, is_last)
+        self._held.append(held)
+        self._context = self._undecoded if text else self._context + self._undecoded
+        self._context_text, self._undecoded = self._decode(self._context), []
+
+    def _find_stop(self, held: list[_Held], fresh_from: int) -> tuple[int | None, int]:
+        """Where the answer ends, if a stop string ends in the fresh part; and from where on one may have begun."""
+        masked = "".join(each.piece.text for each in held)
+        everywhere = range(len(masked) + 1)
+        visible = [place for place in everywhere if masked[place : place + 1] != _HIDDEN]
+        matches, unsure = [], len(masked)
+        for stops, text, places in (
+            (self._stop_strings, masked.replace(_HIDDEN, ""), visible),
+            (self._special_stops, "".join(each.spelled for each in held), everywhere),
+        ):
+            old = sum(place < fresh_from for place in places) if stops else 0
+            for stop in stops:
+                if (start := text.find(stop, max(0, old - len(stop) + 1))) >= 0:
+                    matches.append((places[start + len(stop) - 1] + 1, places[start]))
+                unsure = min(unsure, places[len(text) - overlap(text, stop)])
+        return min(matches)[0 if self._keep_stop else 1] if matches else None, unsure
 
     def _release(self, characters: int) -> Piece:
-        text, tokens = "", 0
-        while self._held and len(text) + len(self._held[0].text) <= characters:
-            piece = self._held.pop(0)
-            text, tokens = text + piece.text, tokens + piece.tokens
-        return Piece(text, tokens)
+        pieces = []
+        while self._held and (characters := characters - len(self._held[0].spelled)) >= 0:
+            pieces.append(self._held.pop(0).piece)
+        return _shown(Piece.joined(pieces))
 
-    @staticmethod
-    def _cut(pieces: list[Piece], end: int) -> Piece:
-        """The text up to `end`, with every token that contributes to it."""
-        text, tokens = "", 0
-        for piece in pieces:
-            if len(text) < end:
-                text, tokens = text + piece.text, tokens + piece.tokens
-        return Piece(text[:end], tokens)
+
+def _length(held: Iterable[_Held]) -> int:
+    return sum(len(each.spelled) for each in held)
+
+
+def _shown(piece: Piece) -> Piece:
+    return Piece(piece.text.replace(_HIDDEN, ""), piece.tokens, piece.reasoning.replace(_HIDDEN, ""))
+
+
+def _cut(held: list[_Held], end: int) -> Piece:
+    """The answer up to `end`, with every token that contributes to it or to the thought."""
+    kept = Piece()
+    for piece, _ in held:
+        if len(kept.text) < end or piece.reasoning:
+            kept = Piece.joined([kept, piece])
+    return _shown(kept._replace(text=kept.text[:end]))

@@ -1,0 +1,96 @@
+"""Each token's bytes, and searches among them. A text here has one character for each byte of UTF-8."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from itertools import accumulate
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+Mask = NDArray[np.uint32]  # token t is bit t % 32 of word t // 32
+
+_BYTE_NAME = re.compile("<0x([0-9A-F]{2})>")
+# Byte-level vocabularies write these bytes as themselves, and the others as the characters from 256 on.
+_PRINTABLE = {*range(33, 127), *range(161, 173), *range(174, 256)}
+_FROM_BYTE_LEVEL = dict(enumerate(sorted(set(range(256)) - _PRINTABLE), 256))
+_BEYOND = "\u0100"  # sorts after every byte
+
+
+def as_bytes(text: str) -> str:
+    return text.encode().decode("latin-1")
+
+
+def mask_of(allowed: NDArray[np.bool_]) -> Mask:
+    return np.packbits(np.pad(allowed, (0, -len(allowed) % 32)), bitorder="little").view(np.uint32)
+
+
+def set_bits(mask: Mask, tokens: Iterable[int], allow: bool) -> Mask:
+    """In place."""
+    if len(ids := np.fromiter(tokens, np.uint32)):
+        bits = np.uint32(1) << (ids & 31)
+        if allow:
+            np.bitwise_or.at(mask, ids >> 5, bits)
+        else:
+            np.bitwise_and.at(mask, ids >> 5, ~bits)
+    return mask
+
+
+class Vocabulary:
+    def __init__(self, tokenizer_json: str, size: int) -> None:
+        tokenizer = tokenizers.Tokenizer.from_str(tokenizer_json)
+        added = tokenizer.get_added_tokens_decoder()
+        self.special = {number for number, token in added.items() if token.special and number < size}
+        # Decoders treat the start of a text apart, so each token is decoded after another.
+        anchor = tokenizer.encode("a", add_special_tokens=False).ids
+        start = len(tokenizer.decode(anchor, skip_special_tokens=False))
+        decoded = tokenizer.decode_batch([[*anchor, token] for token in range(size)], skip_special_tokens=False)
+        self.texts = [_spelling(text[start:], tokenizer.id_to_token(token)) for token, text in enumerate(decoded)]
+        # Of two tokens with one text, the later is the usual one: the byte tokens come first.
+        self.ids = {text: token for token, text in enumerate(self.texts) if text}
+        self.ordered = sorted((token for token in range(size) if self.texts[token]), key=self.texts.__getitem__)
+        self.longest = max(map(len, self.texts))
+
+    def starting_with(self, text: str) -> list[int]:
+        """In the order of their texts."""
+        first, end = (bisect_left(self.ordered, each, key=self.texts.__getitem__) for each in (text, text + _BEYOND))
+        return self.ordered[first:end]
+
+    def containing(self, text: str) -> Iterator[int]:
+        joined, ends = self._joined
+        place = 0
+        while (place := joined.find(text, place)) >= 0:
+            yield (token := bisect_right(ends, place))
+            place = ends[token]
+
+    def select(self, tokens: Iterable[int], fits: Callable[[str], bool]) -> Iterator[int]:
+        """`fits` must hold for each start of a text that it holds for. It is asked least if `tokens` are in order."""
+        dead_end = _BEYOND
+        for token in tokens:
+            if (text := self.texts[token]).startswith(dead_end):
+                continue
+            if fits(text):
+                yield token
+            else:
+                dead_end = next((text[:end] for end in range(1, len(text)) if not fits(text[:end])), text)
+
+    def first_of(self, text: str) -> int | None:
+        """The longest token that starts `text`."""
+        return next((self.ids[text[:end]] for end in range(len(text), 0, -1) if text[:end] in self.ids), None)
+
+    @cached_property
+    def _joined(self) -> tuple[str, list[int]]:
+        return _BEYOND.join(self.texts), list(accumulate(len(text) + 1 for text in self.texts))
+
+
+def _spelling(decoded: str, name: str | None) -> str:
+    """A token that holds part of a character does not decode, but its name tells its bytes."""
+    if "\ufffd" not in decoded or not name or "\ufffd" in name:
+        return as_bytes(decoded)
+    if byte := _BYTE_NAME.fullmatch(name):
+        return chr(int(byte[1], 16))
+    return text if max(text := name.translate(_FROM_BYTE_LEVEL)) < _BEYOND else ""
