@@ -14,6 +14,7 @@ from typing import Any
 import psutil
 
 from nbinfer.bench import decode_speed, prefill_speed
+from nbinfer.client.adapters import choose_adapters
 from nbinfer.client.pipeline import Pipeline
 from nbinfer.client.prompts import split_batch
 from nbinfer.config.checked import WORD, changed_fields
@@ -79,11 +80,12 @@ def compare(
 ) -> Comparison:
     """Load `model` with each of `settings` in turn, and measure it on `texts`. The first that works is the baseline.
 
-    A setting holds fields of `EngineConfig`, and may name another `model` with the same tokenizer. Keywords apply to
-    all. Without `settings`: the defaults, each quantized cache and, for a float checkpoint, int8 and int4 weights.
+    A setting holds fields of `EngineConfig`, and may name another `model` with the same tokenizer. With `adapters` it
+    gets a row for each, unless `adapter_name` picks one, or None for the base model. Keywords apply to all settings.
+    Without `settings`: the defaults, each quantized cache and, for a float checkpoint, int8 and int4 weights.
     """
     locate(model)
-    EngineConfig(**engine_fields)
+    EngineConfig(**{name: value for name, value in engine_fields.items() if name != "adapter_name"})
     queue, texts = [{}, *_CACHES] if settings is None else _checked_settings(settings), _checked_texts(texts)
     if any(fields.get("name") for fields in [*queue, engine_fields]):
         raise ConfigError("compare closes each engine that it opens, so it takes no `name`. Leave it out.")
@@ -92,13 +94,17 @@ def compare(
     rows, baseline = Comparison(), None
     for setting in queue:
         gpu_before = gpu_used_bytes()
+        fields = {"model": model, **engine_fields, **setting}
+        chosen = [fields.pop("adapter_name")] if "adapter_name" in fields else []
         try:
-            with Pipeline(**{"model": model, **engine_fields, **setting}) as pipe:
+            with Pipeline(**fields) as pipe:
                 if settings is None and not rows and _can_quantize(pipe):
                     queue += _WEIGHTS
-                trial = baseline or _Trial(pipe, texts, window)
-                rows.append(trial.measure(pipe, dict(setting), gpu_before))
-                baseline = trial
+                for name in chosen or pipe.adapters or [None]:
+                    trial = baseline or _Trial(pipe, name, texts, window)
+                    label = setting | ({} if name is None else {"adapter_name": name})
+                    rows.append(trial.measure(pipe, name, label, gpu_before))
+                    baseline = trial
         except NbinferError as error:
             rows.append(Measurement(dict(setting), error=str(error)))
     return rows
@@ -117,7 +123,7 @@ def estimate_divergence(first: list[float], other: list[float]) -> tuple[float, 
 class _Trial:
     """The tokens that every setting scores: the texts, and the baseline's own continuations of them."""
 
-    def __init__(self, pipe: Pipeline, texts: list[str], window: int) -> None:
+    def __init__(self, pipe: Pipeline, adapter: str | None, texts: list[str], window: int) -> None:
         self._texts, self._window = texts, min(window, pipe.backend_config.session_len or window)
         self._parts = self._tokenize(pipe)
         if not self._parts:
@@ -126,29 +132,31 @@ class _Trial:
         self._starts = [self._parts[number * len(self._parts) // _SAMPLES][:length] for number in range(_SAMPLES)]
         # Only a draw from the whole distribution, at its own temperature, estimates the divergence.
         configs = [GenerationConfig(do_sample=True, temperature=1, top_k=0, random_seed=n) for n in range(_SAMPLES)]
-        answers = pipe(self._starts, configs, ignore_eos=True, max_new_tokens=length)
+        answers = pipe(self._starts, configs, adapter_name=adapter, ignore_eos=True, max_new_tokens=length)
         if problem := next((answer.error for answer in answers if answer.error), None):
             raise NbinferError(problem)
         self._samples = [start + answer.token_ids for start, answer in zip(self._starts, answers, strict=True)]
         self._first: list[float] = []
 
-    def measure(self, pipe: Pipeline, setting: dict[str, Any], gpu_before: int | None) -> Measurement:
+    def measure(
+        self, pipe: Pipeline, adapter: str | None, setting: dict[str, Any], gpu_before: int | None
+    ) -> Measurement:
         if self._first and self._tokenize(pipe) != self._parts:
             raise ModelError(
                 "Its tokenizer splits the texts unlike the first setting's, so their scores differ in kind."
             )
         sequences = self._samples + self._parts
-        scores = pipe._scores(sequences, [None] * len(sequences))
+        scores = pipe._scores(sequences, choose_adapters(adapter, pipe._adapters, len(sequences)))
         drawn = [score for start, each in zip(self._starts, scores, strict=False) for score in each[len(start) - 1 :]]
         self._first = self._first or drawn
         perplexity = math.exp(-statistics.fmean(score for each in scores[_SAMPLES:] for score in each))
-        decode_speed(pipe, tokens=2)  # compiles and warms
+        decode_speed(pipe, tokens=2, adapter_name=adapter)  # compiles and warms
         return Measurement(
             setting,
             perplexity,
             *estimate_divergence(self._first, drawn),
-            prefill_speed=max(prefill_speed(pipe, 256) for _ in range(_SPEED_RUNS)),
-            decode_speed=max(decode_speed(pipe) for _ in range(_SPEED_RUNS)),
+            prefill_speed=max(prefill_speed(pipe, 256, adapter_name=adapter) for _ in range(_SPEED_RUNS)),
+            decode_speed=max(decode_speed(pipe, adapter_name=adapter) for _ in range(_SPEED_RUNS)),
             memory_bytes=_memory(pipe, gpu_before),
             kv_bytes_per_token=pipe.status().kv_bytes_per_token,
         )

@@ -47,6 +47,8 @@ def _name(row: Measurement) -> str:
     values = {
         name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in row.setting.items()
     }
+    if "adapter_name" in values:  # which says more than the dict of folders
+        values.pop("adapters", None)
     words = (f"{name}={model_name(str(value)) if name == 'model' else value}" for name, value in values.items())
     return ", ".join(words) or "default"
 
