@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from nbinfer import Pipeline
+from tests.mock_hub import running_hub
 from tests.support import GPTQ, SMOLLM2
 
 # A run that was started in the background ignores SIGINT, and so would every process that a test starts.
@@ -59,6 +60,12 @@ def pipe(_keep_out_of_the_real_home):
 def model_copy(tmp_path):
     """A checkpoint that the test may damage."""
     return Path(shutil.copytree(GPTQ, tmp_path / "model"))
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with running_hub(monkeypatch, tmp_path / "hf") as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

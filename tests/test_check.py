@@ -17,8 +17,8 @@ import nbinfer
 from nbinfer import ConfigError, EngineConfig, ModelError
 from nbinfer.model.support import examine
 from tests.engine.harness import LocalEngine
+from tests.mock_hub import files_of
 from tests.support import DATA, GPTQ, edit_json
-from tests.test_hub import COMMIT, hub  # noqa: F401 (a fixture)
 
 GIB = 2**30
 
@@ -43,8 +43,9 @@ def test_the_command_imports_no_torch_and_exits_0_only_if_the_model_would_run(mo
     assert "would not run" in bad.stdout and "no tensor model.layers.2" in bad.stdout
 
 
-def test_a_hub_model_is_checked_without_keeping_its_weights(hub, tmp_path):  # noqa: F811
-    command = [sys.executable, "-m", "nbinfer", "check", "lab/tiny", "--revision", COMMIT, "--json"]
+def test_a_hub_model_is_checked_without_keeping_its_weights(hub, tmp_path):
+    commit = hub.push("lab/tiny", files_of(GPTQ))
+    command = [sys.executable, "-m", "nbinfer", "check", "lab/tiny", "--revision", commit, "--json"]
     report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     assert (report["ok"], report["format"]) == (True, "gptq")
     assert list(tmp_path.rglob("config.json")) and not list(tmp_path.rglob("*.safetensors"))

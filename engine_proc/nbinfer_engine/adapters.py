@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import shutil
-import tempfile
 from collections import deque
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -16,7 +13,6 @@ import torch.nn.functional as F
 from safetensors import safe_open
 from torch import Tensor
 
-from nbinfer.errors import ModelError
 from nbinfer.model import adapter as files
 from nbinfer.model.projection import Projection
 from nbinfer.protocol import Adapter
@@ -24,7 +20,6 @@ from nbinfer_kernels.interface import KernelSet, Linear
 from nbinfer_kernels.weights import FloatWeight
 
 _KEPT_UNUSED = 8
-_ROOM_FOR_COPY = 20  # times its size
 _RANK_MULTIPLE = 16  # the kernels are at their best with whole vectors
 
 
@@ -65,32 +60,9 @@ class Adapters:
         """Raises ModelError."""
         loaded = self._loaded.get(adapter.digest)
         if loaded is None:
-            loaded = self._loaded[adapter.digest] = self._read(self._source(adapter))
-            self._keep_copy(adapter)
+            loaded = self._loaded[adapter.digest] = self._read(files.unchanged_files(adapter, self._copies))
             self._latest.append(loaded)
         return loaded
-
-    def _source(self, adapter: Adapter) -> Path:
-        copy = self._copies and self._copies / adapter.digest
-        folder = copy if copy and copy.exists() else Path(adapter.folder)
-        if files.digest(folder) != adapter.digest:
-            raise ModelError(f"The adapter in {adapter.folder} has changed since it was loaded. Load it again.")
-        return folder
-
-    def _keep_copy(self, adapter: Adapter) -> None:
-        """Training may overwrite the files, and another engine will need them."""
-        if not self._copies or (self._copies / adapter.digest).exists():
-            return
-        folder = Path(adapter.folder)
-        with suppress(OSError):
-            self._copies.mkdir(exist_ok=True)
-            if shutil.disk_usage(self._copies).free < _ROOM_FOR_COPY * (folder / files.WEIGHTS).stat().st_size:
-                return
-            with tempfile.TemporaryDirectory(dir=self._copies) as unfinished:
-                for name in (files.CONFIG, files.WEIGHTS):
-                    shutil.copyfile(folder / name, Path(unfinished, name))
-                if files.digest(Path(unfinished)) == adapter.digest:
-                    Path(unfinished).rename(self._copies / adapter.digest)
 
     def _read(self, folder: Path) -> LoadedAdapter:
         pairs = files.read_pairs(folder)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from nbinfer.client.prompts import split_batch
@@ -13,11 +13,13 @@ from nbinfer.model import adapter, hub
 from nbinfer.protocol import Adapter
 
 
-def find_adapter(place: str | os.PathLike[str], download_dir: str | None) -> Adapter:
+def find_adapter(
+    place: str | os.PathLike[str], download_dir: str | None, notify: Callable[[str], None] = lambda text: None
+) -> Adapter:
     """Raises ModelError for all that is wrong with it, short of belonging to another model."""
-    folder = hub.fetch_files(hub.locate(place), [adapter.CONFIG, adapter.WEIGHTS], download_dir)
+    folder = hub.fetch_adapter(hub.locate(place), download_dir, notify)
     adapter.read_pairs(folder)
-    return Adapter(str(folder), adapter.digest(folder))
+    return adapter.identify(folder)
 
 
 def choose_adapters(names: Any, loaded: Mapping[str, Adapter], prompts: int) -> list[Adapter | None]:

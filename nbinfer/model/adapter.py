@@ -6,7 +6,10 @@ import hashlib
 import json
 import math
 import re
+import shutil
+import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +17,7 @@ from safetensors import SafetensorError, safe_open
 
 from nbinfer.errors import ModelError
 from nbinfer.model.files import read_json
+from nbinfer.protocol import Adapter
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # What a trainer may save beside them.
@@ -24,7 +28,9 @@ TEMPLATE_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
 )
+TOKENIZER_FILES = (*TEMPLATE_FILES, "added_tokens.json", "tokenizer.json", "*.model", "vocab.*", "merges.txt")
 
+_ROOM_FOR_COPY = 20  # times its size
 _TENSOR = re.compile(r"(.+)\.lora_([AB])\.weight")
 _MERGE = "Merge it into the float model with PEFT's merge_and_unload(), and load that."
 # Options that change the arithmetic, whether or not they bring tensors of their own.
@@ -90,7 +96,26 @@ def require_fit(folder: Path, pairs: Mapping[str, Pair], modules: Mapping[str, t
             )
 
 
+def identify(folder: Path) -> Adapter:
+    return Adapter(str(folder), digest(folder), template_digest(folder))
+
+
+def unchanged_files(adapter: Adapter, copies: Path | None) -> Path:
+    """A folder with the adapter as it was loaded. It is copied into `copies`, since training may overwrite it."""
+    folder = Path(adapter.folder)
+    if copies:
+        copy = copies / (adapter.digest + adapter.template)
+        with suppress(OSError):
+            if not copy.exists():
+                _copy(adapter, copy)
+        if copy.exists():
+            return copy
+    _require_same(adapter, folder)
+    return folder
+
+
 def digest(folder: Path) -> str:
+    """Stored keys and replays depend on it."""
     hashed = hashlib.sha256()
     for path in (folder / CONFIG, folder / WEIGHTS):
         try:
@@ -122,6 +147,24 @@ def template_digest(folder: Path) -> str:
         if token and name.endswith("_token") and name in text
     }
     return hashlib.sha256(json.dumps([templates, tokens], sort_keys=True).encode()).hexdigest() if templates else ""
+
+
+def _copy(adapter: Adapter, copy: Path) -> None:
+    folder = Path(adapter.folder)
+    copy.parent.mkdir(exist_ok=True)
+    if shutil.disk_usage(copy.parent).free < _ROOM_FOR_COPY * (folder / WEIGHTS).stat().st_size:
+        return
+    with tempfile.TemporaryDirectory(dir=copy.parent) as unfinished:
+        for path in (path for pattern in (CONFIG, WEIGHTS, *TOKENIZER_FILES) for path in folder.glob(pattern)):
+            (target := unfinished / path.relative_to(folder)).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, target)
+        _require_same(adapter, Path(unfinished))
+        Path(unfinished).rename(copy)
+
+
+def _require_same(adapter: Adapter, folder: Path) -> None:
+    if digest(folder) != adapter.digest or (adapter.template and template_digest(folder) != adapter.template):
+        raise ModelError(f"The adapter in {adapter.folder} has changed since it was loaded. Load it again.")
 
 
 def _read_config(folder: Path) -> dict[str, Any]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from nbinfer.errors import ModelError
 from nbinfer.model.files import read_json, refuse_gguf
+from nbinfer.model.overrides import overridden
 
 
 class NotNative(ModelError):
@@ -18,18 +20,13 @@ def read_config(folder: Path, overrides: dict[str, Any] | None = None) -> dict[s
     path = folder / "config.json"
     if not path.exists():
         refuse_gguf(folder)
-        if (folder / "adapter_config.json").exists():
-            raise ModelError(f"{folder} is an adapter and has no config.json. Load its base model, with adapters=.")
         inner = next((found.parent for pattern in ("*", "*/*") for found in folder.glob(f"{pattern}/config.json")), 0)
         hint = f"Did you mean {inner}?" if inner else "Give the folder that holds it and the weights."
         raise ModelError(f"{folder} has no config.json. {hint}")
     values = read_json(path, required=True)
-    if not values.get("quantization_config") and (separate := _separate_quantization(folder, values)):
-        values["quantization_config"] = separate
-    values = _merged(values, overrides or {})
-    if isinstance(text := values.get("text_config"), dict):  # it would otherwise overrule the overrides
-        values["text_config"] = _merged(text, {k: v for k, v in (overrides or {}).items() if not k.endswith("_config")})
-    return values
+    if quantization := _quantization(folder, values):
+        values["quantization_config"] = quantization
+    return overridden(values, overrides or {})
 
 
 def language_config(values: dict[str, Any]) -> dict[str, Any]:
@@ -50,18 +47,39 @@ def quantization_method(values: dict[str, Any]) -> str:
     return str(settings.get("quant_method", "gptq")).lower()
 
 
-def _merged(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    def merges(key: str) -> bool:
-        return isinstance(overrides[key], dict) and isinstance(values.get(key), dict)
+def context_length(values: dict[str, Any], stated: int) -> int:
+    """YaRN stretches the original length by its factor, and Qwen's recipe for it leaves the stated length alone."""
+    rope = values.get("rope_scaling") or values.get("rope_parameters")
+    with suppress(AttributeError, LookupError, TypeError, ValueError, OverflowError):  # loading will name the fault
+        if rope and rope.get("rope_type", rope.get("type")) == "yarn":
+            key = "original_max_position_embeddings"
+            return max(stated, int((values.get(key) or rope.get(key) or stated) * float(rope["factor"])))
+    return stated
 
-    return values | {key: values[key] | value if merges(key) else value for key, value in overrides.items()}
+
+def _quantization(folder: Path, values: dict[str, Any]) -> Any:
+    """Some quantizers name no method, or keep their settings under another key or in a file of their own."""
+    settings = values.get("quantization_config") or _elsewhere(folder, values)
+    if not isinstance(settings, dict) or "quant_method" in settings:
+        return settings
+    if "quant_algo" in settings:
+        return settings | {"quant_method": "modelopt"}
+    if isinstance(mlx := values.get("quantization"), dict) and "bits" in mlx:
+        return settings | {"quant_method": "mlx"}
+    if any(isinstance(layer, dict) and "vector_lens" in layer for layer in settings.values()):
+        return {"quant_method": "vptq", "config_for_layers": settings}
+    return settings | {"quant_method": "vptq"} if "config_for_layers" in settings else settings
 
 
-def _separate_quantization(folder: Path, values: dict[str, Any]) -> Any:
+def _elsewhere(folder: Path, values: dict[str, Any]) -> Any:
     if awq := read_json(folder / "quant_config.json"):
         return {"quant_method": "awq", "bits": awq.get("w_bit", 4), "group_size": awq.get("q_group_size", 128)} | awq
+    vptq, mlx = values.get("quant_config"), values.get("quantization")
     return (
         read_json(folder / "quantize_config.json")
+        or read_json(folder / "hf_quant_config.json").get("quantization")
         or values.get("compression_config")
         or language_config(values).get("quantization_config")
+        or (vptq if "vector_lens" in str(vptq) else None)
+        or (mlx if isinstance(mlx, dict) and "bits" in mlx else None)
     )

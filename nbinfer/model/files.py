@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import difflib
 import json
 import re
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,23 +48,36 @@ def read_json(path: Path, *, required: bool = False) -> dict[str, Any]:
 
 
 def refuse_gguf(place: Path) -> None:
-    for file in [place] if place.is_file() else sorted(place.glob("*.gguf")):
+    for file in sorted(place.glob("*.gguf")) if place.is_dir() else [place]:
         if file.suffix == ".gguf":
             raise ModelError(f"{file} {_GGUF}")
+
+
+def nearest_folder(path: Path) -> str:
+    """A sentence that suggests a folder of nearly this name, or ""."""
+    with suppress(OSError):
+        names = [entry.name for entry in path.parent.iterdir() if entry.is_dir()]
+        for name in difflib.get_close_matches(path.name, names, n=1):
+            return f" Did you mean {path.parent / name}?"
+    return ""
 
 
 def weight_files(folder: Path, names: Collection[str] | None = None) -> list[Path]:
     """The files that should hold the weights, of which some may be missing. `names` stands for the folder's listing."""
     listed = sorted(path.name for path in folder.glob("*")) if names is None else sorted(names)
+    if named := read_json(folder / "config.json").get("transformers_weights"):
+        path = folder / str(named)
+        return indexed_shards(path) if path.suffix == ".json" else [path]
     # A quantizer may leave the float model's index behind, so one that names no file at hand counts last.
     stale: list[Path] = []
     for usual, suffixes in (("model.safetensors", (".safetensors",)), ("pytorch_model.bin", (".bin", ".pt", ".pth"))):
         if usual in listed:
             return [folder / usual]
         indexes = [name for name in listed if name.removesuffix(".index.json").endswith(suffixes) and ".index" in name]
+        indexes = [name for name in indexes if "/" not in name]
         for index in sorted(indexes, key=lambda name: not name.startswith(usual)):
-            shards = _indexed(folder / index)
-            if any(shard.name in listed for shard in shards):
+            shards = indexed_shards(folder / index)
+            if any(shard.name in listed or shard.exists() for shard in shards):
                 return shards
             stale = stale or shards
         found = [name for name in listed if name.endswith(suffixes) and not _NO_WEIGHTS.match(name)]
@@ -90,7 +105,7 @@ def tensor_headers(
     return tensors
 
 
-def _indexed(index: Path) -> list[Path]:
+def indexed_shards(index: Path) -> list[Path]:
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict):
         raise ModelError(f"{index} has no weight_map. Download the model again.")

@@ -2,29 +2,33 @@
 
 from __future__ import annotations
 
-import difflib
-import io
+import hashlib
 import os
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from nbinfer.errors import ConfigError, ModelError
+from nbinfer.errors import ModelError
+from nbinfer.model import adapter
+from nbinfer.model.files import TensorInfo, indexed_shards, nearest_folder, read_json, refuse_gguf, weight_files
+from nbinfer.model.repositories import OnProgress, Repository, chosen_hub
+from nbinfer.system.folders import home
 
-if TYPE_CHECKING:
-    from nbinfer.model.files import TensorInfo
+__all__ = ["OnProgress", "fetch", "fetch_adapter", "fetch_headers", "locate", "login_variables"]
 
-OnProgress = Callable[[int, int], None]  # bytes downloaded, and in all (0 if that is not known)
-
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*")
 _VOCABULARIES = ["tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "*.tiktoken"]
+_RARE_VOCABULARIES = ["*.model", "*vocab*", "tekken.json"]
+_TOKENIZER = [*adapter.TEMPLATE_FILES, "added_tokens.json", "merges.txt", *_VOCABULARIES, *_RARE_VOCABULARIES]
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_CONFIGS = ("adapter", "generation", "hf_quant", "preprocessor", "processor", "quant", "quantize", "video_preprocessor")
+# Whole names, since they are tried one by one where the hub lists nothing.
+_READ = ["config.json", *(f"{name}_config.json" for name in _CONFIGS), *(f"{name}.index.json" for name in _WEIGHTS)]
+_READ += ["*.index.json", "tokenizer.json", "added_tokens.json", *adapter.TEMPLATE_FILES]
+# A checkpoint's keys depend on which files a fresh download brings.
 _SMALL = ["*.json", "*.jinja", "merges.txt", *_VOCABULARIES]
-_UNREAD_BESIDE_JSON = {"merges.txt", *_VOCABULARIES} - {"tokenizer.json"}
-# Other runtimes' copies of the model, and what training left behind.
-_UNWANTED = [f"*/*.{suffix}" for suffix in ("json", "safetensors", "bin", "py")]
-_UNWANTED += ["consolidated*", "openvino*", "ggml*", "optimizer*", "training_args*"]
+_RELATIVE_IMPORT = re.compile(r"^\s*(?:from|import)\s+\.(\w+)", re.MULTILINE)
 
 
 def locate(model: object) -> str:
@@ -35,13 +39,13 @@ def locate(model: object) -> str:
     if os.path.isdir(path):
         return str(path)
     if os.path.exists(path):
-        from nbinfer.model.files import refuse_gguf
-
         refuse_gguf(path)
         raise ModelError(f"{path} is a file. Give the folder that holds config.json and the weights.")
     if isinstance(model, str) and _HUB_ID.fullmatch(model):
-        return model
-    raise ModelError(f"There is no folder {path}.{_nearest_folder(path)} Give a model's folder, or a hub id.")
+        owner, *rest = model.split("/")
+        if len(rest) < 2 or not os.path.isdir(owner):  # else it is a mistyped path rather than a repository's subfolder
+            return model
+    raise ModelError(f"There is no folder {path}.{nearest_folder(path)} Give a model's folder, or a hub id.")
 
 
 def fetch(
@@ -51,159 +55,171 @@ def fetch(
     on_progress: OnProgress = lambda done, total: None,
     *,
     remote_code: bool = False,
+    weights: bool = True,
+    notify: Callable[[str], None] = lambda text: None,
 ) -> Path:
-    """The folder of a located model, which is downloaded unless a whole copy is at hand."""
-    if os.path.isabs(model):
-        return Path(model)
-    source = _Source(model, revision, download_dir, on_progress)
-    wanted = [*_SMALL, "*.safetensors", *["*.py"] * remote_code]
-    if (folder := source.cached(wanted)) and _is_whole(folder, remote_code):
-        return folder
-    folder = source.download(wanted)
-    return folder if any(folder.glob("*.safetensors")) else source.download([*wanted, "*.bin"])
+    """The folder of a located model, at the hub's latest commit. Without `weights`, it may lack those."""
+    return _Download(download_dir, on_progress, notify, remote_code, weights).model(model, revision)[0]
 
 
-def fetch_files(model: str, names: list[str], download_dir: str | None) -> Path:
-    """A folder with these files of a located repository, as far as it has them."""
-    if os.path.isabs(model):
-        return Path(model)
-    source = _Source(model, None, download_dir)
-    folder = source.cached(names)
-    return folder if folder and all((folder / name).exists() for name in names) else source.download(names)
+def fetch_adapter(place: str, download_dir: str | None, notify: Callable[[str], None]) -> Path:
+    download = _Download(download_dir, lambda done, total: None, notify, remote_code=False, weights=True)
+    folder, repository = download.small_files(place, None)
+    if repository:
+        download.adapter_weights(repository)
+        repository.finish()
+    return folder
 
 
 def fetch_headers(
-    model: str, revision: str | None, download_dir: str | None
+    model: str, revision: str | None, download_dir: str | None, remote_code: bool, notify: Callable[[str], None]
 ) -> tuple[Path, dict[str, TensorInfo] | None]:
     """A folder with a located model's small files and, if its weights are not there, their headers from the hub."""
-    if os.path.isabs(model):
-        return Path(model), None
-    source = _Source(model, revision, download_dir)
-    if (folder := source.cached(_SMALL)) and _is_whole(folder, remote_code=False):
-        return folder, None
-    if source.is_modelscope:  # it serves no part of a file
-        return fetch(model, revision, download_dir), None
-    folder = source.download(_SMALL)
-    return folder, source.headers(folder)
+    download = _Download(download_dir, lambda done, total: None, notify, remote_code, weights=False)
+    folder, repository = download.model(model, revision)
+    return folder, repository.headers(folder) if repository and repository.names and not _has_weights(folder) else None
 
 
-class _Source:
+def login_variables(model: str) -> dict[str, str]:
+    """For a supervisor's environment: only the kernel itself can read a token among a Colab notebook's secrets."""
+    if os.path.isabs(model) and os.path.exists(os.path.join(model, "config.json")):
+        return {}
+    from huggingface_hub import get_token
+    from huggingface_hub.utils import is_google_colab  # type: ignore[attr-defined]
+
+    return {"HF_TOKEN": token} if is_google_colab() and (token := get_token()) else {}
+
+
+class _Download:
     def __init__(
         self,
-        model: str,
-        revision: str | None,
-        download_dir: str | None,
-        on_progress: OnProgress = lambda done, total: None,
+        cache: str | None,
+        on_progress: OnProgress,
+        notify: Callable[[str], None],
+        remote_code: bool,
+        weights: bool,
     ) -> None:
-        if _switched_on("LMDEPLOY_USE_OPENMIND_HUB"):
-            raise ConfigError("LMDEPLOY_USE_OPENMIND_HUB is set, but nbinfer cannot use that hub. Give a local folder.")
-        self.is_modelscope = _switched_on("LMDEPLOY_USE_MODELSCOPE")
-        self._model, self._revision, self._on_progress = model, revision, on_progress
-        self._options: dict[str, Any] = {"revision": revision, "cache_dir": download_dir, "ignore_patterns": _UNWANTED}
+        self._cache, self._on_progress, self._notify = cache, on_progress, notify
+        self._remote_code, self._weights = remote_code, weights
 
-    def cached(self, patterns: list[str]) -> Path | None:
-        """It may lack some of the files."""
-        if not self.is_modelscope:
-            with self._explained(), suppress(OSError):
-                # The hub's client misses any listed file that matches, even one that would never be read.
-                needed = [pattern for pattern in patterns if pattern not in _UNREAD_BESIDE_JSON]
-                folder = self._from_hugging_face(needed, local_files_only=True)
-                if (folder / "tokenizer.json").exists():
-                    return folder
-                return self._from_hugging_face(patterns, local_files_only=True)
-        return None
-
-    def download(self, patterns: list[str]) -> Path:
-        self._on_progress(0, 0)
-        with self._explained():
-            if not self.is_modelscope:
-                return self._from_hugging_face(patterns, local_files_only=False)
-            try:
-                from modelscope import snapshot_download
-            except ImportError:
-                raise ModelError(
-                    "LMDEPLOY_USE_MODELSCOPE is set, but modelscope is missing. Run `pip install modelscope`, or unset "
-                    "it."
-                ) from None
-            return Path(snapshot_download(self._model, allow_patterns=patterns, **self._options))
-
-    def headers(self, folder: Path) -> dict[str, TensorInfo]:
-        from huggingface_hub import HfApi, HfFileSystem
-
-        from nbinfer.model.files import Header, tensor_headers
-        from nbinfer.model.pickled import read_pickled_header
-
-        def read(file: Path) -> Header:
-            if file.name not in names:
-                raise ModelError(f"{self._model} lacks the shard {file.name}. Use another release of the model.")
-            if file.suffix == ".safetensors":
-                found = api.parse_safetensors_file_metadata(self._model, file.name, revision=self._revision)
-                return {name: (info.dtype, tuple(info.shape)) for name, info in found.tensors.items()}
-            with HfFileSystem().open(f"{self._model}/{file.name}", revision=self._revision) as stream:
-                return read_pickled_header(stream, file)
-
-        with self._explained():
-            api = HfApi()
-            names = api.list_repo_files(self._model, revision=self._revision)
-            return tensor_headers(folder, names, read)
-
-    def _from_hugging_face(self, patterns: list[str], local_files_only: bool) -> Path:
-        from huggingface_hub import snapshot_download
-        from tqdm.asyncio import tqdm_asyncio
-
-        on_progress = self._on_progress
-
-        class Bar(tqdm_asyncio):  # type: ignore[type-arg]
-            def __init__(self, *args: Any, **options: Any) -> None:
-                options.pop("name", None)
-                options.update(disable=False, file=io.StringIO())
-                super().__init__(*args, **options)
-
-            def display(self, *args: Any, **options: Any) -> None:
-                if self.unit == "B":  # another bar counts files
-                    on_progress(int(self.n), int(self.total or 0))
-
-        folder = snapshot_download(
-            self._model, allow_patterns=patterns, local_files_only=local_files_only, tqdm_class=Bar, **self._options
-        )
-        return Path(folder)
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def model(self, model: str, revision: str | None) -> tuple[Path, Repository | None]:
+        """With the repository of its weights."""
+        folder, repository = self.small_files(model, revision)
+        settings = read_json(folder / adapter.CONFIG)
+        base, is_whole = settings.get("base_model_name_or_path"), (folder / "config.json").exists()
+        if repository and settings:
+            self.adapter_weights(repository)
+        # As in transformers: only a local folder's own weights count beside an adapter. On a hub they may be merged.
+        if not base or base == model or (is_whole and not repository):
+            self._complete(folder, repository)
+            return folder, repository
+        if repository:
+            repository.finish()
         try:
-            yield
-        except ModelError:
-            raise
-        except Exception as error:  # each hub and HTTP library has errors of its own
-            hub, hint = (
-                "ModelScope" if self.is_modelscope else "Hugging Face",
-                _nearest_folder(Path(self._model).absolute()),
-            )
+            base_folder, repository = self.small_files(locate(base), None)
+            self._complete(base_folder, repository)
+        except ModelError as error:
             raise ModelError(
-                f"{self._model!r} is not a folder here, and could not be downloaded from {hub}.{hint} Check the name "
-                f"and the network; a gated model needs a login.\n{type(error).__name__}: {str(error).strip()}"
+                f"{model} holds an adapter for {base}. {error}\nOr load a copy of that model, with adapters=."
             ) from None
+        return _adapter_over(base_folder, folder), repository
+
+    def small_files(self, place: str, revision: str | None) -> tuple[Path, Repository | None]:
+        if os.path.isabs(place):
+            return Path(place), None
+        repository = chosen_hub()(place, revision, self._cache, self._on_progress, self._notify)
+        if repository.names is not None and not {"config.json", adapter.CONFIG} & {*repository.names}:
+            raise _no_config(place, repository.names)
+        repository.get(_READ, also=_SMALL)
+        if not (repository.folder / "tokenizer.json").exists():
+            repository.get(_TOKENIZER)
+        return repository.folder, repository
+
+    def adapter_weights(self, repository: Repository) -> None:
+        for name in (adapter.WEIGHTS, "adapter_model.bin"):
+            repository.get([name])
+            if found := (repository.folder / name).exists():
+                break
+        repository.require(found, adapter.WEIGHTS)
+
+    def _complete(self, folder: Path, repository: Repository | None) -> None:
+        """The weights come last, so that an interrupted download never looks whole."""
+        config = read_json(folder / "config.json")
+        if self._remote_code:
+            self._code(config, folder, repository)
+        if not repository or (repository.names and not self._weights):
+            return
+        repository.require(any(any(folder.glob(name)) for name in _VOCABULARIES + _RARE_VOCABULARIES), "a tokenizer")
+        for usual in _WEIGHTS:
+            index = folder / f"{usual}.index.json"
+            shards = indexed_shards(index) if index.exists() else []
+            names = [os.path.relpath(shard, folder) for shard in shards]
+            repository.get([usual, f"*{Path(usual).suffix}", *names, str(config.get("transformers_weights") or usual)])
+            if _has_weights(folder):
+                return repository.finish()
+        repository.require(False, "some of the weights")
+
+    def _code(self, config: dict[str, object], folder: Path, repository: Repository | None) -> None:
+        """A class is named as "module.Class", or as "owner/name--module.Class" if another repository has it."""
+        others = (read_json(folder / f"{name}_config.json") for name in ("tokenizer", "preprocessor", "processor"))
+        text = str([values.get("auto_map") for values in (config, *others)])
+        for other, module in sorted(set(re.findall(r"'(?:([\w./-]+)--)?(\w+)\.\w+'", text))):
+            # transformers looks for another repository's code in the usual cache.
+            source = chosen_hub()(other, None, None, self._on_progress, self._notify) if other else repository
+            if source:
+                _get_modules(source, module, set())
+                if other:
+                    source.get(["config.json"])
+                    source.finish()
 
 
-def _is_whole(folder: Path, remote_code: bool) -> bool:
-    from nbinfer.model.files import read_json, weight_files
-
-    weights, configs = weight_files(folder), [folder / "config.json", folder / "tokenizer_config.json"]
-    has_vocabulary = any(any(folder.glob(pattern)) for pattern in _VOCABULARIES)
-    lacks_code = remote_code and "auto_map" in read_json(configs[0]) and not any(folder.glob("*.py"))
-    return bool(weights) and all(file.exists() for file in configs + weights) and has_vocabulary and not lacks_code
-
-
-def _switched_on(variable: str) -> bool:
-    value = os.environ.get(variable, "").strip().lower()
-    if value not in ("true", "1", "yes", "on", "false", "0", "no", "off", ""):
-        raise ConfigError(f"{variable}={value!r} is not allowed: it must be true or false.")
-    return value in ("true", "1", "yes", "on")
-
-
-def _nearest_folder(path: Path) -> str:
+def _get_modules(repository: Repository, module: str, seen: set[str]) -> None:
+    seen.add(module)
+    repository.get([f"{module}.py", "*.py"])
     with suppress(OSError):
-        names = [entry.name for entry in path.parent.iterdir() if entry.is_dir()]
-        for name in difflib.get_close_matches(path.name, names, n=1):
-            return f" Did you mean {path.parent / name}?"
-    return ""
+        for imported in set(_RELATIVE_IMPORT.findall((repository.folder / f"{module}.py").read_text(errors="replace"))):
+            if imported not in seen:
+                _get_modules(repository, imported, seen)
+
+
+def _has_weights(folder: Path) -> bool:
+    weights = weight_files(folder)
+    return bool(weights) and all(file.exists() for file in weights)
+
+
+def _no_config(model: str, names: list[str]) -> ModelError:
+    inner = [name.rpartition("/")[0] for name in names if name.endswith(("/config.json", f"/{adapter.CONFIG}"))]
+    if inner:
+        choices = ", ".join(repr(f"{model}/{subfolder}") for subfolder in inner[:10])
+        return ModelError(f"{model} has no config.json at its top. Name one of its subfolders: {choices}.")
+    for name in names:
+        if name.endswith(".gguf"):
+            refuse_gguf(Path(model, name))
+    return ModelError(f"{model} has no config.json. Use a release of the model in transformers' format.")
+
+
+def _adapter_over(base: Path, tuned: Path) -> Path:
+    """A folder of links, in which the adapter lies beside its base's weights. Its name says what it links to."""
+
+    def files(folder: Path, patterns: list[str]) -> dict[str, Path]:
+        return {os.path.relpath(path, folder): path for pattern in patterns for path in folder.glob(pattern)}
+
+    links = {path.name: path for path in base.glob("*") if path.is_file()} | files(base, _TOKENIZER)
+    links = {name: path for name, path in links.items() if not name.startswith("adapter_")}
+    links |= {os.path.relpath(path, base): path for path in weight_files(base) if path.exists()}
+    if adapter.template_digest(tuned):  # the base's template files would overrule one in tokenizer_config.json
+        links = {name: path for name, path in links.items() if "chat_template" not in name}
+    if files(tuned, _VOCABULARIES):  # and its tokenizer.json would overrule another kind of vocabulary
+        links.pop("tokenizer.json", None)
+    links |= files(tuned, [adapter.CONFIG, "adapter_model.*", *_TOKENIZER])
+    folder = home() / "adapted" / hashlib.sha256(repr(sorted(links.items())).encode()).hexdigest()[:24]
+    try:
+        for name, target in links.items():
+            (folder / name).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with suppress(FileExistsError):
+                (folder / name).symlink_to(target)
+    except OSError as error:
+        raise ModelError(
+            f"{folder} cannot be made ({error.strerror}). Set NBINFER_HOME, or load the base model with adapters=."
+        ) from None
+    return folder

@@ -9,6 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from nbinfer.errors import ModelError
+from nbinfer.model.files import weight_files
 
 # Stored keys depend on this list: a new pattern may only match files that no model could load with before.
 _WEIGHTS = ("*.safetensors", "*model*.bin", "*.gguf", "*.index.json")
@@ -19,7 +20,7 @@ _READERS = 8
 
 def stamp(model: Path) -> str:
     """Changes whenever one of the model's files is written, added or removed."""
-    return hashlib.sha256(repr(_files(model)).encode()).hexdigest()
+    return hashlib.sha256(repr(_files(model, "additional_chat_templates/*")).encode()).hexdigest()
 
 
 def require_unchanged(model: Path, earlier: str) -> None:
@@ -43,8 +44,10 @@ def digest(model: Path) -> str:
     return hashlib.sha256(" ".join(names + contents).encode(errors="surrogateescape")).hexdigest()
 
 
-def _files(model: Path) -> dict[Path, tuple[int, ...]]:
-    paths = {path for pattern in _PATTERNS for path in model.glob(pattern)} if model.is_dir() else {model}
+def _files(model: Path, *more: str) -> dict[Path, tuple[int, ...]]:
+    paths = {path for pattern in (*_PATTERNS, *more) for path in model.glob(pattern)} if model.is_dir() else {model}
+    with suppress(ModelError):  # loading will say what is wrong
+        paths.update(weight_files(model))
     if (model / "config.json").exists() and b'"auto_map"' not in (model / "config.json").read_bytes():
         paths = {path for path in paths if path.suffix != ".py"}  # the user's own scripts
     found: dict[Path, tuple[int, ...]] = {}

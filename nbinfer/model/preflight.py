@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,13 +16,13 @@ from nbinfer.client.settings import read_arguments
 from nbinfer.config.chat_template import ChatTemplateConfig
 from nbinfer.config.engine import EngineConfig
 from nbinfer.errors import ConfigError, ModelError
-from nbinfer.model import adapter, hardware
+from nbinfer.model import hardware
 from nbinfer.model.budget import Budget, in_units, require_room
 from nbinfer.model.hardware import Device
-from nbinfer.model.hub import fetch_files, fetch_headers, locate
+from nbinfer.model.hub import fetch_adapter, fetch_headers, locate
 from nbinfer.model.plan import heads_of
 from nbinfer.model.spec import ModelSpec
-from nbinfer.model.support import Support, choose_backend
+from nbinfer.model.support import Support, choose_backend, require_fit
 from nbinfer.notebook.wording import printable
 from nbinfer.protocol import Open
 from nbinfer.text.template import ChatTemplate
@@ -117,14 +117,16 @@ def check(model: str | os.PathLike[str], backend_config: EngineConfig | None = N
         return result
     config, result.notices = opening.config, list(opening.notices)
     with result._collecting():
-        folder, headers = fetch_headers(opening.message.model, config.revision, config.download_dir)
+        folder, headers = fetch_headers(
+            opening.message.model, config.revision, config.download_dir, config.trust_remote_code, result.notices.append
+        )
         support = choose_backend(folder, config, headers)
         result.backend, result.architecture, result.format = support.backend, support.architecture, support.format
         result.notices += support.notices + (support.stored.notices() if support.stored else [])
         with result._collecting():
             result.notices += _check_text(folder, config, opening.message)
         with result._collecting():
-            _check_adapters(support, config)
+            _check_adapters(support, config, result.notices.append)
         _place(result, support, config)
     result.ok = not result.problems
     return result
@@ -140,14 +142,10 @@ def _check_text(folder: Path, config: EngineConfig, opening: Open) -> list[str]:
         raise ModelError(f"A tokenizer file in {folder} is not as expected ({error!r}). Download it again.") from None
 
 
-def _check_adapters(support: Support, config: EngineConfig) -> None:
-    if not support.stored:
-        return
+def _check_adapters(support: Support, config: EngineConfig, notify: Callable[[str], None]) -> None:
     for place in (config.adapters or {}).values():
-        projections = [one for layer in support.stored.layers() for one in layer._replace(experts=()).projections()]
-        folder = fetch_files(locate(place), [adapter.CONFIG, adapter.WEIGHTS], config.download_dir)
-        modules = {adapter.module_key(one.name): (one.outputs, one.inputs) for one in projections}
-        adapter.require_fit(folder, adapter.read_pairs(folder), modules)
+        if support.stored:
+            require_fit(support.stored, fetch_adapter(locate(place), config.download_dir, notify))
 
 
 def _place(result: Preflight, support: Support, config: EngineConfig) -> None:

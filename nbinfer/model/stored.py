@@ -19,6 +19,7 @@ from nbinfer.model.plugins import find_module, module_names
 from nbinfer.model.projection import Projection
 from nbinfer.model.spec import ModelSpec, Names
 
+_OTHER_RUNTIMES = {"mlx": "MLX, for Apple's own runtime", "modelopt": "NVIDIA's ModelOpt, for TensorRT-LLM and vLLM"}
 _FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(\w*)")
 
 
@@ -33,10 +34,13 @@ class Located(NamedTuple):
 class UnknownMethod(ModelError):
     def __init__(self, folder: Path, method: str) -> None:
         known = ", ".join(name.replace("_", "-") for name in module_names(formats))
+        found = f"{folder / 'config.json'} has quant_method={method!r}"
+        other_way = " With that method's own library installed, backend='transformers' may run it."
+        if method in _OTHER_RUNTIMES:
+            found, other_way = f"{folder} was quantized by {_OTHER_RUNTIMES[method]}", ""
         super().__init__(
-            f"{folder / 'config.json'} has quant_method={method!r}, but nbinfer reads only {known}. Use such a "
-            "release, or the float model with quantization='int4'. With that method's own library installed, "
-            "backend='transformers' may run it."
+            f"{found}, but nbinfer reads only {known}. Use such a release, or the float model with "
+            f"quantization='int4'.{other_way}"
         )
 
 
@@ -51,6 +55,11 @@ class StoredModel:
         self._tensors = {name: Located(info, name) for name, info in headers.items()}
         self.names = max(spec.spellings, key=self._modules_present)
         self._split_fused_experts()
+        if "embed_tokens.weight" in headers:
+            raise ModelError(
+                f"{folder} holds a model without its head, as one for embeddings does, and nbinfer runs only language "
+                "models. If its head is tied to its embedding, backend='transformers' runs it."
+            )
 
         def outer(name: str) -> Projection:
             return Projection.whole(name, spec.vocab_size, spec.hidden_size, delicate=True)
@@ -129,7 +138,9 @@ class StoredModel:
             expected = self.format.expects(projection, _Endings(self._tensors, name))
         else:
             expected = {"weight": Expected((projection.outputs, projection.inputs), FLOATS)}
-        self._match(name, expected | {"bias": Expected((projection.outputs,), FLOATS, not projection.biased)})
+        if projection.biased or self.format:  # a quantizer may add a bias that the architecture lacks
+            expected |= {"bias": Expected((projection.outputs,), FLOATS, not projection.biased)}
+        self._match(name, expected)
 
     def _match(self, module: str, tensors: dict[str, Expected]) -> None:
         self._expected[module], self._modules[module] = tensors, {}

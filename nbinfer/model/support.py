@@ -5,28 +5,35 @@ from __future__ import annotations
 import math
 import re
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from nbinfer.config.engine import EngineConfig
 from nbinfer.errors import ConfigError, ModelError
-from nbinfer.model import formats
+from nbinfer.model import adapter, formats
 from nbinfer.model.budget import require_room
-from nbinfer.model.config import NotNative, language_config, quantization_method, read_config
-from nbinfer.model.files import TensorInfo, tensor_headers
+from nbinfer.model.config import NotNative, context_length, language_config, quantization_method, read_config
+from nbinfer.model.files import TensorInfo, read_json, tensor_headers
 from nbinfer.model.formats import FLOATS
 from nbinfer.model.hardware import Device, Notify, choose_devices, choose_dtype, visible_cards, wants_cpu
+from nbinfer.model.heads import require_language_head
 from nbinfer.model.plan import heads_of
 from nbinfer.model.plugins import find_module
 from nbinfer.model.spec import ModelSpec, read_spec
 from nbinfer.model.stored import StoredModel, UnknownMethod
+from nbinfer.protocol import Adapter
 from nbinfer.vl.tower import tower_tensors
 
 _NATIVE_ONLY = ("quant_policy", "quantization", "tp", "kernels", "adapters", "speculative_tokens")
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length", "n_ctx")
 _UNSTATED_LENGTH = 2048
+_OWN_CLASSES = ("AutoConfig", "AutoModelForCausalLM", "AutoModelForImageTextToText")
+# transformers has no InternLM2, so the native one follows the published code.
+_REWRITTEN = ("configuration_internlm2.InternLM2Config", "modeling_internlm2.InternLM2ForCausalLM")
+_READ_ELSEWHERE = re.compile(r"architectures|auto_map|eos_token_id")  # than in a ModelSpec
+_READ_FOR_IMAGES = re.compile(r"vision|image|video")
 _CHAT_METHOD_ONLY = {
     "internvl_chat|internvlchat": "InternVL",
     r"minicpm[vo]\b": "MiniCPM-V",
@@ -46,6 +53,8 @@ class Support:
     headers: dict[str, TensorInfo]
     stored: StoredModel | None = None  # on the native backend
     notices: list[str] = field(default_factory=list)
+    adapter: Adapter | None = None  # that lies beside the weights, for rows that name no other
+    end_ids: frozenset[int] = frozenset()  # that hf_overrides names
 
     @property
     def spec(self) -> ModelSpec | None:
@@ -66,7 +75,7 @@ class Support:
 
 def examine(folder: Path, config: EngineConfig) -> Support:
     """Raises ModelError or ConfigError. Memory that is merely in use is left to the engine, which can ask for it."""
-    support = choose_backend(folder, config)
+    support = replace(choose_backend(folder, config), end_ids=_end_ids(config.hf_overrides or {}))
     cards = None if wants_cpu(config) else visible_cards()
     if cards is not None or wants_cpu(config) or config.tp * config.dp > 1:  # else only torch can tell
         needs: dict[str, int] = {}
@@ -83,6 +92,9 @@ def choose_backend(folder: Path, config: EngineConfig, headers: dict[str, Tensor
     values = read_config(folder, config.hf_overrides)
     _refuse_by_name(folder, values)
     method, headers = quantization_method(values), headers or tensor_headers(folder)
+    require_language_head(
+        folder, language_config(values) | values, headers, insists="architectures" in (config.hf_overrides or {})
+    )
     if method != "hf" and config.backend != "transformers" and not find_module(formats, method):
         raise UnknownMethod(folder, method)
     _check_format(config, method)
@@ -99,12 +111,82 @@ def choose_backend(folder: Path, config: EngineConfig, headers: dict[str, Tensor
     if spec.sees_images:
         tower_tensors(folder, values, headers, spec.hidden_size)
     facts = spec.architecture, method, spec.dtype, spec.vocab_size, spec.trained_length, spec.sees_images
-    return Support("native", *facts, headers, stored)
+    notices = [*_unused_code(folder, config, values), *_idle_overrides(folder, config, spec)]
+    if not (folder / adapter.CONFIG).exists():
+        return Support("native", *facts, headers, stored, notices)
+    require_fit(stored, folder)
+    return Support("native", *facts, headers, stored, notices + _adapter_notices(folder), adapter.identify(folder))
+
+
+def require_fit(stored: StoredModel, adapter_folder: Path) -> None:
+    projections = [one for layer in stored.layers() for one in layer._replace(experts=()).projections()]
+    modules = {adapter.module_key(one.name): (one.outputs, one.inputs) for one in projections}
+    adapter.require_fit(adapter_folder, adapter.read_pairs(adapter_folder), modules)
 
 
 def native_spec(folder: Path, config: EngineConfig) -> ModelSpec:
     """Raises NotNative if only transformers can run the model as it is meant."""
-    return read_spec(folder, config.hf_overrides)
+    spec = read_spec(folder, config.hf_overrides)
+    if config.backend != "native" and (own := trusted_code(folder, config, read_config(folder, config.hf_overrides))):
+        raise NotNative(f"{folder} has code of its own, {own[-1]}, which trust_remote_code=True asks for.")
+    if (folder / adapter.CONFIG).exists():
+        try:
+            adapter.read_pairs(folder)
+        except ModelError as error:
+            raise NotNative(str(error)) from None
+    return spec
+
+
+def trusted_code(folder: Path, config: EngineConfig, values: dict[str, Any]) -> list[str]:
+    """The model's own classes that are to run. Quantizers often leave their names in the config, and drop the files."""
+    code = [name for name in _own_code(values) if config.trust_remote_code and name not in _REWRITTEN]
+    return [name for name in code if "--" in name or (folder / f"{name.partition('.')[0]}.py").exists()]
+
+
+def _end_ids(overrides: dict[str, Any]) -> frozenset[int]:
+    given = language_config(overrides).get("eos_token_id")
+    ids = given if isinstance(given, list) else [] if given is None else [given]
+    if not all(isinstance(token, int) and token >= 0 for token in ids):
+        raise ConfigError(f"hf_overrides has eos_token_id={given!r}, which must be a token id or a list of them.")
+    return frozenset(ids)
+
+
+def _own_code(values: dict[str, Any]) -> list[str]:
+    classes = values.get("auto_map")
+    return [str(classes[name]) for name in _OWN_CLASSES if name in classes] if isinstance(classes, dict) else []
+
+
+def _unused_code(folder: Path, config: EngineConfig, values: dict[str, Any]) -> list[str]:
+    code = [name for name in _own_code(values) if config.trust_remote_code or name not in _REWRITTEN]
+    if not code:
+        return []
+    return [
+        f"{folder / 'config.json'} names code of its own, {code[-1]}, but nbinfer runs its built-in "
+        f"{values['model_type']} instead. If that code differs, run it with trust_remote_code=True and "
+        "backend='transformers'."
+    ]
+
+
+def _idle_overrides(folder: Path, config: EngineConfig, spec: ModelSpec) -> list[str]:
+    """Those without which the model is the same, as with a misspelt key."""
+    overrides, stated, idle = config.hf_overrides or {}, read_config(folder), []
+    for key, value in overrides.items():
+        elsewhere = _READ_ELSEWHERE.fullmatch(key) or (spec.sees_images and _READ_FOR_IMAGES.search(key))
+        with suppress(ModelError):
+            others = {name: overrides[name] for name in overrides if name != key}
+            if not elsewhere and language_config(stated).get(key) != value and read_spec(folder, others) == spec:
+                idle.append(key)
+    return [f"These hf_overrides change nothing in this {spec.architecture} model: {', '.join(idle)}."] * bool(idle)
+
+
+def _adapter_notices(folder: Path) -> list[str]:
+    """A folder of links was made for an adapter that the user named."""
+    if (folder / "config.json").is_symlink():
+        return []
+    return [
+        f"{folder} has an adapter beside its weights, which is applied, as in transformers. If the weights have it "
+        f"merged in already, remove {adapter.CONFIG}."
+    ]
 
 
 def _refuse_by_name(folder: Path, values: dict[str, Any]) -> None:
@@ -116,6 +198,8 @@ def _refuse_by_name(folder: Path, values: dict[str, Any]) -> None:
                 "through a chat() method, not through transformers' processors. Use one of InternVL's -hf releases, "
                 "or Qwen2.5-VL."
             )
+    if (task := read_json(folder / adapter.CONFIG).get("task_type")) not in (None, "CAUSAL_LM"):
+        raise ModelError(f"{folder / adapter.CONFIG} has task_type={task!r}, but nbinfer runs only language models.")
     if values.get("is_encoder_decoder"):
         raise ModelError(f"{folder / 'config.json'} has is_encoder_decoder, but nbinfer runs only decoder models.")
 
@@ -135,6 +219,9 @@ def _on_transformers(
 ) -> Support:
     path, kind, language = folder / "config.json", str(values.get("model_type")), language_config(values)
     _require_code(path, config, values, reason)
+    adapted = (folder / adapter.CONFIG).exists()
+    if adapted and not find_spec("peft"):  # transformers would leave the adapter out, without a word
+        raise ModelError(f"{reason}On the transformers backend, the adapter in {folder} needs `pip install peft`.")
     defaults = EngineConfig()
     if given := [name for name in _NATIVE_ONLY if (getattr(config, name) or None) != (getattr(defaults, name) or None)]:
         settings = ", ".join(f"{name}={getattr(config, name)!r}" for name in given)
@@ -157,10 +244,10 @@ def _on_transformers(
         quantization_method(values),
         str(language.get("dtype") or language.get("torch_dtype") or "float32"),
         vocabulary,
-        length if length > 0 else config.session_len or _UNSTATED_LENGTH,
+        context_length(language, length) if length > 0 else config.session_len or _UNSTATED_LENGTH,
         bool(values.get("vision_config")),
         headers,
-        notices=[notice] if reason else [],
+        notices=[notice] * bool(reason) + (_adapter_notices(folder) if adapted else []),
     )
 
 

@@ -17,6 +17,7 @@ from tests.support import edit_json
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
 DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
+ALTERNATING = ["sliding_attention", "full_attention"]
 MODELS = {
     "llama, sharded, with biases": ("llama", {"shard_size": "300KB", "attention_bias": True, "mlp_bias": True}),
     "llama, tied": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 4}),
@@ -28,6 +29,7 @@ MODELS = {
     "qwen2, yarn": ("qwen2", {"rope_parameters": YARN}),
     "dynamic rope": ("llama", {"rope_parameters": DYNAMIC, "max_position_embeddings": 64}),
     "padded vocabulary": ("qwen2", {"vocab_size": 576}),
+    "ministral": ("ministral", {"sliding_window": 24, "head_dim": 32, "layer_types": ALTERNATING}),
     "qwen3": ("qwen3", {"head_dim": 64}),
 }
 

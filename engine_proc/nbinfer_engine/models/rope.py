@@ -46,8 +46,7 @@ def _llama3(frequencies: Tensor, rope: dict[str, Any], spec: ModelSpec) -> tuple
 
 
 def _yarn(frequencies: Tensor, rope: dict[str, Any], spec: ModelSpec) -> tuple[Tensor, float]:
-    original = rope.get("original_max_position_embeddings", spec.trained_length)
-    factor = rope.get("factor", spec.trained_length / original)
+    original, factor = rope["original_max_position_embeddings"], rope["factor"]
 
     def pair_that_turns(times: float) -> float:
         return spec.head_size / 2 * math.log(original / (2 * math.pi * times), rope["rope_theta"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import tempfile
 from collections.abc import Callable
@@ -15,8 +16,16 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from nbinfer.config.engine import EngineConfig
 from nbinfer.errors import ModelError
-from nbinfer.model.config import read_config
+from nbinfer.model.config import language_config, read_config
 from nbinfer_engine.failures import fatal_kind
+
+_SPELLINGS = (
+    "rope_theta",
+    "rope_scaling",
+    "partial_rotary_factor",
+    "attn_implementation",
+    "eos_token_id",
+)  # of no class
 
 
 def load_pretrained(
@@ -61,6 +70,7 @@ def load_pretrained(
             raise
         raise cannot(f"load {folder}", error) from None
     _check(report, folder, notify)
+    _check_overrides(folder, config, settings, notify)
     model.generation_config = transformers.GenerationConfig()
     return (model if "device_map" in options else model.to(device)).eval()
 
@@ -82,6 +92,15 @@ def _settings(folder: Path, config: EngineConfig, scratch: Path, options: dict[s
         settings = kind.from_pretrained(copy, **options)
     settings.name_or_path = str(folder)
     return settings
+
+
+def _check_overrides(folder: Path, config: EngineConfig, settings: Any, notify: Callable[[str], None]) -> None:
+    """transformers takes any key, and reads only those that it knows."""
+    known = {*language_config(read_config(folder)), *_SPELLINGS}
+    for kind in {type(settings), type(settings.get_text_config())}:
+        known |= {*dir(kind), *kind.attribute_map, *inspect.signature(kind).parameters}
+    if unknown := [key for key in config.hf_overrides or () if key not in known]:
+        notify(f"These hf_overrides are neither in config.json nor in {type(settings).__name__}: {', '.join(unknown)}.")
 
 
 def _auto_class(settings: Any) -> Any:

@@ -19,7 +19,7 @@ from nbinfer_engine.vision.admission import mark_layers, marking_imports
 from nbinfer_kernels.paging import PAGE, CacheLayout
 
 _INSTALL = "pip install 'nbinfer[transformers]'"
-_OLDEST = (5, 17)
+_OLDEST = (5, 15)
 _DEFAULT_SEQUENCES = 32
 _LONGEST_PREFILL = 2048  # tokens; scoring holds the logits of all
 

@@ -1,4 +1,4 @@
-"""Mistral: Llama with a sliding window in every layer."""
+"""Mistral: Llama with a sliding window in every layer, or in those that `layer_types` names."""
 
 from __future__ import annotations
 
@@ -15,4 +15,6 @@ _DEFAULTS = {"num_key_value_heads": 8, "sliding_window": 4096, "max_position_emb
 
 def describe(values: dict[str, Any]) -> ModelSpec:
     config = msgspec.convert(_DEFAULTS | values, llama.Config)
-    return replace(llama.plain_spec(config), windows=(config.sliding_window or 0,) * config.num_hidden_layers)
+    window = config.sliding_window or 0
+    windows = llama.listed_windows(config, window) if config.layer_types else (window,) * config.num_hidden_layers
+    return replace(llama.plain_spec(config), windows=windows)

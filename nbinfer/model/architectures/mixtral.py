@@ -18,12 +18,13 @@ _FIRST_NAMES = Names(
 
 
 class Config(msgspec.Struct):
-    num_local_experts: Size = 8
+    num_local_experts: Size
     num_experts_per_tok: Size = 2
 
 
 def describe(values: dict[str, Any]) -> ModelSpec:
-    spec, config = mistral.describe(_DEFAULTS | values), msgspec.convert(values, Config)
+    spec = mistral.describe(_DEFAULTS | values | {"layer_types": None})  # transformers reads none for Mixtral
+    config = msgspec.convert({"num_local_experts": values.get("num_experts", 8)} | values, Config)
     layers = frozenset(range(spec.layers))
     experts = Experts(config.num_local_experts, config.num_experts_per_tok, spec.intermediate_size, True, layers)
     return replace(spec, experts=experts, spellings=(_FIRST_NAMES, Names()))

@@ -18,7 +18,6 @@ class Config(llama.Config, kw_only=True):
     sliding_window: Count | None = 4096
     use_sliding_window: bool | None = False
     max_window_layers: int | None = 28
-    layer_types: list[str] | None = None
 
 
 def describe(values: dict[str, Any]) -> ModelSpec:
@@ -28,11 +27,8 @@ def describe(values: dict[str, Any]) -> ModelSpec:
 
 def windows(config: Config, by_default: Sequence[bool] = ()) -> tuple[int, ...]:
     """`by_default` says which layers slide where the config has no `layer_types`."""
-    layers = range(config.num_hidden_layers)
-    if config.layer_types is None:
-        sliding = by_default or [layer >= (config.max_window_layers or 0) for layer in layers]
-    elif len(config.layer_types) >= len(layers):
-        sliding = [config.layer_types[layer] == "sliding_attention" for layer in layers]
-    else:
-        raise ValueError("it has fewer layer_types than num_hidden_layers")
-    return tuple((config.sliding_window or 0) if slides and config.use_sliding_window else 0 for slides in sliding)
+    window = (config.sliding_window or 0) if config.use_sliding_window else 0
+    if config.layer_types is not None:
+        return llama.listed_windows(config, window)
+    sliding = by_default or [layer >= (config.max_window_layers or 0) for layer in range(config.num_hidden_layers)]
+    return tuple(window if slides else 0 for slides in sliding)

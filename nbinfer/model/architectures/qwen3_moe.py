@@ -15,7 +15,8 @@ _DEFAULTS = {"num_key_value_heads": 4, "num_experts_per_tok": 8, "moe_intermedia
 
 def describe(values: dict[str, Any]) -> ModelSpec:
     count = {"num_experts": values.get("num_local_experts", 128)}  # transformers 5 writes the longer name
-    config = msgspec.convert(_DEFAULTS | count | values | {"shared_expert_intermediate_size": 0}, qwen2_moe.Config)
+    unread = {"shared_expert_intermediate_size": 0, "layer_types": None}
+    config = msgspec.convert(_DEFAULTS | count | values | unread, qwen2_moe.Config)
     return replace(
         llama.plain_spec(config),
         biased=("qkv", "output") * config.attention_bias,
