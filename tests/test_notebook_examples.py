@@ -4,6 +4,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+from nbinfer import NbinferWarning
 from tests.support import ROOT
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -18,6 +19,17 @@ def test_notebook_runs(path, smollm2, home, tmp_path):
         output.get("data", {}).get("text/plain") for cell in notebook.cells for output in cell.get("outputs", [])
     ]
     assert "False" not in results  # the notebooks show their claims as comparisons
+
+
+def test_a_review_that_stays_missing_gets_no_label(pipe, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("nbinfer.pipeline", lambda *arguments, **settings: pipe)
+    cells = nbformat.read(ROOT / "notebooks" / "label-a-dataframe.ipynb", as_version=4).cells
+    code, names = "\n".join(cell.source for cell in cells[:-1] if cell.cell_type == "code"), {"__name__": "__main__"}
+    with pytest.warns(NbinferWarning):
+        exec(code.replace('reviews.loc[103, "review"] =', "unused ="), names)
+    assert names["reviews"].loc[103, ["label", "topic", "confidence"]].isna().all()
+    assert names["reviews"].drop(103)[["label", "confidence"]].notna().all(axis=None)
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
