@@ -71,8 +71,24 @@ def test_each_library_gets_its_own_kind_back(pipe):
     Row = namedtuple("Row", "id text")
     for data in (iter(REVIEWS), np.array(REVIEWS), [{"text": t} for t in REVIEWS], [Row(0, t) for t in REVIEWS]):
         assert [(each.index, each.text) for each in pipe.map(data, template, **SHORT)] == list(enumerate(texts))
-    assert pipe.map(REVIEWS, **SAMPLED, max_new_tokens=4) == pipe(REVIEWS, **SAMPLED, max_new_tokens=4)
+    assert pipe.map(REVIEWS, **SHORT) == pipe(REVIEWS, **SHORT)
     assert pipe.map([], template) == [] and pipe.map(pd.DataFrame(columns)[:0], template).shape == (0, 5)
+
+
+def test_with_a_seed_each_row_has_its_own_noise(pipe, tmp_path):
+    def toss(ids, logits):
+        return logits.new_full(logits.shape, -1e9).index_fill(0, ids.new_tensor([0, 1]), 0)
+
+    def tosses(rows, **fields):
+        fields = SAMPLED | {"max_new_tokens": 1, "logits_processors": [toss]} | fields
+        return [answer.token_ids[0] for answer in pipe.map(rows, **fields)]
+
+    rows = [f"row {number}" for number in range(100)]
+    first = tosses(rows)
+    assert 30 < sum(first) < 70 and 30 < sum(tosses(["same"] * 100)) < 70
+    assert tosses(rows[::-1], logprobs=1) == first[::-1] and tosses(rows, random_seed=8) != first
+    assert tosses(rows[50:], checkpoint=tmp_path / "run.db") == first[50:]
+    assert tosses(rows, checkpoint=tmp_path / "run.db") == first
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -67,7 +68,7 @@ def test_rows_keep_their_own_samples_wherever_they_move(pipe, path):
     assert token_ids(pipe.map(rows, checkpoint=path, **UNSEEDED)) == first
     assert token_ids(pipe.map(rows, checkpoint=path.with_name("other.db"), **UNSEEDED)) != first
     seeded = pipe.map(["same"] * 2, n=2, max_new_tokens=6, **SAMPLED)
-    samples = pipe("same", n=4, max_new_tokens=6, **SAMPLED).samples
+    samples = pipe.map(["same"], n=4, max_new_tokens=6, **SAMPLED)[0].samples
     assert token_ids(seeded[0].samples + seeded[1].samples) == token_ids(samples)
 
 
@@ -100,6 +101,7 @@ def test_keys_change_with_all_that_changes_answers_and_nothing_else(pipe, path):
     ]
     assert len(set(different)) == len(different)
     idle = {"max_batch_size": 3, "enable_prefix_caching": False, "device": "auto", "dp": 2, "name": "x"}
+    assert all(key(engine={"deterministic": on, "enable_prefix_caching": on}) == key() for on in (True, False))
     assert key(engine=idle, max_new_tokens=512) == key() and key(adapter_name="moved") == key(adapter_name=["a"])
 
 
@@ -230,13 +232,37 @@ def test_a_file_that_cannot_grow_costs_no_answer(pipe, path):
         assert pipe.map(rows, checkpoint=path, **SHORT) == answers
 
 
-def test_a_checkpoint_of_version_1_is_still_found_under_its_keys(pipe, path):
-    shutil.copy(DATA / "stored" / "v1" / "checkpoint.db", path)
+def test_answers_of_version_1_are_found_where_the_prompt_and_the_rule_are_the_same(pipe, path):
+    shutil.copy(DATA / "stored" / "v1" / "rules.db", path)
+    say = partial(pipe.map, template="Say {it}", checkpoint=path, **SHORT)
     with generating(pipe, 0):
-        answers = pipe.map(["Hi", "Hi"], "Say {it}", checkpoint=path, n=2, logprobs=1, max_new_tokens=3, **SAMPLED)
-    samples = [sample for answer in answers for sample in answer.samples]
-    assert [(len(each.token_ids), len(each.logprobs), each.finish_reason) for each in samples] == [(3, 3, "length")] * 4
-    assert all(each.text and each.input_token_len for each in samples)
+        assert token_ids(say(["Hi", 0.5, "Hi"])) == [[382, 40, 324], [382, 297, 416], [382, 40, 324]]
+        assert token_ids(say(["Hi"], random_seed=7, stop_words=["END"])) == [[382, 40, 324]]
+        assert token_ids(say(["exactly"])) == [[365, 289, 72]]  # from a pipeline with deterministic=True
+        assert token_ids(say(["short"], truncate=True)) == [[181, 275, 297]]
+        sampled = say(["Hi", "Hi"], n=2, logprobs=1, do_sample=True)
+    assert token_ids(sampled) == [[318, 154, 402], [370, 289, 130]]
+    assert [len(each.logprobs) for answer in sampled for each in answer.samples] == [3] * 4
+
+
+@pytest.mark.parametrize(
+    ("file", "row", "fields"),
+    [
+        ("checkpoint.db", "Hi", {"n": 2, "logprobs": 1, **SAMPLED, **SHORT}),
+        ("rules.db", "Hi", {"choices": ["yes", "no"]}),
+        ("rules.db", "Hi", {"bad_words": ["yes"], **SHORT}),
+        ("rules.db", "Hi", {"stop_words": ["<|im_end|>x"], **SHORT}),
+        ("rules.db", "long " * 600, {"truncate": True, **SHORT}),
+    ],
+    ids=["seed", "choices", "bad_words", "stop_words", "truncate"],
+)
+def test_answers_of_version_1_under_another_rule_are_neither_served_nor_lost(pipe, path, file, row, fields):
+    shutil.copy(DATA / "stored" / "v1" / file, path)
+    stored, before = execute(path, "SELECT * FROM answers"), pipe.status().tokens_generated
+    answers = pipe.map([row], "Say {it}", checkpoint=path, **fields)
+    assert pipe.status().tokens_generated > before and set(execute(path, "SELECT * FROM answers")) > set(stored)
+    with generating(pipe, 0):
+        assert pipe.map([row], "Say {it}", checkpoint=path, **fields) == answers
 
 
 # With a name, the three processes share one engine, which spares two starts.
@@ -259,4 +285,4 @@ def test_5000_rows_killed_three_times_end_as_if_undisturbed(pipe, path, home):
     left = 5000 - saved_rows(path)
     with generating(pipe, 2 * left):
         answers = pipe.map(range(5000), "{number}", checkpoint=path, **fields)
-    assert 0 < left <= 2500 and token_ids(answers) == token_ids(pipe([str(n) for n in range(5000)], **fields))
+    assert 0 < left <= 2500 and token_ids(answers) == token_ids(pipe.map(range(5000), "{number}", **fields))

@@ -42,9 +42,10 @@ class Sample(msgspec.Struct, omit_defaults=True):
 
 class Saved(msgspec.Struct):
     samples: list[Sample]
-    # These two matter to few rows, so they are no part of the key.
+    # These matter to few rows, so they are no part of the key.
     session_len: int
     truncate: bool
+    cuttable: list[tuple[int, int, int]] | None = None  # as in its request
 
 
 class Checkpoint:

@@ -17,9 +17,10 @@ from nbinfer.batch.run import Finished, Run
 from nbinfer.batch.template import Template
 from nbinfer.client.call import Call, Row, new_id
 from nbinfer.config.generation import GenerationConfig
-from nbinfer.errors import EngineCrashed, ModelError
+from nbinfer.errors import EngineCrashed, ModelError, NbinferError
 from nbinfer.model import identity
 from nbinfer.notebook.progress import Activity
+from nbinfer.protocol import Request
 from nbinfer.response import Response
 
 if TYPE_CHECKING:
@@ -93,6 +94,7 @@ class Window:
         self._open: dict[int, tuple[Call, list[Row]]] = {}  # by position
         self._ends: SimpleQueue[int] = SimpleQueue()
         self._failed: Call | None = None
+        self._refusal: NbinferError | None = None
         self._tokens_before = pipe.status().tokens_generated
         self._stamp = pipe._opened.stamp
         self._engine: object = None  # as it was at the last look at the files
@@ -106,22 +108,29 @@ class Window:
         return free if free >= self._size // 4 and not self._failed else 0
 
     def add(self, items: list[Item]) -> None:
+        self._submit({item.position: item.request for item in items})
+
+    def _submit(self, firsts: dict[int, Request]) -> None:
         call = Call([self._order.settings], self._order.template_variables, streaming=False)
         call.generates = False  # a slice of a batch is nothing to show as `last_job`
         ends = self._ends
         call.on_chunk = lambda chunk: ends.put(chunk.index) if chunk.finish_reason else None
-        for item in items:
-            first = item.request
+        for position, first in firsts.items():
             requests = [replace(first, id=new_id(), sample=first.sample + n) for n in range(self._order.samples)]
             for request in requests:
-                call.add(request, item.position)
-            self._open[item.position] = call, [call.rows[request.id] for request in requests]
-        self._pipe._connection.submit(call)
+                call.add(request, position)
+            self._open[position] = call, [call.rows[request.id] for request in requests]
+        try:
+            self._pipe._connection.submit(call)
+        except NbinferError as error:  # it was closed. The rows that did finish must still be taken, and saved
+            self._refusal = error
 
     def no_more(self) -> None:
         pass
 
     def finished(self, wait: float) -> list[Finished]:
+        if self._refusal and self._ends.empty():
+            raise self._refusal
         if self._failed and not self._open and (error := self._failed.fatal):
             raise error
         positions = []
@@ -131,7 +140,20 @@ class Window:
             while True:
                 positions.append(self._ends.get_nowait())
         self._require_same_files()
-        return [row for position in dict.fromkeys(positions) if (row := self._pop(position))]
+        session_len, room = self._pipe._opened.config["session_len"], self._order.room
+        ended = {position: rows for position in dict.fromkeys(positions) if (rows := self._pop(position))}
+        again = {
+            place: request
+            for place, rows in ended.items()
+            if room and (request := room.next_attempt(rows, session_len))
+        }
+        if again:
+            self._submit(again)
+        return [
+            Finished(position, [row.response for row in rows], session_len)
+            for position, rows in ended.items()
+            if position not in again
+        ]
 
     def activity(self) -> Activity:
         status = self._pipe.status()
@@ -143,14 +165,14 @@ class Window:
             self._pipe._connection.cancel(call)
         self._open.clear()
 
-    def _pop(self, position: int) -> Finished | None:
+    def _pop(self, position: int) -> list[Row] | None:
         call, rows = self._open.get(position, (None, []))
         if call is None or not all(row.response.finish_reason for row in rows):
             return None
         del self._open[position]
         if call.ended_by:
             self._failed = call
-        return Finished(position, [row.response for row in rows], self._pipe._opened.config["session_len"])
+        return rows
 
     def _require_same_files(self) -> None:
         """Keys come from the files, and answers from what an engine read when it started."""

@@ -15,9 +15,11 @@ from typing import Any
 
 import msgspec
 
-from nbinfer.batch import functions, results
+from nbinfer.batch import earlier, functions, results
 from nbinfer.batch.checkpoint import Saved
+from nbinfer.batch.room import Room
 from nbinfer.batch.sources import Source
+from nbinfer.batch.template import value_spans, without_spans
 from nbinfer.client.adapters import choose_adapters
 from nbinfer.client.prompts import ImageReader, encode, image_reader
 from nbinfer.client.requests import checked_config, in_transit, take_template_variables
@@ -30,13 +32,15 @@ from nbinfer.structured.reader import Reader
 
 # Any other engine setting is part of the key, so a new one is safe until it is listed.
 _NOT_IN_THE_KEY = {
-    *("device", "tp", "dp"),  # other hardware only rounds differently, and should be able to finish a batch
+    *("device", "tp", "dp", "deterministic"),  # they change only rounding, and other hardware may finish a batch
     *("adapters", "revision", "download_dir", "model_format"),  # the files' content stands for these
     *("max_batch_size", "max_prefill_token_num", "cache_max_entry_count", "enable_prefix_caching"),
     *("speculative_tokens", "eager_mode", "hang_timeout", "logprobs_mode", "name", "idle_timeout"),
-    "allowed_media_domains",
-    "session_len",  # see `still_holds`
+    *("allowed_media_domains", "store_prompts"),
+    "session_len",  # see `saved_answer`
 }
+_HASH_BYTES = 16
+_KEY_VERSION = b"\2"  # ends each key, so that no answer of version 1 is written over
 _OPTIONS = {"checkpoint": optional(PATH), "timeout": optional(number(0, math.inf)), "truncate": FLAG}
 
 
@@ -75,12 +79,14 @@ class Order(msgspec.Struct):
     settings: Settings
     template_variables: dict[str, Any]
     samples: int
+    room: Room | None  # with `truncate`
 
 
 class Item(msgspec.Struct):
     position: int
     key: bytes
     request: Request  # for its first sample
+    earlier_keys: list[bytes] = []  # under which version 1 would have saved the same answer
 
 
 class Plan:
@@ -99,57 +105,67 @@ class Plan:
         self._adapter_names, self._templated = fields.pop("adapter_name", None), fields.pop("do_preprocess", True)
         variables = take_template_variables(fields, self._templated, model.opened, notify)
         self._config = config = checked_config(gen_config, fields, model.opened.vocab_size, notify)
-        self.order = Order(in_transit(config), variables, config.n)
+        room = Room.for_answers(config, model.opened.config["session_len"]) if options.truncate else None
+        self.order = Order(in_transit(config), variables, config.n, room)
         self.reader = Reader.of(self.order.settings.fields)
         self.columns = results.column_names(config, options.truncate)
         self.has_read_images = False
-        self._answer_room = (config.max_new_tokens or 2**31 - 1) * options.truncate
+        self._digest, self._earlier_digests = self._digests() if options.checkpoint else (b"", [])
 
     def items(self, source: Source, salt: bytes) -> Iterator[Item | PromptError]:
-        return self._items(source.prompts, self._adapters(source.total), self._digest(), salt)
+        return self._items(source.prompts, self._adapters(source.total), salt)
 
-    def still_holds(self, saved: Saved) -> bool:
-        """Under another session_len or `truncate`, an answer holds unless the old limit or the new one touches it."""
+    def saved_answer(self, item: Item, found: Mapping[bytes, Saved]) -> Saved | None:
+        """Under other limits, an answer holds unless the old ones or the new ones touch it."""
         session_len = self._model.opened.config["session_len"]
-        if (saved.session_len, saved.truncate) == (session_len, self.options.truncate):
-            return True
-        return all(
-            not sample.truncated
-            and sample.input_token_len + sample.generate_token_len < min(saved.session_len, session_len)
-            and sample.input_token_len + min(self._answer_room, session_len // 2) <= session_len
-            for sample in saved.samples
-        )
+        limits = session_len, self.options.truncate, item.request.cuttable
+        for key in filter(found.__contains__, (item.key, *item.earlier_keys)):
+            saved = found[key]
+            was_cut_otherwise = saved.truncate and key != item.key
+            if ((saved.session_len, saved.truncate, saved.cuttable) == limits and not was_cut_otherwise) or all(
+                not each.truncated
+                and each.input_token_len + each.generate_token_len < min(saved.session_len, session_len)
+                for each in saved.samples
+            ):
+                return saved
+        return None
 
     def _items(
-        self, prompts: Iterator[Any], adapters: Iterator[Adapter | None], digest: bytes, salt: bytes
+        self, prompts: Iterator[Any], adapters: Iterator[Adapter | None], salt: bytes
     ) -> Iterator[Item | PromptError]:
         seen: Counter[bytes] = Counter()
+        room = self.order.room
         for position, prompt in enumerate(prompts):
             adapter = next(adapters)
             try:
                 if isinstance(prompt, PromptError):
                     raise prompt
-                fields = encode(prompt, self._templated, self._image_reader())
+                fields = encode(without_spans(prompt), self._templated, self._image_reader())
             except PromptError as error:
                 yield error.with_traceback(None)
                 continue
-            content = [digest, adapter and adapter.digest, {name: fields[name] for name in sorted(fields)}]
-            same = _hash(msgspec.msgpack.encode(content))
+            content = [adapter and adapter.digest, {name: fields[name] for name in sorted(fields)}]
+            same = _hash([self._digest, *content])
             # A repeated prompt draws the next samples of the same seed, wherever it stands.
             repeats = seen[same]
             seen[same] += 1
-            seed = self._config.random_seed
+            # Rows that shared a seed would share their noise, and lean towards the same label.
+            given = self._config.random_seed
+            seed = hashlib.sha256(salt + same).digest() if given is None else _hash([given, *content])
             request = Request(
                 0,
                 settings=0,
-                seed=int.from_bytes(_hash(salt + same)[:8]) if seed is None else seed,
+                seed=int.from_bytes(seed[:8]),
                 sample=repeats * self._config.n,
                 adapter=adapter,
                 shares_prefix=True,
-                truncate_for=self._answer_room,
+                truncate_for=room.certain if room else 0,
+                cuttable=value_spans(prompt, fields) if room else None,
                 **fields,
             )
-            yield Item(position, same + repeats.to_bytes(4), request)
+            ending = repeats.to_bytes(4)
+            earlier_keys = [_hash([digest, *content]) + ending for digest in self._earlier_digests]
+            yield Item(position, same + ending + _KEY_VERSION, request, earlier_keys)
 
     def _image_reader(self) -> ImageReader | None:
         """For one row, since a reader keeps all that it has read."""
@@ -169,10 +185,11 @@ class Plan:
             raise ConfigError("An adapter name for each row needs data of known length. Give a list, or one name.")
         return iter(choose_adapters(self._adapter_names, self._model.adapters, total))
 
-    def _digest(self) -> bytes:
-        """Of all that the rows share. Settings at their defaults are left out, so that new ones change no key."""
-        if not self.options.checkpoint:
-            return b""
+    def _digests(self) -> tuple[bytes, list[bytes]]:
+        """Of all that the rows share: today's, and those of version 1 whose answers hold.
+
+        Settings at their defaults are left out, so that new ones change no key.
+        """
         engine = {key: value for key, value in changed_fields(self._model.config).items() if key not in _NOT_IN_THE_KEY}
         chat = {key: value for key, value in (self._model.chat_template or {}).items() if value not in (None, "hf")}
         try:
@@ -182,10 +199,18 @@ class Plan:
                 f"A checkpoint must be able to tell when logits_processors change, but cannot read these ({error!r}). "
                 "Use plain functions that refer only to plain values and tensors."
             ) from error
-        # A schema's order is that of the answer, so only the names of settings are sorted.
-        groups = (engine, chat, self.order.settings.fields, self.order.template_variables)
-        return _hash(json.dumps([self._model.digest, processors, *(sorted(each.items()) for each in groups)]).encode())
+        fields = dict(self.order.settings.fields)
+        if fields.get("spaces_between_special_tokens"):  # it was the default, and changes no answer
+            del fields["spaces_between_special_tokens"]
+
+        def digest(engine: dict[str, Any]) -> bytes:
+            # A schema's order is that of the answer, so only the names of settings are sorted.
+            groups = (sorted(each.items()) for each in (engine, chat, fields, self.order.template_variables))
+            return hashlib.sha256(json.dumps([self._model.digest, processors, *groups]).encode()).digest()[:_HASH_BYTES]
+
+        holds = earlier.has_same_rule(self._config, self._model.opened)
+        return digest(engine), [digest(engine), digest(engine | {"deterministic": True})] if holds else []
 
 
-def _hash(content: bytes) -> bytes:
-    return hashlib.sha256(content).digest()[:16]
+def _hash(content: list[Any]) -> bytes:
+    return hashlib.sha256(msgspec.msgpack.encode(content)).digest()[:_HASH_BYTES]

@@ -58,7 +58,7 @@ class Run:
     def __init__(self, plan: Plan, workers: Workers, notices: Notices, deliver: Callable[[Response], object]) -> None:
         self._plan, self._workers, self._notices, self._deliver = plan, workers, notices, deliver
         self._checkpoint: Checkpoint | None = None
-        self._running: dict[int, bytes] = {}  # keys, by position
+        self._running: dict[int, tuple[bytes, Any]] = {}  # by position: the key, and what may be cut
         self._held: dict[int, Response] = {}
         self._read = self._delivered = self._unparsed = 0
         self._has_read_all = self._has_warned = False
@@ -121,20 +121,22 @@ class Run:
                 break
         else:
             self._has_read_all, self.tally.total = True, self._read
-        found = self._checkpoint.load([item.key for item in taken]) if self._checkpoint else {}
+        keys = [key for item in taken for key in (item.key, *item.earlier_keys)]
+        found = self._checkpoint.load(keys) if self._checkpoint else {}
         for item in taken:
-            if (saved := found.get(item.key)) and self._plan.still_holds(saved):
+            if saved := self._plan.saved_answer(item, found):
                 self.tally.restored += 1
                 self._hold(item.position, [Response(**msgspec.structs.asdict(sample)) for sample in saved.samples])
             else:
-                self._running[item.position] = item.key
+                self._running[item.position] = item.key, item.request.cuttable
         return [item for item in taken if item.position in self._running]
 
     def _keep(self, rows: list[Finished]) -> None:
         for position, samples, session_len in rows:  # first, since a user's validator or an interrupt may follow
             if self._checkpoint and all(sample.finish_reason in ("stop", "length") for sample in samples):
                 stored = [msgspec.convert(sample, Sample, from_attributes=True) for sample in samples]
-                self._checkpoint.add(self._running[position], Saved(stored, session_len, self._plan.options.truncate))
+                key, cuttable = self._running[position]
+                self._checkpoint.add(key, Saved(stored, session_len, self._plan.options.truncate, cuttable))
         for position, samples, _ in rows:
             del self._running[position]
             self._hold(position, samples)

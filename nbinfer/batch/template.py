@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from nbinfer.batch import values
 from nbinfer.errors import ConfigError
 from nbinfer.notebook.wording import clipped
+from nbinfer.vl.sources import likeness_to_image
 
 _BRACES = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
 _FIELD = re.compile(r"(.*?)(!r)?(?::(.*))?", re.DOTALL)
@@ -25,6 +26,12 @@ class Field(NamedTuple):
 
 
 Binding = dict[str, Field]  # by what stands between the braces
+
+
+class Filled(str):
+    """A text of a template, which knows where its values start and end."""
+
+    spans: list[tuple[int, int]]
 
 
 class Template:
@@ -59,18 +66,23 @@ class Template:
     def fill(self, binding: Binding, row: Sequence[Any] | Mapping[int, Any]) -> Any:
         """Raises PromptError for a value that cannot stand in a prompt."""
 
-        def replace(match: re.Match[str]) -> str:
-            if match[1] is None:
-                return match[0][0]
-            field = binding[match[1]]
-            return values.as_text(row[field.column], field.name, field.spec, field.quoted)
-
         def fill_in(text: str) -> Any:
             if (match := _BRACES.fullmatch(text)) and match[1] is not None and text is not self._source:
                 value = row[binding[match[1]].column]
                 if isinstance(value, bytes) or hasattr(value, "getbands"):  # an image
                     return value
-            return _BRACES.sub(replace, text)
+            made, spans, end = "", [], 0
+            for match in _BRACES.finditer(text):
+                made, end = made + text[end : match.start()], match.end()
+                if match[1] is None:
+                    made += match[0][0]
+                else:
+                    field, start = binding[match[1]], len(made)
+                    made += values.as_text(row[field.column], field.name, field.spec, field.quoted)
+                    spans.append((start, len(made)))
+            filled = Filled(made + text[end:])
+            filled.spans = spans
+            return filled
 
         return _mapped(self._source, fill_in)
 
@@ -90,6 +102,41 @@ class Template:
         if exact or not self._lenient:
             return exact
         return [place for place, column in enumerate(columns) if _folded(column) == _folded(name) != ""]
+
+
+def without_spans(prompt: Any) -> Any:
+    """With plain strings, which can be sent."""
+    return _mapped(prompt, str) if any(_filled_in(prompt)) else prompt
+
+
+def value_spans(prompt: Any, fields: Mapping[str, Any]) -> list[tuple[int, int, int]] | None:
+    """The message, start and end of each value in `fields`, the prompt's encoded form. None if it had no template."""
+    if not any(by_message := _filled_in(prompt)):
+        return None
+    texts = [message.get("content") for message in fields["messages"]] if "messages" in fields else [fields["text"]]
+    found = []
+    for place, (text, pieces) in enumerate(zip(texts, by_message, strict=True)):
+        at = 0
+        for piece in pieces:
+            if (start := (text or "").find(piece, at)) >= 0:
+                found += [(place, start + first, start + last) for first, last in piece.spans]
+                at = start + len(piece)
+    return found
+
+
+def _filled_in(prompt: Any) -> list[list[Filled]]:
+    """For each message, its texts that a template made."""
+    if isinstance(prompt, tuple):
+        by_message = [sorted(prompt, key=likeness_to_image)[:1]]
+    elif isinstance(prompt, list):
+        contents = (each.get("content") for each in prompt if isinstance(each, Mapping))
+        by_message = [
+            [part.get("text") for part in each if isinstance(part, Mapping)] if isinstance(each, list) else [each]
+            for each in contents
+        ]
+    else:
+        by_message = [[prompt]]
+    return [[piece for piece in pieces if isinstance(piece, Filled)] for pieces in by_message]
 
 
 def _strings(source: Any) -> list[str]:

@@ -1,70 +1,88 @@
-"""Shortening a prompt from its middle, so that instructions at either end and the template's markers stay."""
+"""Shortening a prompt's values from their middles, the longest first. All text around them stays."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 
 from nbinfer.protocol import Request
 from nbinfer.text.tokenizer import LONGEST_TOKEN, Tokenizer
 from nbinfer.vl.constants import IMAGE_TOKEN
 
+Span = tuple[int, int, int]  # a message, and a start and an end in its text
+
 _CUT_ROLES = ("user", "tool")
-_LEAST_KEPT = 2  # tokens of a text
+_LEAST_KEPT = 2  # tokens of a value
 
 
 def fit(request: Request, session_len: int, count: Callable[[Request], int], tokenizer: Tokenizer) -> Request:
-    """The request, cut to leave room for its answer. `count` gives a request's tokens."""
-    # The answer gets at most half of what the template and the system prompt leave.
-    fixed = 0 if request.tokens else count(clip(request, 1))
-    limit = session_len - max(1, min(request.truncate_for, (session_len - fixed) // 2))
-    cut = clip(request, session_len * LONGEST_TOKEN // 4)
-    while (excess := count(cut) - limit) > 0 and (less := shorten(cut, excess, tokenizer)):
-        cut = less
+    """The request, cut to leave room for its images and its answer. `count` gives a request's tokens."""
+
+    def limit(fixed: int) -> int:
+        """The answer gets at most half of what the rest of the prompt leaves to it and the values."""
+        free = session_len - request.image_tokens
+        return free - max(1, min(request.truncate_for, (free - fixed) // 2))
+
+    if request.tokens is not None:
+        return replace(request, tokens=_ends(request.tokens, limit(0)))
+    texts = [each.get("content") for each in request.messages] if request.messages else [request.text]
+    spans = list(_spans(request, texts))
+    values = [_text(texts, place)[start:end] for place, start, end in spans]
+
+    def with_values(shorter: list[str]) -> Request:
+        changed: dict[int, str] = {}
+        for (place, start, end), value in reversed(list(zip(spans, shorter, strict=True))):
+            text = changed.get(place, _text(texts, place))
+            changed[place] = text[:start] + value + text[end:]
+        if request.messages is None:
+            return replace(request, text=changed.get(0, request.text))
+        messages = list(request.messages)
+        for place, text in changed.items():
+            messages[place] = messages[place] | {"content": text}
+        return replace(request, messages=messages)
+
+    most = limit(count(with_values([value[:1] for value in values])))
+    # A first, rough cut, since tokenizing a huge text could take minutes.
+    characters = _level([len(value) for value in values], session_len * LONGEST_TOKEN // 4)
+    values = [_ends(value, characters) for value in values]
+    starts = [tokenizer.token_starts(value) for value in values]
+    lengths = [len(each) for each in starts]
+    cut, budget = with_values(values), sum(lengths)
+    while (excess := count(cut) - most) > 0 and budget > 0:
+        budget -= excess
+        kept = max(_level(lengths, budget), _LEAST_KEPT)
+        cut = with_values([_shortened(value, each, kept) for value, each in zip(values, starts, strict=True)])
     return cut
 
 
-def shorten(request: Request, excess: int, tokenizer: Tokenizer) -> Request | None:
-    """With about `excess` fewer tokens in its longest text; None if there is nothing left to cut."""
-    if request.tokens is not None:
-        kept = len(request.tokens) - excess
-        return msgspec.structs.replace(request, tokens=_ends(request.tokens, kept))
-    texts = [piece for text in _texts(request) for piece in text.split(IMAGE_TOKEN)]
-    longest = max(texts, key=len, default="")
-    starts = tokenizer.token_starts(longest)
-    kept = max(len(starts) - excess, _LEAST_KEPT, len(starts) // 2 if len(texts) > 1 else 0)  # others take their turn
-    if kept >= len(starts):
-        return None
-    head = starts[kept - kept // 2]
-    shorter = longest[:head] + longest[max(starts[-(kept // 2)], head + 1) :]  # one character may span several tokens
-    return _with_pieces(request, lambda piece: shorter if piece == longest else piece) if shorter != longest else None
+def _spans(request: Request, texts: list[Any]) -> Iterator[Span]:
+    """In order, and around the places of images."""
+    given = request.cuttable
+    if given is None:
+        roles = [each["role"] for each in request.messages] if request.messages else ["user"]
+        given = [(place, 0, len(_text(texts, place))) for place, role in enumerate(roles) if role in _CUT_ROLES]
+    for place, start, end in given:
+        for piece in _text(texts, place)[start:end].split(IMAGE_TOKEN):
+            if piece:
+                yield place, start, start + len(piece)
+            start += len(piece) + len(IMAGE_TOKEN)
 
 
-def clip(request: Request, characters: int) -> Request:
-    """A first, rough cut that needs no tokenizing."""
-    return _with_pieces(request, lambda piece: _ends(piece, characters))
+def _text(texts: list[Any], place: int) -> str:
+    return str(texts[place] or "")
 
 
-def _texts(request: Request) -> list[str]:
-    if request.messages is None:
-        return [request.text or ""]
-    return [message["content"] for message in request.messages if _may_cut(message)]
+def _level(lengths: list[int], budget: int) -> int:
+    """The greatest length to which all may be capped, and together stay within the budget."""
+    caps = range(max(lengths, default=0) + 1)
+    return bisect_right(caps, budget, key=lambda cap: sum(min(length, cap) for length in lengths)) - 1
 
 
-def _with_pieces(request: Request, change: Callable[[str], str]) -> Request:
-    def changed(text: str) -> str:
-        return IMAGE_TOKEN.join(map(change, text.split(IMAGE_TOKEN)))
-
-    if request.messages is None:
-        return msgspec.structs.replace(request, text=request.text and changed(request.text))
-    messages = [each | {"content": changed(each["content"])} if _may_cut(each) else each for each in request.messages]
-    return msgspec.structs.replace(request, messages=messages)
-
-
-def _may_cut(message: dict[str, Any]) -> bool:
-    return message["role"] in _CUT_ROLES and isinstance(message.get("content"), str)
+def _shortened(value: str, starts: list[int], kept: int) -> str:
+    return value if len(starts) <= kept else value[: starts[kept - kept // 2]] + value[starts[-(kept // 2)] :]
 
 
 def _ends(items: Any, kept: int) -> Any:
