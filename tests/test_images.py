@@ -6,6 +6,7 @@ import signal
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -13,6 +14,7 @@ from nbinfer import NbinferWarning, Pipeline, PromptError
 from nbinfer.client.prompts import encode
 from nbinfer.vl import encode_image_base64, load_image, pixels, sources
 from nbinfer.vl.constants import IMAGE_TOKEN
+from nbinfer.vl.sizes import read_processor_size
 from nbinfer.vl.web import _shown, check_address, checked_host
 from tests.support import SAMPLED, paced, token_ids, wait_until
 from tests.vision_models import file_of, picture, tiny_qwen
@@ -128,6 +130,47 @@ def test_the_guards_on_their_own():
             check_address(address, public_only)
 
 
+RAMP = np.arange(256)[None]
+
+
+@pytest.mark.parametrize(
+    ("values", "kind"),
+    [
+        ((RAMP * 257).astype(np.uint16), "PNG"),
+        ((RAMP * 257).astype(np.uint16), "PPM"),
+        ((RAMP * 257).astype(">u2"), "TIFF"),
+        ((RAMP * 16).astype(np.uint16), "PNG"),  # 12 bits of a camera's
+        ((RAMP * 8 - 1000).astype(np.int32), "TIFF"),
+        ((RAMP << 22).astype(np.int32), "TIFF"),
+        (RAMP.astype(np.int32), "TIFF"),
+        ((RAMP / 255).astype(np.float32), "TIFF"),
+        ((RAMP / 127.5 - 1).astype(np.float32), "TIFF"),
+        ((RAMP * 1e-6).astype(np.float32), "TIFF"),
+        (RAMP.astype(np.float32), "TIFF"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else f"{value.dtype} to {value.max():g}",
+)
+def test_deep_gray_keeps_every_shade(values, kind):
+    image = Image.fromarray(values)
+    for source in (image, file_of(image, kind)):
+        assert (np.asarray(load_image(source)) == RAMP[..., None]).all()
+    assert pixels.has_deep_pixels(file_of(image, kind)) and not pixels.has_deep_pixels(PNG)
+
+
+def test_deep_gray_keeps_its_brightness_and_its_holes():
+    def shades(values, kind, **options):
+        return np.asarray(load_image(file_of(Image.fromarray(values[None]), kind, **options)))[0, :, 0].tolist()
+
+    assert shades(np.float32([0.2, 0.6, np.nan, np.inf]), "TIFF") == [51, 153, 0, 255]
+    assert shades(np.uint16([50, 150, 9]) * 257, "PNG", transparency=9 * 257) == [50, 150, 255]
+    assert shades(np.int32([100, 101]), "TIFF") == [100, 101]
+
+
+@pytest.mark.parametrize("mode", Image.MODES)
+def test_every_mode_gives_an_image(mode):
+    assert load_image(Image.new(mode, (3, 2))).size == (3, 2)
+
+
 def user(*parts):
     return [{"role": "user", "content": list(parts)}]
 
@@ -152,8 +195,30 @@ def text(words):
 )
 def test_each_shape_of_prompt_puts_its_images_in_their_places(prompt, content, images):
     fields = encode(prompt, True, sources.read_image)
-    assert fields["messages"] == [{"role": "user", "content": content.replace("@", IMAGE_TOKEN)}]
+    assert [message["content"] for message in fields["messages"]] == [content.replace("@", IMAGE_TOKEN)]
     assert fields.get("images", []) == [PNG] * images
+
+
+def test_each_spelling_of_a_size_is_read_and_no_option_is_dropped():
+    def sizes(*parts, **options):
+        return encode(user(*parts), True, sources.read_image, read_processor_size(options)).get("image_sizes")
+
+    plain, small = {"type": "image", "image": PNG}, {"max_pixels": 900}
+    assert sizes(plain, {"type": "image_url", "image_url": {"url": DATA_URL, "detail": "high"}}) is None
+    assert sizes({"type": "image_url", "image_url": {"url": DATA_URL, **small}}, plain) == [small, {}]
+    assert sizes({"type": "image_data", "image_data": {"data": CAT, **small}}, plain | small) == [small] * 2
+    assert sizes(plain | {"detail": "low"}, plain, **small) == [{"max_pixels": 512 * 512}, small]
+    assert sizes(plain, image={"size": {"longest_edge": 900}}) == [small]
+    for options, reason in [
+        ({"max_dynamic_patch": 6}, "max_dynamic_patch is not supported"),
+        ({"max_pixels": "many"}, "whole number"),
+        ({"detail": "some"}, "must be one of"),
+        ({"resized_height": 28}, "go together"),
+        ({"min_pixels": 2, "max_pixels": 1}, "above"),
+        ({"min_pixels": 10**9}, "scaled up"),
+    ]:
+        with pytest.raises(PromptError, match=reason):
+            sizes(plain | options)
 
 
 def test_prompts_that_make_no_sense_are_refused():

@@ -83,8 +83,10 @@ def test_end_tokens_come_from_every_file(model_copy):
 
 def test_a_saved_truncation_is_not_applied_and_bos_comes_once(model_copy):
     truncation = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
+    backend = tokenizers.Tokenizer.from_file(str(model_copy / "tokenizer.json"))
+    backend.post_processor = tokenizers.processors.TemplateProcessing("B $A", special_tokens=[("B", 509)])
+    backend.save(str(model_copy / "tokenizer.json"))
     edit_json(model_copy / "tokenizer.json", truncation=truncation)
-    edit_json(model_copy / "tokenizer_config.json", bos_token="<|endoftext|>", add_bos_token=True)
     expected = [509, *TOKENIZER.encode("one two three")]
     for text in ("one two three", "<|endoftext|>one two three"):
         assert Tokenizer(model_copy).encode_prompt(text) == expected

@@ -79,9 +79,10 @@ def tiny_qwen(folder, model_type="qwen2_vl"):
     return model
 
 
-def qwen_inputs(folder, prompt, images):
+def qwen_inputs(folder, prompt, images, **options):
     """What transformers' processor makes of a prompt with one PAD for each image."""
-    inputs = dict(transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)(images=images, return_tensors="pt"))
+    processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
+    inputs = dict(processor(images=images, return_tensors="pt", **options))
     sizes = iter((inputs["image_grid_thw"].prod(dim=1) // 4).tolist())
     ids = torch.tensor([[token for token in prompt for _ in range(next(sizes) if token == PAD else 1)]])
     return inputs | {"input_ids": ids, "mm_token_type_ids": (ids == PAD).int(), "attention_mask": torch.ones_like(ids)}

@@ -5,54 +5,75 @@ from __future__ import annotations
 import math
 import numbers
 import os
-from collections.abc import Callable, Iterable, Mapping, Set
-from itertools import groupby
-from typing import Any
+import re
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Set
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import msgspec
 
-from nbinfer.errors import PromptError
-from nbinfer.protocol import Opened
+from nbinfer.client.plain import from_library, is_missing, is_record, plain_prompt
+from nbinfer.errors import ModelError, PromptError
+from nbinfer.protocol import Adapter, Opened
+from nbinfer.text.chat_format import read_chat_format
+from nbinfer.text.content import CONTENT_PARTS, joined, with_places
 from nbinfer.vl.constants import IMAGE_TOKEN
+from nbinfer.vl.sizes import Size, read_size
 from nbinfer.vl.sources import likeness_to_image, read_image
 
 ImageReader = Callable[[Any], bytes]
 
 _SHAPES = "a string, a list of messages or a list of token ids"
+_IMAGE_PARTS = ("image_url", "image_data", "image")
 _NO_IMAGES = "this model reads only text"
+
+
+class Image(NamedTuple):
+    source: Any
+    size: Size
 
 
 def split_batch(prompts: Any) -> tuple[list[Any], bool]:
     """The prompts, and whether they are a batch rather than one prompt."""
-    if hasattr(prompts, "columns"):
+    if hasattr(prompts, "columns") or hasattr(prompts, "column_names"):
         raise PromptError("A whole table is no batch of prompts. Give one of its columns, such as frame['text'].")
     is_column = hasattr(prompts, "to_list")  # a Series of numbers is a column of bad rows, not one list of ids
-    prompts = prompts.to_list() if is_column else _from_array(prompts)
-    if isinstance(prompts, str | bytes | tuple | Mapping | Set) or not isinstance(prompts, Iterable):
-        return [prompts], False
-    items = list(prompts)
-    if items and not is_column and (all(map(_is_id, items)) or all(isinstance(item, Mapping) for item in items)):
+    items = from_library(prompts)
+    if isinstance(items, str | bytes | tuple | Mapping | Set) or not isinstance(items, Iterable):
+        return [items], False
+    items = list(items)
+    if items and all(map(is_record, items)) and (not is_column or all("role" in from_library(each) for each in items)):
+        return [items if isinstance(prompts, Iterator) else prompts], False
+    if items and not is_column and all(map(_is_id, items)):
         return [items], False
     return items, True
 
 
-def encode(prompt: Any, templated: bool, reader: ImageReader | None = None) -> dict[str, Any]:
-    """The fields of a Request that hold this prompt. A model without a `reader` takes only text."""
-    prompt, sources = _from_array(prompt), list[Any]()
+def encode(prompt: Any, templated: bool, reader: ImageReader | None = None, size: Size | None = None) -> dict[str, Any]:
+    """The fields of a Request that hold this prompt. A model without a `reader` takes only text.
+
+    `size` is for the images that ask for none.
+    """
+    images = list[Image]()
     if isinstance(prompt, tuple):
         if reader is None:
             raise PromptError(f"A tuple means (text, image), and {_NO_IMAGES}. For a batch, give a list.")
         text, sources = _split_pair(prompt)
-        prompt = _with_places([IMAGE_TOKEN] * len(sources) + [text], [text])
-    fields = _encode_text(prompt, templated, sources)
-    if not sources:
+        images += [Image(source, {}) for source in sources]
+        prompt = joined(with_places([None] * len(sources) + [text]))
+    fields = _encode_text(plain_prompt(prompt), templated, images)
+    if not images:
         return fields
     if reader is None:
         raise PromptError(f"The prompt has an image, but {_NO_IMAGES}. Use a vision-language model.")
     texts = [message.get("content") or "" for message in fields["messages"]] if templated else [fields["text"]]
-    if (places := sum(text.count(IMAGE_TOKEN) for text in texts)) != len(sources):
-        raise PromptError(f"The prompt has {IMAGE_TOKEN} {places} times, but {len(sources)} images. They must match.")
-    return fields | {"images": [reader(source) for source in sources]}
+    if (places := sum(text.count(IMAGE_TOKEN) for text in texts)) != len(images):
+        raise PromptError(f"The prompt has {IMAGE_TOKEN} {places} times, but {len(images)} images. They must match.")
+    sizes = [read_size((size or {}) | image.size) for image in images]
+    fields["images"] = [reader(image.source) for image in images]
+    return fields | ({"image_sizes": sizes} if any(sizes) else {})
 
 
 def image_reader(model: Opened) -> ImageReader | None:
@@ -70,13 +91,27 @@ def image_reader(model: Opened) -> ImageReader | None:
     return read
 
 
-def image_of_part(part: Any) -> Any:
-    """What a message's part gives as its image; None if it gives none."""
-    kind = part.get("type") if isinstance(part, Mapping) else None
-    if kind not in ("image_url", "image_data", "image"):
+def unread_variables(names: Iterable[str], model: Opened, adapters: Iterable[Adapter | None]) -> list[str]:
+    """Those that no chat template of a call reads. `adapters` has the call's, and None for the model alone."""
+    unread = list(names)
+    for adapter in set(adapters) if unread else ():
+        read: Container[str] = model.template_variables
+        if adapter and adapter.template:
+            with suppress(ModelError):  # training may be writing its files
+                read = re.findall(r"\w+", " ".join(read_chat_format(Path(adapter.folder)).templates.values()))
+        unread = [name for name in unread if name not in read]
+    return unread
+
+
+def _image_of_part(part: Any) -> Image | None:
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind not in _IMAGE_PARTS:
         return None
-    holder = part[kind] if isinstance(part.get(kind), Mapping) else part
-    return next((holder[key] for key in (kind, "url", "data", "path") if holder.get(key) is not None), None)
+    fields = {name: value for name, value in part.items() if name != "type" and value is not None}
+    fields |= fields.pop(kind) if isinstance(fields.get(kind), dict) else {}
+    sources = [fields.pop(name, None) for name in (kind, "url", "data", "bytes", "path")]
+    source = next((each for each in sources if each is not None), None)
+    return None if source is None else Image(source, read_size(fields))
 
 
 def _split_pair(pair: tuple[Any, ...]) -> tuple[str, list[Any]]:
@@ -90,15 +125,8 @@ def _split_pair(pair: tuple[Any, ...]) -> tuple[str, list[Any]]:
     )
 
 
-def _with_places(pieces: list[str], texts: list[str]) -> str:
-    """Images stay where they are among the pieces, unless the texts themselves mark places for them."""
-    if any(IMAGE_TOKEN in text for text in texts):
-        return "\n".join(texts)
-    return "".join(("" if mark else "\n").join(run) for mark, run in groupby(pieces, IMAGE_TOKEN.__eq__))
-
-
-def _encode_text(prompt: Any, templated: bool, sources: list[Any]) -> dict[str, Any]:
-    """Adds the images of messages to `sources`."""
+def _encode_text(prompt: Any, templated: bool, images: list[Image]) -> dict[str, Any]:
+    """Adds those of messages to `images`."""
     if isinstance(prompt, str):
         if not (prompt.strip() if templated else prompt):
             raise PromptError("The prompt is empty. Give some text, or leave this row out.")
@@ -108,10 +136,10 @@ def _encode_text(prompt: Any, templated: bool, sources: list[Any]) -> dict[str, 
         raise PromptError(f"The prompt is {_describe(prompt)}. It must be {_SHAPES}.")
     if not prompt:
         raise PromptError(f"The prompt is an empty list. It must be {_SHAPES}.")
-    if isinstance(prompt[0], Mapping):
+    if isinstance(prompt[0], dict):
         if not templated:
             raise PromptError("Messages need the chat template, which score() and do_preprocess=False leave out.")
-        messages = [_message(message, place, sources) for place, message in enumerate(prompt)]
+        messages = [_message(message, place, images) for place, message in enumerate(prompt)]
         if not any((message.get("content") or "").strip() or message.get("tool_calls") for message in messages):
             raise PromptError("The prompt is empty: none of its messages has any text.")
         return {"messages": _plain(messages, list[dict[str, Any]])}
@@ -123,28 +151,28 @@ def _encode_text(prompt: Any, templated: bool, sources: list[Any]) -> dict[str, 
     return {"tokens": [int(item) for item in prompt]}
 
 
-def _message(message: Any, place: int, sources: list[Any]) -> dict[str, Any]:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+def _message(given: Any, place: int, images: list[Image]) -> dict[str, Any]:
+    if not isinstance(given, dict) or not isinstance(given.get("role"), str):
         raise PromptError(f"Message {place} has no role. A message looks like {{'role': 'user', 'content': 'Hi'}}.")
-    content = _from_array(message.get("content"))
+    # As in transformers, since a template would write "None", or take the key for a sign of tool calls.
+    message = {name: value for name, value in given.items() if not is_missing(value) and name != CONTENT_PARTS}
+    content = given.get("content")
     if isinstance(content, list):
-        images = [image_of_part(part) for part in content]
-        pieces = [
-            _text_of_part(part, place) if image is None else IMAGE_TOKEN
-            for part, image in zip(content, images, strict=True)
-        ]
-        texts = [piece for piece, image in zip(pieces, images, strict=True) if image is None]
-        sources += [image for image in images if image is not None]
-        content = _with_places(pieces, texts)
-    if content is None and message.get("tool_calls"):
-        return dict(message)
-    if not isinstance(content, str):
-        raise PromptError(f"The content of message {place} is {_describe(content)}. It must be a string.")
-    return {**message, "content": str(content)}
+        found = [_image_of_part(part) for part in content]
+        images += filter(None, found)
+        texts = [None if image else _text_of_part(part, place) for part, image in zip(content, found, strict=True)]
+        pieces = with_places(texts)
+        # Only then can a template tell the parts from one text.
+        keeps_parts = given["role"] == "tool" or any(IMAGE_TOKEN not in pair for pair in pairwise(pieces))
+        return message | {"content": joined(pieces)} | ({CONTENT_PARTS: pieces} if keeps_parts else {})
+    may_lack = message.get("tool_calls") or (content is None and given["role"] != "user")
+    if isinstance(content, str) or (may_lack and "content" not in message):
+        return message
+    raise PromptError(f"The content of message {place} is {_describe(content)}. It must be a string.")
 
 
 def _text_of_part(part: Any, place: int) -> str:
-    if not isinstance(part, Mapping) or part.get("type") != "text" or not isinstance(part.get("text"), str):
+    if not isinstance(part, dict) or part.get("type") != "text" or not isinstance(part.get("text"), str):
         raise PromptError(
             f"Message {place} has a part that is neither {{'type': 'text', 'text': ...}} nor an image, such as "
             "{'type': 'image_url', 'image_url': {'url': ...}}."
@@ -162,10 +190,6 @@ def _plain(value: Any, kind: Any) -> Any:
         raise PromptError(f"Messages can hold only plain data, as in JSON: {error}") from None
 
 
-def _from_array(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
 def _is_id(item: object) -> bool:
     return isinstance(item, numbers.Integral) and not isinstance(item, bool)
 
@@ -173,6 +197,6 @@ def _is_id(item: object) -> bool:
 def _describe(value: object) -> str:
     if isinstance(value, float) and math.isnan(value):
         return "NaN, a missing value"
-    if value is None or type(value).__name__ in ("NAType", "NaTType"):
+    if is_missing(value):
         return f"{value}, a missing value"
     return f"of type {type(value).__name__}"

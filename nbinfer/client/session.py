@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import islice
 from typing import TYPE_CHECKING, Any, Self
 
 from nbinfer.client import prompts
@@ -11,7 +10,7 @@ from nbinfer.config.generation import GenerationConfig
 from nbinfer.errors import NbinferError, PromptError
 from nbinfer.notebook.wording import transcript
 from nbinfer.response import Response
-from nbinfer.vl.constants import IMAGE_TOKEN
+from nbinfer.text.content import as_given
 
 if TYPE_CHECKING:
     from nbinfer.client.pipeline import Pipeline
@@ -87,12 +86,8 @@ class Session:
         fields = prompts.encode(prompt, True, prompts.image_reader(self._pipe._opened))
         if "messages" not in fields:
             raise PromptError("A turn of a chat must be a string or a list of messages, not token ids.")
-        messages: list[dict[str, Any]] = fields["messages"]
+        messages = as_given(fields["messages"], fields.get("images", []), fields.get("image_sizes", []))
         if "images" in fields:
-            images = ({"type": "image", "image": image} for image in fields["images"])
-            for message in messages:
-                if count := (message.get("content") or "").count(IMAGE_TOKEN):
-                    message["content"] = [{"type": "text", "text": message["content"]}, *islice(images, count)]
             self._with_images[id(prompt)] = prompt, messages
         return messages
 

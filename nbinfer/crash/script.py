@@ -17,7 +17,7 @@ from nbinfer.crash.replay import IDLE_SECONDS
 from nbinfer.crash.report import CrashReport
 from nbinfer.crash.store import Replay
 from nbinfer.protocol import Open, Request, Submit
-from nbinfer.vl.constants import IMAGE_TOKEN
+from nbinfer.text.content import as_given
 
 
 class _Variable(str):
@@ -37,22 +37,15 @@ class _Names:
     def prompt(self, request: Request) -> str:
         images = [self.images[image] for image in request.images]
         match request.messages:
-            case [{"role": "user", "content": str(content), **others}] if not others:
+            case [{"role": "user", "content": str(content), **others}] if not others and not request.image_sizes:
                 return repr((content, images) if images else content)
-            case [*messages] if images:
-                return repr([_with_images(message, images) for message in messages])
+            case [*messages]:
+                return repr(as_given(messages, images, request.image_sizes))
         return repr((request.prompt, images) if images else request.prompt)
 
     def adapter_keyword(self, requests: list[Request]) -> list[str]:
         names = [request.adapter and self.adapters[request.adapter] for request in requests]
         return _keywords({"adapter_name": names if len(names) > 1 else names[0]}) if any(names) else []
-
-
-def _with_images(message: dict[str, Any], images: list[_Variable]) -> dict[str, Any]:
-    """Takes from `images` those that the message has places for."""
-    text = message.get("content") or ""
-    parts = [{"type": "image", "image": images.pop(0)} for _ in range(text.count(IMAGE_TOKEN))]
-    return message | {"content": [{"type": "text", "text": text}, *parts]} if parts else message
 
 
 def write_script(case: Replay, original: CrashReport) -> str:

@@ -10,8 +10,9 @@ from nbinfer.config.chat_template import ChatTemplateConfig
 from nbinfer.errors import PromptError
 from nbinfer.model.files import read_json
 from nbinfer.model.support import Support
-from nbinfer.protocol import Request
+from nbinfer.protocol import Adapter, Request
 from nbinfer.text import truncation
+from nbinfer.text.revisions import revised_prompts
 from nbinfer.text.template import ChatTemplate
 from nbinfer.text.tokenizer import LONGEST_TOKEN, Tokenizer
 
@@ -38,7 +39,12 @@ class Prompt(NamedTuple):
 class PromptEncoder:
     def __init__(self, folder: Path, model: Support, tokenizer: Tokenizer, markers: ChatTemplateConfig) -> None:
         self._folder, self._model, self._tokenizer = folder, model, tokenizer
-        self.template = ChatTemplate(folder, tokenizer, markers, self._image_marker())
+        self._read_template = partial(
+            ChatTemplate, tokenizer=tokenizer, config=markers, image_marker=self._image_marker()
+        )
+        self.template = self._read_template(folder)
+        self._of_adapters: dict[str, ChatTemplate] = {}
+        self.revised = revised_prompts(folder, tokenizer, self.template, model.sees_images)
 
     def encode(self, request: Request, variables: dict[str, Any], session_len: int) -> Prompt:
         if request.images and not self._model.sees_images:
@@ -49,6 +55,13 @@ class PromptEncoder:
         cut = truncation.fit(request, session_len, lambda each: len(encode(each).tokens), self._tokenizer)
         return encode(cut)._replace(truncated=cut != request)
 
+    def _template_of(self, adapter: Adapter | None) -> ChatTemplate:
+        if not (adapter and adapter.template):
+            return self.template
+        if adapter.template not in self._of_adapters:
+            self._of_adapters[adapter.template] = self._read_template(Path(adapter.folder))
+        return self._of_adapters[adapter.template]
+
     def _image_marker(self) -> str:
         config = read_json(self._folder / "config.json")
         ids = [config.get(name) for name in _IMAGE_MARKER_IDS]
@@ -57,14 +70,17 @@ class PromptEncoder:
 
     def _tokens(self, request: Request, variables: dict[str, Any], session_len: int) -> Prompt:
         tokens, text, opens_turn = request.tokens, request.text or "", False
+        template = self._template_of(request.adapter)
         if tokens is None:
             if request.messages:
-                text, opens_turn = self.template.render(request.messages, variables, bool(request.images))
+                text, opens_turn = template.render(request.messages, variables, bool(request.images))
             elif request.images:
-                text = self.template.mark_images(text)
+                text = template.mark_images(text)
             if len(text) > session_len * LONGEST_TOKEN:  # tokenizing it could take minutes
                 raise PromptTooLong(f"{len(text):,} characters", session_len)
-            tokens = self._tokenizer.encode_prompt(text)
+            # A vision model's chat is tokenized by its processor, which takes it for any other text.
+            is_whole = request.messages and template.is_jinja and not self._model.sees_images
+            tokens = self._tokenizer.encode(text) if is_whole else self._tokenizer.encode_prompt(text)
         if not tokens:
             raise PromptError("The prompt is empty: it comes to no tokens. Give some text.")
         size = self._model.vocab_size
@@ -75,4 +91,4 @@ class PromptEncoder:
                 f"Token id {token}, at position {place}, is outside the model's vocabulary (0 to {size - 1}). "
                 "Use this model's own tokenizer."
             )
-        return Prompt(tokens, text, opens_turn, self.template)
+        return Prompt(tokens, text, opens_turn, template)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -15,13 +16,23 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from nbinfer.config.chat_template import MARKERS, ChatTemplateConfig
 from nbinfer.errors import ConfigError, ModelError, PromptError
-from nbinfer.model.files import read_json
+from nbinfer.text.chat_format import read_chat_format
+from nbinfer.text.content import CONTENT_PARTS, joined
 from nbinfer.text.tokenizer import Tokenizer
 from nbinfer.vl.constants import IMAGE_TOKEN
 
 Messages = list[dict[str, Any]]
 
+CALL_ID = "probe0000"  # some templates insist on nine letters or digits
+CALLING = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"id": CALL_ID, "type": "function", "function": {"name": "probe", "arguments": {"x": 1}}}],
+}
+_ASKING = {"role": "user", "content": "?"}
 _CUT_HERE = "NBINFER-CONTINUE-HERE"
+_DUMPED = re.compile(rf"""['"]text['"]: ?['"]{_CUT_HERE}""")
+_THOUGHT_NAMES = ("reasoning_content", "thinking", "reasoning")
 _TURN_MARKERS = {
     "system": ("system", "eosys"),
     "user": ("user", "eoh"),
@@ -37,16 +48,17 @@ class Rendered(NamedTuple):
 
 class ChatTemplate:
     def __init__(self, folder: Path, tokenizer: Tokenizer, config: ChatTemplateConfig, image_marker: str = "") -> None:
-        """`image_marker` is the model's text for an image, for use where its template writes none."""
+        """`folder` is a model's or an adapter's. `image_marker` is for use where the template writes none."""
+        sources, self.tokens = read_chat_format(folder)
         self._config, self._image_marker = config, image_marker
-        self._takes_images = self._needs_parts = False
-        self._special_tokens = tokenizer.special_tokens
+        self._takes_images = False
+        self._shown: dict[tuple[str, bool], bool] = {}
         self._markers = {name: getattr(config, name) or "" for name in MARKERS}
         self._templates: dict[str, jinja2.Template] = {}
-        self.variables: set[str] = set()
+        self.variables: set[str] = {"add_generation_prompt", "continue_final_message"}
         self.stop_words = list(config.stop_words or [])
         self.notices: list[str] = []
-        self.end_of_turn = tokenizer.token_id(tokenizer.special_tokens.get("eos_token", ""))
+        self.end_of_turn = tokenizer.token_id((tokenizer.special_tokens | self.tokens).get("eos_token", ""))
         if config.model_path:
             self.notices.append("ChatTemplateConfig.model_path has no effect: the template comes with the model.")
         if config.capability == "completion" or (config.model_name == "base" and not any(self._markers.values())):
@@ -54,51 +66,81 @@ class ChatTemplate:
         elif any(self._markers.values()):
             self._adopt_markers(tokenizer)
         else:
-            self._compile(_sources(folder, tokenizer), folder)
-            self._probe_parts()
+            self._compile(sources, folder)
+        if self._templates:
+            with_image, without = (self._probe("user", _parts([mark + _CUT_HERE], True)) for mark in (IMAGE_TOKEN, ""))
+            self._takes_images = bool(with_image and without) and with_image != without
             self._stop_at_end_of_turn(tokenizer)
-            if self._templates and config.model_name != "hf":
+            if config.model_name != "hf":
                 self.notices.append(
                     f"model_name={config.model_name!r} has no effect: the model's own template is used."
                 )
 
+    @property
+    def is_jinja(self) -> bool:
+        """Such a template writes all special tokens itself."""
+        return bool(self._templates)
+
     def render(self, messages: Messages, variables: dict[str, Any], has_images: bool = False) -> Rendered:
         """With `has_images`, each IMAGE_TOKEN in a message stands for one."""
+        continues = _is_continued(messages[-1], variables)
         if self._config.meta_instruction and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self._config.meta_instruction}, *messages]
-        continues = messages[-1]["role"] == "assistant" and isinstance(messages[-1].get("content"), str)
+        messages = [self._for_template(message, has_images) for message in messages]
         if continues:
-            messages = [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + _CUT_HERE}]
-        if has_images and self._takes_images:
-            messages = [_in_parts(each, IMAGE_TOKEN) if IMAGE_TOKEN in _text(each) else each for each in messages]
-        text = self._render_jinja(messages, variables, continues) if self._templates else self._render_plain(messages)
+            messages[-1] = _with_ending(messages[-1], _CUT_HERE + " ")
+        variables = {"add_generation_prompt": not continues} | variables
+        text = self._render_jinja(messages, variables) if self._templates else self._render_plain(messages)
         if has_images:
             text = self.mark_images(text)
         if continues:
-            text, found, _ = text.rpartition(_CUT_HERE)
+            text, found, rest = text.rpartition(_CUT_HERE)
             if not found:
                 raise PromptError("The chat template drops the last assistant message, so it cannot be continued.")
-        has_turns = bool(self._templates or self._markers["assistant"])
-        return Rendered(text, opens_turn=has_turns and not continues)
+            text = text if rest.startswith(" ") else text.rstrip()  # a template that trims never shows such a space
+        opens_turn = bool(variables["add_generation_prompt"] if self._templates else self._markers["assistant"])
+        return Rendered(text, opens_turn and not continues)
 
     def mark_images(self, text: str) -> str:
         if IMAGE_TOKEN in text and not self._image_marker:
             raise PromptError("Neither the chat template nor config.json says how this model marks an image.")
         return text.replace(IMAGE_TOKEN, self._image_marker)
 
-    def _probe_parts(self) -> None:
-        """A template may take a message's content as a string, as a list of parts, or as either."""
+    def _for_template(self, message: dict[str, Any], has_images: bool) -> dict[str, Any]:
+        """With its content as a string or as parts, and its thought under each name that templates read."""
+        message = dict(message)
+        pieces, text = message.pop(CONTENT_PARTS, None), message.get("content")
+        if (thought := next((message[name] for name in _THOUGHT_NAMES if name in message), None)) is not None:
+            message = {"thinking": thought, **message, "reasoning_content": thought}
+        if not isinstance(text, str) or not self._templates:
+            return message
+        role, shows_images = message["role"], has_images and IMAGE_TOKEN in text and self._takes_images
+        if pieces and joined(pieces) == text and self._shows(role, in_parts=True):  # unless the text was cut since
+            message["content"] = _parts(pieces, shows_images)
+        elif shows_images or (text and not self._shows(role, in_parts=False) and self._shows(role, in_parts=True)):
+            message["content"] = _parts([text], shows_images)
+        return message
 
-        def rendered(content: Any) -> str:
-            with suppress(PromptError):
-                text = self._render_jinja([{"role": "user", "content": content}], {}, continues=False)
-                return text if _CUT_HERE in text and "'type'" not in text else ""
-            return ""
+    def _shows(self, role: str, in_parts: bool) -> bool:
+        """A template may take a role's content as a string, as a list of parts, or as either."""
+        key = role if role in _TURN_MARKERS else "user", in_parts
+        if key not in self._shown:
+            self._shown[key] = bool(self._probe(key[0], _parts([_CUT_HERE]) if in_parts else _CUT_HERE))
+        return self._shown[key]
 
-        part = {"type": "text", "text": _CUT_HERE}
-        if self._templates and (in_parts := rendered([part])):
-            self._takes_images = rendered([{"type": "image"}, part]) not in ("", in_parts)
-            self._needs_parts = not rendered(_CUT_HERE)
+    def _probe(self, role: str, content: Any) -> str:
+        """Empty unless the content's text is shown as text, rather than within the dump of a list."""
+        message = {"role": role, "content": content}
+        talk: dict[str, Messages] = {
+            "system": [message, _ASKING],
+            "user": [message],
+            "assistant": [_ASKING, message, _ASKING],
+            "tool": [_ASKING, CALLING, message | {"tool_call_id": CALL_ID}],
+        }
+        with suppress(PromptError):
+            text = self._render_jinja(talk[role], {"add_generation_prompt": True})
+            return text if _CUT_HERE in text and not _DUMPED.search(text) else ""
+        return ""
 
     def _adopt_markers(self, tokenizer: Tokenizer) -> None:
         if self._config.user is None or self._config.assistant is None:
@@ -113,19 +155,21 @@ class ChatTemplate:
 
     def _stop_at_end_of_turn(self, tokenizer: Tokenizer) -> None:
         """Some models, such as the first Llama 3 files, do not list the token that ends their turn as an end token."""
-        talk: Messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _CUT_HERE}]
+        talk: Messages = [_ASKING, {"role": "assistant", "content": _CUT_HERE}]
         with suppress(PromptError):
-            after = self._render_jinja(talk, {}, continues=True).partition(_CUT_HERE)[2] if self._templates else ""
+            after = self.render(talk, {"continue_final_message": False, "add_generation_prompt": False}).text
+            after = after.partition(_CUT_HERE)[2]
             word = tokenizer.decode(tokenizer.encode(after.strip())[:1], skip_special_tokens=False)
             if (token := tokenizer.added_token_id(word)) is not None:
                 self.end_of_turn = token
-                self.stop_words += [] if token in tokenizer.end_ids else [word]
+        for token in {self.end_of_turn, tokenizer.token_id(self.tokens.get("eos_token", ""))} - tokenizer.end_ids:
+            self.stop_words += [] if token is None else [tokenizer.decode([token], skip_special_tokens=False)]
 
     def _compile(self, sources: dict[str, str], folder: Path) -> None:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
         )
-        environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+        environment.filters["tojson"] = _to_json
         # One moment for the pipeline's life, so that a prompt does not change when it is resumed after midnight.
         environment.globals.update(raise_exception=_refuse, strftime_now=datetime.now().strftime)
         try:
@@ -139,15 +183,14 @@ class ChatTemplate:
         if not sources:
             self.notices.append("This model has no chat template, so prompts are sent as plain text.")
 
-    def _render_jinja(self, messages: Messages, variables: dict[str, Any], continues: bool) -> str:
-        wanted = "tool_use" if variables.get("tools") and "tool_use" in self._templates else "default"
+    def _render_jinja(self, messages: Messages, variables: dict[str, Any]) -> str:
+        wanted = "tool_use" if variables.get("tools") is not None and "tool_use" in self._templates else "default"
         template = self._templates.get(wanted) or next(iter(self._templates.values()))
-        defaults = {"tools": None, "documents": None, "add_generation_prompt": not continues, **self._special_tokens}
-        if self._needs_parts:
-            messages = [_in_parts(each) if _text(each) else each for each in messages]
         try:
-            return template.render(defaults | variables | {"messages": messages})
+            return template.render({"tools": None, "documents": None, **self.tokens, **variables, "messages": messages})
         except Exception as error:  # a template is a program, and can raise anything
+            if any("content" not in message for message in messages):  # many fail where a tool call has no text
+                return self._render_jinja([{"content": ""} | message for message in messages], variables)
             raise PromptError(f"The model's chat template refused these messages: {error}") from None
 
     def _render_plain(self, messages: Messages) -> str:
@@ -171,28 +214,40 @@ class _GenerationTag(jinja2.ext.Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _text(message: dict[str, Any]) -> str:
-    content = message.get("content")
-    return content if isinstance(content, str) else ""
+def _is_continued(last: dict[str, Any], variables: dict[str, Any]) -> bool:
+    """A message that calls tools is finished."""
+    can_be = isinstance(last.get("content"), str) and not variables.get("add_generation_prompt")
+    if (wanted := variables.get("continue_final_message")) is None:
+        return can_be and last["role"] == "assistant" and not last.get("tool_calls")
+    if wanted and not (wanted is True and can_be):
+        raise PromptError(
+            "continue_final_message must be true or false. It needs a last message with content, and cannot go with "
+            "add_generation_prompt."
+        )
+    return bool(wanted)
 
 
-def _in_parts(message: dict[str, Any], image_mark: str | None = None) -> dict[str, Any]:
+def _parts(texts: list[str], shows_images: bool = False) -> list[dict[str, str]]:
     parts: list[dict[str, str]] = []
-    for place, text in enumerate(message["content"].split(image_mark) if image_mark else [message["content"]]):
-        parts += [{"type": "image"}] * (place > 0) + [{"type": "text", "text": text}] * bool(text)
-    return message | {"content": parts}
+    for whole in texts:
+        for place, text in enumerate(whole.split(IMAGE_TOKEN) if shows_images else [whole]):
+            parts += [{"type": "image"}] * (place > 0) + [{"type": "text", "text": text}] * bool(text or not whole)
+    return parts
+
+
+def _with_ending(message: dict[str, Any], ending: str) -> dict[str, Any]:
+    if isinstance(content := message["content"], str):
+        return message | {"content": content + ending}
+    if "text" not in content[-1]:
+        return message | {"content": content + _parts([ending])}
+    return message | {"content": content[:-1] + _parts([content[-1]["text"] + ending])}
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, *others: Any, **options: Any) -> str:
+    """Jinja's own escapes HTML."""
+    in_order = dict(zip(("indent", "separators", "sort_keys"), others, strict=False))
+    return json.dumps(value, ensure_ascii=ensure_ascii, **in_order, **options)
 
 
 def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
-
-
-def _sources(folder: Path, tokenizer: Tokenizer) -> dict[str, str]:
-    if (file := folder / "chat_template.jinja").exists():
-        named = {"default": file} | {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
-        return {name: path.read_text(encoding="utf-8-sig") for name, path in named.items()}
-    # The first is the processor's, and knows about images.
-    given = read_json(folder / "chat_template.json").get("chat_template") or tokenizer.config.get("chat_template")
-    if isinstance(given, list):
-        return {entry["name"]: entry["template"] for entry in given}
-    return {"default": given} if given else {}

@@ -9,38 +9,38 @@ from typing import Any
 import tokenizers
 
 from nbinfer.model.files import read_json
+from nbinfer.text.chat_format import named_tokens, read_tokenizer_config, token_text, tokenizer_kind
 from nbinfer.text.vocabularies import load_vocabulary
 
 LONGEST_TOKEN = 256  # characters; more than in any known vocabulary
-_SPECIAL_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token")
 _BOUNDARY = "\n"  # a word does not merge with it
+_SPACE = "\u2581"
 _ADDED_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class Tokenizer:
     def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
-        self.config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+        self.config = read_tokenizer_config(folder)
         self._backend = load_vocabulary(folder, self.config, trust_remote_code)
         # A file saved after training or calibration may still cut or pad every prompt.
         self._backend.no_truncation()
         self._backend.no_padding()
-        self.special_tokens = {name: text for name in _SPECIAL_NAMES if (text := _content(self.config.get(name)))}
+        self.special_tokens = named_tokens(self.config)
+        self.is_respaced = self._space_as_llama(folder)
         converted = not (folder / "tokenizer.json").exists()
         self._add_tokens(self.config.get("added_tokens_decoder") or (self._older_entries(folder) if converted else {}))
+        self._add_named_tokens()
         self._added = {token.content: number for number, token in self._backend.get_added_tokens_decoder().items()}
-        bos = self.token_id(self.special_tokens.get("bos_token", ""))
-        usually = converted and (folder / "tokenizer.model").exists()  # as Llama's tokenizer does
-        adds_bos = self.config.get("add_bos_token", usually) or self._backend.encode("").ids[:1] == [bos]
-        self._start = [bos] if adds_bos and bos is not None else []
+        self.prefix, self.suffix = self._frame(folder, converted)
         self.end_ids = self._find_end_ids(folder)
 
     def encode(self, text: str) -> list[int]:
         return list(self._backend.encode(text, add_special_tokens=False).ids)
 
     def encode_prompt(self, text: str) -> list[int]:
-        """With one BOS token if this tokenizer uses one, whether or not a template has written it."""
+        """With the tokens that go around a text, as `tokenizer(text)`. One that begins with them has them already."""
         ids = self.encode(text)
-        return ids if ids[:1] == self._start else self._start + ids
+        return ids if self.prefix and ids[: len(self.prefix)] == self.prefix else self.prefix + ids + self.suffix
 
     def encode_continuation(self, text: str) -> list[int]:
         """Without the space that some tokenizers put before a text."""
@@ -69,6 +69,42 @@ class Tokenizer:
     def added_token_id(self, text: str) -> int | None:
         return self._added.get(text)
 
+    def _frame(self, folder: Path, converted: bool) -> tuple[list[int], list[int]]:
+        """The tokens before and after a text. Beside a tokenizer.json, transformers ignores what the config says."""
+        if self._backend.post_processor is not None or not converted:
+            framed = self._backend.encode("a")
+            own = [place for place, sequence in enumerate(framed.sequence_ids) if sequence is not None]
+            return (framed.ids[: own[0]], framed.ids[own[-1] + 1 :]) if own else (framed.ids, [])
+        usually = (folder / "tokenizer.model").exists() and tokenizer_kind(self.config) not in ("Llama", "Gemma")
+
+        def added(name: str, default: bool) -> list[int]:
+            token = self.token_id(self.special_tokens.get(name, ""))
+            return [token] if token is not None and self.config.get(f"add_{name}", default) else []
+
+        return added("bos_token", usually), added("eos_token", False)
+
+    def _space_as_llama(self, folder: Path) -> bool:
+        """Older files put a space after each special token, where transformers' LlamaTokenizer has its own rule."""
+        backend, model_type = self._backend, read_json(folder / "config.json").get("model_type", "llama")
+        if tokenizer_kind(self.config) != "Llama" or model_type != "llama" or self.config.get("auto_map"):
+            return False
+        if backend.token_to_id(_SPACE) is None:  # a byte-level vocabulary, which only borrows the name
+            return False
+        scheme = "always" if self.config.get("legacy") else "first"
+        scheme = "never" if self.config.get("add_prefix_space") is False else scheme
+        if backend.normalizer is None and getattr(backend.pre_tokenizer, "prepend_scheme", None) == scheme:
+            return False
+        backend.normalizer = None
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(_SPACE, prepend_scheme=scheme, split=False)
+        self._backend = tokenizers.Tokenizer.from_str(backend.to_str())  # added tokens were normalized the old way
+        return True
+
+    def _add_named_tokens(self) -> None:
+        """A named token is never split, even where the vocabulary has it as an ordinary one."""
+        known = {token.content for token in self._backend.get_added_tokens_decoder().values()}
+        named = [text for text in self.special_tokens.values() if self.token_id(text) is not None]
+        self._backend.add_special_tokens([text for text in named if text not in known])
+
     def _add_tokens(self, entries: dict[str, dict[str, Any]]) -> None:
         """Where the vocabulary and the config disagree on a token, transformers follows the config."""
         known = {token.content: token for token in self._backend.get_added_tokens_decoder().values()}
@@ -81,7 +117,7 @@ class Tokenizer:
     def _older_entries(self, folder: Path) -> dict[str, dict[str, Any]]:
         """From before configs had `added_tokens_decoder`."""
         extra = self.config.get("additional_special_tokens") or self.config.get("extra_special_tokens") or []
-        special = {*self.special_tokens.values(), *filter(None, map(_content, extra))}
+        special = {*self.special_tokens.values(), *filter(None, map(token_text, extra))}
         numbers = {text: self.token_id(text) for text in special} | read_json(folder / "added_tokens.json")
         return {
             str(number): {"content": text, "special": text in special, "normalized": False}
@@ -97,8 +133,3 @@ class Tokenizer:
             for listed in (content.get("eos_token_id"), (content.get("text_config") or {}).get("eos_token_id")):
                 ids.update(listed if isinstance(listed, list) else [listed])
         return {number for number in ids if isinstance(number, int) and number >= 0}
-
-
-def _content(token: Any) -> str | None:
-    text = token.get("content") if isinstance(token, dict) else token
-    return text if isinstance(text, str) else None

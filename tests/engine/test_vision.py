@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from nbinfer import ModelError
 from nbinfer.protocol import Task
 from nbinfer.text.tokenizer import Tokenizer
 from nbinfer_engine.failures import RowFailed
+from nbinfer_engine.vision.scaling import scaled
 from nbinfer_engine.vision.tower import Tower
 from tests.engine.harness import LocalEngine, generation, random_ids
 from tests.support import AWQ, GPTQ, edit_json, expected_cases
@@ -51,10 +53,37 @@ def test_one_and_two_images_match_transformers(tmp_path, model_type, backend):
         assert engine.run([scored])[0][-1].scores == pytest.approx(logprobs, abs=2e-3)
 
 
+@pytest.mark.parametrize("backend", ["native", "transformers"])
+def test_an_image_gets_the_size_that_it_asks_for(tmp_path, backend):
+    model, image = tiny_qwen(tmp_path), picture(280, 140)
+    engine = LocalEngine(tmp_path, dtype="float32", backend=backend, enable_prefix_caching=True)
+    text = Tokenizer(tmp_path).decode(IMAGE * 2, skip_special_tokens=False)
+    for size, width, height in [
+        ({}, 280, 140),
+        ({"max_pixels": 8 * 28 * 28}, 112, 56),
+        ({"resized_width": 56, "resized_height": 112}, 56, 112),  # as many tokens
+        ({"max_pixels": 2 * 28 * 28}, 56, 28),  # below the model's least
+        ({"min_pixels": 72 * 28 * 28}, 336, 168),  # above its most
+    ]:
+        task = replace(seeing(IMAGE * 2, [image] * 2, 3), text=text, image_sizes=[size, {}])
+        inputs = qwen_inputs(tmp_path, task.prompt, [image.resize((width, height)), image], do_resize=False)
+        (row,), expected = engine.run([task]), greedy(model, inputs, 3)
+        assert row[0].prompt_tokens == 4 + 50 + width * height // 28**2
+        assert [each.logprobs[each.token] for each in row] == pytest.approx(expected[1], abs=2e-3)
+
+
+def test_a_processor_of_a_fixed_size_gets_a_smaller_image():
+    processor = SimpleNamespace(size={"height": 336, "width": 336})
+    assert scaled(picture(400, 100), {"max_pixels": 10_000}, processor).size == (200, 50)
+    assert scaled(picture(40, 10), {"max_pixels": 10_000}, processor).size == (40, 10)
+
+
 def test_chunks_resuming_and_prefix_hits_change_nothing_and_an_image_is_encoded_once(qwen, monkeypatch):
     expected = answers(LocalEngine(qwen, quant_policy=4), seeing(*TWO))[0]
     encoded, embed = [], Tower.embed
-    monkeypatch.setattr(Tower, "embed", lambda tower, image: encoded.append(image.size) or embed(tower, image))
+    monkeypatch.setattr(
+        Tower, "embed", lambda tower, image, size: encoded.append(image.size) or embed(tower, image, size)
+    )
     engine = LocalEngine(qwen, quant_policy=4, enable_prefix_caching=True, max_prefill_token_num=32)
     swapped = seeing(TWO[0], [picture(60, 170, 9), TWO[1][1]])
     first, other = answers(engine, seeing(*TWO), swapped)

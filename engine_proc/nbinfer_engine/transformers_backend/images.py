@@ -11,20 +11,32 @@ import transformers
 
 from nbinfer.protocol import Task
 from nbinfer_engine.failures import RowFailed, fatal_kind
-from nbinfer_engine.vision.admission import loading_for_images, read_pixels, require_places
+from nbinfer_engine.vision.admission import (
+    asked_size,
+    loading_for_images,
+    misshapen,
+    read_pixels,
+    require_places,
+    require_room,
+)
+from nbinfer_engine.vision.scaling import scaled, token_side
 
 
 class ImageProcessor:
     def __init__(self, folder: Path, model: Any, trust_remote_code: bool, mark: Callable[[], None]) -> None:
         self._folder, self._model, self._trust_remote_code, self._mark = folder, model, trust_remote_code, mark
 
-    def process(self, task: Task) -> tuple[list[int], dict[str, Any]]:
+    def process(self, task: Task, session_len: int | None = None) -> tuple[list[int], dict[str, Any]]:
         """The prompt's tokens, and the model's other inputs. Those are large, so a waiting task does not keep them."""
         processor, text = self._processor, task.text or ""
         # A processor may not notice, and the model would then raise.
         if (token := getattr(processor, "image_token", None)) and str(token) in text:
             require_places(task, text.count(str(token)))
-        images = [read_pixels(task, place) for place in range(len(task.images))]
+        images = [self._image(task, place) for place in range(len(task.images))]
+        side = token_side(processor.image_processor) if task.image_sizes else 0
+        if side and session_len:  # before the processor takes gigabytes for them
+            tokens = sum(image.width * image.height // side**2 - 1 for image in images)
+            require_room(task, len(task.prompt) + tokens, session_len)
         self._mark()
         start = processor.tokenizer.bos_token
         try:
@@ -33,6 +45,7 @@ class ImageProcessor:
                 images=[images],
                 add_special_tokens=not (start and text.startswith(start)),
                 return_tensors="pt",
+                **({"do_resize": False} if side else {}),
             )
         except Exception as error:  # each processor has its own checks
             if fatal_kind(error):
@@ -41,6 +54,15 @@ class ImageProcessor:
         inputs = dict(inputs.to(self._model.device, dtype=self._model.dtype))
         inputs.pop("attention_mask", None)
         return inputs.pop("input_ids")[0].tolist(), inputs
+
+    def _image(self, task: Task, place: int) -> Any:
+        """A processor takes one size for all of a prompt's images, so they are scaled here if any asks for its own."""
+        image = read_pixels(task, place)
+        try:
+            size = asked_size(task, place)
+            return scaled(image, size, self._processor.image_processor) if task.image_sizes else image
+        except ValueError as error:
+            raise misshapen(image, error) from None
 
     @cached_property
     def _processor(self) -> Any:

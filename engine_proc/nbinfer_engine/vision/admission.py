@@ -14,6 +14,7 @@ from torch import nn
 from nbinfer.errors import ModelError, PromptError
 from nbinfer.protocol import Task
 from nbinfer.vl.pixels import decode
+from nbinfer.vl.sizes import Size
 from nbinfer_engine.failures import RowFailed
 
 if TYPE_CHECKING:
@@ -30,6 +31,14 @@ def read_pixels(task: Task, place: int) -> Image:
         raise RowFailed("invalid_request", f"{which}{error}") from None
 
 
+def asked_size(task: Task, place: int) -> Size:
+    return task.image_sizes[place] if task.image_sizes else {}
+
+
+def misshapen(image: Image, error: ValueError) -> RowFailed:
+    return RowFailed("invalid_request", f"The model cannot take an image of {image.width} x {image.height}: {error}.")
+
+
 def require_places(task: Task, places: int) -> None:
     if places != len(task.images):
         raise RowFailed(
@@ -39,14 +48,19 @@ def require_places(task: Task, places: int) -> None:
         )
 
 
-def lengthened(task: Task, prompt: list[int], session_len: int) -> Task:
-    """The task with `prompt`, in which each image has all its tokens."""
-    if len(prompt) + bool(task.settings) > session_len or len(prompt) + len(task.output) > session_len:
+def require_room(task: Task, tokens: int, session_len: int) -> None:
+    if tokens + max(bool(task.settings), len(task.output)) > session_len:
         raise RowFailed(
             "context_length_exceeded",
-            f"The prompt is too long: with its images it has {len(prompt)} tokens, but session_len allows "
+            f"The prompt is too long: with its images it has {tokens} tokens, but session_len allows "
             f"{session_len} for the prompt and the answer together. Scale the images down, or raise session_len.",
+            tokens,
         )
+
+
+def lengthened(task: Task, prompt: list[int], session_len: int) -> Task:
+    """The task with `prompt`, in which each image has all its tokens."""
+    require_room(task, len(prompt), session_len)
     growth = len(prompt) - len(task.prompt)
     longest = min(task.max_length + growth, session_len)
     return msgspec.structs.replace(task, prompt=prompt, max_length=longest, scored_from=task.scored_from + growth)

@@ -20,11 +20,19 @@ from nbinfer.model.files import tensor_headers
 from nbinfer.model.spec import ModelSpec
 from nbinfer.protocol import Task
 from nbinfer.vl.pixels import decode
+from nbinfer.vl.sizes import Size
 from nbinfer.vl.tower import tower_tensors
 from nbinfer_engine.checkpoints.files import TensorFiles
 from nbinfer_engine.failures import RowFailed
 from nbinfer_engine.sequence import Sequence
-from nbinfer_engine.vision.admission import lengthened, loading_for_images, read_pixels, require_places
+from nbinfer_engine.vision.admission import (
+    asked_size,
+    lengthened,
+    loading_for_images,
+    misshapen,
+    read_pixels,
+    require_places,
+)
 
 if TYPE_CHECKING:
     from nbinfer_engine.vision.tower import Tower
@@ -37,6 +45,7 @@ _WORK_PER_TOKEN = 80  # values, in widths of the tower: four patches, each with 
 
 class Placed(NamedTuple):
     content: bytes
+    size: Size
     digest: bytes
     start: int  # its first row in the prompt
     tokens: int
@@ -106,10 +115,12 @@ class ImagePrompts:
                         f"The prompt is too long: it has {len(prompt)} tokens before image {len(images) + 1} of "
                         f"{len(task.images)}, but session_len allows {session_len}. Give fewer or smaller images, or "
                         "raise session_len.",
+                        len(task.prompt) + sum(image.tokens - 1 for image in images),
                     )
-                content = task.images[len(images)]
+                content, size = task.images[len(images)], asked_size(task, len(images))
                 rows, columns = self._grid(task, len(images))
-                images.append(Placed(content, hashlib.sha256(content).digest(), len(prompt), rows * columns))
+                digest = hashlib.sha256(f"{rows} x {columns} ".encode() + content).digest()
+                images.append(Placed(content, size, digest, len(prompt), rows * columns))
             prompt += [token] * (rows * columns)
             positions += [(at, at + row, at + column) for row in range(rows) for column in range(columns)]
             at += max(rows, columns)
@@ -120,16 +131,15 @@ class ImagePrompts:
         image = read_pixels(task, place)
         self._mark()
         try:
-            return self._tower.grid(image)
+            return self._tower.grid(image, asked_size(task, place))
         except ValueError as error:
-            message = f"The model cannot take an image of {image.width} x {image.height}: {error}."
-            raise RowFailed("invalid_request", message) from None
+            raise misshapen(image, error) from None
 
     def _embed(self, image: Placed) -> Tensor:
         if image.digest not in self._recent:
             while sum(each.nbytes for each in self._recent.values()) > _KEPT_BYTES:
                 self._recent.popitem(last=False)
-            self._recent[image.digest] = self._tower.embed(decode(image.content)).cpu()
+            self._recent[image.digest] = self._tower.embed(decode(image.content), image.size).cpu()
         self._recent.move_to_end(image.digest)
         return self._recent[image.digest]
 

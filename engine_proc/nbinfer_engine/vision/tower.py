@@ -12,12 +12,14 @@ import torch
 import transformers
 from PIL.Image import Image
 from torch import Tensor
-from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil, smart_resize
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from nbinfer.errors import ModelError
 from nbinfer.model.files import read_json
 from nbinfer.system.limits import cpu_threads
+from nbinfer.vl.sizes import Size
 from nbinfer_engine.vision.admission import mark_layers
+from nbinfer_engine.vision.scaling import scaled, scaled_size
 
 _CLASSES = {
     "qwen2_vl": ("Qwen2VisionTransformerPretrainedModel", "Qwen2VLVisionConfig"),
@@ -61,15 +63,15 @@ class Tower:
         self._model = model.to(first.device).eval()
         mark_layers(model, mark)
 
-    def grid(self, image: Image) -> tuple[int, int]:
+    def grid(self, image: Image, size: Size) -> tuple[int, int]:
         """Its rows and columns of tokens. Raises ValueError for an image that is too narrow."""
-        size = self._processor.size
-        height, width = smart_resize(image.height, image.width, self._side, size["shortest_edge"], size["longest_edge"])
+        width, height = scaled_size(image, size, self._processor)
         return height // self._side, width // self._side
 
-    def embed(self, image: Image) -> Tensor:
+    def embed(self, image: Image, size: Size) -> Tensor:
         """Each image runs alone, so that its embeddings depend on nothing else."""
-        inputs = self._processor(images=[image], do_resize=True, return_tensors="pt").to(self._model.device)
+        image = scaled(image, size, self._processor)
+        inputs = self._processor(images=[image], do_resize=False, return_tensors="pt").to(self._model.device)
         threads = torch.get_num_threads()
         torch.set_num_threads(cpu_threads())  # the C kernels leave torch one thread
         try:

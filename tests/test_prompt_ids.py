@@ -1,0 +1,195 @@
+"""A prompt gets the token ids that transformers gives it, wherever it was read from."""
+
+import io
+import json
+from dataclasses import asdict, dataclass
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+import tokenizers
+from transformers import AutoTokenizer
+
+from nbinfer import EngineConfig, NbinferWarning, PromptError
+from nbinfer.client.plain import plain_tools
+from nbinfer.client.prompts import encode, split_batch
+from nbinfer.protocol import Open, Request, Settings, Submit
+from nbinfer.supervisor.intake import Intake
+from nbinfer.text.content import as_given
+from nbinfer.text.tokenizer import Tokenizer
+from tests.support import DATA, edit_json
+
+TEMPLATES = {
+    "strings": "{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ sep_token }}"
+    "{% if 'tool_calls' in m %}{{ m.tool_calls | tojson }}{% endif %}{% endfor %}"
+    "{{ '[assistant]' if add_generation_prompt }}",
+    "trims": "{{ bos_token }}{{ tools | tojson(false, 1) if tools }}{% for m in messages %}<{{ m.role }}>"
+    "{{ m.thinking }}|{{ m.reasoning_content }}|{{ m.content | trim }}{{ turn_token }}\n{% endfor %}"
+    "{{ '<assistant>' if add_generation_prompt }}",
+    "parts": "{% for m in messages %}{{ m.role }}:{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for part in m.content %}{{ part.text }}{{ '~' if not loop.last }}{% endfor %}{% endif %};{% endfor %}",
+}
+
+
+def said(role, content, **others):
+    return {"role": role, "content": content, **others}
+
+
+def parts(*texts):
+    return [{"type": "text", "text": text} for text in texts]
+
+
+def calls(**arguments):
+    return [{"type": "function", "function": {"name": "f", "arguments": arguments}}]
+
+
+HI = said("user", "Hi")
+TOOLS = [
+    {"type": "function", "function": {"name": name, "parameters": {"properties": {name: schema}}}}
+    for name, schema in [("a", {"type": "integer", "minimum": 1}), ("b", {"type": "string", "enum": ["é<", "y"]})]
+]
+CHATS = {
+    "one turn": [HI],
+    "spaces": [said("system", " Be brief "), HI, said("assistant", "Yo "), said("user", "So?\n")],
+    "null content": [HI, said("assistant", None, tool_calls=calls(x=1, y=None)), said("tool", "3")],
+    "null keys": [HI, said("assistant", "Yo", tool_calls=None, name=None), HI],
+    "an empty reply": [HI, said("assistant", None), HI],
+    "a thought": [HI, said("assistant", "Yo", reasoning="Hm"), HI],
+    "continued": [HI, said("assistant", "Well,")],
+    "continued after a space": [HI, said("assistant", "Well, ")],
+    "continued after a line": [HI, said("assistant", "Well:\n")],
+}
+
+
+def framed(folder, single, **config):
+    """Gives the tokenizer a post-processor, as most have."""
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    specials = [("<|endoftext|>", 509), ("<|im_start|>", 510), ("<|im_end|>", 511)]
+    backend.post_processor = tokenizers.processors.TemplateProcessing(single, special_tokens=specials)
+    backend.save(str(folder / "tokenizer.json"))
+    edit_json(folder / "tokenizer_config.json", bos_token="<|endoftext|>", **config)
+
+
+def intake_of(folder):
+    return Intake(Open(str(folder), asdict(EngineConfig(session_len=512))), on_progress=pytest.fail)
+
+
+def task_of(intake, prompt, templated=True, adapter=None, **variables):
+    request = Request(0, settings=0, adapter=adapter, **encode(prompt, templated))
+    return intake.prepare(request, Submit([], [Settings({})], variables)).task
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_chats_have_the_ids_of_apply_chat_template(model_copy, name):
+    named = {"sep_token": "<|im_start|>", "extra_special_tokens": {"turn_token": "<|im_end|>"}}
+    framed(model_copy, "<|endoftext|> $A", add_bos_token=True, chat_template=TEMPLATES[name], **named)
+    intake, theirs = intake_of(model_copy), AutoTokenizer.from_pretrained(model_copy).apply_chat_template
+    in_parts = [[said("user", parts("a ", "b")), said("assistant", parts("c", "d "))], [said("user", parts("a"))]]
+    for chat in [*CHATS.values(), *in_parts * (name == "parts")]:
+        continues = chat[-1]["role"] == "assistant"
+        expected = theirs(chat, TOOLS, add_generation_prompt=not continues, continue_final_message=continues)
+        assert task_of(intake, chat, tools=TOOLS).prompt == expected["input_ids"], chat
+        expected = theirs(chat, add_generation_prompt=True)
+        assert task_of(intake, chat, add_generation_prompt=True).prompt == expected["input_ids"], chat
+
+
+def test_where_transformers_would_fail_or_garble_the_text_is_kept(model_copy):
+    template = "{% for m in messages %}{{ '>' + m.content }}{{ m.tool_calls | length or '' }}{% endfor %}"
+    edit_json(model_copy / "tokenizer_config.json", chat_template=template)
+    intake, encode_text = intake_of(model_copy), Tokenizer(model_copy).encode
+    assert task_of(intake, [said("user", parts("a", "b"))]).prompt == encode_text(">a\nb")
+    assert task_of(intake, CHATS["null content"]).prompt == encode_text(">Hi>1>3")
+    assert task_of(intake, [HI, said("assistant", "So", tool_calls=calls())]).prompt == encode_text(">Hi>So1")
+    with pytest.raises(PromptError, match="cannot go with add_generation_prompt"):
+        task_of(intake, CHATS["continued"], continue_final_message=True, add_generation_prompt=True)
+
+
+@pytest.mark.parametrize("single", ["$A", "<|endoftext|> $A", "<|im_start|> <|endoftext|> $A", "$A <|im_end|>"])
+def test_a_raw_prompt_gets_what_its_tokenizer_adds(model_copy, single):
+    framed(model_copy, single, add_bos_token=True)
+    expected = AutoTokenizer.from_pretrained(model_copy)("one two")["input_ids"]
+    assert task_of(intake_of(model_copy), "one two", templated=False).prompt == expected
+
+
+@pytest.mark.parametrize("config", [{}, {"legacy": True}, {"add_prefix_space": False}, {"add_eos_token": True}])
+@pytest.mark.parametrize("has_json", [False, True], ids=["sentencepiece", "json"])
+def test_llamas_tokenizer_puts_spaces_where_transformers_does(tmp_path, config, has_json):
+    import sentencepiece
+
+    with (tmp_path / "tokenizer.model").open("wb") as file:
+        lines = iter((DATA / "prose.txt").read_text().replace(". ", ".\n").splitlines())
+        options = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity"}
+        size = {"vocab_size": 500, "remove_extra_whitespaces": False, "minloglevel": 2, "num_threads": 1}
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=lines, model_writer=file, **size, **options)
+    if has_json:  # as older versions wrote it
+        (tmp_path / "tokenizer.json").write_text(Tokenizer(tmp_path).to_json())
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"}))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "LlamaTokenizer", **config}))
+    ours, theirs = Tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    assert ours.special_tokens == theirs.special_tokens_map
+    for text in ("the end", " the  end", "one</s>the end</s> and\n<s>so"):
+        assert ours.encode_prompt(text) == theirs(text)["input_ids"]
+
+
+def parquet(rows):
+    pd.DataFrame({"value": rows}).to_parquet(file := io.BytesIO())
+    return io.BytesIO(file.getvalue())
+
+
+COLUMNS = {
+    "pandas": lambda rows: pd.read_parquet(parquet(rows))["value"],
+    "pandas on Arrow": lambda rows: pd.read_parquet(parquet(rows), dtype_backend="pyarrow")["value"],
+    "polars": lambda rows: pl.read_parquet(parquet(rows))["value"],
+    "Arrow": lambda rows: pa.table({"value": rows})["value"],
+    "lists from Arrow": lambda rows: pa.array(rows).to_pylist(),  # as `datasets` gives them
+}
+
+
+@pytest.mark.parametrize("source", COLUMNS)
+def test_chats_and_tools_from_a_table_are_as_they_were(source):
+    calling = said("assistant", None, tool_calls=calls(x=1, tags=["a", "b"]) + calls(y=2.5))
+    chats = [[HI], [HI, calling, said("tool", "3", name="f")]]
+    column, expected = COLUMNS[source](chats), [json.dumps(encode(chat, True), sort_keys=True) for chat in chats]
+    rows, is_batch = split_batch(column)
+    assert is_batch and [json.dumps(encode(row, True), sort_keys=True) for row in rows] == expected
+    (alone,), is_batch = split_batch(column[1])
+    assert not is_batch and json.dumps(encode(alone, True), sort_keys=True) == expected[1]
+    tools = plain_tools(COLUMNS[source]([TOOLS])[0])
+    assert json.dumps(tools, sort_keys=True) == json.dumps(TOOLS, sort_keys=True)
+
+
+def test_nulls_that_were_meant_stay_and_objects_become_messages():
+    from openai.types.chat import ChatCompletionMessage
+
+    @dataclass
+    class Turn:
+        role: str
+        content: str
+
+    assert encode(CHATS["null content"], True)["messages"][1]["tool_calls"] == calls(x=1, y=None)
+    assert plain_tools(tools := [{"properties": {"x": {"default": None}}}]) == tools
+    (chat,), _ = split_batch([Turn("user", "Hi"), ChatCompletionMessage(role="assistant", content="Well,")])
+    assert encode(chat, True) == {"messages": CHATS["continued"]}
+    fields = encode([said("user", parts("a", "b"))], True)
+    assert encode(as_given(fields["messages"], [], []), True) == fields
+
+
+def test_a_bad_chat_fails_only_its_row(pipe):
+    loop = said("user", "Hi")
+    loop["again"] = loop
+    bad = [
+        [loop],
+        [HI, None],
+        [said("user", None)],
+        [said("user", np.zeros((2, 2)))],
+        [said("user", [{"type": np.array(["text", "text"])}])],
+        [said(np.array(["user", "user"]), "Hi")],
+        [said("user", "Hi", image=np.zeros((2, 2)))],
+        [HI, said("assistant", np.nan)],
+    ]
+    with pytest.warns(NbinferWarning, match=f"{len(bad)} of {len(bad) + 1} rows failed"):
+        *failed, good = pipe([*bad, np.array([HI])], max_new_tokens=2)
+    assert {each.error_code for each in failed} == {"invalid_request"}
+    assert good.token_ids == pipe("Hi", max_new_tokens=2).token_ids
