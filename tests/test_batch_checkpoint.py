@@ -13,6 +13,8 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
+import msgspec
+import pandas as pd
 import pytest
 import torch
 
@@ -24,6 +26,7 @@ from nbinfer.batch.plan import Options, Plan
 from nbinfer.batch.sources import Source
 from nbinfer.model import identity
 from nbinfer.protocol import Adapter
+from tests.replies import END, byte_level, chatml, save_model
 from tests.support import DATA, GPTQ, SAMPLED, edit_json, token_ids, wait_until
 
 SHORT = {"max_new_tokens": 3, "ignore_eos": True}
@@ -75,6 +78,7 @@ def test_rows_keep_their_own_samples_wherever_they_move(pipe, path):
 def test_keys_change_with_all_that_changes_answers_and_nothing_else(pipe, path):
     model = plan_for(pipe, Options(path), None, {})._model
     model.adapters = {"a": Adapter("/a", "1"), "moved": Adapter("/b", "1"), "b": Adapter("/a", "2")}
+    model.adapters |= {"c": Adapter("/a", "1", "its own"), "resaved": Adapter("/a", "1", model.template)}
 
     def key(prompt="Hi", engine=None, model=model, **fields):
         changed = replace(model, config=replace(model.config, **engine or {}))
@@ -92,7 +96,8 @@ def test_keys_change_with_all_that_changes_answers_and_nothing_else(pipe, path):
         key(model=replace(model, chat_template=vars(ChatTemplateConfig(meta_instruction="Be brief.")))),
         *(key(engine=one) for one in ({"dtype": "float32"}, {"quant_policy": 8}, {"hf_overrides": {"rope_theta": 1}})),
         *(key(random_seed=seed, do_sample=True) for seed in (None, 0, 1)),
-        *(key(adapter_name=name) for name in "ab"),
+        *(key(adapter_name=name) for name in "abc"),
+        key(model=replace(model, template="other")),
         *(key(response_format=schema(*order)) for order in ("ab", "ba")),
         *(key(logits_processors=[lambda ids, logits, by=by: logits * by]) for by in (2, 3)),
         key(max_new_tokens=9),
@@ -101,6 +106,7 @@ def test_keys_change_with_all_that_changes_answers_and_nothing_else(pipe, path):
     ]
     assert len(set(different)) == len(different)
     idle = {"max_batch_size": 3, "enable_prefix_caching": False, "device": "auto", "dp": 2, "name": "x"}
+    assert key(adapter_name="resaved") == key(adapter_name="a") and key(spaces_between_special_tokens=True) == key()
     assert all(key(engine={"deterministic": on, "enable_prefix_caching": on}) == key() for on in (True, False))
     assert key(engine=idle, max_new_tokens=512) == key() and key(adapter_name="moved") == key(adapter_name=["a"])
 
@@ -263,6 +269,41 @@ def test_answers_of_version_1_under_another_rule_are_neither_served_nor_lost(pip
     assert pipe.status().tokens_generated > before and set(execute(path, "SELECT * FROM answers")) > set(stored)
     with generating(pipe, 0):
         assert pipe.map([row], "Say {it}", checkpoint=path, **fields) == answers
+
+
+def test_answers_of_version_1_are_not_served_for_a_model_that_now_runs_otherwise(pipe, path):
+    model = plan_for(pipe, Options(path), None, {})._model
+
+    def is_looked_up(model):
+        return bool(next(Plan(model, Options(path), None, {}, print).items(Source(iter(["Hi"]), 1), b"")).earlier_keys)
+
+    overridden = replace(model, config=replace(model.config, hf_overrides={"rope_theta": 5.0}))
+    overridden.identify()
+    assert is_looked_up(model) and not is_looked_up(overridden)
+    assert not is_looked_up(replace(model, opened=msgspec.structs.replace(model.opened, thinks=True)))
+
+
+def test_a_thought_is_a_column_and_is_saved(tmp_path, path):
+    tokenizer = byte_level()
+    folder = save_model(tmp_path / "model", tokenizer, chatml("<think>\n"), added=["<think>", "</think>"])
+    script = tokenizer.encode(f"Hmm.</think>yes{END}").ids
+    rows, said = pd.Series(["a", "b"]), []
+
+    def say(ids, logits):
+        logits[script[len(said)]] += 1000
+        said.append(None)
+        return logits
+
+    fields = {"logits_processors": [say], "checkpoint": path}
+    with Pipeline(folder, device="cpu", session_len=128) as pipe:
+        first = pipe.map(rows, **fields)
+        assert (list(first.reasoning), list(first.text)) == (["Hmm."] * 2, ["yes"] * 2)
+        with generating(pipe, 0):
+            assert pipe.map(rows, **fields).equals(first)
+        with pytest.warns(NbinferWarning, match="In 2 of 2 rows, the model ran out of tokens while thinking"):
+            assert pipe.map(rows, max_new_tokens=2, **fields).text.isna().all()
+        with pytest.warns(NbinferWarning, match="The model ran out of tokens while thinking"):
+            pipe("a", max_new_tokens=2, logits_processors=[say])
 
 
 # With a name, the three processes share one engine, which spares two starts.

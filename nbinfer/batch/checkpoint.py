@@ -38,6 +38,7 @@ class Sample(msgspec.Struct, omit_defaults=True):
     token_ids: list[int]
     logprobs: list[dict[int, float]] | None = None
     truncated: bool = False
+    reasoning: str | None = None
 
 
 class Saved(msgspec.Struct):

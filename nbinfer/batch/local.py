@@ -57,7 +57,7 @@ def plan_for(
 ) -> Plan:
     model = Model(pipe._opened, pipe._config, pipe._connection._opening.chat_template, pipe._adapters)
     if options.checkpoint:
-        model.digest = identity.digest(Path(model.opened.folder))
+        model.identify()
     return Plan(model, options, gen_config, keywords, pipe._connection.notices.add)
 
 

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import repeat
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -27,6 +28,8 @@ from nbinfer.config.checked import FLAG, PATH, changed_fields, number, optional
 from nbinfer.config.engine import EngineConfig
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.errors import ConfigError, PromptError
+from nbinfer.model import identity, revisions
+from nbinfer.model.adapter import template_digest
 from nbinfer.protocol import Adapter, Opened, Request, Settings
 from nbinfer.structured.reader import Reader
 
@@ -70,7 +73,16 @@ class Model:
     config: EngineConfig  # as it was given: what "auto" comes to depends on the machine
     chat_template: dict[str, Any] | None
     adapters: Mapping[str, Adapter]
-    digest: str = ""  # of its files; only a checkpoint needs it
+    # Only a checkpoint needs these.
+    digest: str = ""  # of its files
+    template: str = ""  # the digest of its chat templates
+    is_revised: bool = False  # it ran otherwise when checkpoints had keys of version 1
+
+    def identify(self) -> None:
+        """Where its files are, which on Ray is not where the checkpoint is."""
+        folder = Path(self.opened.folder)
+        self.digest, self.template = identity.digest(folder), template_digest(folder)
+        self.is_revised = revisions.is_revised(folder, self.config)
 
 
 class Order(msgspec.Struct):
@@ -105,10 +117,10 @@ class Plan:
         self._adapter_names, self._templated = fields.pop("adapter_name", None), fields.pop("do_preprocess", True)
         variables = take_template_variables(fields, self._templated, model.opened, notify)
         self._config = config = checked_config(gen_config, fields, model.opened.vocab_size, notify)
-        room = Room.for_answers(config, model.opened.config["session_len"]) if options.truncate else None
+        room = Room.for_answers(config, model.opened) if options.truncate else None
         self.order = Order(in_transit(config), variables, config.n, room)
         self.reader = Reader.of(self.order.settings.fields)
-        self.columns = results.column_names(config, options.truncate)
+        self.columns = results.column_names(config, options.truncate, model.opened.thinks)
         self.has_read_images = False
         self._digest, self._earlier_digests = self._digests() if options.checkpoint else (b"", [])
 
@@ -144,14 +156,18 @@ class Plan:
             except PromptError as error:
                 yield error.with_traceback(None)
                 continue
-            content = [adapter and adapter.digest, {name: fields[name] for name in sorted(fields)}]
+            content = [adapter and self._adapter_digest(adapter), {name: fields[name] for name in sorted(fields)}]
             same = _hash([self._digest, *content])
             # A repeated prompt draws the next samples of the same seed, wherever it stands.
             repeats = seen[same]
             seen[same] += 1
             # Rows that shared a seed would share their noise, and lean towards the same label.
             given = self._config.random_seed
-            seed = hashlib.sha256(salt + same).digest() if given is None else _hash([given, *content])
+            seed = (
+                hashlib.sha256(salt + same).digest()
+                if given is None
+                else _hash([given, adapter and adapter.digest, content[1]])
+            )
             request = Request(
                 0,
                 settings=0,
@@ -166,6 +182,10 @@ class Plan:
             ending = repeats.to_bytes(4)
             earlier_keys = [_hash([digest, *content]) + ending for digest in self._earlier_digests]
             yield Item(position, same + ending + _KEY_VERSION, request, earlier_keys)
+
+    def _adapter_digest(self, adapter: Adapter) -> str:
+        """Trainers often save the model's own template beside an adapter, which changes nothing."""
+        return adapter.digest + adapter.template * (adapter.template != self._model.template)
 
     def _image_reader(self) -> ImageReader | None:
         """For one row, since a reader keeps all that it has read."""
@@ -208,8 +228,9 @@ class Plan:
             groups = (sorted(each.items()) for each in (engine, chat, fields, self.order.template_variables))
             return hashlib.sha256(json.dumps([self._model.digest, processors, *groups]).encode()).digest()[:_HASH_BYTES]
 
-        holds = earlier.has_same_rule(self._config, self._model.opened)
-        return digest(engine), [digest(engine), digest(engine | {"deterministic": True})] if holds else []
+        holds = not self._model.is_revised and earlier.has_same_rule(self._config, self._model.opened)
+        before = [engine, engine | {"deterministic": True}] if holds else []
+        return digest(engine | {"templates": self._model.template}), [digest(each) for each in before]
 
 
 def _hash(content: list[Any]) -> bytes:

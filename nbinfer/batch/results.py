@@ -12,17 +12,18 @@ from nbinfer.response import Batch, Response
 _COUNTS = ("input_token_len", "generate_token_len")
 
 
-def column_names(config: GenerationConfig, truncate: bool) -> list[str]:
-    names = ["text", "finish_reason", "error", *_COUNTS]
+def column_names(config: GenerationConfig, truncate: bool, thinks: bool) -> list[str]:
+    names = ["text", "finish_reason", "error", *_COUNTS] + ["reasoning"] * thinks
     names += ["truncated"] * truncate + ["parsed", "parse_error"] * is_constrained(config)
     return names + ["samples"] * (config.n > 1) + ["token_ids", "logprobs"] * (config.logprobs is not None)
 
 
 def cell(response: Response, name: str) -> Any:
-    """A row that failed or was stopped has no text, rather than an empty one or half of one."""
+    """A row that failed, was stopped or only thought has no text, rather than an empty one or half of one."""
     if name == "samples":
         return [cell(sample, "text") for sample in response.samples or ()]
-    return None if name == "text" and response.finish_reason in ("error", "abort") else getattr(response, name)
+    has_no_answer = response.finish_reason in ("error", "abort") or response.ran_out_thinking
+    return None if name == "text" and has_no_answer else getattr(response, name)
 
 
 def beside(names: Iterable[str], taken: Iterable[str], prefix: str) -> list[str]:

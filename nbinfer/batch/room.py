@@ -10,7 +10,7 @@ import msgspec
 
 from nbinfer.client.call import Row
 from nbinfer.config.generation import GenerationConfig, is_constrained
-from nbinfer.protocol import Request
+from nbinfer.protocol import Opened, Request
 
 _FIRST_TOKENS = 32
 _FIRST_SHARE = 16  # of a long context, which is costly to read again for a few tokens more
@@ -25,9 +25,10 @@ class Room(msgspec.Struct):
     most: int
 
     @classmethod
-    def for_answers(cls, config: GenerationConfig, session_len: int) -> Room:
+    def for_answers(cls, config: GenerationConfig, model: Opened) -> Room:
+        session_len = model.config["session_len"]
         most = config.max_new_tokens or session_len
-        if config.choices:  # no token is shorter than a byte
+        if config.choices and not model.thinks:  # no token is shorter than a byte
             first = max(len(choice.encode()) for choice in config.choices) + _AROUND_A_CHOICE
         else:
             first = max(_FIRST_TOKENS, session_len // _FIRST_SHARE, config.min_new_tokens or 0)

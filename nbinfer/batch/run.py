@@ -14,6 +14,7 @@ import msgspec
 from nbinfer.batch.checkpoint import Checkpoint, Sample, Saved
 from nbinfer.batch.plan import Item, Plan
 from nbinfer.batch.sources import Source
+from nbinfer.client.job import ran_out_thinking
 from nbinfer.client.latch import WAKE_EVERY
 from nbinfer.client.notices import Notices
 from nbinfer.errors import EngineCrashed, NbinferError, PromptError
@@ -60,7 +61,7 @@ class Run:
         self._checkpoint: Checkpoint | None = None
         self._running: dict[int, tuple[bytes, Any]] = {}  # by position: the key, and what may be cut
         self._held: dict[int, Response] = {}
-        self._read = self._delivered = self._unparsed = 0
+        self._read = self._delivered = self._unparsed = self._only_thought = 0
         self._has_read_all = self._has_warned = False
         self._first_error = self._first_parse_error = ""
         self.tally = progress.Tally()
@@ -172,6 +173,7 @@ class Run:
             if answer.parse_error:
                 self._unparsed += 1
                 self._first_parse_error = self._first_parse_error or f"row {answer.index}: {answer.parse_error}"
+            self._only_thought += any(sample.ran_out_thinking for sample in answer.samples or [answer])
             self._delivered += 1
             self._deliver(answer)
 
@@ -213,6 +215,8 @@ class Run:
                 f"{self.tally.failed:,} {of_all} failed, and have finish_reason='error'. "
                 f"The first is {self._first_error}"
             )
+        if self._only_thought:
+            yield ran_out_thinking(self._only_thought, self._read)
         if self._unparsed:
             yield (
                 f"{self._unparsed:,} {of_all} have no parsed value, and have a parse_error. "

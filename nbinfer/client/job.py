@@ -132,9 +132,19 @@ def _shortfalls(answers: list[Response]) -> Iterator[str]:
             f"{len(failed)} of {len(answers)} rows failed, and have finish_reason='error'. "
             f"The first is row {failed[0].index}: {failed[0].error}"
         )
+    if thinking := sum(answer.ran_out_thinking for answer in answers):
+        yield ran_out_thinking(thinking, len(answers))
     if unparsed := [answer for answer in answers if answer.parse_error and answer.finish_reason in ("stop", "length")]:
         which = f"{len(unparsed)} of {len(answers)} answers have no parsed value. The first is row {unparsed[0].index}:"
         yield f"{which if len(answers) > 1 else 'The answer has no parsed value.'} {unparsed[0].parse_error}"
+
+
+def ran_out_thinking(rows: int, total: int) -> str:
+    which = f"In {rows:,} of {total:,} rows, the model" if total > 1 else "The model"
+    return (
+        f"{which} ran out of tokens while thinking, and gave no answer. Raise max_new_tokens, or set "
+        "max_thinking_tokens below it."
+    )
 
 
 class Stream(Iterator[Response]):

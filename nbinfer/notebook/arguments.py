@@ -74,6 +74,7 @@ def _setting(word: str) -> dict[str, Any]:
     """Read as the flags of `load` are."""
     parser = Parser(prog="%nbinfer compare")
     parser.add_argument("--model")
+    parser.add_argument("--adapter-name", "--adapter_name")
     add_flags(parser, EngineConfig)
     pairs = [] if word == "default" else re.split(r",(?=[\w-]+=)", word)
     given, unknown = parser.parse_known_args([f"--{pair}" for pair in pairs if "=" in pair])
@@ -81,7 +82,8 @@ def _setting(word: str) -> dict[str, Any]:
         wrong = unknown[0].partition("=")[0] if unknown else word
         nearest = "".join(f" Did you mean {flag[2:]}?" for flag in difflib.get_close_matches(wrong, parser.flags(), 1))
         raise argparse.ArgumentTypeError(f"{word!r} is neither `default` nor FIELD=VALUE,FIELD=VALUE.{nearest}")
-    return ({"model": given.model} if given.model else {}) | read_flags(given, EngineConfig)
+    chosen = {name: value for name in ("model", "adapter_name") if (value := getattr(given, name))}
+    return chosen | read_flags(given, EngineConfig)
 
 
 def nbinfer_parser() -> Parser:

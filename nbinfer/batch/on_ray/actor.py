@@ -53,13 +53,15 @@ def look_at(recipe: Recipe, with_digest: bool) -> Model | NbinferError:
         opening = read_arguments(recipe.model, recipe.config, recipe.chat_template).message
         intake = Intake(opening, lambda done, total: None)
         places = (recipe.config.adapters or {}).items()
-        return Model(
+        model = Model(
             intake.describe(opening.config | {"session_len": intake.session_len}, None),
             recipe.config,
             opening.chat_template,
             {name: find_adapter(place, recipe.config.download_dir) for name, place in places},
-            identity.digest(intake.folder) if with_digest else "",
         )
+        if with_digest:
+            model.identify()
+        return model
     except NbinferError as error:
         return error.with_traceback(None)
 
