@@ -163,7 +163,7 @@ class _Trial:
 
     def _tokenize(self, pipe: Pipeline) -> list[list[int]]:
         tokenizer = Tokenizer(Path(pipe._opened.folder), pipe.backend_config.trust_remote_code)
-        start = tokenizer.encode_prompt("")
+        start = tokenizer.prefix
         step = self._window - len(start)
         tokens = map(tokenizer.encode, self._texts)
         parts = (start + each[first : first + step] for each in tokens for first in range(0, len(each), step))

@@ -7,7 +7,7 @@ import nbinfer
 from nbinfer import ConfigError, EngineConfig, Pipeline, PromptError, comparison
 from nbinfer.client import residents
 from nbinfer.notebook.arguments import nbinfer_parser
-from tests.support import GPTQ
+from tests.support import DATA, GPTQ
 
 TEXT = "The river rose in the night, and by morning the lower field was gone. " * 4
 
@@ -35,6 +35,19 @@ def test_settings_run_one_at_a_time_and_a_failure_keeps_to_its_row(pipe, monkeyp
         assert all(words in shown for words in ("quant_policy=4", "baseline", "already quantized", "decode speed"))
     assert "<4>" not in result._repr_html_()
     assert list(result.to_pandas().error.isna()) == [False, True, False, True]
+
+
+@pytest.mark.slow
+def test_each_adapter_is_applied(monkeypatch):
+    monkeypatch.setattr(residents, "pile_notice", lambda connection: None)
+    adapters = {"qv": DATA / "qwen2-lora-r8-qv", "all": DATA / "qwen2-lora-r4-all"}
+    fields = {"device": "cpu", "session_len": 256, "adapters": adapters}
+    rows = nbinfer.compare(GPTQ, [{"adapter_name": None}, {}], TEXT, **fields)
+    assert [row.setting["adapter_name"] for row in rows] == [None, "qv", "all"]
+    with Pipeline(GPTQ, **fields) as pipe:
+        expected = pipe.get_ppl([TEXT] * 3, [None, "qv", "all"])
+    assert [math.log(row.perplexity) for row in rows] == pytest.approx(expected)
+    assert rows[0].divergence == 0 and min(rows[1].divergence, rows[2].divergence) > 0.1
 
 
 @pytest.mark.parametrize("noise", [0.05, 0.5])

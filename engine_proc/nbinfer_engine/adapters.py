@@ -60,14 +60,15 @@ class Adapters:
         """Raises ModelError."""
         loaded = self._loaded.get(adapter.digest)
         if loaded is None:
-            loaded = self._loaded[adapter.digest] = self._read(files.unchanged_files(adapter, self._copies))
+            loaded = self._loaded[adapter.digest] = self._read(adapter)
             self._latest.append(loaded)
         return loaded
 
-    def _read(self, folder: Path) -> LoadedAdapter:
+    def _read(self, adapter: Adapter) -> LoadedAdapter:
+        folder = files.unchanged_files(adapter, self._copies)
         pairs = files.read_pairs(folder)
         modules = {files.module_key(one.name): (one.outputs, one.inputs) for some in self._linears for one in some}
-        files.require_fit(folder, pairs, modules)
+        files.require_fit(Path(adapter.folder), pairs, modules)
         terms = {}
         with safe_open(folder / files.WEIGHTS, framework="pt") as tensors:
             for number, projections in enumerate(self._linears):

@@ -18,6 +18,7 @@ from safetensors import SafetensorError, safe_open
 from nbinfer.errors import ModelError
 from nbinfer.model.files import read_json
 from nbinfer.protocol import Adapter
+from nbinfer.text.chat_format import read_chat_format
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # What a trainer may save beside them.
@@ -131,22 +132,8 @@ def template_digest(folder: Path) -> str:
 
     It is the same in whichever file a template is kept, since trainers save the base model's own anew.
     """
-    config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
-    listed = read_json(folder / "chat_template.json").get("chat_template") or config.get("chat_template") or []
-    files = {"default": folder / "chat_template.jinja"}
-    files |= {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
-    try:
-        templates = {"default": listed} if isinstance(listed, str) else {one["name"]: one["template"] for one in listed}
-        templates |= {name: path.read_text(encoding="utf-8-sig") for name, path in files.items() if path.exists()}
-        text = " ".join(["eos_token", *templates.values()])
-    except (OSError, LookupError, TypeError, ValueError) as error:
-        raise ModelError(f"The chat template in {folder} cannot be read ({error!r}). Save it again.") from None
-    tokens = {
-        name: token.get("content") if isinstance(token, dict) else token
-        for name, token in config.items()
-        if token and name.endswith("_token") and name in text
-    }
-    return hashlib.sha256(json.dumps([templates, tokens], sort_keys=True).encode()).hexdigest() if templates else ""
+    found = read_chat_format(folder)
+    return hashlib.sha256(json.dumps(found, sort_keys=True).encode()).hexdigest() if found.templates else ""
 
 
 def _copy(adapter: Adapter, copy: Path) -> None:

@@ -259,9 +259,10 @@ class ModelScope(Repository):
     def get(self, patterns: Sequence[str], also: Sequence[str] = ()) -> None:
         try:
             from modelscope import snapshot_download
-        except ImportError:
+        except ImportError as error:
             raise ModelError(
-                "LMDEPLOY_USE_MODELSCOPE is set, but modelscope is missing. Run `pip install modelscope`, or unset it."
+                f"LMDEPLOY_USE_MODELSCOPE is set, but modelscope cannot be imported ({error}). Run `pip install "
+                "modelscope`, or unset it."
             ) from None
         unwanted = [*_UNWANTED, *(f"*/*.{suffix}" for suffix in ("json", "safetensors", "bin", "py"))]
         options: dict[str, Any] = {"revision": self._revision, "cache_dir": self._cache}
