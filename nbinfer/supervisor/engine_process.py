@@ -93,7 +93,7 @@ class EngineProcess:
                     continue
                 if self.withheld:
                     continue
-                log.info("engine %d: %s", self.pid, output.decode(errors="replace").rstrip())
+                log.info("engine %d: %s", self.pid, without_secrets(output.decode(errors="replace")).rstrip())
                 if pipe in self._quoted:
                     self._tail = (self._tail + output)[-_TEXT_KEPT:]
 
