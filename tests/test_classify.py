@@ -24,6 +24,14 @@ def test_each_label_is_scored_as_the_whole_reply(pipe):
     assert "&lt;b&gt;no" in result._repr_html_()
 
 
+def test_a_labels_leading_space_counts_and_a_tiny_coverage_is_announced(pipe):
+    with pytest.warns(NbinferWarning, match="In 2 of 2 rows the labels' coverage is under 1%"):
+        result, _ = pipe.classify(["Answer:", "Answer:"], ["yes", "no"], do_preprocess=False)
+    apart = pipe.classify("Answer:", ["yes", " yes", "no", " no"], do_preprocess=False)
+    assert result.coverage == pytest.approx(apart.coverage, abs=0)
+    assert result.probabilities["no"] == pytest.approx(apart.probabilities["no"] + apart.probabilities[" no"])
+
+
 def test_without_a_template_a_label_must_still_end(pipe):
     result = pipe.classify("Answer:", [" yes", " yes and no"], do_preprocess=False)
     unended = sum(pipe.score("Answer: yes")) - sum(pipe.score("Answer:"))

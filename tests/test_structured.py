@@ -13,6 +13,7 @@ import pydantic
 import pytest
 
 from nbinfer import ConfigError, GenerationConfig, NbinferError, NbinferWarning, Pipeline
+from nbinfer.structured import checker
 from nbinfer.structured.reader import Reader
 from tests.support import GPTQ, paced, token_ids, wait_until
 
@@ -181,7 +182,7 @@ def test_whitespace_is_bounded(pipe):
         ({"$ref": "#"}, "no text can meet it"),
         (
             {"$ref": "#/$defs/0", "$defs": {n: {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(9000)}},
-            "too large",
+            "the limit is 250 levels",
         ),
     ],
 )
@@ -192,11 +193,58 @@ def test_a_bad_schema_is_refused_before_any_work(pipe, body, message):
     assert (pipe.status().tokens_generated, pipe.status().unfinished) == (before, 0)
 
 
+def nested(levels, body):
+    for _ in range(levels):
+        body = {"items": body}
+    return body
+
+
+def test_constraints_beyond_the_limits_are_refused():
+    endless, doubling = {}, {}
+    endless["items"] = endless
+    for _ in range(40):
+        doubling = {"anyOf": [doubling, doubling]}
+    for fields, message in [
+        ({"response_format": schema(nested(5000, {}))}, "the limit is 100 levels"),
+        ({"response_format": schema(endless)}, "the limit is 100 levels"),
+        ({"response_format": schema('{"items":' * 5000)}, "nested too deeply"),
+        ({"response_format": schema(doubling)}, "1,000,000 characters"),
+        ({"response_format": regex("a" * 1_000_001)}, "1,000,000 characters"),
+        ({"choices": ["a" * 1000] * 1001}, "1,000,000 characters"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            GenerationConfig(**fields)
+
+
+def test_what_crashes_the_compiler_is_refused_and_the_deepest_allowed_schema_runs(pipe):
+    def chain(links, reference):
+        parts = {str(n): {"$anchor": f"a{n}", **nested(40, {"$ref": reference(n + 1)})} for n in range(links)}
+        return schema({"$ref": reference(0), "$defs": parts | {str(links): {"$anchor": f"a{links}"}}})
+
+    with pytest.raises(ConfigError, match="too complex"):  # the limit of depth does not follow anchors
+        pipe("a", response_format=chain(46, "#a{}".format))
+    with pytest.raises(ConfigError, match="cannot be enforced"):
+        pipe("a", response_format=regex("(" * 5000 + ")" * 5000))
+    with pytest.warns(NbinferWarning, match="cut off"):
+        pipe("a", response_format=chain(6, "#/$defs/{}".format), max_new_tokens=1)
+    assert not pipe.crashes
+
+
+def test_a_checker_that_has_ended_is_replaced():
+    reader = Reader.of({"response_format": regex("a+")})
+    assert reader._is_whole("aa")
+    for process, _ in checker._idle:
+        process.kill()
+    assert not reader._is_whole("ab") and reader._is_whole("a")
+
+
 def test_other_bad_constraints_are_refused(pipe):
     with pytest.raises(ConfigError, match="unclosed group"):
         pipe("a", response_format=regex("(a"))
     with pytest.raises(ConfigError, match="cannot both"):
         pipe("a", response_format={"type": "json_object"}, choices=["a"])
+    with pytest.raises(ConfigError, match="spaces_between_special_tokens=True is not supported"):
+        pipe("a", spaces_between_special_tokens=True, skip_special_tokens=False)
     assert pipe("a", response_format={"type": "text"}, max_new_tokens=2).parse_error is None
 
 
@@ -217,11 +265,11 @@ def test_what_a_schema_admits(body, text, is_whole):
         assert Reader.of({"response_format": spelling})._is_whole(text) == is_whole
 
 
-def test_free_text_imports_neither_library():
+def test_the_client_never_imports_the_compiler():
     code = (
         "import sys, nbinfer.client.pipeline, nbinfer.structured.reader as r\n"
-        "assert r.Reader.of({}) is None and 'llguidance' not in sys.modules\n"
-        "r.Reader.of({'choices': ['a']}); assert not {'pydantic', 'torch', 'numpy'} & sys.modules.keys()"
+        "assert r.Reader.of({'response_format': {'type': 'json_object'}})._is_whole('{}')\n"
+        "assert not {'llguidance', 'pydantic', 'torch', 'numpy'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
 

@@ -23,6 +23,7 @@ from nbinfer.config.checked import (
 )
 from nbinfer.errors import ConfigError
 from nbinfer.structured.formats import RESPONSE_FORMAT
+from nbinfer.structured.limits import check_size
 
 _WORDS = optional(list_of(WORD))
 _TOKEN_IDS = optional(list_of(integer(0)))
@@ -37,6 +38,7 @@ def _biases(value: Any) -> dict[str, float]:
 def _choices(value: Any) -> list[str]:
     if not (choices := list_of(WORD).convert(value)):
         raise ValueError
+    check_size(choices, "choices")
     return sorted(choices) if isinstance(value, set | frozenset) else choices  # stored answers are keyed by settings
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 from collections.abc import Mapping
 from typing import Any
 
 from nbinfer.config.checked import JSON_OBJECT, Rule
 from nbinfer.errors import ConfigError
+from nbinfer.structured.limits import check_size
 
 _TYPES = ("json_schema", "json_object", "regex_schema", "text")
 _ABOUT_A_SCHEMA = {"name", "description", "strict"}
@@ -44,20 +46,29 @@ def _schema_in(wrapper: Any) -> dict[str, Any]:
     return {**(json.loads(wrapper) if isinstance(wrapper, str) else wrapper)}
 
 
+def _schema_of(model: Any) -> Any:
+    if "schema_generator" not in inspect.signature(model.model_json_schema).parameters:
+        return model.model_json_schema()
+    from nbinfer.structured.pydantic_schema import EnforcedSchema
+
+    return model.model_json_schema(schema_generator=EnforcedSchema)
+
+
 def _convert(value: Any) -> dict[str, Any]:
     model = value.model if isinstance(value, ClassFormat) else None
     if isinstance(value, type) and hasattr(value, "model_json_schema"):
         model = value
         try:
-            schema = value.model_json_schema()
+            schema = _schema_of(value)
         except Exception as error:  # this runs the class's own code
             raise ConfigError(f"response_format={value.__name__} has no JSON schema: {error}") from error
         value = {"type": "json_schema", "json_schema": {"name": value.__name__, "schema": schema}}
+    check_size(value, "response_format")
+    plain: dict[str, Any] = JSON_OBJECT.convert(value)
     try:
-        plain: dict[str, Any] = JSON_OBJECT.convert(value)
-        read_format(plain)
+        check_size(read_format(plain), "response_format")  # a schema may be given as a string
     except RecursionError:
-        raise ConfigError("response_format is nested too deeply. Name its parts in '$defs'.") from None
+        raise ConfigError("response_format is nested too deeply. Flatten it.") from None
     if model is None:
         return plain
     made = ClassFormat(plain)

@@ -13,7 +13,7 @@ from nbinfer.structured.schema import prepare
 
 _JSON_OPTIONS = {
     # Between two parts of a value. Without a bound, a model that wants to stop writes whitespace for ever.
-    "whitespace_pattern": r"[\x20\x09]{1,8}|[\x20\x09]{0,4}(\x0D?\x0A){1,2}[\x20\x09]{0,40}",
+    "whitespace_pattern": r"[\x20\x09]{1,2}|\x20?(\x0D?\x0A){1,2}[\x20\x09]{0,40}",
     "json_allow_general_unicode_escapes": True,
 }
 

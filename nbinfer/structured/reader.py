@@ -9,6 +9,7 @@ from typing import Any
 from nbinfer.response import Response
 from nbinfer.structured import checker
 from nbinfer.structured.grammar import Constraint, constraint_of
+from nbinfer.structured.limits import check_size
 
 _WHY_CUT_OFF = {
     "length": "by max_new_tokens or session_len",
@@ -30,6 +31,7 @@ class Reader:
     @classmethod
     def of(cls, fields: Mapping[str, Any]) -> Reader | None:
         """None for free text. `fields` are those of a GenerationConfig. Raises ConfigError."""
+        check_size(fields.get("response_format"), "response_format")
         constraint = constraint_of(fields)
         return None if constraint is None else cls(constraint, fields.get("response_format"))
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from nbinfer.errors import ConfigError
+from nbinfer.structured.limits import check_depth, referenced
+from nbinfer.structured.string_formats import NOTES, PATTERNS
 
 _BY_TYPE = {
     "object": {"properties", "patternProperties", "additionalProperties", "required", "minProperties", "maxProperties"},
@@ -27,11 +30,13 @@ _UNENFORCEABLE = {
     *("$dynamicRef", "$dynamicAnchor", "$recursiveRef", "$recursiveAnchor", "contentSchema", "x-guidance"),
 }
 _HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_PUNCTUATION = re.compile(r"[][\\.+*?(){}|^$]")
 _NAME_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 
 
 def prepare(schema: dict[str, Any]) -> dict[str, Any]:
     """In place, and allowing no value that was forbidden. Raises ConfigError for a keyword without effect."""
+    check_depth(schema)
     nodes = list(_nodes(schema, "#"))
     for place, node in nodes:
         node.pop("$schema", None)  # under an old draft, newer keywords would be passed over
@@ -39,6 +44,7 @@ def prepare(schema: dict[str, Any]) -> dict[str, Any]:
             del node["uniqueItems"]
         if "discriminator" in node and "oneOf" in node and "anyOf" not in node:
             node["anyOf"] = node.pop("oneOf")  # a tag tells them apart, which llguidance cannot see through $ref
+        _spell_out_keys(node, schema)
         for keyword in node:
             if problem := _problem(keyword, node):
                 raise ConfigError(f"In response_format's schema, {keyword!r} at {place} {problem}")
@@ -47,7 +53,46 @@ def prepare(schema: dict[str, Any]) -> dict[str, Any]:
         for _, node in nodes:
             if _lists_its_keys(node):
                 node.setdefault("additionalProperties", False)
+    for _, node in nodes:
+        _spell_out_format(node)
     return schema
+
+
+def _spell_out_format(node: dict[str, Any]) -> None:
+    name = str(node.get("format"))
+    if name in NOTES:
+        del node["format"]
+    elif name in PATTERNS and isinstance(others := node.get("allOf", []), list):
+        node["allOf"] = [*others, {"pattern": f"^({PATTERNS[node.pop('format')]})$"}]
+
+
+def _spell_out_keys(node: dict[str, Any], schema: dict[str, Any]) -> None:
+    """`propertyNames` becomes a pattern, where it is the one rule for an object's keys."""
+    names = node.get("propertyNames")
+    if not isinstance(names, dict) or node.keys() & {"properties", "patternProperties"}:
+        return
+    if names.keys() == {"$ref"} and isinstance(target := referenced(schema, names), dict):
+        names = target
+    if names.get("type", "string") != "string":
+        return
+    match {key: value for key, value in names.items() if key not in _ANNOTATIONS and key != "type"}:
+        case {"const": str(key), **others} if not others:
+            keys = [key]
+        case {"enum": [*keys], **others} if keys and not others and all(isinstance(key, str) for key in keys):
+            pass
+        case {"pattern": str(pattern), **others} if not others:
+            keys = []
+        case {"format": str(name), **others} if not others and name in PATTERNS:
+            keys, pattern = [], f"^({PATTERNS[name]})$"
+        case lengths if lengths.keys() <= {"minLength", "maxLength"}:
+            keys, pattern = [], f"^(?s:.{{{lengths.get('minLength', 0)},{lengths.get('maxLength', '')}}})$"
+        case _:
+            return
+    if keys:  # a pattern lets them come in any order
+        pattern = "^({})$".format("|".join(_PUNCTUATION.sub(r"\\\g<0>", key) for key in keys))
+        node.setdefault("maxProperties", len(keys))
+    del node["propertyNames"]
+    node["patternProperties"], node["additionalProperties"] = {pattern: node.get("additionalProperties", True)}, False
 
 
 def _nodes(node: Any, place: str) -> Iterator[tuple[str, dict[str, Any]]]:

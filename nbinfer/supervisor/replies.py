@@ -22,7 +22,8 @@ from nbinfer.text.thinking import Markers, find_markers, shared_length
 from nbinfer.text.tokenizer import Tokenizer
 
 _CONTEXT_TOKENS = 4
-_MAX_PADDING = 16
+_MAX_PADDING = 16  # characters
+_MAX_CONSTRAINED_PADDING = 4  # a model that wants to write something else uses all that it may
 
 
 class Reply(NamedTuple):
@@ -168,7 +169,8 @@ class Replies:
             first = set(checker.first_bytes(Constraint("regex", wanted)).decode("latin-1"))
         if form or isinstance(wanted, dict):
             padding = "".join(blank for blank in WHITESPACE if blank not in first)
-            return replace(form or ReplyFormat(), padding=padding, max_padding=_MAX_PADDING, keeps_start=False)
+            most = _MAX_CONSTRAINED_PADDING
+            return replace(form or ReplyFormat(), padding=padding, max_padding=most, keeps_start=False)
         is_unseen = prompt.opens_turn and self._strips_space and first != {" "}  # a free answer would lose it too
         return ReplyFormat(padding=" ", max_padding=1) if " " not in first or is_unseen else None
 

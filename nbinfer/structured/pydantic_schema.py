@@ -1,0 +1,77 @@
+"""A Pydantic class's JSON schema, with the rules that Pydantic checks but leaves out of its own."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema
+
+from nbinfer.structured.string_formats import CLOCK, DATE
+
+_KEY_PATTERNS = {"int": "^(0|-?[1-9][0-9]*)$", "float": r"^-?[0-9]+(\.[0-9]+)?$", "bool": "^(true|false)$"}
+_BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
+
+
+class EnforcedSchema(GenerateJsonSchema):
+    def generate_inner(self, schema: Any) -> Any:
+        """On a union, or after a validator, Pydantic writes a number's bounds under its own names."""
+        written = super().generate_inner(schema)
+        for name in written.keys() & _BOUNDS.keys():
+            if isinstance(written[name], int | float):
+                written[_BOUNDS[name]] = written.pop(name)
+        return written
+
+    def set_schema(self, schema: Any) -> Any:
+        """The class drops an item that comes twice."""
+        return {key: value for key, value in super().set_schema(schema).items() if key != "uniqueItems"}
+
+    frozenset_schema = set_schema
+
+    def dict_schema(self, schema: Any) -> Any:
+        written, keys = super().dict_schema(schema), schema.get("keys_schema", {})
+        if "patternProperties" in written:
+            written["additionalProperties"] = False
+        elif pattern := _KEY_PATTERNS.get(keys.get("type")):
+            written["propertyNames"] = {"pattern": pattern}
+        elif values := keys.get("expected") or [member.value for member in keys.get("members", ())]:
+            written["propertyNames"] = {
+                "enum": [each if isinstance(each, str) else json.dumps(each) for each in values]
+            }
+        return written
+
+    def decimal_schema(self, schema: Any) -> Any:
+        """Pydantic's string may hold anything, or has a pattern that looks ahead."""
+        number: dict[str, Any] = {"type": "number"} | {
+            _BOUNDS[name]: float(schema[name]) for name in _BOUNDS if name in schema
+        }
+        if "multiple_of" in schema:
+            number["multipleOf"] = float(schema["multiple_of"])
+        is_bounded, digits, places = len(number) > 1, schema.get("max_digits"), schema.get("decimal_places")
+        whole, fraction = "[0-9]+", r"(\.[0-9]+)?"
+        if places is not None:
+            number.setdefault("multipleOf", float(f"1e-{places}"))
+            fraction = rf"(\.[0-9]{{1,{places}}})?" if places else ""
+        if places is not None and digits is not None:
+            bound = 10 ** (digits - places)
+            number["exclusiveMaximum"] = min(bound, number.get("exclusiveMaximum", bound))
+            number["exclusiveMinimum"] = max(-bound, number.get("exclusiveMinimum", -bound))
+            whole = f"[0-9]{{1,{digits - places}}}" if digits > places else "0"
+        return number if is_bounded else {"anyOf": [number, {"type": "string", "pattern": f"^-?{whole}{fraction}$"}]}
+
+    def datetime_schema(self, schema: Any) -> Any:
+        if schema.get("tz_constraint") == "naive":
+            return {"type": "string", "pattern": f"^{DATE}T{CLOCK}$"}
+        return super().datetime_schema(schema)
+
+    def url_schema(self, schema: Any) -> Any:
+        return super().url_schema(schema) | _schemes(schema)
+
+    def multi_host_url_schema(self, schema: Any) -> Any:
+        return super().multi_host_url_schema(schema) | _schemes(schema)
+
+
+def _schemes(schema: Any) -> dict[str, str]:
+    schemes = "|".join(map(re.escape, schema.get("allowed_schemes") or ()))
+    return {"pattern": f"^({schemes})://"} if schemes else {}
