@@ -15,7 +15,7 @@ from nbinfer.config.engine import EngineConfig
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.errors import ModelError, NbinferError, PromptError
 from nbinfer.model.hub import OnProgress, fetch
-from nbinfer.model.identity import stamp
+from nbinfer.model.identity import require_unchanged, stamp
 from nbinfer.model.support import examine
 from nbinfer.protocol import Loading, Open, Opened, Request, Submit, Task
 from nbinfer.supervisor.prompts import PromptEncoder, PromptTooLong
@@ -40,21 +40,23 @@ class Intake:
 
     def __init__(self, opening: Open, on_progress: OnProgress) -> None:
         config = EngineConfig(**opening.config)
-        self.folder = Path(
-            opening.folder
-            or fetch(
-                opening.model, config.revision, config.download_dir, on_progress, remote_code=config.trust_remote_code
-            )
-        )
-        self._stamp = stamp(self.folder)
+        self.notices: list[str] = []
+        if opening.folder:
+            self.folder = Path(opening.folder)
+            require_unchanged(self.folder, opening.stamp)
+        else:
+            source = opening.model, config.revision, config.download_dir
+            self.folder = fetch(*source, on_progress, remote_code=config.trust_remote_code, notify=self.notices.append)
+        self.stamp = stamp(self.folder)
         self._model = examine(self.folder, config)
         self._tokenizer = Tokenizer(self.folder, config.trust_remote_code)
+        self._tokenizer.end_ids |= self._model.end_ids
         markers = ChatTemplateConfig(**opening.chat_template or {})
         self._prompts = PromptEncoder(self.folder, self._model, self._tokenizer, markers)
         self.session_len = config.session_len or self._model.trained_length
         self._replies = Replies(self._tokenizer, markers.meta_instruction)
         self._thinks = self._replies.thinks(self._prompts.template)
-        self.notices = [*self._model.notices, *self._prompts.template.notices]
+        self.notices += [*self._model.notices, *self._prompts.template.notices]
         if self.session_len > self._model.trained_length:
             self.notices.append(
                 f"session_len={self.session_len} is beyond the {self._model.trained_length} tokens that this model was "
@@ -71,7 +73,7 @@ class Intake:
             sorted(self._prompts.template.variables),
             str(log) if log else None,
             sees_images=self._model.sees_images,
-            stamp=self._stamp,
+            stamp=self.stamp,
             thinks=self._thinks,
         )
 
@@ -107,7 +109,7 @@ class Intake:
             stop_ids=[token for token in reply.stop_ids if token < self._model.vocab_size],
             banned=[[token] for token in config.bad_token_ids or () if token < self._model.vocab_size],
             images=request.images,
-            adapter=request.adapter,
+            adapter=request.adapter or self._model.adapter,
             shares_prefix=request.shares_prefix,
             scored_from=scored_from,
             text=given.text if request.images else None,
