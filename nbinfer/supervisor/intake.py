@@ -73,6 +73,7 @@ class Intake:
             sorted(self._prompts.template.variables),
             str(log) if log else None,
             sees_images=self._model.sees_images,
+            revised_prompts=self._prompts.revised,
             stamp=self.stamp,
             thinks=self._thinks,
         )
@@ -109,6 +110,7 @@ class Intake:
             stop_ids=[token for token in reply.stop_ids if token < self._model.vocab_size],
             banned=[[token] for token in config.bad_token_ids or () if token < self._model.vocab_size],
             images=request.images,
+            image_sizes=request.image_sizes,
             adapter=request.adapter or self._model.adapter,
             shares_prefix=request.shares_prefix,
             scored_from=scored_from,

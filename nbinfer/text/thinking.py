@@ -12,6 +12,7 @@ Render = Callable[[list[dict[str, Any]], dict[str, Any]], str]  # "" where the t
 _QUESTION, _THOUGHT, _ANSWER = "NBINFER0QUESTION", "NBINFER0THOUGHT", "NBINFER0ANSWER"
 _THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
 _SWITCHES = ("enable_thinking", "thinking")
+_TURN_CONTROLS = ("add_generation_prompt", "continue_final_message")
 _PARTS = re.compile(r"<[^<>]*>|\[[^][]*\]|\w+|\s|\S")
 _TAG = re.compile(r"[<\[◁](?:\w+[:|])?(?:think|thinking|thought|reasoning)(?::\w+)?[>\]▷]", re.IGNORECASE)
 _USUAL_TAGS = ("<think>", "[THINK]", "<thought>", "◁think▷")
@@ -42,6 +43,7 @@ _IRREGULAR = (
 def find_markers(render: Render, variables: dict[str, Any], is_added: Callable[[str], bool]) -> Markers | None:
     """None for a model that does not think. `is_added` tells whether a text is one of the added tokens."""
     question, answer = {"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}
+    variables = {name: value for name, value in variables.items() if name not in _TURN_CONTROLS}
     on, off = (variables | dict.fromkeys(_SWITCHES, value) for value in (True, False))
     prompts = [render([question], each) for each in (variables, on, off)]
     thoughtful = render([question, answer | dict.fromkeys(_THOUGHT_KEYS, _THOUGHT)], on)
