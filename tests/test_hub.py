@@ -5,7 +5,9 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import warnings
+from types import SimpleNamespace
 
 import pytest
 
@@ -237,22 +239,24 @@ def test_a_name_that_is_neither_a_folder_nor_on_the_hub(hub, monkeypatch):
         Pipeline(f"{GPTQ.name}/runs/last")
 
 
-def test_modelscope_is_asked_and_else_its_cache_serves(tmp_path, monkeypatch):
-    calls = []
+def test_modelscope_is_asked_and_else_its_cache_serves(monkeypatch):
+    calls, ended = set(), threading.Event()
 
-    def snapshot_download(model_id, revision, cache_dir, allow_patterns, ignore_patterns, local_files_only=False):
-        calls.append((model_id, revision, cache_dir, local_files_only))
-        if revision == "unreachable" and not local_files_only:
+    def snapshot_download(model_id, revision, cache_dir, local_files_only=False, **patterns):
+        calls.add((model_id, revision, cache_dir, local_files_only))
+        if revision in ("down", "hangs") and not local_files_only:
+            ended.wait(None if revision == "hangs" else 0)
             raise ConnectionError
         return str(GPTQ)
 
-    monkeypatch.setitem(sys.modules, "modelscope", type("Module", (), {"snapshot_download": snapshot_download}))
+    monkeypatch.setitem(sys.modules, "modelscope", SimpleNamespace(snapshot_download=snapshot_download))
     monkeypatch.setenv("LMDEPLOY_USE_MODELSCOPE", "True")
-    assert fetch("lab/tiny", "v2", "/cache") == GPTQ and set(calls) == {("lab/tiny", "v2", "/cache", False)}
-    calls.clear()
-    notices = []
-    assert fetch("lab/tiny", "unreachable", None, notify=notices.append) == GPTQ
-    assert [call[3] for call in calls].count(False) == len(notices) == 1
+    assert fetch("lab/tiny", "v2", "/cache") == GPTQ and calls == {("lab/tiny", "v2", "/cache", False)}
+    monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "1")
+    for revision in ("down", "hangs"):
+        notices = []
+        assert fetch("lab/tiny", revision, None, notify=notices.append) == GPTQ and len(notices) == 1
+    ended.set()
     monkeypatch.setenv("LMDEPLOY_USE_MODELSCOPE", "maybe")
     with pytest.raises(ConfigError, match="true or false"):
         fetch("lab/tiny", None, None)

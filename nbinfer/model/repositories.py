@@ -5,10 +5,12 @@ from __future__ import annotations
 import inspect
 import io
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,7 @@ _ANCHORS = ("config.json", "adapter_config.json")  # a model or an adapter has o
 _UNWANTED = ("consolidated*", "openvino*", "ggml*", "optimizer*", "training_args*")
 _TRUE, _FALSE = ("true", "1", "yes", "on"), ("false", "0", "no", "off", "")
 _DOWNLOADERS = 8
+_TIMEOUT = 10  # seconds, as in the hub's client
 
 
 class Repository:
@@ -47,6 +50,7 @@ class Repository:
         self._offline = any(
             os.environ.get(f"{name}_OFFLINE", "").lower() in _TRUE for name in ("HF_HUB", "TRANSFORMERS")
         )
+        self._timeout = float(os.environ.get("HF_HUB_ETAG_TIMEOUT") or _TIMEOUT)
         self._outage: Exception | None = None
 
     def get(self, patterns: Sequence[str], also: Sequence[str] = ()) -> None:
@@ -112,7 +116,6 @@ class HuggingFace(Repository):
             os.path.expanduser(os.path.expandvars(self._cache or cache or constants.HF_HUB_CACHE))
         )
         self._api = HfApi(variables.get("HF_ENDPOINT", "").rstrip("/") or None)
-        self._timeout = float(variables.get("HF_HUB_ETAG_TIMEOUT") or constants.DEFAULT_ETAG_TIMEOUT)
         self._bars: dict[str, Any] = {}
         with self._explained():
             self._commit = self._ask()
@@ -256,7 +259,8 @@ class ModelScope(Repository):
 
     hub = "ModelScope"
 
-    def get(self, patterns: Sequence[str], also: Sequence[str] = ()) -> None:
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         try:
             from modelscope import snapshot_download
         except ImportError as error:
@@ -264,19 +268,41 @@ class ModelScope(Repository):
                 f"LMDEPLOY_USE_MODELSCOPE is set, but modelscope cannot be imported ({error}). Run `pip install "
                 "modelscope`, or unset it."
             ) from None
+        self._snapshot = partial(snapshot_download, self._id, revision=self._revision, cache_dir=self._cache)
+        if not self._offline and self._is_silent():
+            with suppress(Exception):  # with no cached copy, it is worth a longer wait
+                self._snapshot(local_files_only=True)
+                self._go_offline(TimeoutError("it does not answer"))
+
+    def get(self, patterns: Sequence[str], also: Sequence[str] = ()) -> None:
         unwanted = [*_UNWANTED, *(f"*/*.{suffix}" for suffix in ("json", "safetensors", "bin", "py"))]
-        options: dict[str, Any] = {"revision": self._revision, "cache_dir": self._cache}
-        options["allow_patterns"] = [self._prefix + pattern for pattern in (*patterns, *also)]
-        options["ignore_patterns"] = [self._prefix + pattern for pattern in unwanted]
+        options = {
+            "allow_patterns": [self._prefix + pattern for pattern in (*patterns, *also)],
+            "ignore_patterns": [self._prefix + pattern for pattern in unwanted],
+        }
         if not self._offline:
             self._on_progress(0, 0)
             try:
-                self.folder = Path(snapshot_download(self._id, **options), self._prefix)
+                self.folder = Path(self._snapshot(**options), self._prefix)
                 return
             except Exception as error:
+                if hasattr(self, "folder"):  # it may be partly updated
+                    self._outage = error
+                    raise self._failure() from None
                 self._go_offline(error)
         with self._explained():
-            self.folder = Path(snapshot_download(self._id, **options, local_files_only=True), self._prefix)
+            self.folder = Path(self._snapshot(local_files_only=True), self._prefix)
+
+    def _is_silent(self) -> bool:
+        """Its client takes no timeout, and tries for over a minute."""
+
+        def list_files() -> None:
+            with suppress(Exception):
+                self._snapshot(allow_patterns=["no file has this name"])
+
+        (asking := threading.Thread(target=list_files, daemon=True)).start()
+        asking.join(self._timeout)
+        return asking.is_alive()
 
 
 def chosen_hub() -> type[Repository]:
