@@ -28,6 +28,7 @@ from nbinfer.crash.environment import new_report
 from nbinfer.crash.report import CrashReport
 from nbinfer.errors import NbinferError
 from nbinfer.faults import Fault
+from nbinfer.model.hub import login_variables
 from nbinfer.protocol import Failure, Open, Opened, Status
 from nbinfer.system.folders import unwritable_home_notice
 from nbinfer.system.processes import child_environment, is_stopped
@@ -44,7 +45,10 @@ class Connection:
         self.opened: Opened | None = None
         self.started = Latch()  # opens when the first engine is ready, or cannot be
         self.used_at = time.monotonic()
-        self._opening, self._environment = replace(opening, client_pid=os.getpid()), child_environment()
+        self.model = opening.model
+        self.refusal: NbinferError | None = None  # of every new call
+        self._opening = replace(opening, client_pid=os.getpid())
+        self._environment = child_environment() | login_variables(opening.model)
         self._config = EngineConfig(**opening.config)
         self._ledger = Ledger()
         self._reported = Status(model=opening.model)
@@ -60,6 +64,11 @@ class Connection:
         self._supervisor: SupervisorProcess | None = None
         self._ended = Latch()
         self._thread = threading.Thread(target=self._run, name="nbinfer connection", daemon=True)
+
+    @property
+    def is_attached(self) -> bool:
+        """To a named pipeline that was running already."""
+        return bool(self._supervisor and self._supervisor.was_running)
 
     @property
     def crashes(self) -> dict[str, CrashReport]:
@@ -90,6 +99,8 @@ class Connection:
         )
 
     def submit(self, call: Call) -> None:
+        if self.refusal:
+            raise self.refusal
         self.used_at = time.monotonic()
         self._post_checked(lambda: self._submit(call))
 
@@ -102,9 +113,9 @@ class Connection:
     def unload(self) -> None:
         self._post(lambda: self._send(protocol.Unload()))
 
-    def restart(self) -> Latch:
+    def restart(self, reopen: bool = False) -> Latch:
         start = Latch()
-        self._post_checked(lambda: self._restart(start))
+        self._post_checked(lambda: self._restart(start, reopen))
         return start
 
     def flush(self) -> None:
@@ -181,6 +192,8 @@ class Connection:
                 case Status():
                     self._reported = message
                 case Opened():
+                    if self.opened and (message.folder, message.stamp) != (self.opened.folder, self.opened.stamp):
+                        self.refusal = None
                     self.opened, self._failure = message, None
                     self._deaths = self._deaths if self._ledger else 0
                     while self._starts:
@@ -215,15 +228,15 @@ class Connection:
             self._send(protocol.Cancel(ids))
             self._ledger.end(call, None)
 
-    def _restart(self, start: Latch) -> None:
+    def _restart(self, start: Latch, reopen: bool) -> None:
         if self._closing:
             return start.open(_CLOSED.exception())
         self._failure, self._deaths = None, 0
         self._starts.append(start)
         if self._supervisor:
-            self._send(protocol.Restart())
+            self._send(protocol.Restart(reopen))
         else:
-            self._connect()
+            self._connect(same_files=False)
 
     def _fail(self, failure: Failure) -> None:
         self._failure = failure
@@ -244,13 +257,14 @@ class Connection:
                 self.notices.add_crash(report)
             self._ledger.add_crash(report)
 
-    def _connect(self) -> None:
+    def _connect(self, same_files: bool = True) -> None:
         try:
             self._supervisor = find_or_start(self._context, self._opening, self._environment)
         except NbinferError as error:
             return self._fail(Failure.of(error))
         self._reported = replace(self._reported, supervisor_pid=self._supervisor.pid)
-        self._send(replace(self._opening, folder=self.opened.folder if self.opened else None))
+        folder, stamp = (self.opened.folder, self.opened.stamp) if self.opened else (None, "")
+        self._send(replace(self._opening, folder=folder, stamp=stamp if same_files else ""))
         self._ledger.renumber()
         for call in self._ledger.unfinished():
             self._send_call(call)

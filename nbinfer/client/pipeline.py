@@ -26,6 +26,7 @@ from nbinfer.config.engine import EngineConfig
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.crash.report import CrashReport
 from nbinfer.errors import ConfigError, ModelError, NbinferError, PromptError
+from nbinfer.model import hub, identity
 from nbinfer.notebook import progress
 from nbinfer.protocol import Adapter, Opened, Status
 from nbinfer.response import Response
@@ -50,17 +51,21 @@ class Pipeline:
 
     def _open(self, opening: Opening) -> None:
         self._config = config = opening.config
-        self._adapters = {name: find_adapter(at, config.download_dir) for name, at in (config.adapters or {}).items()}
+        notices = list(opening.notices)
+        self._adapters = _find_adapters(config, notices.append)
         self._connection = connection = Connection(opening.message)
         # Jobs keep their pipeline alive, so it must not hold them: a cycle would delay freeing the engine.
         self._handles: weakref.WeakValueDictionary[int, Job] = weakref.WeakValueDictionary()
         weakref.finalize(self, connection.release)
-        for text in opening.notices:
+        for text in notices:
             connection.notices.add(text)
         try:
             connection.open()
             self._wait_until_ready(connection.started)
-            self._try_adapters(list(self._adapters.values()))
+            if connection.is_attached and self._is_outdated():
+                self._reopen()
+            if not connection.refusal:
+                self._try_adapters(list(self._adapters.values()))
             if pile := residents.pile_notice(connection):
                 connection.notices.add(pile)
             connection.notices.say()
@@ -70,6 +75,45 @@ class Pipeline:
                 raise error.with_traceback(None) from None
             raise
         _note_latest(self)
+
+    def _is_outdated(self) -> bool:
+        """Whether the model's name now means other files than those that this pipeline read."""
+        config, opened = self._config, self._opened
+        folder = hub.fetch(
+            self._connection.model,
+            config.revision,
+            config.download_dir,
+            remote_code=config.trust_remote_code,
+            weights=False,
+            notify=self._connection.notices.add,
+        )
+        return (str(folder), identity.stamp(folder)) != (opened.folder, opened.stamp)
+
+    def _reopen(self) -> None:
+        """A named pipeline takes the new model in place, which keeps its jobs. Unfinished ones need the old model."""
+        connection, before = self._connection, self._opened
+        self._wait_until_ready(connection.restart(reopen=True))
+        if (self._opened.folder, self._opened.stamp) == (before.folder, before.stamp):
+            connection.refusal = ModelError(
+                f"{connection.model} has changed, but the pipeline named {self._config.name!r} is still at work with "
+                "the earlier model, and takes no new calls. Wait for pipe.jobs or cancel them, then open it again."
+            )
+            connection.notices.add(str(connection.refusal))
+
+    def _catch_up(self) -> bool:
+        """Take in what has been retrained since the pipeline was opened. False if only a new pipeline can."""
+        if self._is_outdated():
+            if not self._config.name:
+                return False
+            self._reopen()
+        else:
+            self._connection.refusal = None
+        if not self._connection.refusal:
+            found = _find_adapters(self._config, self._connection.notices.add)
+            self._try_adapters([adapter for name, adapter in found.items() if adapter != self._adapters[name]])
+            self._adapters = self._adapters | found
+        self._connection.notices.say()
+        return True
 
     def _wait_until_ready(self, start: Latch) -> None:
         with progress.loading(self._connection.status) as tick:
@@ -209,9 +253,10 @@ class Pipeline:
     def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
         """Make a LoRA adapter, a folder or a hub id, available as `adapter_name`. Running requests keep theirs."""
         with_fields(self._config, {"adapters": {name: path}})  # checks both
-        adapter = find_adapter(path, self._config.download_dir)
+        adapter = find_adapter(path, self._config.download_dir, self._connection.notices.add)
         self._try_adapters([adapter])
         self._adapters = self._adapters | {name: adapter}
+        self._connection.notices.say()
 
     @property
     def adapters(self) -> list[str]:
@@ -338,17 +383,26 @@ def latest() -> Pipeline | None:
     return next((pipe for pipe in pipes if pipe and pipe.status().state != "closed"), None)
 
 
+def _find_adapters(config: EngineConfig, notify: Callable[[str], None]) -> dict[str, Adapter]:
+    return {name: find_adapter(place, config.download_dir, notify) for name, place in (config.adapters or {}).items()}
+
+
 def _note_latest(pipe: Pipeline) -> None:
     _recent[:] = [*(ref for ref in _recent if ref() not in (None, pipe)), weakref.ref(pipe)]
 
 
 def pipeline(model: str | os.PathLike[str] | None = None, *args: Any, **keywords: Any) -> Pipeline:
-    """Takes `Pipeline`'s arguments, but reuses the open pipeline that it made for the same model and settings."""
+    """Takes `Pipeline`'s arguments, but reuses the open pipeline that it made for the same model and settings.
+
+    A model or adapter that has been retrained since, in its folder or on the hub, is loaded anew.
+    """
     opening = read_arguments(model, *args, **keywords)
     key = os.getpid(), opening.message.key()
     with _opening_lock:
         pipe = _open_pipelines.get(key)
-        if pipe is None or pipe.status().state in ("closed", "failed"):
+        if pipe is None or pipe.status().state in ("closed", "failed") or not pipe._catch_up():
+            if pipe:  # its variable holds it until this call returns, and the new engine needs the memory now
+                residents.unload(pipe._connection)
             pipe = Pipeline.__new__(Pipeline)
             pipe._open(opening)
             _open_pipelines[key] = pipe

@@ -22,21 +22,26 @@ def loaded_beside(newcomer: Connection) -> list[Connection]:
     return [other for other in others if other and other is not newcomer and other.status().state == "ready"]
 
 
+def unload(connection: Connection) -> bool:
+    """End its engine if that is idle, and wait until the memory is free."""
+    if not connection.status().unfinished:
+        connection.unload()
+    deadline = time.monotonic() + _UNLOAD_TIME
+    while (status := connection.status()).state == "ready" and not status.unfinished and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return status.engine_pid is None
+
+
 def free_one_for(newcomer: Connection, device: str) -> bool:
     """Unload the idle engine on `device` that was used longest ago, and say so."""
     for other in sorted(loaded_beside(newcomer), key=lambda other: other.used_at):
         status = other.status()
-        if any(rank.device == device for each in status.replicas for rank in each.ranks) and not status.unfinished:
-            other.unload()
-            deadline = time.monotonic() + _UNLOAD_TIME
-            while (status := other.status()).state == "ready" and not status.unfinished and time.monotonic() < deadline:
-                time.sleep(0.01)
-            if status.engine_pid is None:
-                newcomer.notices.add(
-                    f"To make room on {device}, nbinfer unloaded the idle pipeline of {status.model}. It loads again "
-                    "when it is next used."
-                )
-                return True
+        if any(rank.device == device for each in status.replicas for rank in each.ranks) and unload(other):
+            newcomer.notices.add(
+                f"To make room on {device}, nbinfer unloaded the idle pipeline of {status.model}. It loads again "
+                "when it is next used."
+            )
+            return True
     return False
 
 

@@ -36,6 +36,7 @@ _OUTPUT_KEPT = 16_000
 class SupervisorProcess:
     def __init__(self, context: zmq.Context[Any], pid: int, folder: Path, output: IO[bytes] | None = None) -> None:
         self.pid, self.folder, self._output = pid, folder, output
+        self.was_running = output is None
         self.channel = Channel(context, folder / "client", ToClient, bind=False)
         self._process: psutil.Process | None = None
         with suppress(psutil.NoSuchProcess):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import time
 from concurrent.futures import Future
 from contextlib import suppress
@@ -10,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import zmq
+from msgspec.structs import replace
 
 from nbinfer.config.checked import changed_fields
 from nbinfer.config.engine import EngineConfig
 from nbinfer.errors import NbinferError
+from nbinfer.model.identity import stamp
 from nbinfer.protocol import Arm, Cancel, Failure, Notice, Open, Restart, Room, Status, Submit, ToSupervisor, Unload
 from nbinfer.supervisor import registry
 from nbinfer.supervisor.clients import Clients
@@ -104,10 +107,21 @@ class Supervisor:
                 fleet.cancel(message.ids)
             case Arm():
                 fleet.arm(message.faults)
+            case Restart(reopen=True) if fleet.journal:
+                self._publish()  # the client waits for an answer
             case Restart():
-                if not (fleet.intake or self._pending):
-                    self._pending = PendingIntake(self._opening)
-                fleet.start_over()
+                self._restart(message.reopen)
+
+    def _restart(self, reopen: bool) -> None:
+        """Files that have changed are read anew, unless unfinished requests would then mix two models."""
+        fleet, intake = self._fleet, self._fleet.intake
+        if intake and (reopen or (not fleet.journal and stamp(intake.folder) != intake.stamp)):
+            self._opening.folder, fleet.intake = None if reopen else str(intake.folder), None
+        fleet.start_over()
+        if not (fleet.intake or self._pending):
+            for scratch in self._folder.glob("scratch*"):  # it may have the old weights, quantized
+                shutil.rmtree(scratch, ignore_errors=True)
+            self._pending = PendingIntake(replace(self._opening, stamp=""))
 
     def _adopt_intake(self, fetched: Future[Intake]) -> None:
         self._pending = None
