@@ -26,6 +26,7 @@ from nbinfer.crash import store
 from nbinfer.crash.diagnosis import explain
 from nbinfer.crash.environment import new_report
 from nbinfer.crash.report import CrashReport
+from nbinfer.crash.scrub import without_messages
 from nbinfer.errors import NbinferError
 from nbinfer.faults import Fault
 from nbinfer.model.hub import login_variables
@@ -53,6 +54,7 @@ class Connection:
         self._ledger = Ledger()
         self._reported = Status(model=opening.model)
         self._earlier_tokens = self._earlier_restarts = self._deaths = 0  # under earlier supervisors
+        self._has_served = False
         self._stopped_for = 0.0
         self._failure: Failure | None = None
         self._closing = self._detaching = False
@@ -218,6 +220,7 @@ class Connection:
 
     def _submit(self, call: Call) -> None:
         self._ledger.add(call)
+        self._has_served |= any(row.request.from_server for row in call.rows.values())
         if self._failure or self._closing:
             self._ledger.end(call, self._failure)
         else:
@@ -278,6 +281,9 @@ class Connection:
 
     def _replace(self, supervisor: SupervisorProcess) -> None:
         report = new_report("supervisor_died", log_tail=supervisor.output(), model=self._opening.model)
+        may_have_served = self._has_served or self._config.name is not None  # another client may have
+        if not protocol.Request(0, from_server=may_have_served).may_be_stored(self._config.store_prompts):
+            report.log_tail, report.withheld = without_messages(report.log_tail), bool(report.log_tail)
         report.settings = changed_fields(self._config)
         explain(report)
         last, self._supervisor = self._reported, None
