@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from nbinfer.supervisor.prompts import PromptTooLong
 from nbinfer.text.stream import Piece
 
 _PREPARED_AT_ONCE = 256  # so that a long run of bad rows cannot hold up the loop
+_PREPARING_SECONDS = 0.25  # nor a run of long ones
 
 
 @dataclass(eq=False)
@@ -108,7 +110,10 @@ class Journal:
         """Fill the window. Returns the new entries, and the last word on requests that need no engine."""
         entries: list[Entry] = []
         ended: list[Delta] = []
+        deadline = time.thread_time() + _PREPARING_SECONDS
         while self._turns and len(self.active) < window and len(entries) + len(ended) < _PREPARED_AT_ONCE:
+            if time.thread_time() > deadline:
+                break
             group = self._turns.popleft()
             request = group.queued.popleft()
             if group.queued:
@@ -123,6 +128,9 @@ class Journal:
                 ended.append(Delta(request.id, error.tokens, finish_reason="error", failure=failure))
             except NbinferError as error:
                 ended.append(Delta(request.id, finish_reason="error", failure=Failure.of(error)))
+            except Exception as error:  # submitted again, it would end one supervisor after another
+                failure = Failure("internal_error", f"The request could not be prepared: {error!r}")
+                ended.append(Delta(request.id, finish_reason="error", failure=failure))
             else:
                 if prepared is None:
                     ended.append(Delta(request.id, finish_reason="stop", scores=[-math.inf]))

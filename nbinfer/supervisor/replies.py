@@ -57,6 +57,8 @@ class Replies:
 
     def plan(self, request: Request, variables: dict[str, Any], prompt: Prompt, config: GenerationConfig) -> Reply:
         start, constrained = self._start(request, variables, prompt), is_constrained(config)
+        if request.from_server and not (request.messages or constrained or config.max_thinking_tokens is not None):
+            start = None  # OpenAI's completions have one text, with all that the model wrote
         form = start.form if start else None
         if constrained:
             form = self._with_padding(form, prompt, config)
