@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 from dataclasses import asdict, dataclass
 
 import numpy as np
@@ -13,13 +14,15 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from nbinfer import EngineConfig, NbinferWarning, PromptError
+from nbinfer.client.adapters import find_adapter
 from nbinfer.client.plain import plain_tools
 from nbinfer.client.prompts import encode, split_batch
-from nbinfer.protocol import Open, Request, Settings, Submit
+from nbinfer.protocol import Open, Opened, Request, Settings, Submit
 from nbinfer.supervisor.intake import Intake
 from nbinfer.text.content import as_given
+from nbinfer.text.revisions import is_revised
 from nbinfer.text.tokenizer import Tokenizer
-from tests.support import DATA, edit_json
+from tests.support import DATA, GPTQ, edit_json
 
 TEMPLATES = {
     "strings": "{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ sep_token }}"
@@ -133,6 +136,20 @@ def test_llamas_tokenizer_puts_spaces_where_transformers_does(tmp_path, config, 
         assert ours.encode_prompt(text) == theirs(text)["input_ids"]
 
 
+def test_an_adapter_is_prompted_with_its_own_template_and_ends_its_own_turn(tmp_path):
+    folder = shutil.copytree(DATA / "qwen2-lora-r8-qv", tmp_path / "adapter")
+    tokenizer = AutoTokenizer.from_pretrained(GPTQ, eos_token="<|im_start|>")
+    tokenizer.chat_template = "{% for m in messages %}## {{ m.content }}{{ eos_token }}{% endfor %}"
+    tokenizer.save_pretrained(folder)
+    intake, adapter = intake_of(GPTQ), find_adapter(folder, None)
+    tuned, base = task_of(intake, [HI], adapter=adapter), task_of(intake, [HI])
+    assert tuned.prompt == tokenizer.apply_chat_template([HI])["input_ids"] != base.prompt
+    assert set(tuned.stop_ids) - set(base.stop_ids) == {510}
+    (folder / "chat_template.jinja").write_text("retrained")
+    assert task_of(intake, [HI], adapter=adapter) == tuned
+    assert task_of(intake, [HI], adapter=find_adapter(DATA / "qwen2-lora-r4-all", None)).prompt == base.prompt
+
+
 def parquet(rows):
     pd.DataFrame({"value": rows}).to_parquet(file := io.BytesIO())
     return io.BytesIO(file.getvalue())
@@ -193,3 +210,24 @@ def test_a_bad_chat_fails_only_its_row(pipe):
         *failed, good = pipe([*bad, np.array([HI])], max_new_tokens=2)
     assert {each.error_code for each in failed} == {"invalid_request"}
     assert good.token_ids == pipe("Hi", max_new_tokens=2).token_ids
+
+
+@pytest.mark.parametrize(
+    ("single", "template", "revised"),
+    [
+        ("$A", "{{ messages[0].content }}{{ eos_token }}", []),
+        ("<|endoftext|> $A", "{{ bos_token }}{{ messages[0].content }}", []),
+        ("<|endoftext|> $A", "{{ messages[0].content }}", ["messages"]),
+        ("$A", "{{ messages[0].content }}{{ sep_token }}", ["messages"]),
+        ("$A <|im_end|>", "{{ messages[0].content }}", ["text"]),
+    ],
+)
+def test_only_prompts_that_read_otherwise_than_in_old_checkpoints_are_revised(model_copy, single, template, revised):
+    framed(model_copy, single, chat_template=template, sep_token="<|im_start|>")
+    opened = intake_of(model_copy).describe({}, None)
+    assert opened.revised_prompts == revised
+    assert is_revised(encode("Hi", True), opened) == ("messages" in revised)
+    assert is_revised(encode("Hi", False), opened) == ("text" in revised)
+    unrevised = Opened("", {}, 0, [])
+    changed = {name for name, chat in CHATS.items() if is_revised(encode(chat, True), unrevised)}
+    assert changed == {"a thought", "continued after a space", "continued after a line"}

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nbinfer.config.chat_template import ChatTemplateConfig
 from nbinfer.errors import PromptError
+from nbinfer.model.adapter import unchanged_files
 from nbinfer.model.files import read_json
 from nbinfer.model.support import Support
 from nbinfer.protocol import Adapter, Request
@@ -16,6 +18,7 @@ from nbinfer.text.revisions import revised_prompts
 from nbinfer.text.template import ChatTemplate
 from nbinfer.text.tokenizer import LONGEST_TOKEN, Tokenizer
 
+_BLOCK = 1 << 16  # characters
 _IMAGE_MARKER_IDS = ("vision_start_token_id", "image_token_id", "image_token_index", "vision_end_token_id")
 
 
@@ -37,7 +40,15 @@ class Prompt(NamedTuple):
 
 
 class PromptEncoder:
-    def __init__(self, folder: Path, model: Support, tokenizer: Tokenizer, markers: ChatTemplateConfig) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        model: Support,
+        tokenizer: Tokenizer,
+        markers: ChatTemplateConfig,
+        adapter_copies: Path | None = None,
+    ) -> None:
+        self._adapter_copies = adapter_copies
         self._folder, self._model, self._tokenizer = folder, model, tokenizer
         self._read_template = partial(
             ChatTemplate, tokenizer=tokenizer, config=markers, image_marker=self._image_marker()
@@ -59,7 +70,7 @@ class PromptEncoder:
         if not (adapter and adapter.template):
             return self.template
         if adapter.template not in self._of_adapters:
-            self._of_adapters[adapter.template] = self._read_template(Path(adapter.folder))
+            self._of_adapters[adapter.template] = self._read_template(unchanged_files(adapter, self._adapter_copies))
         return self._of_adapters[adapter.template]
 
     def _image_marker(self) -> str:
@@ -67,6 +78,12 @@ class PromptEncoder:
         ids = [config.get(name) for name in _IMAGE_MARKER_IDS]
         known = [number for number in dict.fromkeys(ids) if isinstance(number, int) and number >= 0]
         return "".join(self._tokenizer.token_name(number) or "" for number in known)
+
+    def _is_vast(self, text: str, session_len: int) -> bool:
+        """Tokenizing all of it could hold up other requests for a minute."""
+        starts = range(0, len(text), _BLOCK) if len(text) > max(_BLOCK, 8 * session_len) else ()
+        totals = accumulate(len(self._tokenizer.encode(text[start : start + _BLOCK])) for start in starts)
+        return any(total > 2 * session_len for total in totals)
 
     def _tokens(self, request: Request, variables: dict[str, Any], session_len: int) -> Prompt:
         tokens, text, opens_turn = request.tokens, request.text or "", False
@@ -76,7 +93,9 @@ class PromptEncoder:
                 text, opens_turn = template.render(request.messages, variables, bool(request.images))
             elif request.images:
                 text = template.mark_images(text)
-            if len(text) > session_len * LONGEST_TOKEN:  # tokenizing it could take minutes
+            if len(text) > session_len * LONGEST_TOKEN or (
+                not request.truncate_for and self._is_vast(text, session_len)
+            ):
                 raise PromptTooLong(f"{len(text):,} characters", session_len)
             # A vision model's chat is tokenized by its processor, which takes it for any other text.
             is_whole = request.messages and template.is_jinja and not self._model.sees_images
