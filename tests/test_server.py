@@ -150,6 +150,11 @@ def _image(url):
     return {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]}
 
 
+def _calling(arguments):
+    calls = [{"function": {"name": "f", "arguments": arguments}}]
+    return {"messages": [*HI, {"role": "assistant", "tool_calls": calls}, {"role": "tool", "content": ""}]}
+
+
 _TOOL = {"type": "function", "function": {"name": "f"}}
 _REFUSED = [
     (CHAT, {"temprature": 1}, "Did you mean 'temperature'"),
@@ -196,6 +201,18 @@ _REFUSED = [
     (TEXT, b'{"prompt": "\\ud800"}', "not valid JSON"),
     (TEXT, b"[" * 100_000, "nested"),
     (TEXT, b"[]", "JSON object"),
+    (CHAT, {"metadata": json.loads('{"a":' * 64 + "1" + "}" * 64)}, "64 levels"),
+    (CHAT, {"messages": HI * 2049}, "2,048 items"),
+    (CHAT, {"tools": [_TOOL] * 513}, "512 items"),
+    (CHAT, {"tools": [_TOOL | {"function": {"name": "f" * 2**20}}]}, "1,048,576 bytes"),
+    (CHAT, _calling("[" * 100_000), "arguments is nested"),
+    (CHAT, _calling('{"a": "\\ud800"}'), "arguments is not valid JSON"),
+    (CHAT, _calling("[]"), "JSON object"),
+    (CHAT, {"max_thinking_tokens": 5}, "marks no thoughts"),
+    (CHAT, {"mm_processor_kwargs": {"fps": 2}}, "fps is not supported"),
+    (CHAT, {"continue_final_message": True, "add_generation_prompt": True}, "cannot go with"),
+    (CHAT, {"continue_final_message": True, "chat_template_kwargs": {"continue_final_message": False}}, "differ"),
+    (TEXT, {"prompt": "a " * 60_000}, "120,000 characters"),
 ]
 
 
@@ -209,6 +226,27 @@ def test_what_cannot_be_honoured_is_refused_by_name(url):
     assert "POST /v1/completions" in request(url, TEXT)[2]["error"]["message"]
     idle = {"store": False, "frequency_penalty": 0, "tools": [], "stop": [], "top_k": -1, "seed": -1, "audio": None}
     assert request(url, CHAT, {"messages": HI, "max_tokens": 1} | idle)[0] == 200
+
+
+def test_too_many_values_are_refused_wherever_they_hide_but_text_is_not_counted(url):
+    many = json.dumps({"a": [[]] * 110_000})
+    for change in ({"metadata": json.loads(many)}, _calling(many)):
+        status, _, reply = request(url, CHAT, {"messages": HI} | change)
+        assert status == 413 and "200,000 JSON values" in reply["error"]["message"]
+    assert request(url, CHAT, {"messages": HI, "max_tokens": 1, "user": '\\"[{,' * 300_000 + "\\"})[0] == 200
+
+
+def test_a_final_assistant_message_is_a_finished_turn_unless_it_is_to_be_continued(pipe, client):
+    messages = [*HI, {"role": "assistant", "content": "Hello."}]
+    for continues, ending in ((False, "<|im_end|>\n<|im_start|>assistant\n"), (True, "")):
+        extra = {"ignore_eos": True} | ({"continue_final_message": True} if continues else {})
+        reply = client.chat.completions.create(model="tiny", messages=messages, max_tokens=6, seed=5, extra_body=extra)
+        text = f"<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nHello.{ending}"
+        expected = pipe(text, do_preprocess=False, max_new_tokens=6, **SEEDED)
+        assert (reply.usage.prompt_tokens, reply.choices[0].message.content) == (
+            expected.input_token_len,
+            expected.text,
+        )
 
 
 def test_no_value_in_any_field_is_a_server_error(url):
@@ -251,4 +289,5 @@ def test_a_failure_in_mid_stream_is_an_error_that_tells_nothing_private(pipe, cl
         with pytest.raises(openai.APIError, match="engine failed") as caught:
             list(client.chat.completions.create(model="tiny", messages=HI, stream=stream, **LONG))
         assert "secret" not in str(caught.value)
-    assert "a secret" in pipe._log_path.read_text()
+    log = pipe._log_path.read_text()
+    assert "A request failed" in log and "secret" not in log

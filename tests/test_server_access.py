@@ -12,8 +12,9 @@ import pytest
 from PIL import Image
 
 from nbinfer import ConfigError, Pipeline
+from nbinfer.server.bodies import JsonDecoder
 from nbinfer.server.config import ServerConfig
-from nbinfer.server.conversation import read_messages
+from nbinfer.server.conversation import Conversation
 from nbinfer.server.media import Media
 from nbinfer.server.refusal import Refusal
 from tests.serving import LONG, client_of, connect, request
@@ -112,6 +113,28 @@ def test_images_are_limited_in_number_and_pixels(side, fitting, cause):
     with pytest.raises(Refusal, match=cause) as caught:
         media.read(url, "url")
     assert caught.value.status == 413
+
+
+def read_messages(messages, media, **size):
+    return Conversation(media, JsonDecoder(100), size).read(messages)
+
+
+def test_a_callers_image_keeps_its_size_and_counts_as_large_as_it_will_be():
+    def parts(*options, **size):
+        content = [
+            {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA", **each}} for each in options
+        ]
+        return read_messages([{"role": "user", "content": content}], Media(ServerConfig(), None, 0), **size)[0][
+            "content"
+        ]
+
+    assert [part["max_pixels"] for part in parts({"detail": "low"}, {"max_pixels": 9}, {}, max_pixels=7)] == [
+        512**2,
+        9,
+        7,
+    ]
+    with pytest.raises(Refusal, match="pixels in all"):
+        parts({}, {}, {}, min_pixels=60_000_000)
 
 
 def image_from(url, domains=None, **fields):

@@ -15,8 +15,9 @@ import pytest
 
 from nbinfer import Pipeline
 from nbinfer.cli import main
+from nbinfer.server import strict
+from nbinfer.server.refusal import Refusal
 from nbinfer.server.tool_calls import Bare, Tagged, ToolCall
-from nbinfer.server.tools import Refusal, _strict_check
 from nbinfer.text.tokenizer import Tokenizer
 from tests.serving import HI, LONG, QUIET_CLIENT, client_of, metric, request, scripted, steer
 from tests.support import DATA, GPTQ, all_gone, edit_json, paced, processes_of, wait_until
@@ -50,6 +51,7 @@ def parsed(parser_class, chunks):
 def test_calls_are_found_and_all_else_stays_text():
     for parser_class, text, expected in (
         (Tagged, f"Let me see.\n{TAGGED_SKY}\n{TAGGED_TIME}\n", ("Let me see.", [SKY, TIME])),
+        (Tagged, f"<think>{TAGGED_TIME}</think>{TAGGED_SKY}", (f"<think>{TAGGED_TIME}</think>", [SKY])),
         (Tagged, TAGGED_SKY.removesuffix("</tool_call>"), ("", [SKY])),
         (Tagged, TAGGED_SKY.replace("Zürich", "</tool_call>"), ("", [ToolCall("sky", '{"at": "</tool_call>"}')])),
         (Bare, f'<|python_tag|>{BARE_SKY}; {{"name": "time", "parameters": {{}}}}', ("", [SKY, TIME])),
@@ -58,6 +60,7 @@ def test_calls_are_found_and_all_else_stays_text():
     for text in (
         "a <tool_ b \n",
         TAGGED_SKY[:40],
+        f"<think>{TAGGED_SKY}",
         TAGGED_SKY.replace("sky", "sea"),
         '{"name": "Ann"}',
         f"Try {BARE_SKY}",
@@ -68,6 +71,7 @@ def test_calls_are_found_and_all_else_stays_text():
 def test_parsing_does_not_depend_on_where_chunks_end():
     dice = random.Random(0)
     parts = [TAGGED_SKY, TAGGED_TIME, BARE_SKY, "<tool_call>", "</tool_call>", "<|python_tag|>", *'<{}";\\ \na']
+    parts += ["<think>", "</think>"]
     for _ in range(3000):
         text = "".join(dice.choices(parts, k=dice.randint(1, 7)))
         cuts = sorted(dice.choices(range(len(text) + 1), k=dice.randint(1, 30)))
@@ -78,12 +82,18 @@ def test_parsing_does_not_depend_on_where_chunks_end():
 
 def test_a_strict_tool_takes_any_spelling_of_valid_arguments():
     inner = {"properties": {"a": {"type": "number", "minimum": 0}, "b": {"type": "string", "pattern": "^(a+)+$"}}}
-    fits = _strict_check({"name": "f", "parameters": {"properties": {"at": inner}, "required": ["at"]}})
+    fits = strict.StrictChecks().of("f", {"properties": {"at": inner}, "required": ["at"]})
     assert fits({"at": {"b": "aa", "a": 1e-05}})
     assert not any(map(fits, [{}, {"at": {"a": -1}}, {"at": {"b": "a" * 99 + "!"}}]))
     for part in ({"patternProperties": {"^(a+)+$": {}}}, {"$schema": "https://json-schema.org/draft/2020-12/schema"}):
         with pytest.raises(Refusal, match="Leave strict out"):
-            _strict_check({"name": "f", "parameters": {"properties": {"at": part}}})
+            strict.StrictChecks().of("f", {"properties": {"at": part}})
+
+
+def test_a_strict_check_that_would_take_for_ever_ends(monkeypatch):
+    monkeypatch.setattr(strict, "_SECONDS", 0.05)
+    doubling = {str(level): {"allOf": [{"$ref": f"#/$defs/{level + 1}"}] * 2} for level in range(60)}
+    assert not strict.StrictChecks().of("f", {"$ref": "#/$defs/0", "$defs": doubling | {"60": {}}})({})
 
 
 def show_calls_as(folder, style):
@@ -127,11 +137,15 @@ def test_tool_calls_whole_and_streamed(own, folder, monkeypatch, style, answer, 
         results = [{"role": "tool", "tool_call_id": call.id, "content": "ok"} for call in message.tool_calls]
         later = client.chat.completions.create(**asked | {"messages": [*HI, message, *results]}, max_tokens=1)
         assert later.usage.prompt_tokens > reply.usage.prompt_tokens + len(tokenizer.encode(TAGGED_SKY))
-    single = client.chat.completions.create(**asked, parallel_tool_calls=False).choices[0]
-    assert [call.function.name for call in single.message.tool_calls] == ["sky"]
+    with client.chat.completions.stream(**asked, parallel_tool_calls=False, n=2) as stream:
+        singles = stream.get_final_completion().choices
+    single = client.chat.completions.create(**asked, parallel_tool_calls=False)
+    for each in (*singles, *single.choices):
+        assert ([call.function.name for call in each.message.tool_calls], each.finish_reason) == (["sky"], "tool_calls")
+    assert single.usage.completion_tokens == len(tokenizer.encode(answer[: answer.index("}}") + 2]))
     for kind, found in (("string", ["sky"]), ("integer", [])):
-        strict = {"name": "sky", "strict": True, "parameters": {"properties": {"at": {"type": kind}}}}
-        reply = client.chat.completions.create(**asked | {"tools": [{"type": "function", "function": strict}]})
+        tool = {"name": "sky", "strict": True, "parameters": {"properties": {"at": {"type": kind}}}}
+        reply = client.chat.completions.create(**asked | {"tools": [{"type": "function", "function": tool}]})
         assert [call.function.name for call in reply.choices[0].message.tool_calls or ()] == found
     without = client.chat.completions.create(**asked, tool_choice="none").choices[0]
     assert (without.message.content, without.message.tool_calls, without.finish_reason) == (answer, None, "stop")
@@ -232,7 +246,7 @@ def test_the_command_serves_until_told_to_stop_and_tells_when_its_engine_has_fai
     [
         ("api_server", "Give one model"),
         ("proxy model", "Give one model"),
-        ("model --reasoning-parser qwen-qwq", "--reasoning-parser is not supported"),
+        ("model --proxy-url here", "--proxy-url is not supported"),
         ("model --port 1 --server-port 2", "twice"),
         ("model --ssl", "SSL_KEYFILE"),
     ],

@@ -22,7 +22,6 @@ from nbinfer.server.config import DEFAULT_PORT, ServerConfig
 
 _LMDEPLOY = "lmdeploy_"  # the start of the names under which the parser keeps lmdeploy's own flags
 _REFUSED = {
-    "reasoning-parser": "a model's thinking stays in `content`",
     "proxy-url": "there is no proxy; use --dp for several engines",
     **dict.fromkeys(("allow-credentials", "allow-methods", "allow-headers"), "--allow-origins is all that CORS needs"),
     **dict.fromkeys(
@@ -51,6 +50,7 @@ def _add_lmdeploys_flags(parser: ArgumentParser) -> None:
     group.add_argument(
         "--backend", metavar="TEXT", help="auto, native or transformers; turbomind and pytorch mean auto"
     )
+    group.add_argument("--reasoning-parser", help=SUPPRESS)
     for name in (*LMDEPLOY_ENGINE_FIELDS, "log_level", "max_log_len"):
         flag = "--" + name.strip("_").replace("_", "-")
         group.add_argument(flag, dest=_LMDEPLOY + name, type=_plain, nargs="?", const=True, help=SUPPRESS)
@@ -117,6 +117,8 @@ def _engine_fields(options: Namespace) -> dict[str, Any]:
     given = {name: value for name, value in vars(options).items() if value is not None}
     for name in given.keys() & _REFUSED.keys():
         raise ConfigError(f"--{name} is not supported: {_REFUSED[name]}. Leave it out.")
+    if options.reasoning_parser:
+        warn("--reasoning-parser has no effect: the chat template shows how a model marks its thoughts.")
     fields = read_flags(options, EngineConfig)
     fields |= {name.removeprefix(_LMDEPLOY): value for name, value in given.items() if name.startswith(_LMDEPLOY)}
     if options.backend not in (None, "turbomind", "pytorch"):

@@ -8,6 +8,7 @@ import os
 import socket
 import ssl
 import threading
+import traceback
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -153,8 +154,18 @@ class Server(logging.Filter):
         opened = self.model.connection.opened
         if record.levelno >= logging.ERROR and opened and opened.log:
             with suppress(OSError), Path(opened.log).open("a", encoding="utf-8", errors="backslashreplace") as file:
-                print(logging.Formatter("%(asctime)s server: %(message)s").format(record), file=file)
+                print(self._entry(record), file=file)
         return False
+
+    def _entry(self, record: logging.LogRecord) -> str:
+        """An exception's message, or another library's, may quote a caller's request."""
+        formatter = logging.Formatter("%(asctime)s server: %(message)s")
+        if self.model.may_log_prompts:
+            return formatter.format(record)
+        said = record.getMessage() if record.name == "nbinfer.server" else f"An error in {record.name}."
+        kind, _, frames = record.exc_info or (None, None, None)
+        where = f"\n{''.join(traceback.format_tb(frames))}{kind.__name__}" if kind else ""
+        return f"{formatter.formatTime(record)} server: {said}{where}"
 
     def _run(self) -> None:
         loggers = [logging.getLogger(name) for name in _LOGGERS]

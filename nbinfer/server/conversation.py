@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
-from nbinfer.config.checked import JSON_OBJECT, TEXT, WORD, Rule, integer, one_of, satisfying
+from nbinfer.config.checked import TEXT, WORD, integer, one_of, satisfying
+from nbinfer.server.bodies import JsonDecoder
 from nbinfer.server.fields import ANYTHING, LIST, OBJECT, only, read
 from nbinfer.server.media import Media
 from nbinfer.server.refusal import Refusal
+from nbinfer.vl.sizes import DETAILS, SIZE_FIELDS, least_pixels, read_processor_size, read_size
 
 _MESSAGE = {
     "role": one_of("system", "developer", "user", "assistant", "tool"),
@@ -17,51 +18,59 @@ _MESSAGE = {
     "tool_calls": LIST,
     "tool_call_id": TEXT,
     "reasoning_content": TEXT,
+    "reasoning": TEXT,
     "annotations": only([], "no chat template reads them"),
     "parsed": ANYTHING,  # the openai client's copy of `content`
 }
+_PASSED_ON = ("content", "name", "tool_call_id", "reasoning_content", "reasoning")
 _TOOL_CALL = {"id": TEXT, "type": one_of("function"), "function": OBJECT, "index": integer(0)}
-_ARGUMENTS = Rule(
-    "a JSON object, written as a string",
-    lambda value: JSON_OBJECT.convert(json.loads(value or "{}") if isinstance(value, str) else value),
-)
-_FUNCTION = {"name": WORD, "arguments": _ARGUMENTS, "parsed_arguments": ANYTHING}
-_IMAGE_URL = {"url": WORD, "detail": one_of("auto", "high")}
+_FUNCTION = {"name": WORD, "arguments": ANYTHING, "parsed_arguments": ANYTHING}
+_IMAGE_SIZE = {"detail": one_of(*DETAILS), **dict.fromkeys(SIZE_FIELDS, integer(1))}
 
 
-def read_messages(given: list[Any], media: Media) -> list[dict[str, Any]]:
-    messages = [_message(each, f"messages[{place}]", media) for place, each in enumerate(given)]
-    if messages[-1].get("tool_calls"):
-        raise Refusal("The last message calls tools. Add a `tool` message with each result.", "messages")
-    return messages
+class Conversation:
+    """Reads the messages of one request. `image_size` is its mm_processor_kwargs."""
 
+    def __init__(self, media: Media, decoder: JsonDecoder, image_size: dict[str, Any]) -> None:
+        self._media, self._decoder, self._size = media, decoder, read_processor_size(image_size)
 
-def _message(given: object, at: str, media: Media) -> dict[str, Any]:
-    fields = read(given, _MESSAGE, "role", at=at)
-    message = {name: value for name, value in fields.items() if name in ("name", "tool_call_id", "reasoning_content")}
-    message["role"] = "system" if fields["role"] == "developer" else fields["role"]
-    if calls := fields.get("tool_calls"):
-        message["tool_calls"] = [_tool_call(each, f"{at}.tool_calls[{place}]") for place, each in enumerate(calls)]
-    elif "content" not in fields:
-        raise Refusal(f"{at}.content is missing.", f"{at}.content", code="missing_required_parameter")
-    content = fields.get("content", "")
-    if isinstance(content, list):
-        content = [_part(each, f"{at}.content[{place}]", media) for place, each in enumerate(content)]
-    return message | {"content": content}
+    def read(self, given: list[Any]) -> list[dict[str, Any]]:
+        messages = [self._message(each, f"messages[{place}]") for place, each in enumerate(given)]
+        if messages[-1].get("tool_calls"):
+            raise Refusal("The last message calls tools. Add a `tool` message with each result.", "messages")
+        return messages
 
+    def _message(self, given: object, at: str) -> dict[str, Any]:
+        fields = read(given, _MESSAGE, "role", at=at)
+        message = {name: value for name, value in fields.items() if name in _PASSED_ON}
+        message["role"] = "system" if fields["role"] == "developer" else fields["role"]
+        if calls := fields.get("tool_calls"):
+            message["tool_calls"] = [self._call(each, f"{at}.tool_calls[{place}]") for place, each in enumerate(calls)]
+        if isinstance(parts := fields.get("content"), list):
+            message["content"] = [self._part(each, f"{at}.content[{place}]") for place, each in enumerate(parts)]
+        elif parts is None and fields["role"] != "assistant":
+            raise Refusal(f"{at}.content is missing.", f"{at}.content", code="missing_required_parameter")
+        return message
 
-def _tool_call(given: object, at: str) -> dict[str, Any]:
-    fields = read(given, _TOOL_CALL, "function", at=at)
-    function = read(fields["function"], _FUNCTION, "name", at=f"{at}.function")
-    called = {"name": function["name"], "arguments": function.get("arguments", {})}
-    return {"id": fields.get("id", ""), "type": "function", "function": called}
+    def _call(self, given: object, at: str) -> dict[str, Any]:
+        fields = read(given, _TOOL_CALL, "function", at=at)
+        function = read(fields["function"], _FUNCTION, "name", at=f"{at}.function")
+        arguments, at = function.get("arguments", {}), f"{at}.function.arguments"
+        if isinstance(arguments, str):
+            arguments = self._decoder.decode(arguments.encode() or b"{}", at)
+        if not isinstance(arguments, dict):
+            raise Refusal(f"{at} must be a JSON object, written as a string.", at, code="invalid_value")
+        called = {"name": function["name"], "arguments": arguments}
+        return {"id": fields.get("id", ""), "type": "function", "function": called}
 
-
-def _part(given: object, at: str, media: Media) -> dict[str, Any]:
-    kinds = {"type": one_of("text", "image_url")}
-    kind = read({"type": given.get("type")} if isinstance(given, dict) else given, kinds, "type", at=at)["type"]
-    if kind == "text":
-        return read(given, kinds | {"text": TEXT}, "text", at=at)
-    image = read(given, kinds | {"image_url": ANYTHING}, "image_url", at=at)["image_url"]
-    url = read({"url": image} if isinstance(image, str) else image, _IMAGE_URL, "url", at=f"{at}.image_url")["url"]
-    return {"type": "image", "image": media.read(url, f"{at}.image_url.url")}
+    def _part(self, given: object, at: str) -> dict[str, Any]:
+        kinds = {"type": one_of("text", "image_url")}
+        kind = read({"type": given.get("type")} if isinstance(given, dict) else given, kinds, "type", at=at)["type"]
+        if kind == "text":
+            return read(given, kinds | {"text": TEXT}, "text", at=at)
+        part = read(given, kinds | {"image_url": ANYTHING} | _IMAGE_SIZE, "image_url", at=at)
+        image = {"url": part["image_url"]} if isinstance(part["image_url"], str) else part["image_url"]
+        part |= read(image, {"url": WORD} | _IMAGE_SIZE, "url", at=f"{at}.image_url")
+        size = read_size(self._size | read_size({name: part.get(name) for name in _IMAGE_SIZE}))
+        content = self._media.read(part["url"], f"{at}.image_url.url", least_pixels(size))
+        return {"type": "image", "image": content, **size}

@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Executor
 from contextlib import suppress
+from typing import TypeVar
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
@@ -33,6 +34,7 @@ _EVENT_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 
+_Result = TypeVar("_Result")
 Reader = Callable[[bytes, ServedModel, ServerConfig], Order]
 
 
@@ -91,7 +93,8 @@ class Completions:
             raise Refusal("The body is nested too deeply.", code="invalid_json") from None
 
     async def _answer(self, order: Order, start: float, scope: Scope, receive: Receive, send: Send) -> None:
-        connection, answers = self._model.connection, [row.response for row in order.call.rows.values()]
+        connection, rows = self._model.connection, [row.response for row in order.call.rows.values()]
+        answers = {(row.index, row.sample): Response("", 0, 0) for row in rows}
         inbox = _Inbox(order.call)
         watcher = asyncio.create_task(inbox.watch(receive))
         try:
@@ -99,27 +102,36 @@ class Completions:
                 connection.submit(order.call)
             except NbinferError:
                 raise unavailable("closed") from None
-            chunks = self._chunks(order.call, inbox, start)
+            chunks = self._chunks(order, inbox, answers, start)
             if order.streams:
-                await self._stream(order, chunks, answers, scope, send)
+                await self._stream(order, chunks, list(answers.values()), scope, send)
             else:
                 async for _ in chunks:
                     pass
-                await json_response(order.reply.whole(answers))(scope, receive, send)
+                whole = await self._work(True, order.reply.whole, list(answers.values()))
+                await json_response(whole)(scope, receive, send)
         finally:
             watcher.cancel()
             connection.cancel(order.call)
-            counts = usage(answers)
+            counts = usage(rows)
             self._metrics.prompt_tokens.inc(counts["prompt_tokens"])
             self._metrics.completion_tokens.inc(counts["completion_tokens"])
 
-    async def _chunks(self, call: Call, inbox: _Inbox, start: float) -> AsyncIterator[list[Response]]:
-        """All that has come since the last time. The first row that fails ends the request."""
-        unfinished, is_first = len(call.rows), True
+    async def _work(self, is_slow: bool, work: Callable[[list[Response]], _Result], chunks: list[Response]) -> _Result:
+        return await asyncio.get_running_loop().run_in_executor(self._pool, work, chunks) if is_slow else work(chunks)
+
+    async def _chunks(
+        self, order: Order, inbox: _Inbox, answers: dict[tuple[int, int], Response], start: float
+    ) -> AsyncIterator[list[Response]]:
+        """All that has come since the last time, also added to `answers`. A row that fails ends the request."""
+        unfinished, is_first = len(answers), True
         while unfinished:
             chunks = await inbox.take()
             if any(chunk.finish_reason in ("error", "abort") for chunk in chunks):
-                raise self._failure(call)
+                raise self._failure(order.call)
+            chunks = await self._work(order.reply.is_slow, order.reply.wanted, chunks)
+            for chunk in chunks:
+                answers[chunk.index, chunk.sample].extend(chunk)
             if is_first:
                 self._metrics.first_token.observe(time.monotonic() - start)
             unfinished, is_first = unfinished - sum(bool(chunk.finish_reason) for chunk in chunks), False
@@ -132,7 +144,7 @@ class Completions:
             return unavailable("closed")
         refusal = Refusal.of(failure)
         if refusal.status >= 500:
-            log.error("A request failed: %s", failure.message)
+            log.error("A request failed: %s", failure.message if self._model.may_log_prompts else failure.code)
         return refusal
 
     async def _stream(
@@ -147,7 +159,7 @@ class Completions:
         await write(order.reply.opening_chunks())
         try:
             while ready is not None:
-                await write([order.reply.chunk(each) for each in ready if each.token_ids or each.finish_reason])
+                await write(await self._work(order.reply.is_slow, order.reply.chunks, ready))
                 ready = await anext(chunks, None)
             last = [order.reply.usage_chunk(answers)] if order.streams_usage else []
         except Refusal as refusal:

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import difflib
+import math
 import reprlib
 from collections.abc import Mapping
 from typing import Any
+
+import msgspec
 
 from nbinfer.config.checked import JSON_OBJECT, TEXT, WORD, Rule, integer, list_of, one_of, satisfying
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.server.refusal import Refusal
 
 _MOST_STOPS, _LONGEST_STOP = 32, 512  # the supervisor looks for each, after each token
+_MOST_MESSAGES, _MOST_TOOLS = 2048, 512  # the supervisor runs the chat template over them, and serves nobody meanwhile
+_MOST_BYTES = 1 << 20  # of tools, and of template variables
 _TOOL_CHOICES = ("none", "auto", "required")
 
 BOOLEAN = satisfying("true or false", lambda value: isinstance(value, bool))
@@ -24,6 +29,16 @@ ANYTHING = Rule("anything", lambda value: value)
 def only(value: object, reason: str) -> Rule:
     """For a feature that is missing. Clients often send the value that leaves it off."""
     return Rule(f"left out: {reason}", one_of(value).convert)
+
+
+def _within(rule: Rule, most_items: int, most_bytes: float = math.inf) -> Rule:
+    def convert(value: Any) -> Any:
+        if len(value) > most_items or (most_bytes < math.inf and len(msgspec.json.encode(value)) > most_bytes):
+            raise ValueError
+        return rule.convert(value)
+
+    size = f" and {most_bytes:,} bytes" * (most_bytes < math.inf)
+    return Rule(f"{rule.expected}, of up to {most_items:,} items{size}", convert)
 
 
 def _stops(value: Any) -> list[str]:
@@ -46,7 +61,7 @@ SAMPLING = {
     for name in (
         *("n", "temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias", "top_k", "min_p"),
         *("repetition_penalty", "ignore_eos", "min_new_tokens", "stop_token_ids", "include_stop_str_in_output"),
-        *("skip_special_tokens", "spaces_between_special_tokens"),
+        *("skip_special_tokens", "spaces_between_special_tokens", "max_thinking_tokens"),
     )
 }
 SAMPLING["top_k"] = Rule("an integer from -1 up", lambda value: max(0, integer(-1).convert(value)))
@@ -68,17 +83,20 @@ _SHARED = SAMPLING | {
     "session_id": only(-1, "the server keeps no conversations, so send all the messages"),
 }
 CHAT = _SHARED | {
-    "messages": ITEMS,
+    "messages": _within(ITEMS, _MOST_MESSAGES),
+    "add_generation_prompt": BOOLEAN,
+    "continue_final_message": BOOLEAN,
+    "mm_processor_kwargs": OBJECT,
     "logprobs": BOOLEAN,
     "top_logprobs": integer(0, 20),
-    "tools": LIST,
+    "tools": _within(LIST, _MOST_TOOLS, _MOST_BYTES),
     "tool_choice": satisfying(
         "'none', 'auto', 'required' or an object", lambda value: isinstance(value, dict) or value in _TOOL_CHOICES
     ),
     "parallel_tool_calls": BOOLEAN,
-    "reasoning_effort": WORD,
+    "reasoning_effort": satisfying("a word", lambda value: isinstance(value, str) and 0 < len(value) <= 64),
     "enable_thinking": BOOLEAN,
-    "chat_template_kwargs": JSON_OBJECT,
+    "chat_template_kwargs": _within(JSON_OBJECT, 64, _MOST_BYTES),
     "service_tier": one_of("auto", "default"),
     "store": only(False, "the server stores nothing"),
     "modalities": only(["text"], "models here write only text"),

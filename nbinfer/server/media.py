@@ -23,7 +23,8 @@ class Media:
         self._folder, self._domains, self._room = config.allowed_local_media_path, domains, room
         self._images = self._pixels = 0
 
-    def read(self, url: str, at: str) -> bytes:
+    def read(self, url: str, at: str, least_pixels: int = 0) -> bytes:
+        """`least_pixels` is what the image will be scaled up to."""
         self._images += 1
         if self._images > _MOST_IMAGES:
             raise _too_large(f"A request may have {_MOST_IMAGES} images at most. Send fewer.", at)
@@ -34,7 +35,7 @@ class Media:
         self._room -= 0 if is_data_url(url) else len(content)
         if self._room < 0:
             raise _too_large("The body and its images, times n, are over the server's max_body_bytes.", at)
-        self._pixels += count_pixels(content)
+        self._pixels += max(count_pixels(content), least_pixels)
         if self._pixels > _MOST_PIXELS:
             raise _too_large(f"A request's images may have {_MOST_PIXELS:,} pixels in all. Scale them down.", at)
         return content

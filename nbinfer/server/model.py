@@ -10,22 +10,23 @@ from pathlib import Path
 from typing import Any
 
 from nbinfer.client.pipeline import Pipeline
+from nbinfer.client.prompts import unread_variables
 from nbinfer.config.chat_template import ChatTemplateConfig
 from nbinfer.errors import ConfigError, PromptError
 from nbinfer.model.files import read_json
+from nbinfer.protocol import Adapter
 from nbinfer.server.config import ServerConfig
 from nbinfer.server.fields import SAMPLING, read
 from nbinfer.server.refusal import Refusal, unavailable
 from nbinfer.server.tool_calls import PARSERS, Bare, Parser, Tagged
-from nbinfer.text.template import ChatTemplate
+from nbinfer.text.template import CALL_ID, CALLING, ChatTemplate
 from nbinfer.text.tokenizer import Tokenizer
 
 _DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-_PROBE_CALL = {"id": "probe0000", "type": "function", "function": {"name": "probe", "arguments": {"x": 1}}}
 _PROBE: list[dict[str, Any]] = [
     {"role": "user", "content": "?"},
-    {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]},
-    {"role": "tool", "content": "!", "tool_call_id": "probe0000"},
+    CALLING,
+    {"role": "tool", "content": "!", "tool_call_id": CALL_ID},
 ]
 _PROBE_SHOWN = {Tagged: r'<tool_call>\s*\{[^<]*"x": 1', Bare: r'\{"name": "probe", "parameters": \{"x": 1\}\}'}
 _PROBE_TOOL = {"name": "probe", "description": "", "parameters": {"type": "object", "properties": {}}}
@@ -40,7 +41,8 @@ class ServedModel:
     def __init__(self, pipe: Pipeline, config: ServerConfig) -> None:
         self._pipe = weakref.ref(pipe)  # a server does not keep an engine alive
         self._config, self._folder = config, Path(pipe._opened.folder)
-        self._variables = set(pipe._opened.template_variables)
+        self._parsers: dict[Adapter | None, type[Parser] | None] = {}
+        self.may_log_prompts = pipe.backend_config.store_prompts == "all"
         self._trusts_code = pipe.backend_config.trust_remote_code
         self.connection = pipe._connection
         self.name = config.model_name or pipe.status().model
@@ -62,22 +64,36 @@ class ServedModel:
             problem = f"There is no model {name[:200]!r} here. Use {' or '.join(map(repr, self.names()))}."
             raise Refusal(problem, "model", status=404, code="model_not_found")
 
-    def require_variable(self, name: str, at: str) -> None:
-        if name not in self._variables:
+    def require_variable(self, model: str, name: str, at: str) -> None:
+        if unread_variables([name], self.pipe._opened, [self._adapter(model)]):
             problem = f"{at} cannot be honoured: this model's chat template does not use it. Leave it out."
             raise Refusal(problem, at, code="unsupported_parameter")
+
+    def require_thinking(self, model: str) -> None:
+        if not (self.pipe._opened.thinks or self._adapter(model)):
+            problem = "max_thinking_tokens cannot be honoured: this model marks no thoughts. Leave it out."
+            raise Refusal(problem, "max_thinking_tokens", code="unsupported_parameter")
+
+    def _adapter(self, model: str) -> Adapter | None:
+        """Only one with a chat template of its own."""
+        adapter = None if model == self.name else self.pipe._adapters[model]
+        return adapter if adapter and adapter.template else None
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self._folder, self._trusts_code)
 
-    @cached_property
-    def tool_parser(self) -> type[Parser] | None:
-        """A model writes calls the way that its chat template shows earlier ones."""
+    def tool_parser(self, model: str) -> type[Parser] | None:
         if self._config.tool_call_parser != "auto":
             return PARSERS[self._config.tool_call_parser]
+        if (adapter := self._adapter(model)) not in self._parsers:
+            self._parsers[adapter] = self._find_parser(Path(adapter.folder) if adapter else self._folder)
+        return self._parsers[adapter]
+
+    def _find_parser(self, folder: Path) -> type[Parser] | None:
+        """A model writes calls the way that its chat template shows earlier ones."""
         with suppress(PromptError):
-            template = ChatTemplate(self._folder, self.tokenizer, ChatTemplateConfig())
+            template = ChatTemplate(folder, self.tokenizer, ChatTemplateConfig())
             text = template.render(_PROBE, {"tools": [{"type": "function", "function": _PROBE_TOOL}]}).text
             return next((parser for parser, shown in _PROBE_SHOWN.items() if re.search(shown, text)), None)
         return None

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import msgspec
-
 from nbinfer.client.call import Call
 from nbinfer.config.checked import JSON_OBJECT, TEXT, one_of
+from nbinfer.server.bodies import JsonDecoder
 from nbinfer.server.config import ServerConfig
-from nbinfer.server.conversation import read_messages
+from nbinfer.server.conversation import Conversation
 from nbinfer.server.fields import BOOLEAN, CHAT, COMPLETION, OBJECT, SAMPLING, STREAM_OPTIONS, read
 from nbinfer.server.media import Media
 from nbinfer.server.model import ServedModel
@@ -18,6 +17,8 @@ from nbinfer.server.replies import ChatReply, Reply, TextReply
 from nbinfer.server.tools import read_tools
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
+_CHAT_VALUES, _COMPLETION_VALUES = 200_000, 2_000_000  # in a request's JSON; a token id costs far less than a message
+_TEMPLATE_FIELDS = {"enable_thinking", "reasoning_effort", "add_generation_prompt", "continue_final_message"}
 _FORMAT = {
     "type": one_of("text", "json_object", "json_schema", "regex_schema"),
     "json_schema": OBJECT,
@@ -34,7 +35,8 @@ class Order(NamedTuple):
 
 
 def chat(body: bytes, model: ServedModel, config: ServerConfig) -> Order:
-    fields = read(_decode(body), CHAT, "messages")
+    decoder = JsonDecoder(_CHAT_VALUES)
+    fields = read(decoder.decode(body), CHAT, "messages")
     keywords = _keywords(fields, 1, model, config)
     media = Media(config, model.pipe.backend_config.allowed_media_domains, _room_beside(body, fields, config))
     if fields.get("logprobs"):
@@ -43,13 +45,13 @@ def chat(body: bytes, model: ServedModel, config: ServerConfig) -> Order:
         raise Refusal("top_logprobs needs logprobs=true.", "top_logprobs")
     tools = read_tools(fields, model)
     keywords |= tools.keywords | {"chat_template_kwargs": _template_variables(fields, model)}
-    messages = read_messages(fields["messages"], media)
-    reply = ChatReply(model, fields, tools.parser)
+    messages = Conversation(media, decoder, fields.get("mm_processor_kwargs", {})).read(fields["messages"])
+    reply = ChatReply(model, fields, tools)
     return _order([messages], True, keywords, fields, reply, model)
 
 
 def completion(body: bytes, model: ServedModel, config: ServerConfig) -> Order:
-    fields = read(_decode(body), COMPLETION, "prompt")
+    fields = read(JsonDecoder(_COMPLETION_VALUES).decode(body), COMPLETION, "prompt")
     prompts = fields["prompt"]
     keywords = _keywords(fields, len(prompts), model, config) | {"logprobs": fields.get("logprobs")}
     _room_beside(body, fields, config)
@@ -59,13 +61,6 @@ def completion(body: bytes, model: ServedModel, config: ServerConfig) -> Order:
     if fields.get("echo") and "logprobs" in fields:
         raise Refusal("echo cannot go with logprobs: the server does not score prompts. See pipe.score().", "echo")
     return _order(prompts, False, keywords, fields, TextReply(model, fields), model)
-
-
-def _decode(body: bytes) -> Any:
-    try:
-        return msgspec.json.decode(body)
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise Refusal(f"The body is not valid JSON in UTF-8: {error}.", code="invalid_json") from None
 
 
 def _room_beside(body: bytes, fields: dict[str, Any], config: ServerConfig) -> int:
@@ -82,6 +77,8 @@ def _keywords(fields: dict[str, Any], prompts: int, model: ServedModel, config: 
     if (choices := prompts * fields.get("n", 1)) > config.max_choices:
         problem = f"This asks for {choices} answers, and the server's max_choices is {config.max_choices}. Split it."
         raise Refusal(problem, "n" if prompts <= config.max_choices else "prompt")
+    if "max_thinking_tokens" in fields:
+        model.require_thinking(name)
     lengths = {fields[name] for name in ("max_tokens", "max_completion_tokens") if name in fields}
     if len(lengths) > 1:
         raise Refusal("max_tokens and max_completion_tokens differ. Give only one.", "max_tokens")
@@ -112,11 +109,13 @@ def _template_variables(fields: dict[str, Any], model: ServedModel) -> dict[str,
     for name in variables:
         if name in ("messages", "tools"):
             raise Refusal(f"Give {name} as a field of the request.", f"chat_template_kwargs.{name}")
-        model.require_variable(name, f"chat_template_kwargs.{name[:100]}")
-    for name in fields.keys() & {"enable_thinking", "reasoning_effort"}:
-        model.require_variable(name, name)
-        variables[name] = fields[name]
-    return variables
+        model.require_variable(fields["model"], name, f"chat_template_kwargs.{name[:100]}")
+    for name in fields.keys() & _TEMPLATE_FIELDS:
+        model.require_variable(fields["model"], name, name)
+        if variables.setdefault(name, fields[name]) != fields[name]:
+            raise Refusal(f"{name} and chat_template_kwargs.{name} differ. Give only one.", name)
+    # To OpenAI's clients a final assistant message is a finished turn.
+    return {"add_generation_prompt": not variables.setdefault("continue_final_message", False)} | variables
 
 
 def _order(
@@ -134,4 +133,6 @@ def _order(
     call = model.pipe._call(prompts, None, templated, False, keywords, lambda notice: None)
     if failure := next((row.failure for row in call.rows.values() if row.failure), None):
         raise Refusal.of(failure)
+    for row in call.rows.values():
+        row.request.from_server = True
     return Order(call, reply, fields.get("stream", False), options.get("include_usage", False))

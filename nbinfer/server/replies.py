@@ -6,12 +6,13 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from nbinfer.response import Response
 from nbinfer.server.model import ServedModel
 from nbinfer.server.tool_calls import Parser, ToolCall
+from nbinfer.server.tools import ToolUse
 
 Json = dict[str, Any]
 
@@ -22,6 +23,7 @@ class Reply(ABC):
     _id_prefix: str
     _whole_kind: str
     _chunk_kind: str
+    is_slow = False  # too slow for the event loop, even chunk by chunk
 
     def __init__(self, model: ServedModel, fields: Json) -> None:
         self._model, self._samples = model, fields.get("n", 1)
@@ -33,11 +35,16 @@ class Reply(ABC):
         choices = [self._choice(answer, is_whole=True) for answer in answers]
         return self._envelope(self._whole_kind, choices) | {"usage": usage(answers)}
 
+    def wanted(self, chunks: list[Response]) -> list[Response]:
+        """A reply may end an answer before the model does."""
+        return chunks
+
     def opening_chunks(self) -> list[Json]:
         return []
 
-    def chunk(self, chunk: Response) -> Json:
-        return self._envelope(self._chunk_kind, [self._choice(chunk, is_whole=False)])
+    def chunks(self, chunks: list[Response]) -> list[Json]:
+        telling = (each for each in chunks if each.token_ids or each.text or each.reasoning or each.finish_reason)
+        return [self._envelope(self._chunk_kind, [self._choice(each, is_whole=False)]) for each in telling]
 
     def usage_chunk(self, answers: list[Response]) -> Json:
         return self._envelope(self._chunk_kind, []) | {"usage": usage(answers)}
@@ -68,11 +75,26 @@ class Reply(ABC):
 class ChatReply(Reply):
     _id_prefix, _whole_kind, _chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, model: ServedModel, fields: Json, parser: Callable[[], Parser]) -> None:
+    def __init__(self, model: ServedModel, fields: Json, tools: ToolUse) -> None:
         super().__init__(model, fields)
         self._top, self._allows_several = fields.get("top_logprobs", 0), fields.get("parallel_tool_calls", True)
-        self._parsers: dict[int, Parser] = defaultdict(parser)
+        self._new_parser, self.is_slow = tools.parser, tools.is_strict
+        self._parsers: dict[int, Parser] = defaultdict(tools.parser)
         self._calls: Counter[int] = Counter()
+        self._before_call = dict.fromkeys(range(self._samples), "")  # of each answer that has made none yet
+
+    def wanted(self, chunks: list[Response]) -> list[Response]:
+        """Without parallel calls an answer ends with its first, so that it takes nothing else for done."""
+        if self._allows_several:
+            return chunks
+        kept = []
+        for chunk in filter(lambda each: each.sample in self._before_call, chunks):
+            text = self._before_call[chunk.sample] = self._before_call[chunk.sample] + chunk.text
+            pieces = self._new_parser().push(text, is_last=True) if {"}", ">"} & set(chunk.text) else []
+            if has_called := any(isinstance(piece, ToolCall) for piece in pieces):
+                del self._before_call[chunk.sample]
+            kept.append(replace(chunk, finish_reason="stop") if has_called else chunk)
+        return kept
 
     def opening_chunks(self) -> list[Json]:
         """The openai client needs to meet the choices in order."""
@@ -80,7 +102,7 @@ class ChatReply(Reply):
         return [self._envelope(self._chunk_kind, [{"index": index, **opening}]) for index in range(self._samples)]
 
     def _text(self, index: int, chunk: Response, is_whole: bool) -> Json:
-        message: Json = {"role": "assistant"} if is_whole else {}
+        message: Json = ({"role": "assistant"} if is_whole else {}) | _thought(chunk)
         pieces = self._parsers[index].push(chunk.text, is_last=bool(chunk.finish_reason))
         for call in pieces:
             if isinstance(call, ToolCall) and (self._allows_several or not self._calls[index]):
@@ -120,7 +142,7 @@ class TextReply(Reply):
         self._offsets: Counter[int] = Counter()
 
     def _text(self, index: int, chunk: Response, is_whole: bool) -> Json:
-        return {"text": self._echoes.pop(index, "") + chunk.text}
+        return {"text": self._echoes.pop(index, "") + chunk.text} | _thought(chunk)
 
     def _logprobs(self, index: int, tokens: list[int], logprobs: list[dict[int, float]]) -> Json:
         offsets = []
@@ -135,6 +157,10 @@ class TextReply(Reply):
             "top_logprobs": [{self._token_text(token): value for token, value in known.items()} for known in floored],
             "text_offset": offsets,
         }
+
+
+def _thought(chunk: Response) -> Json:
+    return {"reasoning_content": chunk.reasoning} if chunk.reasoning else {}
 
 
 def usage(answers: list[Response]) -> Json:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
+_THINK, _THOUGHT = "<think>", "</think>"
 _PYTHON_TAG = "<|python_tag|>"
 _SEPARATORS = re.compile(r"[\s;]*")
 
@@ -67,10 +68,17 @@ class Parser:
 class Tagged(Parser):
     """Qwen's and Hermes's: any number of <tool_call>{"name": ..., "arguments": {...}}</tool_call> among the text."""
 
-    _has_called = False
+    _has_called = _is_past_start = False
 
     def _take(self, is_last: bool) -> list[Piece]:
         pieces: list[Piece] = []
+        if not self._is_past_start:
+            # The answer still holds its thought if neither template nor vocabulary shows that the model thinks.
+            if self._held.lstrip().startswith(_THINK) and _THOUGHT in self._held:
+                pieces.append(self._release(self._held.index(_THOUGHT) + len(_THOUGHT)))
+            elif _THINK.startswith(self._held.lstrip()[: len(_THINK)]):
+                return [self._held] if is_last else []
+            self._is_past_start = True
         while (start := self._held.find(OPEN)) >= 0:
             inside = start + len(OPEN)
             end = _closing_tag(self._held, inside)
@@ -107,4 +115,5 @@ _STRING_OR_TAG = re.compile(rf'"(?:[^"\\\n]|\\.)*(?:"|\n|\\?\Z)|({CLOSE})')
 
 def _closing_tag(text: str, start: int) -> int | None:
     """The first that is not inside a JSON string."""
-    return next((found.start() for found in _STRING_OR_TAG.finditer(text, start) if found[1]), None)
+    matches = _STRING_OR_TAG.finditer(text, start) if CLOSE in text else ()
+    return next((found.start() for found in matches if found[1]), None)

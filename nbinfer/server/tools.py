@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-import json
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from jsonschema import Draft202012Validator, SchemaError, ValidationError, validators  # type: ignore[import-untyped]
-from referencing import Registry
-from referencing.exceptions import Unresolvable
-
 from nbinfer.config.checked import JSON_OBJECT, TEXT, WORD, one_of
-from nbinfer.errors import ConfigError
-from nbinfer.response import Response
 from nbinfer.server.fields import BOOLEAN, OBJECT, read
 from nbinfer.server.model import ServedModel
 from nbinfer.server.refusal import Refusal
+from nbinfer.server.strict import StrictChecks, schema_format
 from nbinfer.server.tool_calls import OPEN, Bare, Parser, Tagged
 from nbinfer.structured.reader import Reader
 
@@ -29,6 +22,7 @@ _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": Fa
 class ToolUse(NamedTuple):
     keywords: dict[str, Any]  # for the pipeline
     parser: Callable[[], Parser] = Parser
+    is_strict: bool = False  # parsing then checks schemas, which may take long
 
 
 def read_tools(fields: dict[str, Any], model: ServedModel) -> ToolUse:
@@ -40,7 +34,8 @@ def read_tools(fields: dict[str, Any], model: ServedModel) -> ToolUse:
         return ToolUse({})
     if not functions:
         raise Refusal("This tool_choice needs `tools`.", "tool_choice")
-    model.require_variable("tools", "tools")
+    model.require_variable(fields["model"], "tools", "tools")
+    parser = model.tool_parser(fields["model"])
     if fields.get("response_format", {}).get("type", "text") != "text":
         raise Refusal("response_format leaves no room for a tool call. Set tool_choice='none'.", "response_format")
     described = [{name: value for name, value in each.items() if name != "strict"} for each in functions]
@@ -51,56 +46,21 @@ def read_tools(fields: dict[str, Any], model: ServedModel) -> ToolUse:
             raise Refusal(f"tool_choice names {name!r}, which is not among the tools.", "tool_choice")
         functions = [by_name[name]]
     if choice != "auto":
-        schema = _call_schema(functions, (model.tool_parser or Parser).arguments_key)
-        return ToolUse(keywords | _format(schema), partial(Bare, dict.fromkeys(by_name)))
-    if model.tool_parser is None:
+        schema = _call_schema(functions, (parser or Parser).arguments_key)
+        return ToolUse(keywords | schema_format(schema), partial(Bare, dict.fromkeys(by_name)))
+    if parser is None:
         raise Refusal(
             "This model writes tool calls in neither Qwen's nor Llama 3's format. Use tool_choice='required' or a "
             "named function, or start the server with tool_call_parser.",
             "tool_choice",
         )
-    if model.tool_parser is Tagged and model.is_skipped(OPEN):
-        keywords["skip_special_tokens"] = False
-    checks = {name: _strict_check(each) if each.get("strict") else None for name, each in by_name.items()}
-    return ToolUse(keywords, partial(model.tool_parser, checks))
-
-
-def _strict_check(function: dict[str, Any]) -> Callable[[dict[str, Any]], bool]:
-    """A model that writes freely cannot be held to a schema, but only what fits it is passed on as a call."""
-    schema = _parameters(function)
-    Reader.of(_format(schema))  # refuses what a forced call would refuse
-    body = {name: value for name, value in schema.items() if name != "$schema"}
-    # Under either of these, the caller's patterns would reach Python's `re`.
-    if found := re.search(r'"(patternProperties|\$schema)": ', json.dumps(body)):
-        raise Refusal(f"The strict tool {function['name']!r} cannot have {found[1]} there. Leave strict out.", "tools")
-    kind = validators.validator_for({"$schema": str(schema.get("$schema"))}, Draft202012Validator)
-    try:
-        kind.check_schema(schema, format_checker=None)
-    except SchemaError as error:
-        raise Refusal(f"The parameters of {function['name']!r} are no JSON schema: {error.message}", "tools") from None
-    kind = validators.extend(kind, {keyword: partial(_by_grammar, keyword) for keyword in ("pattern", "format")})
-    # With an empty registry, no $ref is ever fetched.
-    validator = kind(body, registry=Registry())
-
-    def fits(arguments: dict[str, Any]) -> bool:
-        try:
-            return bool(validator.is_valid(arguments))
-        except (Unresolvable, ConfigError, re.error, OverflowError):
-            return False
-
-    return fits
-
-
-def _by_grammar(keyword: str, validator: object, value: str, instance: object, schema: object) -> Iterator[Exception]:
-    """On a caller's pattern, Python's `re` could take exponential time."""
-    if isinstance(instance, str) and (reader := Reader.of(_format({"type": "string", keyword: value}))):
-        reader.read(response := Response(json.dumps(instance, ensure_ascii=False), 0, 0, "stop"))
-        if response.cut_off:
-            yield ValidationError(f"It does not fit its {keyword}.")
-
-
-def _format(schema: dict[str, Any]) -> dict[str, Any]:
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "call", "schema": schema}}}
+    if parser is Tagged and model.is_skipped(OPEN):
+        keywords |= {"skip_special_tokens": False, "spaces_between_special_tokens": None}
+    if strict := [each for each in functions if each.get("strict")]:
+        Reader.of(schema_format(_call_schema(strict, parser.arguments_key)))  # refuses what a forced call would refuse
+    checker = StrictChecks()
+    checks = {each["name"]: checker.of(each["name"], _parameters(each)) for each in strict}
+    return ToolUse(keywords, partial(parser, dict.fromkeys(by_name) | checks), bool(strict))
 
 
 def _parameters(function: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,35 @@
+"""A caller's JSON. Its depth and its number of values are checked first, since decoding holds up every thread."""
+
+from __future__ import annotations
+
+from itertools import accumulate
+from typing import Any
+
+import msgspec
+
+from nbinfer.server.refusal import Refusal
+
+_MOST_DEPTH = 64
+_MOST_QUOTES = 4  # for each value: its key's and its own
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+
+
+class JsonDecoder:
+    """For one request, whose body and the JSON within its strings share one limit."""
+
+    def __init__(self, most_values: int) -> None:
+        self._most = self._left = most_values
+
+    def decode(self, text: bytes, name: str = "The body") -> Any:
+        unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+        skeleton = b"".join(unescaped.split(b'"', _MOST_QUOTES * self._most)[::2])
+        self._left -= max(sum(map(skeleton.count, (b",", b"[", b"{"))), unescaped.count(b'"') // _MOST_QUOTES)
+        brackets = skeleton.translate(None, _NOT_BRACKETS)[: 2 * self._most]
+        if max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0) > _MOST_DEPTH:
+            raise Refusal(f"{name} is nested more than {_MOST_DEPTH} levels deep. Flatten it.", code="invalid_json")
+        if self._left < 0:
+            raise Refusal(f"A request may have {self._most:,} JSON values. Split it.", status=413, code="too_large")
+        try:
+            return msgspec.json.decode(text)
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise Refusal(f"{name} is not valid JSON in UTF-8: {error}.", code="invalid_json") from None
