@@ -11,7 +11,7 @@ _MEMORY_SAMPLES_SHOWN = 8
 
 def as_text(report: CrashReport) -> str:
     sections = {"What to try": "\n".join(f"- {step}" for step in report.next_steps), **evidence(report)}
-    story = "\n".join(filter(None, [report.summary, report.diagnosis, report.action]))
+    story = "\n".join(filter(None, [report.summary, report.diagnosis, report.action, report.about_prompts]))
     return "\n\n".join([story, *(f"{title}\n{indent(text, '  ')}" for title, text in sections.items() if text)])
 
 

@@ -120,6 +120,8 @@ def why_not_reproduced(crash: CrashReport | None, original: CrashReport) -> str:
         return f"Not reproduced: the crash was of kind {original.kind!r}, and this time {crash.kind!r}. {crash.summary}"
     if original.from_outside or original.kind in ("killed", "oom_killed"):
         cause = "The crash came from outside the engine, so that is to be expected."
+    elif original.withheld:
+        cause = "It may depend on a server's callers' requests, which are stored only with store_prompts='all'."
     else:
         cause = "It may depend on timing, on free memory, or on requests that had already ended."
     return f"Not reproduced: the engine ran without a crash. {cause}"

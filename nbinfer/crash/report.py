@@ -69,7 +69,21 @@ class CrashReport(Struct, kw_only=True):
     def __str__(self) -> str:
         steps = "".join(f"\n- {step}" for step in self.next_steps)
         where = f"`nbinfer crash show {self.id}` has the details." if self.path else ""
-        return f"{self.summary}\n{self.diagnosis}\n{self.action}\nWhat to try:{steps}\n{where}".rstrip()
+        told = f"{self.summary}\n{self.diagnosis}\n{self.action}\nWhat to try:{steps}"
+        return "\n".join(filter(None, [told, where, self.about_prompts]))
+
+    @property
+    def about_prompts(self) -> str:
+        """What was stored of them, or left out for their sake."""
+        stored = (
+            f"The prompts in flight ({self.stored_prompts}) are stored beside this report, for replay. "
+            f"`nbinfer crash clean {self.id}` removes them, and `store_prompts='none'` stores none."
+        )
+        withheld = (
+            "The engine had read prompts that may not be stored, such as a server's callers send, so its output and "
+            "its error's message are left out. `store_prompts='all'` keeps them all."
+        )
+        return " ".join([stored] * bool(self.stored_prompts) + [withheld] * self.withheld)
 
     def __repr__(self) -> str:
         return f"CrashReport(id={self.id!r}, kind={self.kind!r}, signal={self.signal!r}, summary={self.summary!r})"

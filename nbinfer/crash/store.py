@@ -36,14 +36,20 @@ def folder() -> Path:
 
 
 def save(report: CrashReport, replay: Replay | None) -> None:
-    """Raises OSError if the report cannot be written; sets its `path` otherwise."""
+    """Raises OSError if the report cannot be written; sets its `path` and `stored_prompts` otherwise."""
     path = folder() / f"{report.id}.json"
-    write_atomically(path, msgspec.json.format(msgspec.json.encode(msgspec.structs.replace(report, path=str(path)))))
-    report.path = str(path)
+    _write(report, path)
     with suppress(OSError):  # the report is worth having without its replay
         if replay is not None and len(content := msgspec.json.encode(replay)) <= MAX_REPLAY_BYTES:
             write_atomically(path.with_suffix(".replay"), content)
+            report.stored_prompts = len(replay.submits)
+            _write(report, path)
         _prune()
+
+
+def _write(report: CrashReport, path: Path) -> None:
+    write_atomically(path, msgspec.json.format(msgspec.json.encode(msgspec.structs.replace(report, path=str(path)))))
+    report.path = str(path)
 
 
 def ids() -> list[str]:
@@ -59,8 +65,8 @@ def load_replay(report_id: str) -> Replay:
     path = folder() / f"{report_id}.replay"
     if not path.exists():
         raise NbinferError(
-            f"Crash {report_id} has no replay file: only an engine's crash has one, and old ones are removed to "
-            "save space. If this was an engine's crash, run the failing call again to get a new report."
+            f"Crash {report_id} has no replay file: only an engine's crash has one, store_prompts='none' writes none, "
+            "and old ones are removed to save space. Run the failing call again to get a new report."
         )
     return _read(path, Replay)
 

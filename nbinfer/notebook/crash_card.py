@@ -34,6 +34,7 @@ def card_html(reports: Sequence[CrashReport], recovered: bool = False) -> Html:
                 ("Why", markup.with_code(report.diagnosis)),
                 ("What nbinfer did", markup.with_code(report.action)),
                 ("What to try", advice),
+                ("Prompts", markup.with_code(report.about_prompts)),
             ]
         ),
         markup.folded("Details", _details(report)),

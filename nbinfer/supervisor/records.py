@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from nbinfer.config.engine import EngineConfig
 from nbinfer.crash import quarantine, store
 from nbinfer.crash.quarantine import Quarantine
 from nbinfer.crash.report import CrashReport
@@ -41,9 +42,10 @@ class Records:
         """Without `entries`, this updates a report and leaves its replay file alone."""
         log.info("crash %s: %s %s", report.id, report.summary, report.action)
         replay = None
-        if entries is not None:
+        policy = EngineConfig(**self._opening.config).store_prompts
+        if entries is not None and policy != "none":
             opening = msgspec.structs.replace(self._opening, faults=faults or [])
-            replay = store.Replay(opening, _first_that_fit(entries))
+            replay = store.Replay(opening, _first_that_fit([e for e in entries if e.request.may_be_stored(policy)]))
         try:
             if not self._opening.debugging:
                 store.save(report, replay)
