@@ -23,7 +23,7 @@ from nbinfer.batch.sources import Source
 from nbinfer.batch.template import value_spans, without_spans
 from nbinfer.client.adapters import choose_adapters
 from nbinfer.client.prompts import ImageReader, encode, image_reader
-from nbinfer.client.requests import checked_config, in_transit, take_template_variables
+from nbinfer.client.requests import checked_config, in_transit, take_image_size, take_template_variables
 from nbinfer.config.checked import FLAG, PATH, changed_fields, number, optional
 from nbinfer.config.engine import EngineConfig
 from nbinfer.config.generation import GenerationConfig
@@ -115,7 +115,8 @@ class Plan:
         fields = dict(keywords)
         self.options, self._model = options, model
         self._adapter_names, self._templated = fields.pop("adapter_name", None), fields.pop("do_preprocess", True)
-        variables = take_template_variables(fields, self._templated, model.opened, notify)
+        self._image_size, adapters = take_image_size(fields), model.adapters.values()
+        variables = take_template_variables(fields, self._templated, model.opened, notify, [None, *adapters])
         self._config = config = checked_config(gen_config, fields, model.opened.vocab_size, notify)
         room = Room.for_answers(config, model.opened) if options.truncate else None
         self.order = Order(in_transit(config), variables, config.n, room)
@@ -152,7 +153,7 @@ class Plan:
             try:
                 if isinstance(prompt, PromptError):
                     raise prompt
-                fields = encode(without_spans(prompt), self._templated, self._image_reader())
+                fields = encode(without_spans(prompt), self._templated, self._image_reader(), self._image_size)
             except PromptError as error:
                 yield error.with_traceback(None)
                 continue

@@ -5,16 +5,18 @@ from __future__ import annotations
 import os
 import secrets
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from nbinfer.client.adapters import choose_adapters
 from nbinfer.client.call import Call, new_id
-from nbinfer.client.prompts import ImageReader, encode, image_reader
+from nbinfer.client.plain import plain_tools
+from nbinfer.client.prompts import ImageReader, encode, image_reader, unread_variables
 from nbinfer.config.checked import JSON_OBJECT, changed_fields, with_fields
 from nbinfer.config.generation import GenerationConfig, idle_settings_notices
 from nbinfer.errors import ConfigError, PromptError
 from nbinfer.protocol import Adapter, Delta, Failure, Opened, Request, Settings
+from nbinfer.vl.sizes import Size, read_processor_size
 
 GenerationConfigs = GenerationConfig | Sequence[GenerationConfig | None] | None
 
@@ -35,7 +37,8 @@ def generation_call(
 ) -> Call:
     fields = dict(keywords)
     chosen = choose_adapters(fields.pop("adapter_name", None), adapters, len(prompts))
-    variables = take_template_variables(fields, templated, model, notify)
+    size = take_image_size(fields)
+    variables = take_template_variables(fields, templated, model, notify, chosen)
     given = list(gen_config) if isinstance(gen_config, list | tuple) else [gen_config]
     if isinstance(gen_config, list | tuple) and len(given) != len(prompts):
         raise ConfigError(f"There are {len(prompts)} prompts but {len(given)} configs. Give one config, or one each.")
@@ -50,7 +53,7 @@ def generation_call(
         place = places[id(given[index % len(given)])]
         seed = secrets.randbits(64) if configs[place].random_seed is None else configs[place].random_seed
         options = {"settings": place, "seed": seed, "adapter": chosen[index]}
-        _add(call, index, prompt, templated, configs[place].n, reader, **options)
+        _add(call, index, prompt, templated, configs[place].n, reader, size, **options)
     return call
 
 
@@ -62,11 +65,18 @@ def scoring_call(prompts: list[Any], adapters: list[Adapter | None]) -> Call:
 
 
 def _add(
-    call: Call, index: int, prompt: Any, templated: bool, samples: int, reader: ImageReader | None = None, **fields: Any
+    call: Call,
+    index: int,
+    prompt: Any,
+    templated: bool,
+    samples: int,
+    reader: ImageReader | None = None,
+    size: Size | None = None,
+    **fields: Any,
 ) -> None:
     problem = None
     try:
-        fields |= encode(prompt, templated, reader)
+        fields |= encode(prompt, templated, reader, size)
     except PromptError as error:
         problem = Failure.of(error)
     for sample in range(samples):
@@ -76,21 +86,33 @@ def _add(
             call.apply(Delta(request.id, finish_reason="error", failure=problem))
 
 
+def take_image_size(fields: dict[str, Any]) -> Size:
+    try:
+        return read_processor_size(fields.pop("mm_processor_kwargs", None) or {})
+    except PromptError as error:
+        raise ConfigError(f"mm_processor_kwargs: {error}") from None
+
+
 def take_template_variables(
-    fields: dict[str, Any], templated: bool, model: Opened, notify: Callable[[str], None]
+    fields: dict[str, Any],
+    templated: bool,
+    model: Opened,
+    notify: Callable[[str], None],
+    adapters: Iterable[Adapter | None] = (None,),
 ) -> dict[str, Any]:
     for name in _MEDIA_KEYWORDS:
         if (value := fields.pop(name, None)) is not None:
-            raise ConfigError(f"{name}={value!r} is not supported: images are read with the model's own settings.")
+            raise ConfigError(f"{name}={value!r} is not supported here. An image's part can set its max_pixels.")
     named = {name: value for name in _TEMPLATE_KEYWORDS if (value := fields.pop(name, None)) is not None}
     try:
         variables = {**(fields.pop("chat_template_kwargs", None) or {}), **named}
+        variables |= {name: plain_tools(variables[name]) for name in variables.keys() & {"tools", "documents"}}
         variables = JSON_OBJECT.convert(variables)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, PromptError) as error:
         raise ConfigError(f"tools and chat_template_kwargs must be plain data, as in JSON: {error}") from None
     if variables and not templated:
         raise ConfigError(f"{', '.join(variables)} needs the chat template, which do_preprocess=False leaves out.")
-    for name in variables.keys() - model.template_variables:
+    for name in unread_variables(variables, model, adapters):
         notify(f"{name} has no effect: this model's chat template does not use it.")
     return variables
 
