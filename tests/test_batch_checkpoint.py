@@ -280,7 +280,9 @@ def test_answers_of_version_1_are_not_served_for_a_model_that_now_runs_otherwise
     overridden = replace(model, config=replace(model.config, hf_overrides={"rope_theta": 5.0}))
     overridden.identify()
     assert is_looked_up(model) and not is_looked_up(overridden)
-    assert not is_looked_up(replace(model, opened=msgspec.structs.replace(model.opened, thinks=True)))
+    for change in ({"thinks": True}, {"revised_prompts": ["messages"]}):
+        assert not is_looked_up(replace(model, opened=msgspec.structs.replace(model.opened, **change)))
+    assert is_looked_up(replace(model, opened=msgspec.structs.replace(model.opened, revised_prompts=["text"])))
 
 
 def test_a_thought_is_a_column_and_is_saved(tmp_path, path):
@@ -298,8 +300,8 @@ def test_a_thought_is_a_column_and_is_saved(tmp_path, path):
     with Pipeline(folder, device="cpu", session_len=128) as pipe:
         first = pipe.map(rows, **fields)
         assert (list(first.reasoning), list(first.text)) == (["Hmm."] * 2, ["yes"] * 2)
-        with generating(pipe, 0):
-            assert pipe.map(rows, **fields).equals(first)
+        before = pipe.status().tokens_generated
+        assert pipe.map(rows, **fields).equals(first) and pipe.status().tokens_generated == before
         with pytest.warns(NbinferWarning, match="In 2 of 2 rows, the model ran out of tokens while thinking"):
             assert pipe.map(rows, max_new_tokens=2, **fields).text.isna().all()
         with pytest.warns(NbinferWarning, match="The model ran out of tokens while thinking"):

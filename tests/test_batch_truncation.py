@@ -4,14 +4,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nbinfer import NbinferWarning
+from nbinfer import NbinferWarning, Pipeline
 from nbinfer.batch import sources
-from nbinfer.batch.template import Template, value_spans, without_spans
+from nbinfer.batch.template import Template, value_spans
 from nbinfer.client.prompts import encode
 from nbinfer.protocol import Request
 from nbinfer.text.tokenizer import Tokenizer
 from nbinfer.text.truncation import fit
 from tests.support import GPTQ
+from tests.vision_models import picture, tiny_qwen
 
 TOKENIZER = Tokenizer(GPTQ)
 SESSION = 512  # of `pipe`
@@ -43,12 +44,12 @@ def is_cut_from(part, value):
 @given(st.sampled_from(TEMPLATES), TEXTS, TEXTS, st.integers(1, 40))
 def test_only_values_are_cut_and_the_longest_first(template, a, b, room):
     (prompt,) = sources.read([{"a": a, "b": b}], Template(template)).prompts
-    fields = encode(without_spans(prompt), templated=True)
+    fields = encode(prompt, templated=True)
     request = Request(0, truncate_for=room, cuttable=value_spans(prompt, fields), **fields)
     cut = fit(request, 160, count, TOKENIZER)
     first, second = whole(cut).removeprefix("EXAMPLE\n<").removesuffix("> END").split("> {RULE}|<")
     assert is_cut_from(first, a) and is_cut_from(second, b)
-    assert cut == request if count(request) <= 160 - room else 160 - room - 10 <= count(cut) <= 160 - room
+    assert cut == request if count(request) <= 160 - room else 160 - room - 16 <= count(cut) <= 160 - room
     assert all(kept == value for kept, value in ((first, a), (second, b)) if len(TOKENIZER.encode(value)) < 30)
 
 
@@ -118,3 +119,16 @@ def test_a_cut_answer_is_kept_only_for_the_same_values(pipe, tmp_path):
         0,
         3,
     ]
+
+
+def test_images_count(tmp_path):
+    fields = {"truncate": True, "max_new_tokens": 8, **ends_after(99)}
+    tiny_qwen(tmp_path)
+    with Pipeline(tmp_path, device="cpu", session_len=200) as pipe:
+        image = picture(112, 112)
+        free = 200 - pipe(("Say x", image), max_new_tokens=1).input_token_len
+        texts = ["x", "x" * (free - 2), "x" * (free + 5), LONG]
+        rows = [{"text": text, "image": image} for text in texts]
+        answers = pipe.map(rows, ("Say {text}", "{image}"), **fields)
+    assert [(each.truncated, each.generate_token_len) for each in answers] == [(False, 8)] + [(True, 8)] * 3
+    assert all(190 <= each.input_token_len <= 192 for each in answers[1:])

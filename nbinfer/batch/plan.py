@@ -20,7 +20,7 @@ from nbinfer.batch import earlier, functions, results
 from nbinfer.batch.checkpoint import Saved
 from nbinfer.batch.room import Room
 from nbinfer.batch.sources import Source
-from nbinfer.batch.template import value_spans, without_spans
+from nbinfer.batch.template import value_spans
 from nbinfer.client.adapters import choose_adapters
 from nbinfer.client.prompts import ImageReader, encode, image_reader
 from nbinfer.client.requests import checked_config, in_transit, take_image_size, take_template_variables
@@ -32,6 +32,7 @@ from nbinfer.model import identity, revisions
 from nbinfer.model.adapter import template_digest
 from nbinfer.protocol import Adapter, Opened, Request, Settings
 from nbinfer.structured.reader import Reader
+from nbinfer.text.revisions import is_revised
 
 # Any other engine setting is part of the key, so a new one is safe until it is listed.
 _NOT_IN_THE_KEY = {
@@ -153,7 +154,7 @@ class Plan:
             try:
                 if isinstance(prompt, PromptError):
                     raise prompt
-                fields = encode(without_spans(prompt), self._templated, self._image_reader(), self._image_size)
+                fields = encode(prompt, self._templated, self._image_reader(), self._image_size)
             except PromptError as error:
                 yield error.with_traceback(None)
                 continue
@@ -181,7 +182,8 @@ class Plan:
                 **fields,
             )
             ending = repeats.to_bytes(4)
-            earlier_keys = [_hash([digest, *content]) + ending for digest in self._earlier_digests]
+            reads_the_same = self._earlier_digests and not is_revised(fields, self._model.opened)
+            earlier_keys = [_hash([each, *content]) + ending for each in self._earlier_digests if reads_the_same]
             yield Item(position, same + ending + _KEY_VERSION, request, earlier_keys)
 
     def _adapter_digest(self, adapter: Adapter) -> str:

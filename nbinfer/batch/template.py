@@ -104,11 +104,6 @@ class Template:
         return [place for place, column in enumerate(columns) if _folded(column) == _folded(name) != ""]
 
 
-def without_spans(prompt: Any) -> Any:
-    """With plain strings, which can be sent."""
-    return _mapped(prompt, str) if any(_filled_in(prompt)) else prompt
-
-
 def value_spans(prompt: Any, fields: Mapping[str, Any]) -> list[tuple[int, int, int]] | None:
     """The message, start and end of each value in `fields`, the prompt's encoded form. None if it had no template."""
     if not any(by_message := _filled_in(prompt)):
