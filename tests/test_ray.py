@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import pyarrow as pa
 import pytest
 
 import nbinfer.ray
@@ -79,17 +80,17 @@ def test_rows_survive_an_engine_and_then_a_node(pipe, two_nodes, tmp_path):
             for node in NODES:
                 (gates / node).touch()
 
-    rows = [{"id": number, "text": f"review {number % 90}"} for number in range(100)]
-    dataset, fields = ray.data.from_items(rows, override_num_blocks=3), {"max_new_tokens": 6, **SAMPLED}
+    rows = [{"id": number, "text": f"review {number % 90}", "p": 0.1} for number in range(100)]
+    rows[5]["text"] *= 200
+    table = pa.Table.from_pylist(rows, pa.schema({"id": pa.int64(), "text": pa.string(), "p": pa.float32()}))
+    dataset = ray.data.from_arrow([table[:30], table[30:60], table[60:]])
+    fields = {"template": "Say {text} {p}", "truncate": True, "max_new_tokens": 6, **SAMPLED}
     arguments = {"quant_policy": 4, "session_len": 512, "max_batch_size": 8, "hang_timeout": 600, **fields}
-    arguments |= {"template": "Say {text}", "checkpoint": tmp_path / "run.db", "logits_processors": [gate]}
+    arguments |= {"checkpoint": tmp_path / "run.db", "logits_processors": [gate]}
     with ThreadPoolExecutor(1) as pool, pytest.warns(NbinferWarning) as caught:
         disturbing = pool.submit(disturb)
         result = nbinfer.ray.map(dataset, GPTQ, address=cluster.address, **arguments).take_all()
-    expected = [
-        (row["id"], row["text"], one.text)
-        for row, one in zip(rows, pipe.map(rows, "Say {text}", **fields), strict=True)
-    ]
+    expected = [(row["id"], row["text"], one.text) for row, one in zip(rows, pipe.map(rows, **fields), strict=True)]
     assert [(row["id"], row["input_text"], row["text"]) for row in result] == expected
     (warning,), (report_id,) = [str(each.message) for each in caught if each.category is NbinferWarning], store.ids()
     assert report_id in warning and "lost a node" in warning
@@ -97,7 +98,7 @@ def test_rows_survive_an_engine_and_then_a_node(pipe, two_nodes, tmp_path):
     wait_until(lambda: all_gone(disturbing.result()))
 
     with pytest.warns(NbinferWarning, match="time was up before 1 of 101 rows"):
-        again = nbinfer.ray.map([*rows, {"text": "new"}], GPTQ, timeout=0, **arguments)
+        again = nbinfer.ray.map([*rows, {"text": "new", "p": 1}], GPTQ, timeout=0, **arguments)
     assert [each.text for each in again[:100]] == [text for _, _, text in expected]
     for keywords in ({"device": "cuda"}, {"tp": 2}, {"concurrency": 2}):
         with pytest.raises(ConfigError, match="Ray has room for"):
