@@ -26,11 +26,13 @@ import cloudpickle
 
 Contents = dict[ModuleType, dict[str, Any]]
 
-_ALWAYS_KEPT = ("__file__", "__package__", "__path__")
-_REFLECTION = {"getattr", "vars", "__dict__", "dir"}  # with these, code may reach any member of a module
+# With these, code may reach any member of its own module, or of any other.
+_INTROSPECTION = {"globals", "eval"}
+_REFLECTION = {"getattr", "vars", "__dict__", "dir", *_INTROSPECTION}
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 _CLASS_ID = re.compile("[0-9a-f]{32}")
 _CACHED_FUNCTION = type(lru_cache(int))
+_LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 _registry_lock = threading.Lock()  # cloudpickle's list of modules is the whole process's
 
 
@@ -50,11 +52,12 @@ def dumps(processors: list[Callable[[Any, Any], Any]]) -> bytes:
         return pickle.dumps(_Call(_load, list(modules), _Copier.dumps(modules, contents), by_name))
 
 
-def reached(processors: list[Callable[[Any, Any], Any]]) -> dict[str, dict[str, Any]]:
-    """What the processors may read from the modules that they import or hold."""
+def reached(processors: list[Callable[[Any, Any], Any]]) -> list[Any]:
+    """What the processors may read from the modules that they import or hold, and the files that will run for them."""
     with _registry_lock:
         explorer = _Explorer(processors)
-    return {module.__name__: members for module, members in explorer.contents().items() if module in explorer.held}
+    held = {module.__name__: members for module, members in explorer.contents().items() if module in explorer.held}
+    return [*sorted(held.items()), *sorted(explorer.sources.items())]
 
 
 @contextmanager
@@ -129,18 +132,21 @@ class _Copier(_Pickler):
     def __init__(self, file: io.BytesIO, contents: Contents) -> None:
         super().__init__(file)
         self._contents = contents
+        self.sources: dict[str, bytes] = {}  # of the modules that the engine must run
         self._places: dict[int, tuple[ModuleType, str]] = {}  # of the modules' members
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, ModuleType) and not is_installed(value.__name__):
             self.meet(value)
-            kept = {name: vars(value)[name] for name in _ALWAYS_KEPT if name in vars(value)}
-            kept |= {"__path__": list(kept["__path__"])} if "__path__" in kept else {}
-            return ModuleType, (value.__name__,), kept | self._contents.get(value, {})
+            return ModuleType, (value.__name__,), _kept(value) | self._contents.get(value, {})
+        if type(value) in _LOCKS:
+            return _LOCKS[type(value)], ()
         if home := _home(value):
             self.meet(home)
         elif (place := self._places.get(id(value))) and is_installed(type(value).__module__) and not _pickles(value):
-            return _made_anew, (place[0].__name__, place[0].__file__, place[1])
+            module, member = place
+            source = self.sources.setdefault(module.__name__, Path(str(module.__file__)).read_bytes())
+            return _made_anew, (module.__name__, _kept(module), source, member)
         return super().reducer_override(value)
 
     def names(self, function: Any) -> bool:
@@ -170,8 +176,11 @@ class _Explorer(_Copier):
 
     def contents(self) -> Contents:
         def is_needed(module: ModuleType, name: str) -> bool:
-            may_be_read = module in self.held and (name in self._words or not self._words.isdisjoint(_REFLECTION))
-            return name in self._named.get(module, ()) or (may_be_read and not name.startswith("__"))
+            if name in self._named.get(module, ()):
+                return True
+            if module not in self.held or name.startswith("__"):
+                return False
+            return name in self._words or (not self._words.isdisjoint(_REFLECTION) and _pickles(vars(module)[name]))
 
         return {
             module: {name: member for name, member in sorted(vars(module).items()) if is_needed(module, name)}
@@ -187,10 +196,17 @@ class _Explorer(_Copier):
         if isinstance(value, FunctionType) and not is_installed(value.__globals__.get("__name__", "")):
             for code in _with_inner(value.__code__):
                 self._words.update(code.co_names)
-                for module in _imported_by(code, value.__globals__.get("__package__")):
+                own = _home(value) if _INTROSPECTION & set(code.co_names) else None
+                for module in filter(None, (own, *_imported_by(code, value.__globals__.get("__package__")))):
                     self.meet(module)
                     self.held[module] = None
         return super().reducer_override(value)
+
+
+def _kept(module: ModuleType) -> dict[str, Any]:
+    """Where it is, for the imports in its code."""
+    kept = {name: vars(module)[name] for name in ("__file__", "__package__") if name in vars(module)}
+    return kept | ({"__path__": list(module.__path__)} if "__path__" in vars(module) else {})
 
 
 def _home(value: Any) -> ModuleType | None:
@@ -257,6 +273,10 @@ def _load(names: list[str], copies: bytes, by_name: bytes) -> Unpickled:
 @lru_cache(maxsize=4)
 def _modules(copies: bytes) -> dict[str, ModuleType]:
     modules: dict[str, ModuleType] = pickle.loads(copies)
+    for name, module in modules.items():
+        for member in vars(module).values():
+            if isinstance(member, FunctionType) and member.__globals__.get("__name__") == name:
+                member.__globals__.update(vars(module) | member.__globals__)  # a copy has only those that it names
     return modules
 
 
@@ -264,10 +284,9 @@ def _cached(function: Callable[..., Any], options: dict[str, Any]) -> Any:
     return lru_cache(**options)(function)
 
 
-def _made_anew(module: str, file: str, member: str) -> Any:
-    """What cannot be copied, such as a lock or an open file, comes from running the module's file."""
-    spec = importlib.util.spec_from_file_location(module, file)
-    assert spec and spec.loader
-    with in_place({module: (fresh := importlib.util.module_from_spec(spec))}):
-        spec.loader.exec_module(fresh)
-    return getattr(fresh, member)
+def _made_anew(name: str, kept: dict[str, Any], source: bytes, member: str) -> Any:
+    """What cannot be copied, such as a connection to a database, comes from running its module's file."""
+    vars(module := ModuleType(name)).update(kept)
+    with in_place({name: module}):
+        exec(compile(source, kept["__file__"], "exec", dont_inherit=True), vars(module))
+    return getattr(module, member)

@@ -26,6 +26,7 @@ LAYOUTS = {
         "helper": HELPER,
         "rules": "import importlib\n" + FORCE.format("token = getattr(importlib.import_module('helper'), 'pick')()"),
     },
+    "its own globals": {"rules": HELPER + FORCE.format("token = globals()['pi' + 'ck']()")},
     "a package": {
         "kit.helper": HELPER,
         "kit.more": "def pick():\n    from . import helper\n    return helper.pick()\ndef other(): pass\n",
@@ -40,8 +41,10 @@ LAYOUTS = {
         "force = Force(1000)\n"
     },
     "beside what cannot be pickled": {
-        "helper": "import threading\nLOCK = threading.Lock()\nUNUSED = [threading.Lock()]\n" + HELPER,
-        "rules": "import helper\n" + FORCE.format("with helper.LOCK: token = helper.pick()"),
+        "helper": "import sqlite3, threading\nDB = sqlite3.connect('')\nUNUSED = [DB]\n"
+        "class Guard:\n    lock = threading.RLock()\n" + HELPER,
+        "rules": "import helper\n"
+        + FORCE.format("with helper.Guard.lock, helper.DB: token = getattr(helper, 'pick')()"),
     },
 }
 
@@ -107,6 +110,6 @@ def test_a_module_is_loaded_once_for_all_requests(write):
 
 
 def test_what_cannot_be_sent_is_refused(pipe, write):
-    write({"rules": "import threading\nLOCKS = [threading.Lock()]\n" + FORCE.format("token = len(LOCKS)")}, 0)
+    write({"rules": "STEPS = [(n for n in [1])]\n" + FORCE.format("token = len(STEPS)")}, 0)
     with pytest.raises(ConfigError, match="cannot be sent"):
         chosen(pipe, importlib.import_module("rules").force)

@@ -7,25 +7,27 @@ from __future__ import annotations
 
 import copyreg
 import hashlib
+import re
 from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from nbinfer.user_modules import is_installed, reached
 
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _PLACES = {"__module__", "__firstlineno__", "__dict__", "__weakref__", "__slotnames__", "_abc_impl"}
 
 
 def describe(processors: list[Any] | None) -> Any:
     """Installed code counts by name, and the user's own by its bytecode and all that it refers to, as it is loaded."""
     members = processors and reached(processors)
-    return _described([processors, sorted(members.items())] if members else processors)
+    return _described([processors, members] if members else processors)
 
 
 def _described(value: Any, within: tuple[int, ...] = ()) -> Any:
     if value is None or value is ... or type(value) in (bool, int, float, complex, str):
         return repr(value)
-    if isinstance(value, bytes):
+    if isinstance(value, bytes | memoryview):
         return hashlib.sha256(value).hexdigest()
     if id(value) in within:
         return ["again", within.index(id(value))]
@@ -41,8 +43,6 @@ def _parts(value: Any) -> list[Any]:
         return list(value.items())
     if isinstance(value, ModuleType):
         return [value.__name__]
-    if type(value).__module__ == "_thread":  # a lock decides nothing
-        return []
     if isinstance(value, CodeType):
         return [value.co_code, value.co_consts, value.co_names, value.co_varnames, value.co_freevars]
     if isinstance(value, FunctionType):
@@ -62,8 +62,8 @@ def _parts(value: Any) -> list[Any]:
     try:
         reducer = copyreg.dispatch_table.get(type(value))
         reduced = reducer(value) if reducer else value.__reduce_ex__(4)
-    except TypeError:  # only cloudpickle knows how
-        return [dict(value) if hasattr(value, "keys") else repr(value)]
+    except TypeError:  # only cloudpickle knows how, or its module's file makes it
+        return [dict(value) if hasattr(value, "keys") else _ADDRESS.sub("", repr(value))]
     if isinstance(reduced, str):
         return [reduced, getattr(value, "__wrapped__", None)]
     return [list(part) if isinstance(part, Iterator) else part for part in reduced]
