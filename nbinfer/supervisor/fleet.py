@@ -199,6 +199,7 @@ class Fleet:
                 synchronous=self._opening.debugging is not None,
                 adapter_copies=str(self._folder / "adapters"),
                 replica=replica.number,
+                stamp=self.intake.stamp,
             )
             replica.engine.load(load)
 
