@@ -57,7 +57,7 @@ class TransformersExecutor:
             raise RowFailed("invalid_config", "Adapters need the native backend. Merge this one into the model.")
         if not task.images:
             return Sequence(task)
-        prompt, _ = self._images.process(task)
+        prompt, _ = self._images.process(task, self._session_len)
         answer = [] if task.settings else task.prompt[task.scored_from :]
         sequence = Sequence(lengthened(task, prompt + answer, self._session_len))
         self._image_ends[sequence] = len(prompt)
