@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from string import hexdigits
 from types import SimpleNamespace
 from typing import Any
@@ -15,9 +14,10 @@ from nbinfer.protocol import ReplyFormat
 from nbinfer.structured.escapes import can_finish, unescape
 from nbinfer.structured.grammar import Constraint, new_matcher
 from nbinfer.text.reply import WHITESPACE, Phase, ReplyState
-from nbinfer_engine.vocabulary import Mask, Vocabulary, mask_of, set_bits
+from nbinfer_engine.vocabulary import Mask, Vocabulary, get_bits, mask_of, set_bits
 
 _OPTIONAL_ESCAPE = re.compile(r"\\(u|/|\Z)")
+_ESCAPE = re.compile(r"\\.", re.DOTALL)
 
 
 class GrammarFailed(Exception):
@@ -63,6 +63,7 @@ class Matcher:
         self._matcher, self._is_json = start.deep_copy(), constraint.kind == "json"
         self._has_wide_literals = not constraint.source.isascii() or '"pattern' in constraint.source
         self._escape = ""  # unfinished, and not yet given to llguidance
+        self._in_string = False
 
     @property
     def is_closed(self) -> bool:
@@ -71,6 +72,7 @@ class Matcher:
     def consume(self, answer: str) -> None:
         plain, self._escape = self._unescaped(answer)
         if plain:
+            self._in_string = self._ends_in_string(plain)
             self._matcher.consume_tokens(self._grammars.byte_tokens(plain))
 
     def next_tokens(self, state: ReplyState) -> tuple[Mask, bool]:
@@ -101,18 +103,22 @@ class Matcher:
         mask, is_whole = self._library_mask(state.pending[state.read(self._form, "", is_last=True).answer])
         begun = state.pending.lstrip(WHITESPACE)
         starts = {marker[len(begun)] for marker in state.markers(self._form) if marker.startswith(begun)}
-        doubtful = self._starting_with(starts.union(WHITESPACE)) + self._grammars.escaping * self._is_json
-        return self._with_fitting(set_bits(mask, doubtful, allow=False), state, doubtful), is_whole
+        for tokens in map(self._vocabulary.starting_with, starts.union(WHITESPACE)):
+            self._add_fitting(set_bits(mask, tokens, allow=False), state, tokens)
+        return self._with_escapes(mask, state), is_whole
 
     def _in_answer(self, state: ReplyState) -> tuple[Mask, bool]:
         mask, is_whole = self._library_mask(self._escape)
-        if not self._is_json:
-            return mask, is_whole
-        doubtful = self._grammars.escaping
         if self._escape:
-            doubtful = doubtful + self._starting_with("u/" if self._escape.endswith("\\") else hexdigits)
-        ids = np.array(doubtful, dtype=np.uint32)
-        return self._with_fitting(mask, state, ids[mask[ids >> 5] >> (ids & 31) & 1 == 0].tolist()), is_whole
+            starts = "/" if not self._has_wide_literals else "u/" if self._escape.endswith("\\") else hexdigits
+            for start in starts:
+                self._add_fitting(mask, state, self._vocabulary.starting_with(start))
+        return self._with_escapes(mask, state), is_whole
+
+    def _with_escapes(self, mask: Mask, state: ReplyState) -> Mask:
+        if self._is_json:
+            self._add_fitting(mask, state, self._grammars.escaping)
+        return mask
 
     def _library_mask(self, pending: str) -> tuple[Mask, bool]:
         """As if `pending` were plain text of the answer."""
@@ -125,23 +131,23 @@ class Matcher:
             raise GrammarFailed(matcher.get_error().strip())
         return mask, matcher.is_accepting()
 
-    def _starting_with(self, characters: Iterable[str]) -> list[int]:
-        return [token for character in sorted(characters) for token in self._vocabulary.starting_with(character)]
-
-    def _with_fitting(self, mask: Mask, state: ReplyState, tokens: list[int]) -> Mask:
+    def _add_fitting(self, mask: Mask, state: ReplyState, ordered: list[int]) -> None:
         def is_offered(token: int) -> bool:
             if self._specials or token not in self._vocabulary.special:
                 return True
             text = self._vocabulary.texts[token]
             return not (state.pending + text)[state.read(self._form, text).answer]  # it is part of a marker
 
-        fitting = self._vocabulary.select(tokens, lambda text: self._fits(state, text))
-        return set_bits(mask, filter(is_offered, fitting), allow=True)
+        ids = np.array(ordered, dtype=np.uint32)
+        fitting = self._vocabulary.select(ids[~get_bits(mask, ids)].tolist(), cache(partial(self._fits, state)))
+        set_bits(mask, filter(is_offered, fitting), allow=True)
 
     def _fits(self, state: ReplyState, text: str) -> bool:
         if state.phase is not Phase.ANSWER:
             text = (state.pending + text)[state.read(self._form, text).answer]
         plain, escape = self._unescaped(text)
+        if escape and not self._ends_in_string(plain):
+            return False
 
         def accepted(more: str) -> int:
             return int(self._matcher.validate_tokens(self._grammars.byte_tokens(plain + more))) - len(plain)
@@ -149,6 +155,9 @@ class Matcher:
         if (count := accepted(escape)) < 0 or count == len(escape):
             return count >= 0
         return (escape == "\\" and accepted("/") == 1) or (self._has_wide_literals and can_finish(escape, accepted))
+
+    def _ends_in_string(self, plain: str) -> bool:
+        return self._in_string != bool(_ESCAPE.sub("", plain).count('"') % 2)
 
     def _unescaped(self, text: str) -> tuple[str, str]:
         return unescape(self._escape + text) if self._is_json else (text, "")

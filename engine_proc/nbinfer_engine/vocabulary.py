@@ -29,6 +29,10 @@ def mask_of(allowed: NDArray[np.bool_]) -> Mask:
     return np.packbits(np.pad(allowed, (0, -len(allowed) % 32)), bitorder="little").view(np.uint32)
 
 
+def get_bits(mask: Mask, tokens: NDArray[np.uint32]) -> NDArray[np.bool_]:
+    return (mask[tokens >> 5] >> (tokens & 31) & 1).astype(bool)
+
+
 def set_bits(mask: Mask, tokens: Iterable[int], allow: bool) -> Mask:
     """In place."""
     if len(ids := np.fromiter(tokens, np.uint32)):
@@ -67,16 +71,16 @@ class Vocabulary:
             yield (token := bisect_right(ends, place))
             place = ends[token]
 
-    def select(self, tokens: Iterable[int], fits: Callable[[str], bool]) -> Iterator[int]:
-        """`fits` must hold for each start of a text that it holds for. It is asked least if `tokens` are in order."""
-        dead_end = _BEYOND
-        for token in tokens:
-            if (text := self.texts[token]).startswith(dead_end):
-                continue
-            if fits(text):
-                yield token
+    def select(self, ordered: list[int], fits: Callable[[str], bool]) -> Iterator[int]:
+        """Among tokens in the order of their texts. `fits` must hold for each start of a text that it holds for."""
+        place = 0
+        while place < len(ordered):
+            if fits(text := self.texts[ordered[place]]):
+                yield ordered[place]
+                place += 1
             else:
                 dead_end = next((text[:end] for end in range(1, len(text)) if not fits(text[:end])), text)
+                place = bisect_left(ordered, dead_end + _BEYOND, place, key=self.texts.__getitem__)
 
     def first_of(self, text: str) -> int | None:
         """The longest token that starts `text`."""

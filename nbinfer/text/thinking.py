@@ -87,7 +87,7 @@ def _as_written(thoughtful: str, plain: str, *others: str) -> Markers | None:
     if not spaced.strip():
         return None
     lead, opening, first_blank = spaced.partition(spaced.strip())
-    openings = dict.fromkeys(text for text in (bridge.strip(), direct) if text and not text.startswith(opening))
+    openings = dict.fromkeys(filter(None, [bridge.strip(), "" if direct.startswith(opening) else direct]))
     return Markers(opening, closing, tuple(openings), "", lead, first_blank + last_blank, (bridge,))
 
 
