@@ -6,7 +6,7 @@ import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import groupby, islice
+from itertools import groupby, islice, product
 from typing import TYPE_CHECKING, Any
 
 from nbinfer.client.adapters import choose_adapters
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from nbinfer.client.pipeline import Pipeline
 
 _LABELS_AT_ONCE = 512  # in a call; two calls are under way, so that the engine never waits
-_SPELLINGS = {False: 2, True: 5}  # the most that a label has, by whether the model thinks
+_DIRECT_SPELLINGS, _ALL_SPELLINGS = 2, 5  # the most that a label has; the others follow a thought
 _TINY_COVERAGE = 0.01
 
 
@@ -126,13 +126,6 @@ def _template_variables(pipe: Pipeline, keywords: dict[str, Any], templated: boo
 def _calls(
     pipe: Pipeline, rows: Iterator[Any], labels: tuple[str, ...], variables: dict[str, Any], templated: bool
 ) -> Iterator[Call]:
-    # The second spelling of a label has a leading space, and so may be another label.
-    spellings = [
-        (label, sample)
-        for label in labels
-        for sample in range(_SPELLINGS[pipe._opened.thinks])
-        if sample != 1 or f" {label}" not in labels
-    ]
     while some := list(islice(rows, max(1, _LABELS_AT_ONCE // len(labels)))):
         call, reader = Call([], variables, streaming=False), image_reader(pipe._opened)
         for index, (prompt, adapter) in enumerate(some):
@@ -142,7 +135,10 @@ def _calls(
                 call.add(request := Request(new_id()), index)
                 call.apply(Delta(request.id, finish_reason="error", failure=Failure.of(error)))
                 continue
-            for label, sample in spellings:
+            may_think = pipe._opened.thinks or variables or (adapter and adapter.template)
+            for label, sample in product(labels, range(_ALL_SPELLINGS if may_think else _DIRECT_SPELLINGS)):
+                if sample == 1 and f" {label}" in labels:  # this spelling is another label's
+                    continue
                 request = Request(new_id(), sample=sample, adapter=adapter, shares_prefix=True, answer=label, **fields)
                 call.add(request, index)
         yield call
@@ -154,8 +150,7 @@ def _run(
     connection, running, tally = pipe._connection, deque[Call](), progress.Tally(total)
 
     def tick() -> None:
-        scored = sum(len(call.rows) - call.unfinished for call in running)
-        tally.done = len(results) + scored // (len(results._labels) * _SPELLINGS[pipe._opened.thinks])
+        tally.done = len(results) + sum(map(_prompts_done, running))
         draw()
 
     with progress.mapping(tally, lambda: progress.Activity(0), shown, "stopped") as draw:
@@ -176,6 +171,11 @@ def _run(
         finally:
             for call in running:
                 connection.cancel(call)
+
+
+def _prompts_done(call: Call) -> int:
+    responses = [row.response for row in call.rows.values()]
+    return len({each.index for each in responses} - {each.index for each in responses if not each.finish_reason})
 
 
 def _classification(rows: list[Row]) -> Classification:

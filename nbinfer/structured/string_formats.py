@@ -1,4 +1,4 @@
-"""Patterns for the formats of strings that Pydantic writes: those that llguidance lacks, and those that keys can have."""
+"""Patterns for formats of strings: those that Pydantic writes and llguidance lacks, and those that keys can have."""
 
 from __future__ import annotations
 
