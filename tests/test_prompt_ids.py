@@ -109,6 +109,16 @@ def test_where_transformers_would_fail_or_garble_the_text_is_kept(model_copy):
         task_of(intake, CHATS["continued"], continue_final_message=True, add_generation_prompt=True)
 
 
+def test_only_a_callers_chat_has_a_time_limit(model_copy, monkeypatch):
+    monkeypatch.setattr("nbinfer.supervisor.prompts._CALLERS_SECONDS", 0.05)
+    nested = "{% for a in messages %}" * 9 + "{% if a.role %}{% endif %}" + "{% endfor %}" * 9 + "Hi"
+    edit_json(model_copy / "tokenizer_config.json", chat_template=nested)
+    intake = intake_of(model_copy)
+    with pytest.raises(PromptError, match="Send fewer"):
+        intake.prepare(Request(0, messages=[HI] * 99, from_server=True), Submit([], []))
+    assert task_of(intake, [HI] * 3).prompt == Tokenizer(model_copy).encode("Hi")
+
+
 @pytest.mark.parametrize("single", ["$A", "<|endoftext|> $A", "<|im_start|> <|endoftext|> $A", "$A <|im_end|>"])
 def test_a_raw_prompt_gets_what_its_tokenizer_adds(model_copy, single):
     framed(model_copy, single, add_bos_token=True)

@@ -233,6 +233,7 @@ def test_too_many_values_are_refused_wherever_they_hide_but_text_is_not_counted(
     for change in ({"metadata": json.loads(many)}, _calling(many)):
         status, _, reply = request(url, CHAT, {"messages": HI} | change)
         assert status == 413 and "200,000 JSON values" in reply["error"]["message"]
+    assert request(url, CHAT, {"messages": HI, "n": 128, "stop_token_ids": [5] * 3000})[0] == 413
     assert request(url, CHAT, {"messages": HI, "max_tokens": 1, "user": '\\"[{,' * 300_000 + "\\"})[0] == 200
 
 

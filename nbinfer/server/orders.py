@@ -18,6 +18,7 @@ from nbinfer.server.tools import read_tools
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
 _CHAT_VALUES, _COMPLETION_VALUES = 200_000, 2_000_000  # in a request's JSON; a token id costs far less than a message
+_MOST_LISTED_TOKENS = 300_000  # each answer has its own copy
 _TEMPLATE_FIELDS = {"enable_thinking", "reasoning_effort", "add_generation_prompt", "continue_final_message"}
 _FORMAT = {
     "type": one_of("text", "json_object", "json_schema", "regex_schema"),
@@ -77,6 +78,9 @@ def _keywords(fields: dict[str, Any], prompts: int, model: ServedModel, config: 
     if (choices := prompts * fields.get("n", 1)) > config.max_choices:
         problem = f"This asks for {choices} answers, and the server's max_choices is {config.max_choices}. Split it."
         raise Refusal(problem, "n" if prompts <= config.max_choices else "prompt")
+    if choices * sum(len(fields.get(name, ())) for name in ("logit_bias", "stop_token_ids")) > _MOST_LISTED_TOKENS:
+        problem = f"logit_bias and stop_token_ids may list {_MOST_LISTED_TOKENS:,} tokens for all answers together."
+        raise Refusal(problem, status=413, code="too_large")
     if "max_thinking_tokens" in fields:
         model.require_thinking(name)
     lengths = {fields[name] for name in ("max_tokens", "max_completion_tokens") if name in fields}

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from functools import partial
+from functools import lru_cache, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import msgspec
 
 from nbinfer.config.chat_template import ChatTemplateConfig
 from nbinfer.errors import PromptError
@@ -15,9 +17,10 @@ from nbinfer.model.support import Support
 from nbinfer.protocol import Adapter, Request
 from nbinfer.text import truncation
 from nbinfer.text.revisions import revised_prompts
-from nbinfer.text.template import ChatTemplate
+from nbinfer.text.template import ChatTemplate, Rendered
 from nbinfer.text.tokenizer import LONGEST_TOKEN, Tokenizer
 
+_CALLERS_SECONDS = 5  # for a chat template; other requests wait meanwhile
 _BLOCK = 1 << 16  # characters
 _IMAGE_MARKER_IDS = ("vision_start_token_id", "image_token_id", "image_token_index", "vision_end_token_id")
 
@@ -89,7 +92,10 @@ class PromptEncoder:
         tokens, text, opens_turn = request.tokens, request.text or "", False
         template = self._template_of(request.adapter)
         if tokens is None:
-            if request.messages:
+            if request.messages and request.from_server:
+                chat = msgspec.msgpack.encode([request.messages, variables, bool(request.images)])
+                text, opens_turn = _render_for_caller(template, chat)
+            elif request.messages:
                 text, opens_turn = template.render(request.messages, variables, bool(request.images))
             elif request.images:
                 text = template.mark_images(text)
@@ -111,3 +117,9 @@ class PromptEncoder:
                 "Use this model's own tokenizer."
             )
         return Prompt(tokens, text, opens_turn, template)
+
+
+@lru_cache(maxsize=4)  # a request's samples share one limit
+def _render_for_caller(template: ChatTemplate, chat: bytes) -> Rendered:
+    messages, variables, has_images = msgspec.msgpack.decode(chat)
+    return template.render(messages, variables, has_images, _CALLERS_SECONDS)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import math
 import re
+import time
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -54,6 +56,7 @@ class ChatTemplate:
         self._takes_images = False
         self._shown: dict[tuple[str, bool], bool] = {}
         self._markers = {name: getattr(config, name) or "" for name in MARKERS}
+        self._environment = _Environment()
         self._templates: dict[str, jinja2.Template] = {}
         self.variables: set[str] = {"add_generation_prompt", "continue_final_message"}
         self.stop_words = list(config.stop_words or [])
@@ -81,8 +84,10 @@ class ChatTemplate:
         """Such a template writes all special tokens itself."""
         return bool(self._templates)
 
-    def render(self, messages: Messages, variables: dict[str, Any], has_images: bool = False) -> Rendered:
-        """With `has_images`, each IMAGE_TOKEN in a message stands for one."""
+    def render(
+        self, messages: Messages, variables: dict[str, Any], has_images: bool = False, seconds: float = math.inf
+    ) -> Rendered:
+        """With `has_images`, each IMAGE_TOKEN in a message stands for one. `seconds` are of processor time."""
         continues = _is_continued(messages[-1], variables)
         if self._config.meta_instruction and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self._config.meta_instruction}, *messages]
@@ -90,7 +95,11 @@ class ChatTemplate:
         if continues:
             messages[-1] = _with_ending(messages[-1], _CUT_HERE + " ")
         variables = {"add_generation_prompt": not continues} | variables
-        text = self._render_jinja(messages, variables) if self._templates else self._render_plain(messages)
+        self._environment.deadline = time.thread_time() + seconds
+        try:
+            text = self._render_jinja(messages, variables) if self._templates else self._render_plain(messages)
+        finally:
+            self._environment.deadline = math.inf
         if has_images:
             text = self.mark_images(text)
         if continues:
@@ -166,16 +175,10 @@ class ChatTemplate:
             self.stop_words += [] if token is None else [tokenizer.decode([token], skip_special_tokens=False)]
 
     def _compile(self, sources: dict[str, str], folder: Path) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = _to_json
-        # One moment for the pipeline's life, so that a prompt does not change when it is resumed after midnight.
-        environment.globals.update(raise_exception=_refuse, strftime_now=datetime.now().strftime)
         try:
             for name, source in sources.items():
-                self.variables |= jinja2.meta.find_undeclared_variables(environment.parse(source))
-                self._templates[name] = environment.from_string(source)
+                self.variables |= jinja2.meta.find_undeclared_variables(self._environment.parse(source))
+                self._templates[name] = self._environment.from_string(source)
         except jinja2.TemplateError as error:
             raise ModelError(
                 f"The chat template in {folder} is not valid: {error}. Give your own with ChatTemplateConfig."
@@ -202,6 +205,29 @@ class ChatTemplate:
             separator = self._markers["separator"] if message["role"] == "assistant" else ""
             turns.append(start + (message.get("content") or "") + end + separator)
         return "".join(turns) + self._markers["assistant"]
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    """As transformers sets it up, and with a deadline: some templates go through all messages for each message."""
+
+    def __init__(self) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag])
+        self.deadline = math.inf
+        self.filters["tojson"] = _to_json
+        # One moment for the pipeline's life, so that a prompt does not change when it is resumed after midnight.
+        self.globals.update(raise_exception=_refuse, strftime_now=datetime.now().strftime)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        self._keep_time()
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        self._keep_time()
+        return super().getitem(obj, argument)
+
+    def _keep_time(self) -> None:
+        if self.deadline < math.inf and time.thread_time() > self.deadline:
+            _refuse("they take it too long. Send fewer.")
 
 
 class _GenerationTag(jinja2.ext.Extension):
