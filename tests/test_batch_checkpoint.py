@@ -285,6 +285,11 @@ def test_answers_of_version_1_are_not_served_for_a_model_that_now_runs_otherwise
     assert is_looked_up(replace(model, opened=msgspec.structs.replace(model.opened, revised_prompts=["text"])))
 
 
+def test_a_model_that_does_not_think_has_no_use_for_a_limit_on_thoughts(pipe):
+    with pytest.warns(NbinferWarning, match="max_thinking_tokens has no effect: this model"):
+        assert "reasoning" not in pipe.map(pd.Series(["a"]), max_thinking_tokens=1, **SHORT)
+
+
 def test_a_thought_is_a_column_and_is_saved(tmp_path, path):
     tokenizer = byte_level()
     folder = save_model(tmp_path / "model", tokenizer, chatml("<think>\n"), added=["<think>", "</think>"])

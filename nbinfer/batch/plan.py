@@ -118,7 +118,7 @@ class Plan:
         self._adapter_names, self._templated = fields.pop("adapter_name", None), fields.pop("do_preprocess", True)
         self._image_size, adapters = take_image_size(fields), model.adapters.values()
         variables = take_template_variables(fields, self._templated, model.opened, notify, [None, *adapters])
-        self._config = config = checked_config(gen_config, fields, model.opened.vocab_size, notify)
+        self._config = config = checked_config(gen_config, fields, model.opened, notify, adapters)
         room = Room.for_answers(config, model.opened) if options.truncate else None
         self.order = Order(in_transit(config), variables, config.n, room)
         self.reader = Reader.of(self.order.settings.fields)

@@ -46,7 +46,7 @@ def generation_call(
     configs: list[GenerationConfig] = []
     for config in given:
         if places.setdefault(id(config), len(configs)) == len(configs):
-            configs.append(checked_config(config, fields, model.vocab_size, notify))
+            configs.append(checked_config(config, fields, model, notify, chosen))
     call = Call([in_transit(config) for config in configs], variables, streaming)
     reader = image_reader(model)
     for index, prompt in enumerate(prompts):
@@ -118,7 +118,11 @@ def take_template_variables(
 
 
 def checked_config(
-    config: object, fields: dict[str, Any], vocab_size: int, notify: Callable[[str], None]
+    config: object,
+    fields: dict[str, Any],
+    model: Opened,
+    notify: Callable[[str], None],
+    adapters: Iterable[Adapter | None],
 ) -> GenerationConfig:
     if not isinstance(config, GenerationConfig | None):
         raise ConfigError(
@@ -127,10 +131,13 @@ def checked_config(
         )
     checked: GenerationConfig = with_fields(config or GenerationConfig(), fields)
     for name in ("stop_token_ids", "bad_token_ids", "logit_bias"):
-        if (token := max(map(int, getattr(checked, name) or [0]))) >= vocab_size:
-            raise ConfigError(f"{name} holds {token}, which is outside the vocabulary (0 to {vocab_size - 1}).")
+        if (token := max(map(int, getattr(checked, name) or [0]))) >= model.vocab_size:
+            raise ConfigError(f"{name} holds {token}, which is outside the vocabulary (0 to {model.vocab_size - 1}).")
     for text in idle_settings_notices(checked):
         notify(text)
+    may_think = model.thinks or any(adapter and adapter.template for adapter in adapters)
+    if checked.max_thinking_tokens is not None and not may_think:
+        notify("max_thinking_tokens has no effect: this model writes no thought.")
     return checked
 
 
