@@ -36,7 +36,7 @@ class Stage:
         os.environ["TRITON_INTERPRET"] = "0" if self.on_gpu else "1"
         self.device = torch.device("cuda:0" if self.on_gpu else "cpu")
         self.card = find_card(self.device)
-        self.kernels = cuda.kernel_set(dtype=DTYPE, device=self.device, deterministic=False)
+        self.kernels = cuda.kernel_set(dtype=DTYPE, device=self.device, deterministic=True)
         self.trials = Trials(self.kernels, self.device)
 
     @cached_property

@@ -119,7 +119,7 @@ def _require_answers(answers: list[Response]) -> None:
 def _checked(row: Row, pipe: Pipeline) -> Row:
     kernels = pipe.status().kernels
     row.notes.append(kernels)
-    if pipe.crashes or "reference" in kernels:
+    if pipe.crashes or ";" in kernels or "torch" in kernels:
         row.failure = "\n".join(["The engine crashed or fell back.", *(crash.summary for crash in pipe.crashes)])
     return row
 

@@ -26,7 +26,7 @@ Cases = list[tuple[Sequence[Callable[[], Tensor]], Tensor]]
 
 _WORTH_KEEPING = 1.02
 _MATMUL_FIELDS = {"warps": (2, 4, 8), "lanes": (64, 128), "stages": (2, 3, 4, 6), "splits": (4, 16), "fill": (2, 4, 8)}
-_ATTENTION_FIELDS = {"warps": (1, 2, 4, 8), "stages": (1, 3, 5, 7), "fill": (4, 6, 10, 20)}
+_ATTENTION_FIELDS = {"warps": (1, 2, 4, 8), "stages": (1, 3, 5, 7), "fill": (0, 1, 3, 8)}
 
 
 def matmul(stage: Stage, shape: str) -> Iterator[Row]:

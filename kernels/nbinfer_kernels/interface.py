@@ -31,8 +31,8 @@ class KernelsUnavailable(Exception):
 class KernelSet:
     """Activations are contiguous `[rows, width]` tensors of `dtype`; the residual stream is float32.
 
-    In our own sets a row's result is the same to the bit whatever other rows the step holds, wherever the row stands
-    among them and however its sequence was cut into steps. NaN in a row stays NaN, and reaches no other sequence.
+    In a `deterministic` set a row's result is the same to the bit whatever other rows the step holds, wherever the row
+    stands among them and however its sequence was cut into steps. NaN stays NaN, and reaches no other sequence.
     """
 
     name: str
@@ -45,3 +45,6 @@ class KernelSet:
     attention: Callable[[Tensor, Tensor, CacheLayout, Batch, int], Tensor]
     grouped: Callable[[Sequence[Weight], Tensor | None], Grouped]
     best: Callable[[FloatWeight], Best] | None = None  # where that is quicker than computing every output
+    row_counts: tuple[int, ...] = (1, 5)  # ascending; together they reach every way of multiplying
+    deterministic: bool = False
+    rounds_to_int8: bool = False  # what a quantized weight or a 4-bit cache is multiplied by

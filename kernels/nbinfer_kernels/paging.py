@@ -8,6 +8,7 @@ sees thus depends on its position alone, never on how the sequence was cut into 
 
 A sealed block holds keys quantized per channel over the page (key outliers sit in fixed channels) and values quantized
 per token, each as `code * step + low` with `step` and `low` in float16. Page 0's key ranges leave out the sinks.
+A value that float16 cannot hold makes its whole range NaN.
 
 The order of bytes within a block is private to a kernel set's `cache_write` and `attention`. Blocks are reused without
 being cleared, so unwritten bytes may be anything, NaN included.
@@ -35,7 +36,7 @@ class CacheLayout:
     heads: int
     kv_heads: int
     head_size: int
-    dtype: torch.dtype  # of unquantized keys and values; finite values beyond its range are clamped
+    dtype: torch.dtype  # of unquantized keys and values; one beyond its range becomes NaN, and so fails its request
     bits: int = 0  # 8 or 4; 0 for a plain cache
 
     @cached_property
@@ -75,7 +76,7 @@ class Span(NamedTuple):
     sinks: int  # the block (not an index into `blocks`) of the first raw_tokens tokens; unused in a plain cache
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Batch:
     """Where a step's rows go. Rows that no span covers are padding, and their results are undefined.
 
@@ -85,3 +86,9 @@ class Batch:
     spans: Tensor  # [spans, 6] int32, the fields of `Span`
     blocks: Tensor  # [any] int32
     decodes: int  # so many leading spans have at most one row; later ones have any number
+    host_spans: Tensor | None = None  # a copy of `spans` that can be read without waiting for the device
+
+    def listed(self) -> list[Span]:
+        """Without the padding. A kernel that calls this cannot be recorded."""
+        table = self.spans if self.host_spans is None else self.host_spans
+        return [span for span in map(Span._make, table.tolist()) if span.rows]

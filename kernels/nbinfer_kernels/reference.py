@@ -1,4 +1,4 @@
-"""Every kernel in plain torch: the definition that the others are tested against, and the fallback on any device."""
+"""Every kernel in plain torch: the definition that the others are tested against, and the last fallback."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nbinfer_kernels.interface import Grouped, KernelSet, Linear
+from nbinfer_kernels.pages import keys_and_values, pack_codes, raw_view, seal, unpack_codes, unseal
 from nbinfer_kernels.paging import PAGE, Batch, CacheLayout, Span
 from nbinfer_kernels.weights import CodebookWeight, QuantWeight, Weight, part_multiple
 
@@ -25,7 +26,7 @@ def linear(weight: Weight) -> Linear:
     """Take over `weight`, and return the function `x -> x @ W.T + bias`."""
     (outputs, inputs), bias, multiple = weight.shape, weight.bias, part_multiple(weight)
     stride = max(1, _WIDENED_AT_ONCE // inputs // multiple) * multiple
-    parts = {first: _keep_packed(weight.part(first, first + stride)) for first in range(0, outputs, stride)}
+    parts = {first: keep_packed(weight.part(first, first + stride)) for first in range(0, outputs, stride)}
 
     def apply(x: Tensor) -> Tensor:
         # Filled in place: small results left between the large temporaries would keep malloc from reusing those.
@@ -67,20 +68,31 @@ def grouped(weights: Sequence[Weight], columns: Tensor | None) -> Grouped:
     return apply
 
 
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+
 def add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Add `x` to `residual` in place, and return the sum's RMS norm. `weight` is `[width]` float32."""
     residual += x
     return _rms_norm(residual, weight, eps).to(x.dtype)
 
 
-def rope(qkv: Tensor, rotation: Tensor, layout: CacheLayout, norm: Tensor | None, eps: float) -> None:
+def rope(
+    qkv: Tensor,
+    rotation: Tensor,
+    layout: CacheLayout,
+    norm: Tensor | None,
+    eps: float,
+    rms_norm: Callable[[Tensor, Tensor, float], Tensor] = _rms_norm,
+) -> None:
     """Rotate the query and key heads in place, pairing channel `i` with `i + head_size / 2`.
 
     A row of `qkv` holds all query heads, then the keys, then the values. `rotation` is `[rows, head_size]` float32:
     cosines, then sines. With `norm`, `[heads + kv_heads, head_size]` float32, each head is RMS-normed first.
     """
     heads = qkv.view(len(qkv), -1, layout.head_size)[:, : layout.heads + layout.kv_heads]
-    first, second = (heads.float() if norm is None else _rms_norm(heads.float(), norm, eps)).chunk(2, dim=-1)
+    first, second = (heads.float() if norm is None else rms_norm(heads.float(), norm, eps)).chunk(2, dim=-1)
     cos, sin = rotation[:, None].chunk(2, dim=-1)
     heads.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
 
@@ -93,18 +105,16 @@ def silu_mul(gate_up: Tensor) -> Tensor:
 
 def cache_write(qkv: Tensor, cache: Tensor, layout: CacheLayout, batch: Batch) -> None:
     """Store the rows' keys and values in their raw blocks, and seal each page that they fill."""
-    limit = torch.finfo(layout.dtype).max
-    fresh = qkv[:, layout.heads * layout.head_size :].unflatten(1, (2, layout.kv_heads, layout.head_size))
-    fresh = fresh.float().clamp(-limit, limit).to(layout.dtype)
-    raw, blocks = _raw_view(cache, layout), batch.blocks.long()
-    for span in _spans(batch):
+    fresh = keys_and_values(qkv, layout)
+    raw, blocks = raw_view(cache, layout), batch.blocks.long()
+    for span in batch.listed():
         page, start = divmod(span.position, PAGE)
         tokens = torch.arange(start, start + span.rows, device=qkv.device)
         holders = blocks[span.raw + tokens // layout.raw_tokens]
         raw[holders, tokens % layout.raw_tokens] = fresh[span.row : span.row + span.rows]
         if layout.bits and start + span.rows == PAGE:
-            full = raw[blocks[span.raw : span.raw + PAGE // layout.raw_tokens]].flatten(0, 1).float()
-            cache[blocks[span.history + page]] = _seal(full, layout.bits, sinks=0 if page else layout.raw_tokens)
+            full = raw[blocks[span.raw : span.raw + PAGE // layout.raw_tokens]].flatten(0, 1)
+            cache[blocks[span.history + page]] = seal(full[None], layout.bits, 0 if page else layout.raw_tokens)[0]
 
 
 def attention(qkv: Tensor, cache: Tensor, layout: CacheLayout, batch: Batch, window: int) -> Tensor:
@@ -114,7 +124,7 @@ def attention(qkv: Tensor, cache: Tensor, layout: CacheLayout, batch: Batch, win
     """
     queries = qkv[:, : layout.heads * layout.head_size].float().unflatten(1, (layout.kv_heads, -1, layout.head_size))
     result = torch.zeros_like(queries)
-    for span in _spans(batch):
+    for span in batch.listed():
         rows = slice(span.row, span.row + span.rows)
         keys, values = _visible(cache, layout, batch.blocks.long(), span).unbind(1)
         positions = torch.arange(len(keys), device=qkv.device)
@@ -125,15 +135,11 @@ def attention(qkv: Tensor, cache: Tensor, layout: CacheLayout, batch: Batch, win
     return result.flatten(1).to(qkv.dtype)
 
 
-def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
-
-
-def _keep_packed(weight: Weight) -> Callable[[], Weight]:
+def keep_packed(weight: Weight) -> Callable[[], Weight]:
     """A function that gives `weight` back, and meanwhile holds no more bits than the checkpoint does."""
     if isinstance(weight, QuantWeight):
-        stored = replace(weight, codes=_pack(weight.codes, weight.bits))
-        return lambda: replace(stored, codes=_unpack(stored.codes, stored.bits))
+        stored = replace(weight, codes=pack_codes(weight.codes, weight.bits))
+        return lambda: replace(stored, codes=unpack_codes(stored.codes, stored.bits))
     if isinstance(weight, CodebookWeight):
         inputs, streamed = weight.shape[1], replace(weight, codes=_to_stream(weight.codes, weight.code_bits))
         return lambda: replace(streamed, codes=_from_stream(streamed.codes, streamed.code_bits, inputs))
@@ -154,64 +160,15 @@ def _from_stream(words: Tensor, bits: int, count: int) -> Tensor:
     return (pairs[:, starts // 32] >> starts % 32 & (1 << bits) - 1).int()
 
 
-def _pack(codes: Tensor, bits: int) -> Tensor:
-    return codes if bits == 8 else codes[..., 0::2] | (codes[..., 1::2] << 4)
-
-
-def _unpack(packed: Tensor, bits: int) -> Tensor:
-    return packed if bits == 8 else torch.stack([packed & 15, packed >> 4], dim=-1).flatten(-2)
-
-
-def _spans(batch: Batch) -> list[Span]:
-    return [span for span in map(Span._make, batch.spans.tolist()) if span.rows]
-
-
-def _raw_view(cache: Tensor, layout: CacheLayout) -> Tensor:
-    """`[blocks, raw_tokens, key or value, kv_heads, head_size]`"""
-    used = cache.view(layout.dtype)[..., : layout.raw_tokens * 2 * layout.head_size]
-    return used.unflatten(2, (layout.raw_tokens, 2, layout.head_size)).permute(0, 2, 3, 1, 4)
-
-
 def _visible(cache: Tensor, layout: CacheLayout, blocks: Tensor, span: Span) -> Tensor:
     """All that the span's last row attends to: `[tokens, key or value, kv_heads, head_size]` float32."""
-    raw = _raw_view(cache, layout)
+    raw = raw_view(cache, layout)
     page, start = divmod(span.position, PAGE)
     own = raw[blocks[span.raw : span.raw + (start + span.rows - 1) // layout.raw_tokens + 1]]
     history = blocks[span.history : span.history + page]
     if layout.bits and page:
-        past = _unseal(cache[history], layout)
+        past = unseal(cache[history], layout).flatten(0, 1)
         past[: layout.raw_tokens] = raw[span.sinks]
     else:
         past = raw[history].flatten(0, 1).float()
     return torch.cat([past, own.flatten(0, 1)[: start + span.rows].float()])
-
-
-def _quantize(x: Tensor, bounds: tuple[Tensor, Tensor], bits: int) -> list[Tensor]:
-    """The bytes of codes, steps and lows, each `[kv_heads, bytes]`."""
-    top = 2**bits - 1
-    low, high = bounds[0].half(), bounds[1]
-    # On CUDA, torch divides by a plain number through its reciprocal, which rounds differently.
-    step = ((high - low.float()) / torch.full_like(high, top)).half()
-    codes = ((x - low.float()) / step.float()).nan_to_num(0, 0, 0).round().clamp(0, top).to(torch.uint8)
-    return [_pack(codes, bits).flatten(1), step.flatten(1).view(torch.uint8), low.flatten(1).view(torch.uint8)]
-
-
-def _seal(page: Tensor, bits: int, sinks: int) -> Tensor:
-    limit = torch.finfo(torch.float16).max
-    keys, values = page.clamp(-limit, limit).permute(1, 2, 0, 3).contiguous()  # each [kv_heads, PAGE, head_size]
-    key_parts = _quantize(keys, keys[:, sinks:].aminmax(dim=1, keepdim=True), bits)
-    value_parts = _quantize(values, values.aminmax(dim=2, keepdim=True), bits)
-    return torch.cat(key_parts + value_parts, dim=1)
-
-
-def _unseal(sealed: Tensor, layout: CacheLayout) -> Tensor:
-    size = layout.head_size
-    code_bytes = PAGE * size * layout.bits // 8
-    parts = sealed.split([code_bytes, 2 * size, 2 * size, code_bytes, 2 * PAGE, 2 * PAGE], dim=2)
-
-    def widen(shared_along: int, codes: Tensor, step: Tensor, low: Tensor) -> Tensor:
-        step, low = (part.view(torch.float16).float().unsqueeze(shared_along) for part in (step, low))
-        return _unpack(codes, layout.bits).unflatten(2, (PAGE, size)) * step + low
-
-    both = torch.stack([widen(2, *parts[:3]), widen(3, *parts[3:])])
-    return both.permute(1, 3, 0, 2, 4).flatten(0, 1)  # from [2, pages, kv_heads, PAGE, head_size]

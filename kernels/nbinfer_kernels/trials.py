@@ -19,9 +19,10 @@ from nbinfer_kernels.weights import CodebookWeight, FloatWeight, Fp8Weight, Quan
 EPS = 1e-6
 
 
-def relative_error(actual: Tensor, expected: Tensor) -> float:
+def relative_error(actual: Tensor, expected: Tensor, least_length: float = 0) -> float:
     """The worst row's distance from the expected one, relative to that row's length. NaN counts as infinite."""
-    error = (actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1).clamp_min(1e-12)
+    lengths = expected.float().norm(dim=-1).clamp_min(max(least_length, 1e-12))
+    error = (actual.float() - expected.float()).norm(dim=-1) / lengths
     return float(error.nan_to_num(torch.inf).max())
 
 
@@ -42,6 +43,12 @@ class Trials:
 
     def activations(self, rows: int, width: int) -> Tensor:
         return self.normal(rows, width, dtype=self.kernels.dtype)
+
+    def exact_activations(self, rows: int, width: int) -> Tensor:
+        """Rounding them to any float type, or to int8 in blocks of 32, changes nothing."""
+        whole = (self.normal(rows, width) * 32).round().clamp(-127, 127)
+        whole[:, ::32] = whole[:, ::32].sign().add(0.5).sign() * 127
+        return (whole / 32).to(self.kernels.dtype)
 
     def float_weight(self, outputs: int, inputs: int, dtype: torch.dtype, bias: bool = False) -> FloatWeight:
         values = (self.normal(outputs, inputs) * inputs**-0.5).to(dtype)
@@ -71,7 +78,7 @@ class Trials:
 
     def linear(self, weight: Weight, row_counts: Sequence[int]) -> Tensor:
         apply = self.kernels.linear(weight)
-        return torch.cat([apply(self.activations(rows, weight.shape[1])) for rows in row_counts])
+        return torch.cat([apply(self.exact_activations(rows, weight.shape[1])) for rows in row_counts])
 
     def choice(self, rows: int, experts: int, k: int) -> Tensor:
         """`k` different experts for each row."""
@@ -86,7 +93,7 @@ class Trials:
         apply = self.kernels.grouped(weights, self.integers(width + 1, experts, inputs) - 1 if width else None)
         cases = [(rows, copies) for rows in row_counts for copies in (1, k)]
         return torch.cat(
-            [apply(self.activations(n * m, width or inputs), self.choice(n, experts, k)) for n, m in cases]
+            [apply(self.exact_activations(n * m, width or inputs), self.choice(n, experts, k)) for n, m in cases]
         )
 
     def best(self, weight: FloatWeight, rows: int, k: int) -> Tensor:
@@ -98,14 +105,23 @@ class Trials:
 
     def add_norm(self, rows: int, width: int) -> Tensor:
         residual = self.normal(rows, width)
-        normed = self.kernels.add_norm(self.activations(rows, width), residual, self.normal(width), EPS)
-        return torch.cat([normed.float(), residual])
+        return self.add_norm_of(self.activations(rows, width), residual, self.normal(width))
+
+    def add_norm_of(self, x: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
+        """Each row is followed by its residual."""
+        normed = self.kernels.add_norm(x, residual, weight, EPS)
+        return torch.stack([normed.float(), residual], dim=1).flatten(0, 1)
+
+    def head_norms(self, layout: CacheLayout) -> Tensor:
+        return self.normal(layout.heads + layout.kv_heads, layout.head_size)
 
     def rope(self, rows: int, layout: CacheLayout, normed: bool) -> Tensor:
-        qkv = self.activations(rows, layout.qkv_width)
-        angles = self.normal(rows, layout.head_size // 2) * 3
-        norm = self.normal(layout.heads + layout.kv_heads, layout.head_size) if normed else None
-        self.kernels.rope(qkv, torch.cat([angles.cos(), angles.sin()], dim=1), layout, norm, EPS)
+        qkv, angles = self.activations(rows, layout.qkv_width), self.normal(rows, layout.head_size // 2) * 3
+        return self.rope_of(qkv, angles, layout, self.head_norms(layout) if normed else None)
+
+    def rope_of(self, qkv: Tensor, angles: Tensor, layout: CacheLayout, norm: Tensor | None) -> Tensor:
+        angles = angles.double()  # so that vector code and its scalar tail agree
+        self.kernels.rope(qkv, torch.cat([angles.cos(), angles.sin()], dim=1).float(), layout, norm, EPS)
         return qkv
 
     def silu_mul(self, rows: int, width: int) -> Tensor:
@@ -117,9 +133,14 @@ class Trials:
         return torch.cat(self.attend(layout, sequences, steps, window))
 
     def attend(
-        self, layout: CacheLayout, sequences: Sequence[Tensor], steps: Sequence[Sequence[int]], window: int = 0
+        self,
+        layout: CacheLayout,
+        sequences: Sequence[Tensor],
+        steps: Sequence[Sequence[int]],
+        window: int = 0,
+        padding: int = 0,
     ) -> list[Tensor]:
-        """Each sequence's attention output, for the given rows of `qkv`."""
+        """Each sequence's attention output, for the given rows of `qkv`. Each step has `padding` empty decodes."""
         blocks, tables, used = _scatter_blocks(layout, [len(qkv) for qkv in sequences], self._random)
         # All bits set is NaN in every float type, so a read of unwritten bytes shows.
         cache = torch.full((used, layout.kv_heads, layout.block_bytes), 255, dtype=torch.uint8, device=self.device)
@@ -127,7 +148,7 @@ class Trials:
         outputs: list[list[Tensor]] = [[] for _ in sequences]
         for counts in steps:
             order = sorted((s for s, tokens in enumerate(counts) if tokens), key=lambda s: counts[s] > 1)
-            spans: list[Span] = []
+            spans = [Span(0, 0, 0, 0, 0, 0)] * padding
             row = 0
             for s in order:
                 history, raw = tables[s]
@@ -138,7 +159,7 @@ class Trials:
                     spans.append(Span(row, rows, position, history, own, blocks[raw]))
                     row, position = row + rows, position + rows
             qkv = torch.cat([sequences[s][done[s] : done[s] + counts[s]] for s in order])
-            batch = Batch(self._int32(spans), self._int32(blocks), decodes=list(counts).count(1))
+            batch = Batch(self._int32(spans), self._int32(blocks), decodes=padding + list(counts).count(1))
             self.kernels.cache_write(qkv, cache, layout, batch)
             attended = self.kernels.attention(qkv, cache, layout, batch, window)
             for s, part in zip(order, attended.split([counts[s] for s in order]), strict=True):

@@ -131,11 +131,11 @@ def test_integer_attention_adds_little_to_what_4_bits_lose(isa: str, heads: int,
 
 @pytest.mark.parametrize("bits", [0, 8, 4])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize(("spread", "offset"), [(1e5, 0), (1e-6, 0), (0, 0.1), (1e-4, 1000.3)])
+@pytest.mark.parametrize(("spread", "offset"), [(1.5e4, 0), (1e-6, 0), (0, 0.1), (1e-4, 1000.3)])
 def test_awkward_values_are_stored_as_the_reference_does(
     isa: str, spread: float, offset: float, dtype: torch.dtype, bits: int
 ) -> None:
-    """Values beyond float16, among its subnormals, constant, and so close together that `low` rounds past them."""
+    """Values near float16's limit, among its subnormals, constant, and so close that `low` rounds past them."""
     layout = CacheLayout(1, 1, 32, dtype, bits)
 
     def trial(t: Trials) -> Tensor:

@@ -65,15 +65,13 @@ def test_outlying_and_constant_channels(target: Target, bits: int) -> None:
     "target", [Target("cpu", torch.float32), pytest.param(Target("cuda", torch.float32), marks=pytest.mark.gpu)]
 )
 @pytest.mark.parametrize("bits", [0, 4])
-def test_float32_rows_are_clamped_into_a_float16_cache(target: Target, bits: int) -> None:
-    layout = CacheLayout(1, 1, 32, torch.float16, bits)
-
-    def trial(trials: Trials) -> Tensor:
-        qkv = trials.activations(35, layout.qkv_width)
-        qkv[10, -2:] = torch.tensor([1e6, -1e6])
-        return trials.attend(layout, [qkv], ONE_SEALED_PAGE)[0]
-
-    target.check(trial)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("column", [40, 70], ids=["key", "value"])
+def test_what_a_float16_cache_cannot_hold_becomes_nan(target: Target, bits: int, column: int) -> None:
+    trials, layout = target.trials(), CacheLayout(1, 1, 32, torch.float16, bits)
+    qkv = trials.activations(35, layout.qkv_width)
+    qkv[10, column] = -1e6
+    assert trials.attend(layout, [qkv], ONE_SEALED_PAGE)[0][10:].isnan().any(dim=1).all()
 
 
 @on_both_types
@@ -95,15 +93,24 @@ def test_a_sealed_page_holds_the_limits_of_float16(target: Target, bits: int) ->
 
 
 @on_both_types
-@pytest.mark.parametrize(("bits", "window"), [(0, 20), (4, 0)])
+@pytest.mark.parametrize(("bits", "window"), [(0, 150), (4, 0)])
 @ordered_dots()
 def test_a_row_depends_on_neither_batch_nor_chunks(target: Target, bits: int, window: int) -> None:
-    trials = target.trials(deterministic=True)
-    layout = CacheLayout(3, 1, 32, target.dtype, bits)
-    qkv, other = trials.activations(70, layout.qkv_width), trials.activations(9, layout.qkv_width)
-    [whole] = trials.attend(layout, [qkv], [[70]], window)
-    _, chunked = trials.attend(layout, [other, qkv], [[7, 31], [1, 1], [1, 23], [0, 1], [0, 13], [0, 1]], window)
-    assert torch.equal(whole, chunked)
+    """Two segments, taken in turn by the prefill's tile and by a decode's, and split among programs."""
+    trials = target.trials()
+    layout = CacheLayout(1, 1, 32, target.dtype, bits)
+    qkv, other = trials.activations(196, layout.qkv_width), trials.activations(9, layout.qkv_width)
+    [whole] = trials.attend(layout, [qkv], [[196]], window)
+    for padding in (0, 1024 if target.device == "cuda" else 3):
+        _, chunked = trials.attend(
+            layout, [other, qkv], [[7, 31], [1, 1], [1, 159], [0, 1], [0, 3], [0, 1]], window, padding
+        )
+        assert torch.equal(whole, chunked)
+
+
+@on_main_targets
+def test_the_spare_tile(target: Target) -> None:
+    target.check(lambda t: t.attention(CacheLayout(2, 1, 32, target.dtype, 4), MIXED_STEPS), spare=True)
 
 
 @on_main_targets
@@ -120,9 +127,8 @@ def test_nan_survives_sealing_and_stays_in_its_sequence(target: Target, column: 
 
 
 @on_main_targets
-@pytest.mark.parametrize("deterministic", [False, True])
-def test_padding_spans_are_skipped(target: Target, deterministic: bool) -> None:
-    trials = target.trials(deterministic)
+def test_padding_spans_are_skipped(target: Target) -> None:
+    trials = target.trials()
     layout = CacheLayout(1, 1, 32, target.dtype, bits=4)
     cache = torch.full((2, 1, layout.block_bytes), 255, dtype=torch.uint8, device=target.device)
     padding = Span(row=0, rows=0, position=PAGE, history=0, raw=1, sinks=1)
@@ -147,12 +153,11 @@ def test_mismatched_caches_are_refused(target: Target) -> None:
 
 
 @on_gpu
-@pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("bits", [0, 8, 4])
 @pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(14, 2, 64), (32, 8, 128)])
-def test_real_shapes(target: Target, heads: int, kv_heads: int, head_size: int, bits: int, deterministic: bool) -> None:
+def test_real_shapes(target: Target, heads: int, kv_heads: int, head_size: int, bits: int) -> None:
     layout = CacheLayout(heads, kv_heads, head_size, target.dtype, bits)
-    target.check(lambda t: t.attention(layout, [[2047, 5, 300], [1, 1, 200], [1, 1, 1], [1, 0, 0]]), deterministic)
+    target.check(lambda t: t.attention(layout, [[2047, 5, 300], [1, 1, 200], [1, 1, 1], [1, 0, 0]]))
 
 
 @on_gpu

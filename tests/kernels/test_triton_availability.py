@@ -64,9 +64,9 @@ def test_missing_bfloat16(card: Card) -> None:
 @pytest.mark.parametrize(
     ("card", "deterministic", "details"),
     [
-        (INTERPRETER, False, "interpreter"),
-        (Card(89, 128), True, "sm_89, deterministic"),
-        (Card(75, 40), False, "sm_75, cuBLAS for float weights and large batches"),
+        (INTERPRETER, True, "interpreter"),
+        (Card(89, 128), True, "sm_89"),
+        (Card(75, 40), False, "sm_75, not deterministic"),
     ],
 )
 def test_name(card: Card, deterministic: bool, details: str) -> None:

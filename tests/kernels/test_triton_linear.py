@@ -48,7 +48,7 @@ def test_every_way_of_multiplying(target: Target, kind: str) -> None:
 @on_main_targets
 @pytest.mark.parametrize("kind", ["int4", "int8", "codebook"])
 def test_widening_in_parts(target: Target, kind: str, monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr("nbinfer_kernels.cuda.linear._WIDENED_AT_ONCE", 256 * 32)
+    monkeypatch.setattr("nbinfer_kernels.plain.linear.GPU_SLICE", 256 * 32)
     target.check(lambda t: t.linear(FORMATS[kind](t, 410, 32), [300]))
 
 
@@ -83,8 +83,29 @@ def test_float_weights(target: Target, deterministic: bool) -> None:
         target.check(lambda t, d=stored: t.linear(t.float_weight(70, 100, d, bias=True), [3]), deterministic)
 
 
-@on_main_targets
-@pytest.mark.parametrize(("kind", "inputs"), [("float", 130), ("int4", 288), ("codebook", 70)])
+@on_every_target
+def test_the_spare_tile(target: Target) -> None:
+    for kind in ("float", "int4"):
+        target.check(lambda t, draw=FORMATS[kind]: t.linear(draw(t, 40, 288), [1, 17]), spare=True)
+    target.check(lambda t: t.grouped(lambda t: FORMATS["int8"](t, 40, 96), 3, [3], k=2), spare=True)
+
+
+@pytest.mark.parametrize("capability", [75, 80])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_the_start_up_check_reaches_every_tile(capability: int, dtype: torch.dtype, deterministic: bool) -> None:
+    from nbinfer_kernels.cuda import WARM_UP_ROWS, linear, tiles
+
+    card = Card(capability, 40)
+    tensor_cores = card.has_tensor_cores_for(dtype)
+    experts = tiles.without_end(tiles.ladder(tensor_cores, deterministic), tensor_cores)
+    for ladder in (experts, *(linear.ladder(card, dtype, deterministic, look_ups) for look_ups in (False, True))):
+        reached = {tiles.choose(ladder, rows) for rows in WARM_UP_ROWS}
+        assert reached == {tiles.choose(ladder, rows) for rows in range(1, 1000)}
+
+
+@on_every_target
+@pytest.mark.parametrize(("kind", "inputs"), [("int4", 544), ("codebook", 70)])
 @ordered_dots()
 def test_a_row_does_not_depend_on_its_batch(target: Target, kind: str, inputs: int) -> None:
     trials = target.trials(deterministic=True)
@@ -93,7 +114,7 @@ def test_a_row_does_not_depend_on_its_batch(target: Target, kind: str, inputs: i
     x[1] = torch.nan
     together = linear(x)
     assert together[1].isnan().all()
-    for rows in (slice(0, 1), slice(20, 40), slice(269, 270)):
+    for rows in (slice(0, 1), slice(20, 40), slice(100, 140), slice(269, 270)):
         assert torch.equal(linear(x[rows].clone()), together[rows])
 
 
@@ -123,8 +144,8 @@ def test_many_rows_crowd_on_few_experts(target: Target) -> None:
 @ordered_dots()
 def test_an_experts_row_does_not_depend_on_its_batch(target: Target) -> None:
     trials = target.trials(deterministic=True)
-    experts = trials.kernels.grouped([FORMATS["fp8"](trials, 40, 160) for _ in range(3)], None)
-    x, choice = trials.activations(60, 160), trials.choice(60, 3, 2)
+    experts = trials.kernels.grouped([FORMATS["fp8"](trials, 40, 288) for _ in range(3)], None)
+    x, choice = trials.activations(60, 288), trials.choice(60, 3, 2)
     x[1] = torch.nan
     choice[2] = torch.tensor([-1, 3])  # rows that are padding may choose anything
     together = experts(x, choice)

@@ -43,6 +43,8 @@ class Variant:
     registers: int
     spilled_bytes: int
     tensor_cores: bool
+    asynchronous_products: bool
+    operand_widths: list[int]
     tf32: bool
     wide_loads: bool
     early_loads: bool
@@ -91,7 +93,7 @@ def linear(kernels: KernelSet, kind: str) -> Run:
 def grouped(kernels: KernelSet, kind: str) -> Run:
     weight = weight_of(kind, kernels.dtype)
     apply = kernels.grouped([weight] * 8, empty(8, weight.shape[1], dtype=torch.int32))
-    return lambda rows: apply(empty(rows, 4096, dtype=kernels.dtype), empty(rows, 2, dtype=torch.int32))
+    return lambda rows: apply(empty(rows, 4096, dtype=kernels.dtype), empty(rows, 8, dtype=torch.int32))
 
 
 def rowwise(kernels: KernelSet) -> Run:
@@ -110,7 +112,7 @@ def attention(kernels: KernelSet, heads: int, kv_heads: int, head_size: int, bit
     cache = empty(1 << 20, kv_heads, layout.block_bytes, dtype=torch.uint8)
 
     def run(rows: int) -> None:
-        batch = Batch(empty(rows, 6, dtype=torch.int32), empty(rows, dtype=torch.int32), decodes=rows // 2)
+        batch = Batch(empty(rows, 6, dtype=torch.int32), empty(rows, dtype=torch.int32), decodes=rows - 1)
         qkv = empty(rows, layout.qkv_width, dtype=kernels.dtype)
         kernels.cache_write(qkv, cache, layout, batch)
         kernels.attention(qkv, cache, layout, batch, rows - 1)
@@ -123,37 +125,41 @@ def workloads(card: Card, everything: bool) -> Iterator[tuple[str, Callable[[], 
     half, brain, exact = torch.float16, torch.bfloat16, torch.float32
     shares: dict[int, list[tuple[Any, ...]]] = {
         75: [
-            (half, False, rowwise),
-            (half, False, linear, "int4/128"),
-            (half, True, grouped, "fp8"),
-            (half, False, attention, 14, 2, 64, 4),
-            (exact, True, attention, 8, 4, 256, 8),
+            (half, "fast", rowwise),
+            (half, "fast", linear, "int4/128"),
+            (half, "deterministic", grouped, "fp8"),
+            (half, "deterministic", attention, 14, 2, 64, 4),
+            (exact, "spare", attention, 8, 4, 256, 8),
         ],
         80: [
-            (half, False, linear, "int4/128"),
-            (brain, True, linear, "float"),
-            (exact, True, linear, "int4/32"),
-            (brain, False, attention, 32, 8, 128, 8),
+            (half, "fast", linear, "int4/128"),
+            (brain, "spare", linear, "float"),
+            (exact, "deterministic", linear, "int4/32"),
+            (brain, "deterministic", attention, 32, 8, 128, 8),
         ],
+        86: [(half, "deterministic", linear, "int4/32"), (half, "deterministic", attention, 32, 8, 128, 0)],
         89: [
-            (brain, False, grouped, "int4/64"),
-            (half, True, attention, 6, 2, 80, 4),
-            (half, False, attention, 32, 8, 128, 0),
-            (brain, False, attention, 16, 2, 256, 0),
+            (brain, "fast", grouped, "int4/64"),
+            (half, "spare", attention, 6, 2, 80, 4),
+            (brain, "deterministic", attention, 16, 2, 256, 0),
         ],
         90: [
-            (brain, False, linear, "codebook"),
-            (brain, True, linear, "int8/128"),
-            (half, True, grouped, "float"),
-            (brain, False, attention, 32, 8, 128, 4),
+            (half, "fast", linear, "int4/128"),
+            (brain, "deterministic", linear, "codebook"),
+            (brain, "deterministic", attention, 32, 8, 128, 4),
+        ],
+        100: [(brain, "deterministic", linear, "int4/128"), (half, "deterministic", attention, 14, 2, 64, 0)],
+        120: [
+            (half, "deterministic", grouped, "float"),
+            (brain, "spare", linear, "int8/128"),
+            (brain, "spare", attention, 32, 8, 128, 0),
         ],
     }
     cases = dict.fromkeys(chain(*shares.values())) if everything else shares[card.capability]
-    for dtype, deterministic, prepare, *arguments in cases:
+    for dtype, mode, prepare, *arguments in cases:
         dtype = half if dtype == brain and not card.has_bfloat16 else dtype
-        words = [prepare.__name__, *arguments, dtype, "deterministic" if deterministic else "fast"]
-        name = " ".join(map(str, words)).replace("torch.", "")
-        yield name, partial(prepare, kernel_set_for(card, dtype, deterministic), *arguments)
+        name = " ".join(map(str, [prepare.__name__, *arguments, dtype, mode])).replace("torch.", "")
+        yield name, partial(prepare, kernel_set_for(card, dtype, mode != "fast", mode == "spare"), *arguments)
 
 
 def inspect(workload: str, compiled: Any, after_warm_up: bool) -> Variant:
@@ -176,7 +182,9 @@ def inspect(workload: str, compiled: Any, after_warm_up: bool) -> Variant:
         shared_bytes=compiled.metadata.shared,
         registers=int(resources["REG"]),
         spilled_bytes=int(resources["STACK"]),
-        tensor_cores="mma." in ptx or "wgmma" in ptx,
+        tensor_cores="mma.sync" in ptx,
+        asynchronous_products="wgmma" in ptx or "tcgen05" in ptx,
+        operand_widths=[int(width) for width in re.findall(r"tt\.dot .*?kWidth = (\d+)", compiled.asm["ttgir"])],
         tf32=".tf32" in ptx,
         wide_loads=bool(re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.cg", ptx)),
         early_loads="cp.async" in ptx,

@@ -36,4 +36,6 @@ def kernel_set(*, exact: bool, threads: int, isa: str | None = None) -> KernelSe
         run.attention,
         run.grouped,
         None if exact else run.best,
+        deterministic=True,
+        rounds_to_int8=not exact,
     )

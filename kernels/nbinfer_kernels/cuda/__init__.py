@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
+import os
 from functools import partial
+from typing import Any
 
 import torch
 
 from nbinfer_kernels.cuda.card import Card, find_card
 from nbinfer_kernels.interface import KernelSet, KernelsUnavailable
+from nbinfer_kernels.plain import keep_full_precision
 
 WARM_UP_ROWS = (1, 5, 9, 17, 33, 257)
 """A linear layer that has run with each of these numbers of rows never compiles again."""
 
 
-def kernel_set(*, dtype: torch.dtype, device: torch.device, deterministic: bool) -> KernelSet:
+def kernel_set(*, dtype: torch.dtype, device: torch.device, deterministic: bool, spare: bool = False) -> KernelSet:
     """The kernels for `device`, which becomes the current one. A CPU runs them under `TRITON_INTERPRET=1`.
 
-    Without `deterministic`, the last bits of a row's result may depend on the size of its batch.
+    The `spare` set has one simple tile for each operation, for when the usual ones fail.
     """
-    kernels = kernel_set_for(find_card(device), dtype, deterministic)
-    if dtype == torch.float32:
-        torch.set_float32_matmul_precision("highest")  # some containers make TF32 the default for cuBLAS
-    return kernels
+    return kernel_set_for(find_card(device), dtype, deterministic, spare)
 
 
-def kernel_set_for(card: Card, dtype: torch.dtype, deterministic: bool) -> KernelSet:
+def kernel_set_for(card: Card, dtype: torch.dtype, deterministic: bool, spare: bool = False) -> KernelSet:
     """The kernels as configured for `card`, which need not be present: tests interpret and compile them for others."""
     if dtype not in (torch.float16, torch.bfloat16, torch.float32):
         raise KernelsUnavailable(f"The Triton kernels compute in float16, bfloat16 or float32, not in {dtype}.")
@@ -34,15 +34,21 @@ def kernel_set_for(card: Card, dtype: torch.dtype, deterministic: bool) -> Kerne
 
     from nbinfer_kernels.cuda import attention, cache_write, grouped, linear, rowwise
 
-    uses = "deterministic" if deterministic else "cuBLAS for float weights and large batches"
+    # From sm_90 on, Triton would give wide tiles asynchronous products. With those, Triton 3.6 overwrites registers of
+    # widened weights that a product still reads; and tiles of different widths would add in different orders.
+    os.environ.update(DISABLE_MMA_V3="1", DISABLE_MMA_V5="1")
+    keep_full_precision()
+    options: dict[str, Any] = {"card": card, "dtype": dtype, "deterministic": deterministic or spare, "spare": spare}
     return KernelSet(
-        f"Triton kernels ({card.name})" if card.interpreted else f"Triton kernels ({card.name}, {uses})",
+        f"Triton kernels ({card.name}{'' if deterministic else ', not deterministic'})",
         dtype,
-        partial(linear.linear, card=card, dtype=dtype, deterministic=deterministic),
+        partial(linear.linear, **options),
         rowwise.add_norm,
         rowwise.rope,
         rowwise.silu_mul,
         cache_write.cache_write,
-        partial(attention.attention, card=card, deterministic=deterministic),
-        partial(grouped.TritonGrouped, card=card, dtype=dtype, deterministic=deterministic),
+        partial(attention.attention, card=card, spare=spare),
+        partial(grouped.TritonGrouped, **options),
+        row_counts=(1, 33) if spare else WARM_UP_ROWS,
+        deterministic=deterministic,
     )

@@ -1,14 +1,17 @@
 """Paged attention, straight from the plain or quantized cache. One kernel serves prefill and decode.
 
 A program takes a tile of one span's *queries* (its rows times the heads that share a key head) through the pages in a
-running softmax: the history in order, then the sinks, then the span's own page. A page that a query cannot see leaves
-its sums unchanged to the bit, so with one tile size and no splits a result depends only on the query's position.
+running softmax: the history in order, then the sinks, then the span's own page.
+
+The pages are cut into *segments* at places that depend only on the own page's number. Each has a softmax of its own,
+and they are merged in order. A few decodes give each segment a program, so as to fill the card; otherwise one program
+takes them in turn. The bits are the same either way, and for any tile, so a result depends only on its position.
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
@@ -32,11 +35,12 @@ from nbinfer_kernels.cuda.blocks import (
 )
 from nbinfer_kernels.cuda.card import Card
 from nbinfer_kernels.cuda.checks import require_paged
-from nbinfer_kernels.cuda.codes import FLOAT16_MAX, clamp
+from nbinfer_kernels.cuda.codes import FLOAT16_MAX, clamp, nan_beyond
 from nbinfer_kernels.paging import Batch, CacheLayout
 
-_MOST_SPLITS = 64
-_FEWEST_PAGES = tl.constexpr(2)  # in a split
+_MOST_SEGMENTS = tl.constexpr(32)
+_FEWEST_PAGES = tl.constexpr(4)  # in a segment
+_WEIGHT_UNITS = tl.constexpr(2.0**26)  # in a weight of 1; a page of them just fits 32 bits
 _NO_WINDOW = 2**30
 _NO_SCORE = tl.constexpr(-1e30)  # the peak before any token is seen; infinity would give inf - inf
 
@@ -46,7 +50,7 @@ class Tile:
     queries: int
     warps: int
     stages: int  # a page is found through a table, so it takes 5 to load one while another is in use
-    fill: int = 10  # decoding splits the context into up to so many programs for each multiprocessor
+    fill: int = 3  # decodes are split while they make fewer programs than this for each multiprocessor
 
 
 def choose_tile(layout: CacheLayout, tensor_cores: bool, rows: int) -> Tile:
@@ -54,7 +58,7 @@ def choose_tile(layout: CacheLayout, tensor_cores: bool, rows: int) -> Tile:
     queries = triton.next_power_of_2(rows * layout.heads // layout.kv_heads)
     if not tensor_cores:
         most = 16 if layout.head_size <= 128 else 8  # more would spill registers
-        return Tile(min(queries, most), warps=4 if layout.head_size <= 64 else 8, stages=1, fill=6)
+        return Tile(min(queries, most), warps=4 if layout.head_size <= 64 else 8, stages=1)
     if layout.head_size > 128:
         return Tile(16, warps=4, stages=2)
     if layout.head_size > 64 and queries >= 128 and not layout.bits:
@@ -76,30 +80,30 @@ def attention(
     window: int,
     *,
     card: Card,
-    deterministic: bool,
+    spare: bool = False,
     decode_tile: Tile | None = None,
 ) -> Tensor:
     require_paged(qkv, cache, layout, batch)
     out = qkv.new_empty(len(qkv), layout.heads * layout.head_size)
-    group = layout.heads // layout.kv_heads
+    group, window = layout.heads // layout.kv_heads, min(window or _NO_WINDOW, _NO_WINDOW)
     tensor_cores = card.has_tensor_cores_for(qkv.dtype)
     decode_tile = decode_tile or choose_tile(layout, tensor_cores, rows=1)
     prefill_tile = choose_tile(layout, tensor_cores, rows=paging.PAGE)
-    if deterministic:  # one tile, since the compiler may order another's sums differently
-        decode_tile = prefill_tile = decode_tile if tensor_cores else prefill_tile
+    if spare:
+        decode_tile = prefill_tile = replace(choose_tile(layout, tensor_cores, rows=1), stages=1, fill=0)
 
-    def launch(spans: range, rows: int, tile: Tile, out: Tensor, masses: Tensor | None = None) -> None:
+    def launch(spans: range, rows: int, tile: Tile, out: Tensor, softmaxes: Tensor | None = None) -> None:
         tiles = triton.cdiv(rows * group, tile.queries)
-        _attention_kernel[len(spans) * tiles, layout.kv_heads, 1 if masses is None else masses.shape[-1]](
+        _attention_kernel[len(spans) * tiles, layout.kv_heads, 1 if softmaxes is None else _MOST_SEGMENTS.value](
             qkv,
             cache.view(layout.dtype),
             batch.spans,
             batch.blocks,
             out,
-            masses,
+            softmaxes,
             spans.start,
             tiles,
-            min(window or _NO_WINDOW, _NO_WINDOW),
+            window,
             GROUP=group,
             SCALE=layout.head_size**-0.5 * math.log2(math.e),
             QUERIES=tile.queries,
@@ -112,25 +116,23 @@ def attention(
 
     if batch.decodes < len(batch.spans):
         launch(range(batch.decodes, len(batch.spans)), paging.PAGE, prefill_tile, out)
-    if batch.decodes and deterministic:
+    if batch.decodes and batch.decodes * layout.kv_heads >= decode_tile.fill * card.multiprocessors:
         launch(range(batch.decodes), 1, decode_tile, out)
     elif batch.decodes:
-        # Flash decoding. A graph's grid cannot follow the context's length, so a short one leaves splits idle.
-        splits = min(decode_tile.fill * card.multiprocessors // (batch.decodes * layout.kv_heads) or 1, _MOST_SPLITS)
-        masses = qkv.new_empty(batch.decodes, layout.heads, splits, dtype=torch.float32)
-        partial = masses.new_empty(*masses.shape, layout.head_size)
-        launch(range(batch.decodes), 1, decode_tile, partial, masses)
+        # Flash decoding. A graph's grid cannot follow the context's length, so a short one leaves programs idle.
+        softmaxes = qkv.new_empty(batch.decodes, layout.heads, _MOST_SEGMENTS.value, 2, dtype=torch.float32)
+        totals = softmaxes.new_empty(*softmaxes.shape[:-1], layout.head_size)
+        launch(range(batch.decodes), 1, decode_tile, totals, softmaxes)
         padded_head = triton.next_power_of_2(layout.head_size)
         _merge_kernel[batch.decodes, layout.heads](
-            partial,
-            masses,
+            totals,
+            softmaxes,
             batch.spans,
             out,
-            splits,
+            window,
             layout.head_size,
             padded_head,
-            _MOST_SPLITS,
-            num_warps=8,
+            num_warps=1,
             enable_fp_fusion=True,
         )
     return out
@@ -143,7 +145,7 @@ def _attention_kernel(
     spans,
     blocks,
     out,
-    masses,  # None, or [spans, heads, splits], for log2 of each softmax's denominator; `out` then has these axes too
+    softmaxes,  # None, or [spans, heads, segments, 2] for peaks and masses; `out` then takes each segment's total
     first_span,
     tiles,
     window,
@@ -166,21 +168,19 @@ def _attention_kernel(
     first_query = tl.program_id(0) % tiles * QUERIES
     if first_query >= rows * GROUP:
         return
-    kv_head, split = tl.program_id(1), tl.program_id(2)
-    position = tl.load(span + POSITION)
+    kv_head, position = tl.program_id(1), tl.load(span + POSITION)
     own_page = position // PAGE
-    oldest_page = tl.maximum(position - window + 1, 0) // PAGE
-    share = tl.maximum((own_page - oldest_page + tl.num_programs(2) - 1) // tl.num_programs(2), _FEWEST_PAGES)
-    first_page = oldest_page + split * share
+    oldest_page, segment_pages, segments = _segments(position, window)
+    first_page, end_page = oldest_page, own_page
+    if softmaxes is not None:
+        if tl.program_id(2) >= segments:
+            return
+        first_page += tl.program_id(2) * segment_pages
+        end_page = tl.minimum(first_page + segment_pages, own_page)
 
     query = first_query + tl.arange(0, QUERIES)
     real = query < rows * GROUP
     head = kv_head * GROUP + query % GROUP
-    if masses is not None:
-        slot = (span_index * HEADS + head) * tl.num_programs(2) + split
-        if (first_page >= own_page) & (split < tl.num_programs(2) - 1):
-            tl.store(masses + slot, float("-inf"), real)
-            return
     row = (tl.load(span + ROW) + query // GROUP).to(tl.int64)
     newest = (position + query // GROUP)[:, None]
     token = tl.arange(0, PAGE)
@@ -191,14 +191,12 @@ def _attention_kernel(
         q = q.to(tl.float32)
     sealed_q = q
     if BITS != 0 and q.dtype == tl.bfloat16:  # sealed pages are float16, and converting them would take far longer
-        sealed_q = clamp(q, FLOAT16_MAX).to(tl.float16)
+        sealed_q = nan_beyond(q, FLOAT16_MAX).to(tl.float16)
 
-    peak = tl.full((QUERIES,), _NO_SCORE, tl.float32)
-    mass = tl.full((QUERIES,), 0.0, tl.float32)
-    total = tl.full((QUERIES, PADDED_HEAD), 0.0, tl.float32)
-
-    history = blocks + tl.load(span + HISTORY)
-    for page in range(first_page, tl.minimum(first_page + share, own_page)):
+    peak, mass, total = _empty_softmax(QUERIES, PADDED_HEAD)
+    merged_peak, merged_mass, merged_total = _empty_softmax(QUERIES, PADDED_HEAD)
+    history, segment_end = blocks + tl.load(span + HISTORY), first_page + segment_pages
+    for page in range(first_page, end_page):
         block = cache + (tl.load(history + page).to(tl.int64) * KV_HEADS + kv_head) * BLOCK_ITEMS
         seen = (token + page * PAGE)[None, :]
         visible = seen > newest - window
@@ -208,13 +206,20 @@ def _attention_kernel(
             scores, values = _read_sealed(sealed_q, block, HEAD, BITS)
             visible &= seen >= RAW_TOKENS
         peak, mass, total = _absorb(scores * (SCALE * HISTORY_UNIT), visible, values, peak, mass, total)
+        if softmaxes is None:  # noqa: SIM102 (decided when compiling, unlike the next)
+            if (page + 1 == segment_end) & (segment_end < own_page):
+                merged_peak, merged_mass, merged_total = _merge(
+                    merged_peak, merged_mass, merged_total, peak, mass, total * HISTORY_UNIT
+                )
+                peak, mass, total = _empty_softmax(QUERIES, PADDED_HEAD)
+                segment_end += segment_pages
     total *= HISTORY_UNIT
 
-    # The last split, which has the fewest pages, also takes the raw tokens: the sinks (part 0) and the own page.
+    # The last segment also takes the raw tokens: the sinks (part 0) and the own page.
     first_part = 1
     if BITS != 0:
         first_part = tl.where((own_page > 0) & (oldest_page == 0), 0, 1)
-    for part in tl.range(first_part, tl.where(split == tl.num_programs(2) - 1, 2, 0), num_stages=1):
+    for part in tl.range(first_part, tl.where(end_page == own_page, 2, 0), num_stages=1):
         written = token < tl.where(part == 0, RAW_TOKENS, position % PAGE + rows)
         holder = tl.load(blocks + tl.load(span + RAW) + token // RAW_TOKENS, written, 0)
         holder = tl.where(part == 0, tl.load(span + SINKS), holder).to(tl.int64)
@@ -224,15 +229,23 @@ def _attention_kernel(
         visible = written[None, :] & (seen <= newest) & (seen > newest - window)
         peak, mass, total = _absorb(scores * SCALE, visible, values, peak, mass, total)
 
-    mass = tl.where(real, mass, 1.0)
-    if masses is None:
-        slot = row * HEADS + head
+    if softmaxes is None:
+        _, mass, total = _merge(merged_peak, merged_mass, merged_total, peak, mass, total)
+        _store_result(out + (row * HEADS + head)[:, None] * HEAD + channel, tl.where(real, mass, 1.0), total, inside)
     else:
-        tl.store(masses + slot, peak + tl.log2(mass), real)
-    total /= mass[:, None]
-    if qkv.dtype.element_ty == tl.float16:
-        total = clamp(total, FLOAT16_MAX)  # a rounded step can lift the largest value just past the limit
-    tl.store(out + slot[:, None] * HEAD + channel, total, inside)
+        slot = (span_index * HEADS + head) * _MOST_SEGMENTS + tl.program_id(2)
+        tl.store(softmaxes + 2 * slot, peak, real)
+        tl.store(softmaxes + 2 * slot + 1, mass, real)
+        tl.store(out + slot[:, None] * HEAD + channel, total, inside)
+
+
+@triton.jit
+def _segments(position, window):
+    """The oldest page that any query of this one sees, the pages in a segment, and the number of segments."""
+    oldest_page = tl.maximum(position // PAGE * PAGE - window + 1, 0) // PAGE
+    pages = position // PAGE - oldest_page
+    segment_pages = tl.maximum((pages + _MOST_SEGMENTS - 1) // _MOST_SEGMENTS, _FEWEST_PAGES)
+    return oldest_page, segment_pages, tl.maximum((pages + segment_pages - 1) // segment_pages, 1)
 
 
 @triton.jit
@@ -267,23 +280,47 @@ def _absorb(scores, visible, values, peak, mass, total):
     decay = tl.exp2(peak - new_peak)
     weights = tl.exp2(scores - new_peak[:, None])
     total = tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
-    return new_peak, mass * decay + tl.sum(weights, 1), total
+    # The order of tl.sum depends on the tile, and only among integers does that not matter.
+    units = tl.sum(tl.fma(weights, _WEIGHT_UNITS, 0.5).to(tl.uint32), 1)
+    return new_peak, tl.fma(mass, decay, units.to(tl.float32) * (1 / _WEIGHT_UNITS)), total
 
 
-@triton.jit(do_not_specialize=["splits"])
-def _merge_kernel(
-    partial, masses, spans, out, splits, HEAD: tl.constexpr, PADDED_HEAD: tl.constexpr, MOST_SPLITS: tl.constexpr
-):
+@triton.jit
+def _empty_softmax(QUERIES: tl.constexpr, CHANNELS: tl.constexpr):
+    peak = tl.full((QUERIES,), _NO_SCORE, tl.float32)
+    return peak, tl.full((QUERIES,), 0.0, tl.float32), tl.full((QUERIES, CHANNELS), 0.0, tl.float32)
+
+
+@triton.jit
+def _merge(peak, mass, total, other_peak, other_mass, other_total):
+    """tl.fma leaves the compiler no choice of which product to fuse."""
+    new_peak = tl.maximum(peak, other_peak)
+    decay, other_decay = tl.exp2(peak - new_peak), tl.exp2(other_peak - new_peak)
+    total = tl.fma(total, tl.broadcast_to(decay[:, None], total.shape), other_total * other_decay[:, None])
+    return new_peak, tl.fma(mass, decay, other_mass * other_decay), total
+
+
+@triton.jit
+def _store_result(at, mass, total, inside):
+    total /= mass[:, None]
+    if at.dtype.element_ty == tl.float16:
+        total = clamp(total, FLOAT16_MAX)  # a rounded step can lift the largest value just past the limit
+    tl.store(at, total, inside)
+
+
+@triton.jit(do_not_specialize=["window"])
+def _merge_kernel(totals, softmaxes, spans, out, window, HEAD: tl.constexpr, PADDED_HEAD: tl.constexpr):
     span = spans + tl.program_id(0) * SPAN_FIELDS
     if tl.load(span + ROWS) == 0:
         return
     head, heads = tl.program_id(1), tl.num_programs(1)
-    split = tl.arange(0, MOST_SPLITS)
-    channel = tl.arange(0, PADDED_HEAD)
-    slot = (tl.program_id(0) * heads + head) * splits + split
-    log_mass = tl.load(masses + slot, split < splits, float("-inf"))
-    weight = tl.exp2(log_mass - tl.max(log_mass))
-    inside = (log_mass > float("-inf"))[:, None] & (channel < HEAD)[None, :]  # an idle split stores no sums
-    parts = tl.load(partial + slot[:, None] * HEAD + channel[None, :], inside, 0.0)
-    merged = tl.sum(parts * weight[:, None], 0) / tl.sum(weight)
-    tl.store(out + (tl.load(span + ROW).to(tl.int64) * heads + head) * HEAD + channel, merged, channel < HEAD)
+    channel = tl.arange(0, PADDED_HEAD)[None, :]
+    first = (tl.program_id(0) * heads + head) * _MOST_SEGMENTS + tl.arange(0, 1)
+    _, _, segments = _segments(tl.load(span + POSITION), window)
+    peak, mass, total = _empty_softmax(1, PADDED_HEAD)
+    for segment in tl.range(0, segments, loop_unroll_factor=4):
+        softmax = softmaxes + 2 * (first + segment)
+        part = tl.load(totals + (first + segment)[:, None] * HEAD + channel, channel < HEAD, 0.0)
+        peak, mass, total = _merge(peak, mass, total, tl.load(softmax), tl.load(softmax + 1), part)
+    row = tl.load(span + ROW).to(tl.int64)
+    _store_result(out + (row * heads + head) * HEAD + channel, mass, total, channel < HEAD)

@@ -20,7 +20,7 @@ from nbinfer_kernels.cuda.blocks import (
     store_plane,
 )
 from nbinfer_kernels.cuda.checks import require_paged
-from nbinfer_kernels.cuda.codes import FLOAT16_MAX, clamp
+from nbinfer_kernels.cuda.codes import FLOAT16_MAX, nan_beyond
 from nbinfer_kernels.paging import Batch, CacheLayout
 
 
@@ -67,8 +67,8 @@ def _cache_write_kernel(
 
     row = (tl.load(span + ROW) + token - start).to(tl.int64)
     source = qkv + row * ((HEADS + 2 * KV_HEADS) * HEAD) + (HEADS + kv_head) * HEAD + channel
-    keys = clamp(tl.load(source, fresh, 0.0), LIMIT).to(cache.dtype.element_ty)
-    values = clamp(tl.load(source + KV_HEADS * HEAD, fresh, 0.0), LIMIT).to(cache.dtype.element_ty)
+    keys = nan_beyond(tl.load(source, fresh, 0.0), LIMIT).to(cache.dtype.element_ty)
+    values = nan_beyond(tl.load(source + KV_HEADS * HEAD, fresh, 0.0), LIMIT).to(cache.dtype.element_ty)
 
     holder = tl.load(blocks + tl.load(span + RAW) + token // RAW_TOKENS, token < start + rows, 0).to(tl.int64)
     raw = cache + (holder * KV_HEADS + kv_head) * BLOCK_ITEMS + token % RAW_TOKENS * HEAD + channel
@@ -91,11 +91,11 @@ def _cache_write_kernel(
 def _seal(plane, x, first_line, LINES: tl.constexpr, COLUMNS: tl.constexpr, BITS: tl.constexpr):
     """Quantize each column of `x` over the range that it has from `first_line` on."""
     TOP: tl.constexpr = 2.0**BITS - 1
-    x = clamp(x, FLOAT16_MAX)
+    x = nan_beyond(x, FLOAT16_MAX)
     line = tl.arange(0, x.shape[0])[:, None]
     counted = (line >= first_line) & (line < LINES)
     low = tl.min(tl.where(counted, x, FLOAT16_MAX), 0).to(tl.float16)
-    # tl.max skips NaN, so it travels as infinity, which nothing else can be after the clamp.
+    # tl.max skips NaN, so it travels as infinity, which nothing else can be by now.
     high = tl.max(tl.where(counted, tl.where(x == x, x, float("inf")), -FLOAT16_MAX), 0)
     high = tl.where(high > FLOAT16_MAX, float("nan"), high)
     # `/` is approximate on a GPU, and would move some codes by one.

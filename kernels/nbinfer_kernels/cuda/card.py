@@ -10,7 +10,7 @@ from nbinfer_kernels.interface import KernelsUnavailable
 
 OLDEST_CAPABILITY = 75
 _OLDEST_TRITON = (3, 6)
-_FALLBACK = 'or use kernels="reference", which is slow'
+_FALLBACK = 'or use kernels="torch", which is slower'
 
 
 @dataclass(frozen=True)

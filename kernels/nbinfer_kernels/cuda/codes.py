@@ -92,3 +92,10 @@ def clamp(x, LIMIT: tl.constexpr):
     """In float32. Unlike tl.minimum and tl.maximum, this keeps NaN."""
     x = x.to(tl.float32)
     return tl.where(x > LIMIT, LIMIT, tl.where(x < -LIMIT, -LIMIT, x))
+
+
+@triton.jit
+def nan_beyond(x, LIMIT: tl.constexpr):
+    """In float32."""
+    x = x.to(tl.float32)
+    return tl.where(tl.abs(x) > LIMIT, float("nan"), x)

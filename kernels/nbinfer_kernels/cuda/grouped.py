@@ -20,20 +20,25 @@ _AT_ONCE = tl.constexpr(1024)  # choices, tiles or columns
 
 class TritonGrouped:
     def __init__(
-        self, weights: Sequence[Weight], columns: Tensor | None, card: Card, dtype: torch.dtype, deterministic: bool
+        self,
+        weights: Sequence[Weight],
+        columns: Tensor | None,
+        card: Card,
+        dtype: torch.dtype,
+        deterministic: bool,
+        spare: bool = False,
     ) -> None:
         self._matmul = Matmul(weights, card, dtype)
-        self._experts, self._dtype, self._deterministic = len(weights), dtype, deterministic
+        self._experts, self._dtype = len(weights), dtype
         weight = self._matmul.weight
         self._columns = None if columns is None else columns.contiguous()
         if self._columns is not None:
             require("columns", self._columns, (self._experts, weight.inputs), torch.int32)
-        self._ladder = tiles.ladder(self._matmul.tensor_cores, deterministic)
-        self._largest = tiles.LARGE_TENSOR_CORES if self._matmul.tensor_cores else tiles.LARGE_PLAIN_CORES
-        if not card.interpreted:  # compile every tile now, since a warm-up has too few rows to reach them all
-            x = weight.tensors[0].new_zeros(1, weight.inputs, dtype=dtype)
-            for tile in [*self._ladder.values()] + [self._largest] * (not deterministic):
-                self.multiply(x, x.new_zeros(1, 1, dtype=torch.int32), tile)
+        tensor_cores = self._matmul.tensor_cores
+        usual = tiles.without_end(tiles.ladder(tensor_cores, deterministic), tensor_cores)
+        self._ladder = tiles.spare(tensor_cores) if spare else usual
+        if deterministic:
+            self._matmul.fix_segments(self._ladder)
 
     def __call__(self, x: Tensor, choice: Tensor) -> Tensor:
         weight, results = self._matmul.weight, choice.numel()
@@ -58,7 +63,9 @@ class TritonGrouped:
             x = gathered
         # An expert with more rows than a tile is read again, so there is room for half as many again as the mean.
         expected = min(triton.cdiv(3 * results, 2 * self._experts), len(choice))
-        return self.multiply(x, choice, tiles.choose(self._ladder, expected) or self._largest)
+        tile = tiles.choose(self._ladder, expected)
+        assert tile
+        return self.multiply(x, choice, tile)
 
     def multiply(self, x: Tensor, choice: Tensor, tile: tiles.Tile) -> Tensor:
         results = choice.numel()
@@ -67,7 +74,7 @@ class TritonGrouped:
         bins = max(triton.next_power_of_2(self._experts), 32)
         _route_kernel[(self._experts,)](choice, *routes, results, most_tiles, tile.rows, bins, enable_fp_fusion=True)
         out = x.new_empty(results, self._matmul.weight.outputs)
-        self._matmul.multiply(x, out, tile, 1 if self._deterministic else self._matmul.splits(tile, most_tiles), routes)
+        self._matmul.multiply(x, out, tile, self._matmul.splits(tile, most_tiles), routes)
         return out
 
 

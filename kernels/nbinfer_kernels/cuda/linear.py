@@ -1,11 +1,10 @@
-"""A linear layer: our kernel for few rows, and cuBLAS where that is quicker and the order of sums may vary."""
+"""A linear layer: our kernel for few rows, and cuBLAS where that is quicker."""
 
 from __future__ import annotations
 
-from functools import partial
+from collections.abc import Iterator
 
 import torch
-import torch.nn.functional as F
 import triton
 from torch import Tensor
 
@@ -14,24 +13,39 @@ from nbinfer_kernels.cuda.card import Card
 from nbinfer_kernels.cuda.checks import require
 from nbinfer_kernels.cuda.matmul import BAND, Matmul
 from nbinfer_kernels.interface import Linear
+from nbinfer_kernels.plain import block_rows
+from nbinfer_kernels.plain import linear as plain_linear
 from nbinfer_kernels.weights import CodebookWeight, FloatWeight, Weight
 
-_WIDENED_AT_ONCE = 1 << 25  # weights; bounds the float copy that cuBLAS reads
+_MOST_ROWS_WITHOUT_TENSOR_CORES = 8  # on a card whose tensor cores only cuBLAS can use
 
 
-def linear(weight: Weight, card: Card, dtype: torch.dtype, deterministic: bool) -> Linear:
-    if deterministic or not isinstance(weight, FloatWeight) or weight.values.dtype != dtype:
-        return TritonLinear(weight, card, dtype, deterministic)
-    return partial(F.linear, weight=weight.values, bias=None if weight.bias is None else weight.bias.to(dtype))
+def linear(weight: Weight, card: Card, dtype: torch.dtype, deterministic: bool, spare: bool = False) -> Linear:
+    if spare or not isinstance(weight, FloatWeight) or weight.values.dtype != dtype:
+        return TritonLinear(weight, card, dtype, deterministic, spare)
+    return plain_linear.linear(weight, dtype, block_rows(dtype) if deterministic else 0)
+
+
+def ladder(card: Card, dtype: torch.dtype, deterministic: bool, look_ups: bool = False) -> tiles.Ladder:
+    tensor_cores = card.has_tensor_cores_for(dtype)
+    usual = tiles.ladder(tensor_cores, deterministic, look_ups)
+    if tensor_cores or dtype == torch.float32:
+        return usual
+    # Batches need cuBLAS here, so a row that must come out as it would in a batch needs it too.
+    return {most: tile for most, tile in usual.items() if most <= _MOST_ROWS_WITHOUT_TENSOR_CORES and not deterministic}
 
 
 class TritonLinear:
-    def __init__(self, weight: Weight, card: Card, dtype: torch.dtype, deterministic: bool) -> None:
+    def __init__(
+        self, weight: Weight, card: Card, dtype: torch.dtype, deterministic: bool, spare: bool = False
+    ) -> None:
         self._matmul = Matmul([weight], card, dtype)
         self._outputs, self._inputs = weight.shape
-        self._dtype, self._deterministic = dtype, deterministic
-        self._ladder = tiles.ladder(self._matmul.tensor_cores, deterministic, isinstance(weight, CodebookWeight))
-        self._cublas_bias = None if weight.bias is None else weight.bias.to(dtype)
+        self._dtype, self._bias, self._block = dtype, weight.bias, block_rows(dtype) if deterministic else 0
+        look_ups = isinstance(weight, CodebookWeight)
+        self._ladder = tiles.spare(self._matmul.tensor_cores) if spare else ladder(card, dtype, deterministic, look_ups)
+        if deterministic and self._ladder:
+            self._matmul.fix_segments(self._ladder)
 
     def __call__(self, x: Tensor) -> Tensor:
         require("x", x, (len(x), self._inputs), self._dtype)
@@ -39,13 +53,12 @@ class TritonLinear:
 
     def multiply(self, x: Tensor, tile: tiles.Tile | None) -> Tensor:
         """Without a tile, the weights are written out as floats for cuBLAS, which many rows repay."""
+        if len(x) and tile is None:
+            return plain_linear.multiply(x, self._widened(x), self._outputs, self._bias, self._block)
         out = x.new_empty(len(x), self._outputs)
-        if not len(x):
+        if not (len(x) and tile):
             return out
-        if tile is None:
-            self._widen_for_cublas(x, out)
-            return out
-        splits = self._matmul.splits(tile, 1 if self._deterministic else triton.cdiv(len(x), tile.rows))
+        splits = self._matmul.splits(tile, triton.cdiv(len(x), tile.rows))
         at_once = BAND * tile.rows  # bounds the memory of partial sums
         if splits == 1 or len(x) <= at_once:
             self._matmul.multiply(x, out, tile, splits)
@@ -54,12 +67,8 @@ class TritonLinear:
                 self._matmul.multiply(rows, results, tile, splits)
         return out
 
-    def _widen_for_cublas(self, x: Tensor, out: Tensor) -> None:
-        buffer = x.new_empty(self._matmul.widened_together(_WIDENED_AT_ONCE), self._inputs)
+    def _widened(self, x: Tensor) -> Iterator[Tensor]:
+        buffer = x.new_empty(self._matmul.widened_together(plain_linear.GPU_SLICE), self._inputs)
         for first in range(0, self._outputs, len(buffer)):
-            widened, part = buffer[: self._outputs - first], slice(first, first + len(buffer))
-            self._matmul.widen(first, widened)
-            if self._cublas_bias is None:
-                torch.mm(x, widened.T, out=out[:, part])
-            else:
-                torch.addmm(self._cublas_bias[part], x, widened.T, out=out[:, part])
+            self._matmul.widen(first, widened := buffer[: self._outputs - first])
+            yield widened

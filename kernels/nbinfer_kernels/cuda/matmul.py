@@ -3,6 +3,9 @@
 A few rows make too few tiles to fill a card, so the inputs are split among programs. The last of them to finish adds
 their float32 sums, in order: atomic additions would change the result from run to run, and a second kernel would take
 nearly as long as a small layer. No program waits for another.
+
+A deterministic product cuts the inputs into *segments* at places that depend only on the weight. A large batch needs no
+splits, so there one program sums each segment apart and adds them in the same order, which gives the same bits.
 """
 
 from __future__ import annotations
@@ -19,7 +22,7 @@ from nbinfer_kernels.cuda.card import Card
 from nbinfer_kernels.cuda.checks import require
 from nbinfer_kernels.cuda.formats import codebooks, floats, words
 from nbinfer_kernels.cuda.formats.packed import Packed, concatenate
-from nbinfer_kernels.cuda.tiles import MOST_FILL, Tile
+from nbinfer_kernels.cuda.tiles import MOST_FILL, Ladder, Tile
 from nbinfer_kernels.weights import CodebookWeight, FloatWeight, Fp8Weight, Weight
 
 BAND = 8  # row tiles that go through the weights together, so that their rows stay in the L2 cache
@@ -49,11 +52,18 @@ class Matmul:
         self._card, self._dtype, self._bias = card, dtype, torch.cat(biases)
         # For each tile, how many of its splits have finished. Every launch leaves them at zero.
         self._arrivals = torch.zeros(BAND * MOST_FILL * card.multiprocessors, dtype=torch.int32, device=device)
+        self._segments = 0
+
+    def fix_segments(self, tiles: Ladder) -> None:
+        """From now on, cut the inputs where one row on the smallest tile would."""
+        self._segments = self.splits(tiles[min(tiles)], 1)
 
     def splits(self, tile: Tile, row_tiles: int) -> int:
-        """Into how many parts to cut the inputs."""
+        """Among how many programs to share the inputs."""
         programs, steps = row_tiles * triton.cdiv(self.weight.lanes, tile.lanes), self.weight.steps
         wanted = min(min(tile.fill, MOST_FILL) * self._card.multiprocessors // programs or 1, tile.splits)
+        if self._segments:
+            return self._segments if wanted > 1 else 1
         return triton.cdiv(steps, max(triton.cdiv(steps, wanted), _FEWEST_STEPS))
 
     def multiply(self, x: Tensor, out: Tensor, tile: Tile, splits: int, routes: Routes | None = None) -> None:
@@ -75,13 +85,14 @@ class Matmul:
             len(out) // len(x),
             row_tiles,
             band,
-            triton.cdiv(weight.steps, splits),
+            triton.cdiv(weight.steps, self._segments or splits),
             weight.inputs,
             weight.outputs,
             weight.lanes,
             **self._constants(tile.lanes),
             TILE_ROWS=tile.rows,
             MOST_SPLITS=tile.splits,
+            SEGMENTED=self._segments > 1,
             num_warps=tile.warps,
             num_stages=tile.stages,
             enable_fp_fusion=True,
@@ -165,6 +176,7 @@ def _matmul_kernel(
     LANES: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     MOST_SPLITS: tl.constexpr,
+    SEGMENTED: tl.constexpr,
 ):
     """Computes the transposed result: as the left operand, a weight is widened by one warp and stays in registers."""
     DTYPE: tl.constexpr = x.dtype.element_ty
@@ -186,10 +198,15 @@ def _matmul_kernel(
     x_rows = x + row.to(tl.int64) * inputs
     first_lane = tl.program_id(0) // band * LANES
 
+    split, splits = tl.program_id(2), tl.num_programs(2)
+    output, exists = _outputs_of(first_lane + tl.arange(0, LANES), outputs, VECTOR, VECTOR_LANES)
+    earlier = tl.where(split == 0, tl.load(bias + expert * outputs + output, exists, 0.0), 0.0)[:, None]
+    if SEGMENTED:
+        earlier = tl.broadcast_to(earlier, (LANES, TILE_ROWS))
+    steps, steps_left = (inputs + STEP - 1) // STEP, split_steps
     # A lone row skips tl.dot: each input of a slab keeps its own sum until the end.
     total = tl.full((LANES, SLAB if TILE_ROWS == 1 else TILE_ROWS), 0.0, tl.float32)
-    split, splits = tl.program_id(2), tl.num_programs(2)
-    for step in range(split * split_steps, tl.minimum((split + 1) * split_steps, (inputs + STEP - 1) // STEP)):
+    for step in range(split * split_steps, tl.where(split == splits - 1, steps, (split + 1) * split_steps)):
         slabs = READ(step, expert * lanes + first_lane, (expert + 1) * lanes, inputs, LANES, DTYPE, FORM, *tensors)
         for index in tl.static_range(STEP // SLAB):
             column = step * STEP + index * SLAB + tl.arange(0, SLAB)
@@ -199,11 +216,14 @@ def _matmul_kernel(
             else:
                 values = tl.load(x_rows[None, :] + column[:, None], (column < inputs)[:, None] & real[None, :], 0.0)
                 total = tl.dot(slabs[index].to(DTYPE), values, total, input_precision="ieee")
+        if SEGMENTED:
+            steps_left -= 1
+            if steps_left == 0:
+                earlier, total, steps_left = earlier + total, tl.zeros_like(total), split_steps
     if TILE_ROWS == 1:
         total = tl.sum(total, 1)[:, None]
 
-    output, exists = _outputs_of(first_lane + tl.arange(0, LANES), outputs, VECTOR, VECTOR_LANES)
-    total += tl.where(split == 0, tl.load(bias + expert * outputs + output, exists, 0.0), 0.0)[:, None]
+    total += earlier
     at = result.to(tl.int64)[None, :] * outputs + output[:, None]
     inside = real[None, :] & exists[:, None]
     if MOST_SPLITS == 1 or splits == 1:

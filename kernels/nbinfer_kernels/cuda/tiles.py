@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 MOST_FILL = 8
+MOST_SEGMENTS = 8
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ Ladder = dict[int, Tile]
 """Each tile, by the most rows that it is used for."""
 
 # `fill` is about what fits at once, since a few programs more would run on alone.
-# Two warps share the loop's overhead among twice the weights, and on sm_90 avoid the fences around its wider product.
+# Two warps share the loop's overhead among twice the weights.
 TENSOR_CORES: Ladder = {
     8: Tile(8, 64, warps=2, stages=4, splits=8, fill=8),
     16: Tile(16, 64, warps=2, stages=3, splits=8, fill=7),
@@ -41,16 +42,35 @@ PLAIN_CORES: Ladder = {
     8: Tile(8, 64, warps=4, stages=1, splits=8, fill=8),
     32: Tile(16, 64, warps=4, stages=1, splits=8, fill=8),
 }
-# Experts cannot leave large batches to cuBLAS, since only the card knows how many rows each has.
+# For large batches that cannot go to cuBLAS: those of experts, whose sizes only the card knows, and deterministic ones.
 LARGE_TENSOR_CORES = Tile(128, 128, warps=8, stages=3)
 LARGE_PLAIN_CORES = Tile(64, 64, warps=8, stages=1)
+# The first fallback neither splits the inputs nor loads ahead.
+SPARE_TENSOR_CORES = Tile(16, 64, warps=2, stages=1)
+SPARE_PLAIN_CORES = Tile(16, 64, warps=4, stages=1)
+_ANY_ROWS = 2**31
 
 
 def ladder(tensor_cores: bool, deterministic: bool, look_ups: bool = False) -> Ladder:
-    """With `deterministic` there is one tile, since the compiler may order another's sums differently."""
+    """Rows beyond its end go to cuBLAS.
+
+    A product by `tl.dot` adds its terms in one order whatever the tile, so a deterministic ladder may have several.
+    A tile of one row adds otherwise.
+    """
     tiles = PLAIN_CORES if not tensor_cores else LOOK_UPS if look_ups else TENSOR_CORES
-    return {2**31: tiles[32]} if deterministic else tiles
+    if not deterministic:
+        return tiles
+    kept = {most: replace(tile, splits=MOST_SEGMENTS) for most, tile in tiles.items() if tile.rows > 1}
+    return kept | {_ANY_ROWS: kept[max(kept)]} if look_ups else without_end(kept, tensor_cores)
+
+
+def without_end(tiles: Ladder, tensor_cores: bool) -> Ladder:
+    return {_ANY_ROWS: LARGE_TENSOR_CORES if tensor_cores else LARGE_PLAIN_CORES} | tiles
+
+
+def spare(tensor_cores: bool) -> Ladder:
+    return {_ANY_ROWS: SPARE_TENSOR_CORES if tensor_cores else SPARE_PLAIN_CORES}
 
 
 def choose(tiles: Ladder, rows: int) -> Tile | None:
-    return next((tile for most, tile in tiles.items() if rows <= most), None)
+    return next((tile for most, tile in sorted(tiles.items()) if rows <= most), None)

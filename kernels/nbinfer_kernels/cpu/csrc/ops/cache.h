@@ -31,8 +31,8 @@ INLINE uint8_t *listed_block(const cache_job *job, int64_t entry, int64_t kv_hea
 
 INLINE int64_t sealed_key_bytes(const nb_layout *layout) { return layout->head_size * (PAGE * layout->bits / 8 + 4); }
 
-/* NaN passes through. */
-INLINE vf clamp(vf v, float limit) { return choose(v > limit, splat(limit), choose(v < -limit, splat(-limit), v)); }
+/* A value that its type cannot hold must fail the request. Infinity would not: a score of -inf only hides its key. */
+INLINE vf nan_beyond(vf v, float limit) { return choose(magnitude(v) > limit, splat(NAN), v); }
 
 /* The bits of the nearest float16, ties to even, for values within its range or NaN. */
 INLINE vu float16_bits(vf v) {
@@ -56,13 +56,13 @@ INLINE void store_16(uint8_t *to, int64_t stride, vu bits) {
 INLINE void narrow(uint8_t *to, int64_t stride, const float *from, int64_t count, int dtype) {
     for (int64_t i = 0; i < count; i += LANES, to += LANES * stride * dtype_bytes(dtype)) {
         if (dtype == NB_FLOAT16) {
-            store_16(to, stride, float16_bits(clamp(load(from + i), FLOAT16_MAX)));
+            store_16(to, stride, float16_bits(nan_beyond(load(from + i), FLOAT16_MAX)));
         } else if (dtype == NB_BFLOAT16) {
-            store_16(to, stride, bfloat16_bits(clamp(load(from + i), BFLOAT16_MAX)));
+            store_16(to, stride, bfloat16_bits(nan_beyond(load(from + i), BFLOAT16_MAX)));
         } else {
-            float clamped[LANES];
-            store(clamped, clamp(load(from + i), FLT_MAX));
-            for (int lane = 0; lane < LANES; lane++) memcpy(to + 4 * lane * stride, clamped + lane, 4);
+            float kept[LANES];
+            store(kept, nan_beyond(load(from + i), FLT_MAX));
+            for (int lane = 0; lane < LANES; lane++) memcpy(to + 4 * lane * stride, kept + lane, 4);
         }
     }
 }
@@ -175,7 +175,7 @@ static void seal_matrix(uint8_t *codes, float *from, int64_t stride, int64_t row
         for (int64_t c = 0; c < skipped; c++) from[c] = from[skipped];
         vf highest = splat(-INFINITY), negated_lowest = highest, zero_unless_nan = {0};
         for (int64_t c = 0; c < columns; c += LANES) {
-            vf v = clamp(load(from + c), FLOAT16_MAX);
+            vf v = nan_beyond(load(from + c), FLOAT16_MAX);
             store(from + c, v);
             highest = maximum(highest, v);
             negated_lowest = maximum(negated_lowest, -v);
@@ -186,7 +186,7 @@ static void seal_matrix(uint8_t *codes, float *from, int64_t stride, int64_t row
 
         for (int64_t c = 0; c < columns; c += LANES) {
             vf level = (load(from + c) - low) / step;
-            level = choose((level > 0.0f) & (level < INFINITY), clamp(level, top), (vf){0});
+            level = choose((level > 0.0f) & (level < INFINITY), choose(level > top, splat(top), level), (vf){0});
             vu code = (vu)(level + ROUNDER) & 255;
             if (bits == 8) {
                 store_i8(codes + r * columns + c, (vi)(code << 24) >> 24);

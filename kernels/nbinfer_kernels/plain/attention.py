@@ -1,0 +1,145 @@
+"""Paged attention by `scaled_dot_product_attention`, on batches of contexts that are gathered from the cache.
+
+A span's context is its earlier pages, padded to a number that its position alone decides, and then its own page.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from nbinfer_kernels.pages import keys_and_values, raw_view, seal, unseal
+from nbinfer_kernels.paging import PAGE, Batch, CacheLayout, Span
+from nbinfer_kernels.transfers import upload
+
+_GATHERED_AT_ONCE = 1 << 24  # keys' and values' elements, unless one context alone has more
+_FEWEST_PAGES = 4
+# cuDNN's kernel would be built anew for each shape. On a GPU, a mask rules out the flash kernel.
+_BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
+
+
+@dataclass(frozen=True)
+class _Writes:
+    rows: Tensor
+    holders: Tensor  # each row's raw block
+    slots: Tensor  # and its place there
+    seals: list[tuple[Tensor, Tensor, int]]  # pages' raw blocks, their own blocks, and how many sinks they have
+
+
+@dataclass(frozen=True)
+class _Reads:
+    """Spans whose queries and contexts are padded to the same shape."""
+
+    queries: Tensor  # [spans, queries] rows of the step; the padding repeats one of the span's own
+    results: Tensor  # the places among `queries` that are no padding
+    history: Tensor  # [spans, pages] blocks
+    own: Tensor  # [spans, raw blocks]
+    sinks: Tensor  # [spans] blocks
+    positions: Tensor  # [spans, queries]
+    seen: Tensor  # [spans, tokens] the position of each token of the context; -1 for padding
+
+
+def cache_write(qkv: Tensor, cache: Tensor, layout: CacheLayout, batch: Batch) -> None:
+    writes, raw = _plan_writes(batch, layout), raw_view(cache, layout)
+    raw[writes.holders, writes.slots] = keys_and_values(qkv.index_select(0, writes.rows), layout)
+    for holders, blocks, sinks in writes.seals:
+        cache.index_copy_(0, blocks, seal(raw[holders].flatten(1, 2), layout.bits, sinks))
+
+
+def attention(
+    qkv: Tensor, cache: Tensor, layout: CacheLayout, batch: Batch, window: int, deterministic: bool
+) -> Tensor:
+    group = layout.heads // layout.kv_heads
+    queries = qkv[:, : layout.heads * layout.head_size]
+    out = torch.zeros_like(queries, memory_format=torch.contiguous_format)
+    for reads in _plan_reads(batch, layout, window, deterministic):
+        keys, values = _context(cache, layout, reads, qkv.dtype).permute(2, 0, 3, 1, 4)
+        age = reads.positions[:, :, None] - reads.seen[:, None]
+        visible = (age >= 0) & (age < (window or 2**31 - 1)) & (reads.seen[:, None] >= 0)
+        # The heads that share a key head pose as further queries, which every backend takes without copying keys.
+        q = queries[reads.queries].unflatten(2, (layout.kv_heads, group, -1)).transpose(1, 2).flatten(2, 3)
+        mask = visible[:, None, :, None].expand(-1, -1, -1, group, -1).flatten(2, 3)
+        with sdpa_kernel(_BACKENDS):
+            attended = F.scaled_dot_product_attention(q, keys, values, mask)
+        by_row = attended.unflatten(2, (-1, group)).transpose(1, 2).reshape(-1, out.shape[1])
+        out.index_copy_(0, reads.queries.flatten()[reads.results], by_row[reads.results])
+    return out
+
+
+def _context(cache: Tensor, layout: CacheLayout, reads: _Reads, dtype: torch.dtype) -> Tensor:
+    """`[spans, tokens, key or value, kv_heads, head_size]`"""
+    raw = raw_view(cache, layout)
+    if not layout.bits:
+        tokens = raw[torch.cat([reads.history, reads.own], dim=1)].flatten(1, 2).to(dtype)
+    else:
+        past = unseal(cache[reads.history.flatten()], layout).to(dtype).unflatten(0, reads.history.shape)
+        tokens = torch.cat([past.flatten(1, 2), raw[reads.own].flatten(1, 2).to(dtype)], dim=1)
+        first = tokens[:, : layout.raw_tokens]
+        first.copy_(raw[reads.sinks].to(dtype).where(reads.seen[:, :1, None, None, None] == 0, first))
+    # Unwritten bytes may be NaN, which a weight of zero would not silence.
+    return tokens.masked_fill_(reads.seen[..., None, None, None] < 0, 0)
+
+
+@lru_cache(maxsize=1)  # all layers of a step share it
+def _plan_writes(batch: Batch, layout: CacheLayout) -> _Writes:
+    spans, blocks, size = batch.listed(), batch.blocks.long(), layout.raw_tokens
+    places = [(span, span.position % PAGE + offset, offset) for span in spans for offset in range(span.rows)]
+    table = [(span.row + offset, span.raw + token // size, token % size) for span, token, offset in places]
+    rows, entries, slots = upload(table, blocks.device, torch.int64).view(-1, 3).unbind(1)
+    seals = []
+    filled = [span for span in spans if layout.bits and span.position % PAGE + span.rows == PAGE]
+    for is_first in {span.position < PAGE for span in filled}:
+        alike = [span for span in filled if (span.position < PAGE) == is_first]
+        listed = [[span.history + span.position // PAGE, *range(span.raw, span.raw + PAGE // size)] for span in alike]
+        found = blocks[upload(listed, blocks.device)]
+        seals.append((found[:, 1:], found[:, 0], size * is_first))
+    return _Writes(rows, blocks[entries], slots, seals)
+
+
+@lru_cache(maxsize=2)  # a model may have layers with and without a window
+def _plan_reads(batch: Batch, layout: CacheLayout, window: int, deterministic: bool) -> list[_Reads]:
+    by_shape: dict[tuple[int, int], list[Span]] = defaultdict(list)
+    for span in batch.listed():
+        pages = max(_FEWEST_PAGES, span.position // PAGE - _oldest_page(span, window))
+        unit = max(_FEWEST_PAGES, 1 << pages.bit_length() >> 2)  # two shapes for each doubling
+        by_shape[-(-pages // unit) * unit, PAGE if deterministic or span.rows > 1 else 1].append(span)
+    return [
+        _reads(some, batch.blocks.long(), layout, window, pages, queries)
+        for (pages, queries), spans in by_shape.items()
+        for some in _in_turns(spans, (pages + 1) * PAGE * 2 * layout.kv_heads * layout.head_size)
+    ]
+
+
+def _oldest_page(span: Span, window: int) -> int:
+    return max(0, span.position // PAGE * PAGE - window + 1) // PAGE if window else 0
+
+
+def _in_turns(spans: list[Span], elements: int) -> Iterator[list[Span]]:
+    most = max(1, _GATHERED_AT_ONCE // elements)
+    return (spans[first : first + most] for first in range(0, len(spans), most))
+
+
+def _reads(spans: list[Span], blocks: Tensor, layout: CacheLayout, window: int, pages: int, queries: int) -> _Reads:
+    """The indexes are worked out on the host, so that no shape depends on the device's data."""
+    table = torch.tensor([[*span, _oldest_page(span, window)] for span in spans])
+    row, rows, position, history, raw, sinks, oldest = table[:, :, None].unbind(1)
+    own_page, end, token = position // PAGE, position + rows, torch.arange(PAGE)
+    page, own_tokens = oldest + torch.arange(pages), own_page * PAGE + token
+    past_tokens = (page[..., None] * PAGE + token).where((page < own_page)[..., None], -1).flatten(1)
+    seen = torch.cat([past_tokens, own_tokens.where(own_tokens < end, -1)], dim=1)
+    # A query stands where it does in its page, however the sequence was cut into steps.
+    wanted = own_tokens if queries == PAGE else position
+    positions = wanted.clamp(position, end - 1)
+    own = raw + torch.arange(PAGE // layout.raw_tokens).minimum((end - 1) % PAGE // layout.raw_tokens)
+    on_host = (row + positions - position, (wanted == positions).flatten().nonzero()[:, 0], sinks[:, 0], positions)
+    entries = ((history + page).where(page < own_page, raw), own)
+    query_rows, results, sink_blocks, positions = (upload(part.contiguous(), blocks.device) for part in on_host)
+    past, raws = (blocks[upload(part, blocks.device)] for part in entries)
+    return _Reads(query_rows, results, past, raws, sink_blocks, positions.int(), upload(seen.int(), blocks.device))
