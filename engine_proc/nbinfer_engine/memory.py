@@ -18,6 +18,7 @@ from nbinfer_engine.blocks import BlockPool
 from nbinfer_kernels.paging import CacheLayout
 
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+_LEFT_TO_THE_DRIVER = 256 << 20  # for kernels' code and graphs, which torch does not count
 
 
 class MemoryPlan(Budget):
@@ -65,7 +66,12 @@ class MemoryPlan(Budget):
 
 
 def free_memory(device: torch.device) -> int:
+    """On a GPU, torch is also held to that much."""
     if device.type == "cpu":
         return available_memory()
     torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)[0]
+    free, total = torch.cuda.mem_get_info(device)
+    free = max(0, free - _LEFT_TO_THE_DRIVER)
+    # Under WSL an allocation that does not fit succeeds, in main memory, and all then crawls. This makes it fail.
+    torch.cuda.set_per_process_memory_fraction(min(1.0, (torch.cuda.memory_reserved(device) + free) / total), device)
+    return free

@@ -66,7 +66,7 @@ class Budget:
         if experts := spec.experts:
             inner, results = max(inner, experts.active * experts.size + experts.shared_size), 3 * experts.active
         row = 3 * inner // ranks + (6 + results) * spec.hidden_size + 2 * self._layout.qkv_width
-        logits = (self.sequences * 10 + min(self.sequences, DRAWN_AT_ONCE) * 64) * spec.vocab_size
+        logits = (self.sequences * 18 + min(self.sequences, DRAWN_AT_ONCE) * 64) * spec.vocab_size
         widened = min(2 * spec.intermediate_size * spec.hidden_size, 1 << 25)
         return ((self.prefill_tokens + self.sequences) * row + widened) * self._activation_bytes + logits
 

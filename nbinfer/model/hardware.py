@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-import os
+import json
 import re
+import subprocess
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import metadata
@@ -17,11 +19,12 @@ import psutil
 import nbinfer_kernels
 from nbinfer.config.engine import EngineConfig
 from nbinfer.errors import ConfigError
+from nbinfer.system import cuda_driver
 from nbinfer.system.limits import available_memory
 
 Notify = Callable[[str], None]
 _OLDEST_TRITON, _OLDEST_CARD, _FIRST_WITH_BFLOAT16 = (3, 6), (7, 5), (8, 0)
-_CUDA_CONTEXT_BYTES = 400 << 20  # about what a process takes of a card before it holds a tensor
+_DRIVER_SECONDS = 30
 
 
 class Device(NamedTuple):
@@ -32,29 +35,22 @@ class Device(NamedTuple):
     capability: tuple[int, int] | None = None
 
 
-def visible_cards() -> list[Device] | None:
-    """As CUDA would number them. None where NVIDIA's management library does not answer."""
-    import pynvml
-
+def visible_cards(config: EngineConfig = EngineConfig()) -> list[Device] | None:
+    """None where CUDA's driver does not answer. Only those that `config` would use have their free memory read."""
+    first = _first_card(config)
+    command = [sys.executable, "-I", "-S", cuda_driver.__file__, *map(str, range(first, first + config.tp * config.dp))]
     try:
-        pynvml.nvmlInit()
-        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        identities = [str(pynvml.nvmlDeviceGetUUID(handle)) for handle in handles]
-        cards: list[Device] = []
-        for entry in os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(identities)).replace(" ", "").split(","):
-            if entry.startswith("MIG-"):
-                return None
-            named = [n for n, uuid in enumerate(identities) if entry == str(n) or (entry and uuid.startswith(entry))]
-            if len(named) != 1:  # CUDA ignores this entry and all after it
-                break
-            handle = handles[named[0]]
-            memory, model = pynvml.nvmlDeviceGetMemoryInfo(handle), str(pynvml.nvmlDeviceGetName(handle))
-            capability = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
-            free = max(0, memory.free - _CUDA_CONTEXT_BYTES)
-            cards.append(Device(f"cuda:{len(cards)}", free, memory.total, model, capability))
-    except pynvml.NVMLError:
+        cards = json.loads(subprocess.run(command, capture_output=True, timeout=_DRIVER_SECONDS, check=True).stdout)
+    except (OSError, ValueError, subprocess.SubprocessError):
         return None
-    return cards if _torch_has_cuda() else []
+    return [
+        Device(f"cuda:{number}", card["free"], card["total"], card["model"], tuple(card["capability"]))
+        for number, card in enumerate(cards if _torch_has_cuda() else [])
+    ]
+
+
+def _first_card(config: EngineConfig) -> int:
+    return int(config.device.partition(":")[2] or 0)
 
 
 def wants_cpu(config: EngineConfig) -> bool:
@@ -68,7 +64,7 @@ def choose_devices(config: EngineConfig, cards: list[Device]) -> list[Device]:
     count = config.tp * config.dp
     if wants_cpu(config) or (config.device == "auto" and not cards):
         return [Device("cpu", available_memory(), psutil.virtual_memory().total)] * count
-    first = int(config.device.partition(":")[2] or 0)
+    first = _first_card(config)
     if count == 1 and first >= len(cards):
         raise ConfigError(
             f"device={config.device!r} does not exist: torch can use {len(cards)} CUDA devices here. Choose another, "
@@ -106,14 +102,18 @@ def kernel_family(config: EngineConfig, on_gpu: bool) -> str:
 
 
 def usable_kernels(config: EngineConfig, device: Device, notify: Notify) -> str:
-    """The family, or "reference" where it is plain beforehand that it cannot run."""
+    """The family, or "torch" where it is plain beforehand that it cannot run."""
     family = kernel_family(config, device.capability is not None)
     if not (obstacle := _obstacle(family, device)):
         return family
     if config.kernels != "auto":
         raise ConfigError(f"kernels={config.kernels!r} cannot run here. {obstacle}")
-    notify(f"The model runs on the reference kernels, which are many times slower. {obstacle}")
-    return "reference"
+    notify(slower_kernels_notice(obstacle))
+    return "torch"
+
+
+def slower_kernels_notice(obstacle: str) -> str:
+    return f"The model runs on plain torch kernels, which are several times slower than nbinfer's own. {obstacle}"
 
 
 def _obstacle(family: str, device: Device) -> str | None:
