@@ -37,7 +37,7 @@ _RULES = {
 
 
 class Fault(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """`kind` happens when the engine reaches `at`: a phase, or one of our own kernels (never its reference twin)."""
+    """`kind` happens when the engine reaches `at`: a phase, or one of our own kernels (never its twin in torch)."""
 
     kind: str
     at: str = "decode"

@@ -9,7 +9,7 @@ import pytest
 from nbinfer import EngineCrashed, GenerationConfig, NbinferWarning, Pipeline, faults
 from nbinfer.crash import quarantine
 from nbinfer.faults import Fault
-from tests.support import GPTQ, SAMPLED, token_ids
+from tests.support import GPTQ, SAMPLED, expected_cases, token_ids
 
 pytestmark = pytest.mark.filterwarnings("ignore::nbinfer.NbinferWarning")
 
@@ -66,7 +66,7 @@ def test_a_lone_prompt_that_keeps_killing_the_engine_raises(pipe, victim):
 
 
 @pytest.mark.slow
-def test_a_request_that_crashes_even_the_reference_fails_alone_and_no_kernel_is_blamed(pipe, home):
+def test_a_request_that_crashes_even_the_fallback_fails_alone_and_no_kernel_is_blamed(pipe, home):
     expected = token_ids(pipe(PROMPTS[:4], CONFIG))
     with Pipeline(GPTQ, **SETTINGS) as victim:
         faults.inject(victim, Fault("segfault", "rope", times=None, token=102))
@@ -76,7 +76,7 @@ def test_a_request_that_crashes_even_the_reference_fails_alone_and_no_kernel_is_
         assert [report.kind for report in victim.crashes] == ["segfault", "segfault", "abort"]
         assert [response.finish_reason for response in responses] == ["length", "length", "error", "length"]
         assert token_ids(responses) == [*expected[:2], [], expected[3]]
-        assert "reference" not in victim.status().kernels
+        assert ";" not in victim.status().kernels
 
 
 @pytest.mark.slow
@@ -87,7 +87,7 @@ def test_a_guilty_kernel_is_routed_around_but_an_injected_guilt_is_not_remembere
             responses = victim(PROMPTS[:4], CONFIG)
         assert len(caught) == 1
         assert [response.generate_token_len for response in responses] == [20] * 4
-        assert victim.status().kernels.endswith("; reference for attention")
+        assert victim.status().kernels.endswith("; plain torch for attention")
         assert [report.last_steps[-1].requests for report in victim.crashes] == [4, 1]
         assert "quarantined" in victim.crashes[-1].action
     assert quarantine.load_all() == ([], [])
@@ -95,11 +95,15 @@ def test_a_guilty_kernel_is_routed_around_but_an_injected_guilt_is_not_remembere
 
 @pytest.mark.slow
 def test_a_kernel_that_fails_the_start_up_check_is_replaced(home):
-    with faults.armed(Fault("nan", "silu_mul", times=None)), pytest.warns(NbinferWarning, match="silu_mul is off by"):
+    with (
+        faults.armed(Fault("nan", "silu_mul", times=None)),
+        pytest.warns(NbinferWarning, match="silu_mul is off by") as caught,
+    ):
         victim = Pipeline(GPTQ, **SETTINGS)
     with victim:
+        assert [str(each.message).count("is quarantined") for each in caught] == [1]
         assert [report.kind for report in victim.crashes] == ["kernel_check"]
-        assert victim.status().kernels.endswith("; reference for silu_mul")
+        assert victim.status().kernels.endswith("; plain torch for silu_mul")
         assert victim(PROMPTS[0], CONFIG).finish_reason == "length"
 
 
@@ -124,5 +128,20 @@ def test_a_kernel_that_fails_only_after_some_decoding_is_found_too(home):
     with Pipeline(GPTQ, **SETTINGS) as victim:
         faults.inject(victim, Fault("segfault", "attention", times=None, after=40))
         assert victim(PROMPTS[0], CONFIG, max_new_tokens=60).generate_token_len == 60
-        assert victim.status().kernels.endswith("; reference for attention")
+        assert victim.status().kernels.endswith("; plain torch for attention")
         assert victim.status().restarts == 3
+
+
+@pytest.mark.slow
+def test_when_every_kernel_is_wrong_the_model_still_answers_rightly(home):
+    case = expected_cases(GPTQ)[1]
+    with faults.armed(*(Fault("nan", kernel, times=None) for kernel in quarantine.KERNELS)):
+        victim = Pipeline(GPTQ, device="cpu", dtype="float32")
+    with victim:
+        assert victim.status().kernels.endswith(
+            "; plain torch for quant_linear, float_linear, add_norm, rope, silu_mul, attention"
+        )
+        assert victim.score(case["input_ids"]) == pytest.approx(case["logprobs"], abs=0.002)
+        expected = victim(PROMPTS[:4], CONFIG)
+        faults.inject(victim, Fault("kill", after=5))
+        assert victim(PROMPTS[:4], CONFIG) == expected

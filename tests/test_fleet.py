@@ -93,7 +93,9 @@ class ScriptedProcess:
 
     def examine(self, activity):
         kind, culprit, kernel = self.death
-        report = new_report(kind, phase="decode", injected=True, kernel=kernel and KernelCall(kernel, "", True, True))
+        report = new_report(
+            kind, phase="decode", injected=True, kernel=kernel and KernelCall(kernel, "", True, True, "torch")
+        )
         return Evidence(report, [sequence.task.id for sequence in self._step], culprit, "here", None)
 
     def has_exited(self):

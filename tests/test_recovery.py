@@ -82,7 +82,7 @@ def test_a_fault_within(victim, undisturbed, fault, kind, signal_name, in_stack)
     assert (report.kind, report.signal, report.injected, report.from_outside) == (kind, signal_name, True, False)
     assert in_stack in report.python_stack
     assert bool(report.native_stack) == (kind not in ("exit", "exception"))
-    assert "reference" not in victim.status().kernels
+    assert ";" not in victim.status().kernels
 
 
 def test_what_a_report_holds_and_what_it_does_not(home, monkeypatch):
@@ -216,9 +216,9 @@ def test_a_start_that_always_crashes_raises():
     ],
 )
 def test_a_fault_on_the_gpu(fault, kind):
-    with Pipeline(GPTQ, device="cuda", deterministic=True, quant_policy=4, cache_max_entry_count=0.05) as pipe:
+    with Pipeline(GPTQ, device="cuda", quant_policy=4, cache_max_entry_count=0.05) as pipe:
         expected = pipe(PROMPTS, CONFIG)
         faults.inject(pipe, Fault(fault, after=20))
         assert pipe(PROMPTS, CONFIG) == expected
         assert [report.kind for report in pipe.crashes] == [kind]
-        assert "Triton" in pipe.status().kernels and "reference" not in pipe.status().kernels
+        assert "Triton" in pipe.status().kernels and ";" not in pipe.status().kernels

@@ -25,5 +25,5 @@ def test_the_main_script_on_the_gpu(home, model):
     exec(MAIN_SCRIPT, variables)
     with variables["pipe"] as pipe:
         assert {answer.finish_reason for answer in variables["answers"]} <= {"stop", "length"}
-        assert pipe.status().kernels.startswith("Triton kernels (sm_") and "reference" not in pipe.status().kernels
+        assert pipe.status().kernels.startswith("Triton kernels (sm_") and ";" not in pipe.status().kernels
         assert not pipe.crashes

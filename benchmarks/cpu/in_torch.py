@@ -101,8 +101,7 @@ class BareEngine:
     def decode(self, tokens: int) -> float:
         (prompt,), scheduler, times = random_prompts(1, SHORT_PROMPT, self._vocab_size), self._engine.scheduler, []
         self._engine.add(Task(next(self._ids), prompt, settings=Settings({}), max_length=len(prompt) + tokens + 1))
-        while chunks := scheduler.schedule():
-            outputs = self._engine.runner.run(chunks, eager=False)
-            scheduler.complete(chunks, {output.id for output in outputs if output.finish_reason})
+        while scheduler:
+            self._engine.step()
             times.append(time.perf_counter())
         return (len(times) - 1) / (times[-1] - times[0])

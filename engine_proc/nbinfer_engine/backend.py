@@ -63,8 +63,11 @@ class Executor(Protocol):
     def admit(self, task: Task) -> Sequence:
         """The sequence may have a longer prompt than the task, as images take many tokens. Raises RowFailed."""
 
-    def forward(self, chunks: list[Chunk], eager: bool) -> Tensor:
-        """The hidden rows that the chunks want, in order. Chunks of one token come first."""
+    def forward(self, chunks: list[Chunk], eager: bool, tokens: Tensor | None = None) -> Tensor:
+        """The hidden rows that the chunks want, in order. Chunks of one token come first.
+
+        A step that runs ahead, which only the native backend is asked to, gets each chunk's token in `tokens`.
+        """
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32, `[rows, vocabulary]`."""

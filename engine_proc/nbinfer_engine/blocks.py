@@ -15,7 +15,7 @@ class Page:
     """A full page, which sequences with the same prefix may share."""
 
     blocks: tuple[int, ...]  # its own; then, for a quantized first page, the sinks'
-    key: bytes  # a hash of all tokens up to its end
+    key: bytes = b""  # a hash of all tokens up to its end, if it may be shared
     users: int = 1
 
 
@@ -27,6 +27,7 @@ class BlockTable:
     history: array[int] = field(default_factory=lambda: array("i"))  # each page's own block
     raw: list[int] = field(default_factory=list)  # the raw blocks of page `raw_page` and after
     raw_page: int = 0
+    keyed: int = 0  # so many of its pages have their key
 
 
 class BlockPool:
@@ -69,6 +70,7 @@ class BlockPool:
             self._append(table, page)
             table.length += PAGE
             table.raw_page += 1
+            table.keyed += 1
 
     def grow(self, table: BlockTable, tokens: list[int], count: int) -> None:
         """Make room for the next `count` of `tokens`.
@@ -82,10 +84,16 @@ class BlockPool:
                 blocks: tuple[int, ...] = (table.raw[len(table.pages) - table.raw_page],)
             else:
                 blocks = (self._take(),) if table.pages else (self._take(), table.raw[0])
-            page = Page(blocks, self._key(table, tokens) if self._shares(table) else b"")
-            if page.key:
-                self._shared.setdefault(page.key, page)
-            self._append(table, page)
+            self._append(table, Page(blocks))
+        self.share(table, tokens)
+
+    def share(self, table: BlockTable, tokens: list[int]) -> None:
+        """Offer the full pages whose tokens are all known. A step that is scheduled ahead lacks the last."""
+        while self._shares(table) and table.keyed < min(len(table.pages), len(tokens) // PAGE):
+            page = table.pages[table.keyed]
+            page.key = self._key(table, tokens)
+            self._shared.setdefault(page.key, page)
+            table.keyed += 1
 
     def settle(self, table: BlockTable) -> None:
         """After a step, give up the raw blocks of the pages that it filled."""
@@ -101,11 +109,13 @@ class BlockPool:
         for _ in range(-self._raw_needed(table, length)):
             self._free.append(table.raw.pop())
 
-    def release(self, table: BlockTable) -> None:
-        """Empty a settled table."""
+    def release(self, table: BlockTable, keep: bool = True) -> None:
+        """Empty a settled table. Unless `keep`, later prompts will not find its pages."""
         self._free += table.raw
         for page in reversed(table.pages):  # so that a prefix is evicted from its end
             page.users -= 1
+            if not keep and self._shared.get(page.key) is page:
+                del self._shared[page.key]
             if page.users:
                 continue
             if self._shared.get(page.key) is page:
@@ -144,7 +154,7 @@ class BlockPool:
 
     @staticmethod
     def _key(table: BlockTable, tokens: list[int]) -> bytes:
-        """The key of the table's next page."""
-        start = len(table.pages) * PAGE
-        before = table.pages[-1].key if table.pages else table.salt or b""
+        """The key of the table's first page that has none."""
+        start = table.keyed * PAGE
+        before = table.pages[table.keyed - 1].key if table.keyed else table.salt or b""
         return hashlib.blake2b(before + array("i", tokens[start : start + PAGE]).tobytes(), digest_size=16).digest()

@@ -70,7 +70,7 @@ def describe_platform(config: EngineConfig, device: torch.device) -> Platform:
     if family == "triton":
         versions += "".join(f", Triton {found.version}" for found in metadata.distributions(name="triton"))
     digest = hashlib.sha256()
-    for path in sorted((Path(nbinfer_kernels.__file__).parent / ("cuda" if family == "triton" else "cpu")).rglob("*")):
+    for path in sorted(Path(nbinfer_kernels.__file__).parent.rglob("*")):
         if path.suffix in (".py", ".so"):
             digest.update(path.read_bytes())
     return Platform(f"{facts['device']}; {versions}; {family} kernels, build {digest.hexdigest()[:8]}", facts)

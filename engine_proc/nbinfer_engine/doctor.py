@@ -20,7 +20,7 @@ from nbinfer.system.processes import anonymous_file, forbid_core_dumps, make_dis
 from nbinfer_engine.devices import choose_device, describe_platform, kernel_family
 from nbinfer_engine.failures import BrokenKernel
 from nbinfer_engine.injector import Injector
-from nbinfer_engine.kernel_check import ATTENTION_STEPS, EXACT_LIMIT, ROUNDED_LIMIT
+from nbinfer_engine.kernel_check import ATTENTION_STEPS, error_limit
 from nbinfer_engine.kernel_choice import choose_kernels
 from nbinfer_engine.kernel_monitor import KernelMonitor
 from nbinfer_kernels import reference
@@ -66,8 +66,7 @@ def _load_kernels(
 ) -> tuple[torch.device, dict[str, str], dict[torch.dtype, KernelSet]]:
     config = EngineConfig(device=order.device, kernels=order.family)
     device = choose_device(config, notify)
-    config.kernels = kernel_family(config, device)  # "auto" would fall back on the reference, and pass
-    config.deterministic = True  # else cuBLAS stands in for some of our kernels
+    config.kernels = kernel_family(config, device)  # "auto" would fall back on plain torch, and pass
     with anonymous_file() as file:
         words = LastWords(file.fileno())
     injector = Injector(words, order.faults)
@@ -84,8 +83,8 @@ def _load_kernels(
 def _try_kernel(name: str, sets: dict[torch.dtype, KernelSet], device: torch.device) -> Iterator[Event]:
     errors = []
     for dtype, kernels in sets.items():
-        limit = EXACT_LIMIT if dtype == torch.float32 else ROUNDED_LIMIT
         for variant, trial in _trials(name, dtype).items():
+            limit = error_limit(kernels, _layout(dtype, 4) if variant == "quant_policy=4" else None)
             case = ", ".join(filter(None, [str(dtype).removeprefix("torch."), variant]))
             yield Trying(name, case)
             try:
@@ -101,10 +100,11 @@ def _try_kernel(name: str, sets: dict[torch.dtype, KernelSet], device: torch.dev
     yield KernelResult(name, "ok", f"{len(errors)} trials, largest relative error {max(errors):.1e}")
 
 
-def _trials(name: str, dtype: torch.dtype) -> dict[str, Callable[[Trials], Tensor]]:
-    def layout(bits: int) -> CacheLayout:
-        return CacheLayout(4, 2, 64, torch.float16 if bits and dtype == torch.float32 else dtype, bits)
+def _layout(dtype: torch.dtype, bits: int) -> CacheLayout:
+    return CacheLayout(4, 2, 64, torch.float16 if bits and dtype == torch.float32 else dtype, bits)
 
+
+def _trials(name: str, dtype: torch.dtype) -> dict[str, Callable[[Trials], Tensor]]:
     def multiply(draw: str, *form: object) -> Callable[[Trials], Tensor]:
         return lambda trials: trials.linear(getattr(trials, draw)(_WIDTH, _WIDTH, *form, bias=True), _ROW_COUNTS)
 
@@ -118,10 +118,11 @@ def _trials(name: str, dtype: torch.dtype) -> dict[str, Callable[[Trials], Tenso
         },
         "best_outputs": {"": lambda trials: trials.best(trials.float_weight(2048, _WIDTH, dtype), 3, 4)},
         "add_norm": {"": methodcaller("add_norm", 3, _WIDTH)},
-        "rope": {"": methodcaller("rope", 3, layout(0), normed=True)},
+        "rope": {"": methodcaller("rope", 3, _layout(dtype, 0), normed=True)},
         "silu_mul": {"": methodcaller("silu_mul", 3, _WIDTH)},
         "attention": {
-            f"quant_policy={bits}": methodcaller("attention", layout(bits), ATTENTION_STEPS) for bits in (0, 8, 4)
+            f"quant_policy={bits}": methodcaller("attention", _layout(dtype, bits), ATTENTION_STEPS)
+            for bits in (0, 8, 4)
         },
     }
     return by_kernel[name]

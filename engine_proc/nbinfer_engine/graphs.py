@@ -13,6 +13,8 @@ from nbinfer_engine.inputs import Inputs, Shape, pack, unpack
 from nbinfer_engine.scheduler import Chunk
 from nbinfer_kernels.cpu.tape import Tape
 from nbinfer_kernels.paging import PAGE, CacheLayout
+from nbinfer_kernels.transfers import upload
+from nbinfer_kernels.trials import relative_error
 
 Step = Callable[[], Tensor]
 Recorder = Callable[[Step], Step]
@@ -21,14 +23,24 @@ _LARGEST_BATCH = 256  # beyond this, launches are a small part of a step
 LARGEST_TAPE = 16  # the same for the CPU, where padding is not free either
 
 
+class CaptureFailed(Exception):
+    pass
+
+
 def cuda_recorder() -> Recorder:
     pool = torch.cuda.graph_pool_handle()
 
     def record(step: Step) -> Step:
         step()  # compiling and cuBLAS's set-up cannot be captured
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=pool):
-            result = step()
+        try:
+            # A capture that fails leaves its own stream as the current one.
+            with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph, pool=pool):
+                result = step()
+        except Exception as error:
+            torch.cuda.synchronize()  # raises if the context is beyond use
+            cause = str(error.__context__ or error).strip().partition("\n")[0]
+            raise CaptureFailed(cause) from None
 
         def replay() -> Tensor:
             graph.replay()
@@ -63,7 +75,8 @@ def tape_recorder(injector: Injector) -> Recorder:
 class DecodeGraphs:
     """A graph for each of a few batch sizes, all reading one buffer. A step is padded to the next size.
 
-    Unless `padded`, every size has its own.
+    Unless `padded`, every size has its own. With a `tolerance`, each is compared with the eager step at its first use,
+    and after one that differs, none is used.
     """
 
     def __init__(
@@ -75,7 +88,10 @@ class DecodeGraphs:
         device: torch.device,
         record: Recorder,
         padded: bool = True,
+        tolerance: float | None = None,
+        notify: Callable[[str], None] = lambda text: None,
     ) -> None:
+        """Raises CaptureFailed."""
         largest = min(max_sequences, _LARGEST_BATCH)
         self._layout = layout
         sizes = (1, 2, 3, 4, 8, *range(16, largest, 16), largest) if padded else range(1, largest + 1)
@@ -89,15 +105,32 @@ class DecodeGraphs:
             return lambda: forward(inputs)
 
         # The largest first, so that the others fit in its memory.
-        self._replays = {size: record(step(size)) for size in reversed(self._sizes)}
+        steps = {size: step(size) for size in reversed(self._sizes)}
+        self._replays = {size: record(eager) for size, eager in steps.items()}
+        self._unverified, self._tolerance, self._notify = {} if tolerance is None else steps, tolerance, notify
 
     def covers(self, chunks: list[Chunk]) -> bool:
-        return sum(chunk.tokens for chunk in chunks) <= self._sizes[-1] and all(chunk.decodes for chunk in chunks)
+        fits = bool(self._sizes) and sum(chunk.tokens for chunk in chunks) <= self._sizes[-1]
+        return fits and all(chunk.decodes for chunk in chunks)
 
-    def run(self, chunks: list[Chunk]) -> Tensor:
+    def run(self, chunks: list[Chunk], tokens: Tensor | None = None) -> Tensor:
         """The result is valid until the next run."""
         rows = sum(chunk.tokens for chunk in chunks)
         size = self._sizes[bisect_left(self._sizes, rows)]
         packed, _ = pack(chunks, self._layout, padded_rows=size)
-        self._buffer[: len(packed)].copy_(packed)
-        return self._replays[size]()[:rows]
+        self._buffer[: len(packed)].copy_(upload(packed, self._buffer.device))
+        if tokens is not None:
+            self._buffer[:rows].copy_(tokens)
+        result = self._replays[size]()[:rows]
+        if not (eager := self._unverified.pop(size, None)):
+            return result
+        # The graph runs first, so that the eager step's cache writes cannot stand in for any that it lacks.
+        expected = eager()[:rows]
+        if relative_error(result.nan_to_num(), expected.nan_to_num()) > (self._tolerance or 0):
+            self._sizes = []
+            self._notify(without_graphs_notice(f"The one for {size} rows gave another result than the eager step."))
+        return expected
+
+
+def without_graphs_notice(cause: str) -> str:
+    return f"Steps run without CUDA graphs, which slows small batches. {cause}"

@@ -49,7 +49,7 @@ def pack(chunks: list[Chunk], layout: CacheLayout, padded_rows: int = 0) -> tupl
             own = raw + (position // PAGE - table.raw_page) * (PAGE // layout.raw_tokens)
             spans.extend(Span(len(tokens) + position - start, rows, position, history, own, sinks))
             position += rows
-        tokens.extend(sequence.tokens[start:end])
+        tokens.extend(sequence.tokens[start:end] or [0])  # a step that runs ahead has its token only on the device
         tokens.extend(draft)
         # The patch brings the rotations of the prompt's own rows.
         shift = sequence.patch.shift if sequence.patch else 0
@@ -65,8 +65,9 @@ def pack(chunks: list[Chunk], layout: CacheLayout, padded_rows: int = 0) -> tupl
     return torch.frombuffer(packed, dtype=torch.int32).clone(), shape
 
 
-def unpack(packed: Tensor, shape: Shape) -> Inputs:
+def unpack(packed: Tensor, shape: Shape, on_host: Tensor | None = None) -> Inputs:
     positions, spans, blocks = shape.offsets()
-    span_table = packed[spans : spans + shape.spans * _SPAN_FIELDS].view(shape.spans, _SPAN_FIELDS)
-    batch = Batch(span_table, packed[blocks:], shape.decodes)
+    where = slice(spans, spans + shape.spans * _SPAN_FIELDS)
+    host_spans = None if on_host is None else on_host[where].view(-1, _SPAN_FIELDS)
+    batch = Batch(packed[where].view(-1, _SPAN_FIELDS), packed[blocks:], shape.decodes, host_spans)
     return Inputs(packed[: shape.rows], packed[positions : positions + shape.rows], batch)

@@ -1,77 +1,123 @@
-"""The start-up check: each of our kernels in use against the reference, on the model's own shapes."""
+"""The start-up check: each kernel in use against the reference, on the model's own shapes."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
-from nbinfer.crash.last_words import LastWords, kernel_label
+from nbinfer.crash.last_words import LastWords
 from nbinfer.model.spec import ModelSpec
 from nbinfer_engine.failures import BrokenKernel
 from nbinfer_engine.kernel_choice import KernelChoice
-from nbinfer_kernels import cuda, reference
+from nbinfer_engine.kernel_monitor import label_of
+from nbinfer_kernels import reference
 from nbinfer_kernels.interface import Best, Grouped, KernelSet, Linear
 from nbinfer_kernels.paging import CacheLayout
 from nbinfer_kernels.trials import Trials, relative_error
 from nbinfer_kernels.weights import FloatWeight, Weight, part_multiple
 
-# Rounding stays several times below these limits, and a wrong index or a lost term goes far above them.
-EXACT_LIMIT = 1e-3
-ROUNDED_LIMIT = 6e-2
-# Two sequences: prefill across a page's end, a mixed step, then decoding that fills and seals a page.
-ATTENTION_STEPS = ((62, 3), (1, 30), (1, 1), (1, 1))
-_ROW_COUNTS = {"cpu": (1, 5), "cuda": cuda.WARM_UP_ROWS}  # enough to reach each way of multiplying
-_END_OUTPUTS = 256  # compared at each end of a weight; the reference would take seconds over whole ones
+# Two to four times what rounding to the type gives.
+_LIMITS = {torch.float32: 2e-4, torch.float16: 2.5e-3, torch.bfloat16: 2e-2}
+_INTEGER_ATTENTION_LIMIT = 4e-2  # the C kernels round the queries and weights of a 4-bit cache to int8
+# Two sequences: a prefill, a mixed step, then decoding that seals a page. The first has pages for two segments.
+ATTENTION_STEPS = ((190, 3), (1, 30), (1, 1), (1, 1))
+_LONGEST_WINDOW = 150
+_END_OUTPUTS = 256  # compared at each end of a weight; a CPU's reference would take seconds over whole ones
+
+Batched = Callable[[Trials], list[Tensor]]
+"""Gives the results of some rows in batches of several sizes, the largest first. All batches end with the same row."""
+
+
+def error_limit(kernels: KernelSet, layout: CacheLayout | None = None) -> float:
+    """`layout` is given for attention."""
+    in_integers = layout and layout.bits == 4 and kernels.rounds_to_int8
+    return _INTEGER_ATTENTION_LIMIT if in_integers else _LIMITS[kernels.dtype]
 
 
 class KernelCheck:
-    def __init__(self, kernels: KernelSet, choice: KernelChoice, words: LastWords, device: torch.device) -> None:
-        self._kernels, self._own, self._words, self._device = kernels, choice.own, words, device
+    """A kernel must be right, give the same bits each time and, in a deterministic set, in any batch."""
+
+    def __init__(
+        self,
+        kernels: KernelSet,
+        choice: KernelChoice,
+        words: LastWords,
+        device: torch.device,
+        notify: Callable[[str], None],
+    ) -> None:
+        self._kernels, self._choice, self._words, self._device, self._notify = kernels, choice, words, device, notify
         self._reference = reference.kernel_set(kernels.dtype)
-        self._limit = EXACT_LIMIT if choice.exact else ROUNDED_LIMIT
-        self._counts = _ROW_COUNTS[device.type]
+        self._on_gpu = device.type == "cuda"
         self._checked_weights: set[tuple[object, ...]] = set()
 
     def run(self, spec: ModelSpec, layout: CacheLayout) -> KernelSet:
         """Check all but the linear kernels. The returned set checks those, on the first real weight of each shape."""
-        self._compare("add_norm", lambda trials: trials.add_norm(3, spec.hidden_size))
-        self._compare("rope", lambda trials: trials.rope(3, layout, spec.head_norms))
-        self._compare("silu_mul", lambda trials: trials.silu_mul(3, spec.intermediate_size))
-        for window in {min(window, 40) for window in spec.windows}:
-            self._compare("attention", lambda trials, window=window: trials.attention(layout, ATTENTION_STEPS, window))  # type: ignore[misc]
+        self._check_rowwise(spec, layout)
+        for window in {min(window, _LONGEST_WINDOW) for window in spec.windows}:
+            self._check_attention(layout, window)
         best = self._checked_best if self._kernels.best else None
         return replace(self._kernels, linear=self._checked_linear, grouped=self._checked_grouped, best=best)
 
-    def _checked_linear(self, weight: Weight) -> Linear:
-        linear, ends = self._kernels.linear(weight), _ends(weight)
+    def _check_rowwise(self, spec: ModelSpec, layout: CacheLayout) -> None:
+        def add_norm(trials: Trials) -> list[Tensor]:
+            gain, batches = trials.normal(spec.hidden_size), self._batches("add_norm", trials, spec.hidden_size)
+            return [trials.add_norm_of(x, x.roll(1, dims=1).float() / 3, gain) for x in batches]
 
-        def multiply(trials: Trials) -> Tensor:
-            x = trials.activations(sum(self._counts), weight.shape[1])
+        def rope(trials: Trials) -> list[Tensor]:
+            norm = trials.head_norms(layout) if spec.head_norms else None
+            batches = self._batches("rope", trials, layout.qkv_width)
+            return [trials.rope_of(qkv, qkv[:, : layout.head_size // 2].float(), layout, norm) for qkv in batches]
+
+        def silu_mul(trials: Trials) -> list[Tensor]:
+            return list(map(trials.kernels.silu_mul, self._batches("silu_mul", trials, 2 * spec.intermediate_size)))
+
+        for trial in (add_norm, rope, silu_mul):
+            self._compare(trial.__name__, trial)
+
+    def _check_attention(self, layout: CacheLayout, window: int) -> None:
+        lengths = [sum(counts) for counts in zip(*ATTENTION_STEPS, strict=True)]
+        crowd = 1024 if self._on_gpu else 4  # so many decodes fill any card, and are not split
+
+        def attend(trials: Trials) -> list[Tensor]:
+            sequences = [trials.activations(length, layout.qkv_width) for length in lengths]
+            ways = [([lengths], 0), (ATTENTION_STEPS, 0), (ATTENTION_STEPS, crowd)]
+            ways = ways[:1] if trials.kernels is self._reference else ways
+            return [torch.cat(trials.attend(layout, sequences, steps, window, padding)) for steps, padding in ways]
+
+        self._compare("attention", attend, layout)
+
+    def _checked_linear(self, weight: Weight) -> Linear:
+        linear, ends = self._kernels.linear(weight), self._ends(weight)
+
+        def multiply(trials: Trials) -> list[Tensor]:
+            batches = self._batches(weight.kernel, trials, weight.shape[1])
             if trials.kernels is self._reference:
-                return torch.cat([reference.linear(weight.part(*end))(x) for end in ends], dim=1)
-            return _at_ends(torch.cat([linear(part.clone()) for part in x.split(self._counts)]), ends)
+                return [torch.cat([reference.linear(weight.part(*end))(batches[0]) for end in ends], dim=1)]
+            return [_at_ends(linear(x), ends) for x in batches]
 
         if self._is_new(weight.shape, weight.form):
             self._compare(weight.kernel, multiply)
         return linear
 
     def _checked_grouped(self, weights: Sequence[Weight], columns: Tensor | None) -> Grouped:
-        grouped, first, ends = self._kernels.grouped(weights, columns), weights[0], _ends(weights[0])
+        grouped, first, ends = self._kernels.grouped(weights, columns), weights[0], self._ends(weights[0])
 
-        def multiply(trials: Trials) -> Tensor:
+        def multiply(trials: Trials) -> list[Tensor]:
             # Two experts are enough to show a wrong stride, and the reference packs only those.
             two = torch.tensor([0, len(weights) - 1], dtype=torch.int32, device=self._device)
-            x = trials.activations(sum(self._counts), first.shape[1] if columns is None else int(columns.max()) + 1)
-            choice = trials.choice(len(x), 2, 2)
+            width = first.shape[1] if columns is None else int(columns.max()) + 1
+            batches = self._batches("grouped_linear", trials, width)
+            # The tile follows the rows for each expert, so only with so many choices does a batch reach them all.
+            choice = trials.integers(2, len(batches[0]), len(weights) if self._on_gpu else 2)
             if trials.kernels is self._reference:
                 picked = None if columns is None else columns[two]
                 parts = ([weights[0].part(*end), weights[-1].part(*end)] for end in ends)
-                return torch.cat([reference.grouped(part, picked)(x, choice) for part in parts], dim=1)
-            steps = zip(x.split(self._counts), two[choice].split(self._counts), strict=True)
-            return _at_ends(torch.cat([grouped(rows.clone(), chosen.clone()) for rows, chosen in steps]), ends)
+                return [torch.cat([reference.grouped(part, picked)(batches[0], choice) for part in parts], dim=1)]
+            return [_at_ends(grouped(x, two[choice[-len(x) :]]), ends) for x in batches]
 
         if self._is_new(first.shape, first.form, len(weights), columns is None):
             self._compare("grouped_linear", multiply)
@@ -80,7 +126,7 @@ class KernelCheck:
     def _checked_best(self, weight: FloatWeight) -> Best:
         assert self._kernels.best
         # On a part, so that the check neither waits for the whole head's screen nor reads all its weights.
-        self._compare("best_outputs", lambda trials: trials.best(weight.part(0, 8 * _END_OUTPUTS), 3, 4))
+        self._compare("best_outputs", lambda trials: [trials.best(weight.part(0, 8 * _END_OUTPUTS), 3, 4)])
         return self._kernels.best(weight)
 
     def _is_new(self, *traits: object) -> bool:
@@ -88,22 +134,49 @@ class KernelCheck:
         self._checked_weights.add(traits)
         return new
 
-    def _compare(self, name: str, trial: Callable[[Trials], Tensor]) -> None:
-        if name not in self._own:
+    def _batches(self, name: str, trials: Trials, width: int) -> list[Tensor]:
+        counts = self._choice.set_of(name).row_counts[::-1]
+        x = trials.exact_activations(counts[0], width)
+        return [x[-count:].clone() for count in counts]
+
+    def _ends(self, weight: Weight) -> list[tuple[int, int]]:
+        outputs, multiple = weight.shape[0], part_multiple(weight)
+        size = 16 * _END_OUTPUTS if self._on_gpu else _END_OUTPUTS
+        last = (outputs - size) // multiple * multiple
+        return [(0, size), (last, outputs)] if last > size else [(0, outputs)]
+
+    def _compare(self, name: str, trial: Batched, layout: CacheLayout | None = None) -> None:
+        if not self._choice.fallback(name):
             return
         self._words.enter("check")
-        actual, expected = (trial(Trials(kernels, self._device)) for kernels in (self._kernels, self._reference))
+        kernels, expected = self._choice.set_of(name), trial(Trials(self._reference, self._device))[0]
         # Weights that hold NaN are no fault of the kernel's; they fail each request with a message of their own.
-        if expected.isfinite().all() and (error := relative_error(actual, expected)) > self._limit:
-            self._words.mark(kernel_label(name, own=True, call=f"{name} giving {list(actual.shape)}"))
-            raise BrokenKernel(f"{name} is off by {error:.2g} of its result, where {self._limit} is allowed")
+        if expected.isfinite().all():
+            results = trial(Trials(self._kernels, self._device))
+            typical = float(expected.float().norm(dim=1).mean())  # a row of few outputs may be near zero by chance
+            error = max(relative_error(result, expected[-len(result) :], typical) for result in results)
+            if error > (limit := error_limit(kernels, layout)):
+                self._fail(name, f"is off by {error:.2g} of its result, where {limit} is allowed", expected)
+            for _ in range(3 if self._on_gpu else 1):
+                if not all(map(torch.equal, results, trial(Trials(self._kernels, self._device)))):
+                    self._fail(name, "gives different results for the same input", expected)
+            if kernels.deterministic and not all(result.equal(results[0][-len(result) :]) for result in results):
+                self._depends_on_batch(name, expected)
         self._words.enter("load")
 
+    def _depends_on_batch(self, name: str, expected: Tensor) -> None:
+        """The reference would be slower and no better, and the interpreter's products are NumPy's."""
+        if not self._choice.is_own(name):
+            self._notify(
+                f"On this device, torch rounds {name} differently in different batches. A request's tokens may "
+                "therefore change with its batch, or after a restart."
+            )
+        elif self._on_gpu or self._choice.family == "cpu":
+            self._fail(name, "gives a row different results in different batches", expected)
 
-def _ends(weight: Weight) -> list[tuple[int, int]]:
-    outputs, multiple = weight.shape[0], part_multiple(weight)
-    last = (outputs - _END_OUTPUTS) // multiple * multiple
-    return [(0, _END_OUTPUTS), (last, outputs)] if last > _END_OUTPUTS else [(0, outputs)]
+    def _fail(self, name: str, flaw: str, expected: Tensor) -> NoReturn:
+        self._words.mark(label_of(self._choice, name, f"{name} giving {list(expected.shape)}"))
+        raise BrokenKernel(f"{name} {flaw}")
 
 
 def _at_ends(y: Tensor, ends: list[tuple[int, int]]) -> Tensor:

@@ -33,7 +33,7 @@ class KernelMonitor:
 
     @contextmanager
     def loading_library(self) -> Iterator[None]:
-        self._words.mark(kernel_label(WHOLE_LIBRARY, own=True, call="loading the library"))
+        self._words.mark(kernel_label(WHOLE_LIBRARY, own=True, call="loading the library", fallback="torch"))
         try:
             yield
         except KernelsUnavailable as error:
@@ -47,9 +47,9 @@ class KernelMonitor:
         kernels = choice.kernels
 
         def prepared(name: str, call: str, described: str, prepare: Callable[..., Any], *arguments: Any) -> Any:
-            with self._running(kernel_label(name, name in choice.own, f"packing {described}")):
+            with self._running(label_of(choice, name, f"packing {described}")):
                 apply = prepare(*arguments)
-            return self._watch(apply, name, name in choice.own, f"{call} with {described}")
+            return self._watch(apply, choice, name, f"{call} with {described}")
 
         def linear(weight: Weight) -> Linear:
             apply: Linear = prepared(weight.kernel, "linear", _describe_weight(weight), kernels.linear, weight)
@@ -66,7 +66,7 @@ class KernelMonitor:
             return apply
 
         fields: dict[str, Any] = {
-            field: self._watch(getattr(kernels, field), name, name in choice.own, field)
+            field: self._watch(getattr(kernels, field), choice, name, field)
             for name, names in FIELDS.items()
             for field in names
         }
@@ -79,14 +79,14 @@ class KernelMonitor:
         yield
         self._words.mark()
 
-    def _watch(self, function: Callable[..., Any], name: str, own: bool, call: str) -> Callable[..., Any]:
+    def _watch(self, function: Callable[..., Any], choice: KernelChoice, name: str, call: str) -> Callable[..., Any]:
         mark, injector = self._words.mark, self._injector
-        label = b""
+        label, own, has_fallback = b"", choice.is_own(name), bool(choice.fallback(name))
 
         def run(x: Tensor, *rest: Any) -> Any:
             nonlocal label
             # Within one model, only the number of rows changes between calls.
-            label = label or kernel_label(name, own, f"{call}({_describe_arguments(x, rest)})")
+            label = label or label_of(choice, name, f"{call}({_describe_arguments(x, rest)})")
             mark(label, x.shape[0])
             if tape := Tape.recording:
                 tape.note(mark, label, x.shape[0])
@@ -94,7 +94,7 @@ class KernelMonitor:
                 spoil = own and injector.faults and injector.reach(name)
                 result = function(x, *rest)
             except Exception as error:
-                if own and not fatal_kind(error):
+                if has_fallback and not fatal_kind(error):
                     raise BrokenKernel(f"{type(error).__name__}: {error}") from error
                 raise
             if spoil:
@@ -107,6 +107,10 @@ class KernelMonitor:
             return result
 
         return run
+
+
+def label_of(choice: KernelChoice, name: str, call: str) -> bytes:
+    return kernel_label(name, choice.is_own(name), call, choice.fallback(name))
 
 
 def _describe_weight(weight: Weight) -> str:

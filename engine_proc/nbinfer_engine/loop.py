@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from itertools import count
 from typing import TypeVar
 
 import torch
@@ -27,14 +25,14 @@ from nbinfer.protocol import (
     Task,
 )
 from nbinfer.transport import Channel
+from nbinfer_engine.engine import Engine
 from nbinfer_engine.failures import RowFailed
 from nbinfer_engine.outbox import Outbox
 from nbinfer_engine.ranks.faults import SharedInjector
 from nbinfer_engine.ranks.follower import follow
 from nbinfer_engine.ranks.placement import take_place
 from nbinfer_engine.runner import failed
-from nbinfer_engine.sequence import Sequence
-from nbinfer_engine.startup import Engine, start
+from nbinfer_engine.startup import start
 
 Expected = TypeVar("Expected")
 
@@ -67,23 +65,9 @@ def serve(channel: Channel, words: LastWords, injector: SharedInjector) -> None:
     if load.rank:
         follow(channel, engine, words, injector)
     outbox = Outbox(channel.send)
-    for number in count(1):
+    while True:
         _take_orders(channel, engine, words, injector)
-        chunks = engine.scheduler.schedule()
-        sequences = [chunk.sequence for chunk in chunks]
-        phase = "decode" if all(chunk.decodes and chunk.sequence.generated for chunk in chunks) else "prefill"
-        # A suspect runs eagerly and synchronized, so that the kernel named at a crash is the guilty one.
-        engine.monitor.synchronize = load.synchronous or sequences[0].alone
-        if phase == "prefill":  # it may take long
-            outbox.flush()
-        step = Step(number, phase, len(chunks), sum(chunk.tokens for chunk in chunks))
-        words.enter_step(step, [sequence.task.id for sequence in sequences], engine.monitor.synchronous)
-        injector.prompts = [sequence.task.prompt for sequence in sequences]
-        injector.reach(phase)
-        outputs = engine.runner.run(chunks, eager=engine.monitor.synchronize)
-        outputs += _outgrown(sequences, engine)
-        engine.scheduler.complete(chunks, {output.id for output in outputs if output.finish_reason})
-        words.enter("idle")
+        outputs, sequences, phase = engine.step(before_prefill=outbox.flush)  # which may take long
         outbox.add(outputs, sequences)
         if phase == "prefill" or injector.faults:
             outbox.flush()
@@ -124,21 +108,10 @@ def _admit(tasks: list[Task], engine: Engine, words: LastWords) -> list[Output]:
         if task.images or task.adapter:  # reading these can crash, and the task is then the suspect
             words.enter_step(Step(0, "prefill", 1, 0), [task.id], engine.monitor.synchronous)
         try:
-            refused += _outgrown([engine.add(task)], engine)
+            refused += engine.outgrown([engine.add(task)])
         except RowFailed as error:
             refused.append(failed(task.id, error))
         if task.images or task.adapter:
             words.enter("idle")
     engine.scheduler.remove({output.id for output in refused})
     return refused
-
-
-def _outgrown(sequences: Iterable[Sequence], engine: Engine) -> list[Output]:
-    """The supervisor checks lengths against the first engine's cache, and this one may have found less memory."""
-    longest = engine.scheduler.pool.longest_sequence
-    message = (
-        f"After a restart the cache holds only {longest} tokens, and this request needs more. Free some memory and "
-        "call pipe.restart()."
-    )
-    ids = [sequence.task.id for sequence in sequences if len(sequence.tokens) > longest]
-    return [Output(number, finish_reason="error", failure=Failure("out_of_memory", message)) for number in ids]

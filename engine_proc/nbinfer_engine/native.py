@@ -13,6 +13,7 @@ from torch import Tensor
 from nbinfer.errors import ModelError
 from nbinfer.protocol import Adapter, Task
 from nbinfer_engine.adapters import Adapters, LoadedAdapter
+from nbinfer_engine.draws import take_rows
 from nbinfer_engine.failures import RowFailed
 from nbinfer_engine.graphs import DecodeGraphs
 from nbinfer_engine.inputs import Inputs, pack, unpack
@@ -20,6 +21,7 @@ from nbinfer_engine.models.decoder import Decoder
 from nbinfer_engine.ranks.group import LayerInputs, Ranks
 from nbinfer_engine.scheduler import Chunk
 from nbinfer_engine.sequence import Sequence
+from nbinfer_kernels.transfers import upload
 
 
 class StretchedRope(NamedTuple):
@@ -63,14 +65,13 @@ class NativeExecutor:
                 raise RowFailed("invalid_model", str(error)) from None
         return sequence
 
-    def forward(self, chunks: list[Chunk], eager: bool) -> Tensor:
+    def forward(self, chunks: list[Chunk], eager: bool, tokens: Tensor | None = None) -> Tensor:
         placed = list(zip(chunks, accumulate(chunk.tokens for chunk in chunks), strict=True))
         if self.graphs and not eager and self.graphs.covers(chunks) and all(map(_is_plain, chunks)):
-            hidden = self.graphs.run(chunks)
+            hidden = self.graphs.run(chunks, tokens)
         else:
-            hidden = self._step(placed)
-        rows = [row for chunk, end in placed for row in range(end - chunk.wanted, end)]
-        return hidden if len(rows) == len(hidden) else hidden[rows]
+            hidden = self._step(placed, tokens)
+        return take_rows(hidden, [row for chunk, end in placed for row in range(end - chunk.wanted, end)])
 
     def plain_step(self, inputs: Inputs) -> Tensor:
         """With no patch and no adapter, so that a graph can hold it."""
@@ -82,9 +83,11 @@ class NativeExecutor:
         self._adapters.select(inputs.adapted)
         return self._model.layers(inputs.x, inputs.rotation, inputs.batch, self._layer_caches)
 
-    def _step(self, placed: list[tuple[Chunk, int]]) -> Tensor:
+    def _step(self, placed: list[tuple[Chunk, int]], tokens: Tensor | None) -> Tensor:
         packed, shape = pack([chunk for chunk, _ in placed], self._model.layout)
-        inputs = unpack(packed.to(self._device), shape)
+        inputs = unpack(upload(packed, self._device), shape, on_host=packed)
+        if tokens is not None:
+            inputs.tokens.copy_(tokens)
         x, rotation = self._embed(inputs)
         adapter_rows: dict[Adapter, list[int]] = defaultdict(list)
         for chunk, end in placed:

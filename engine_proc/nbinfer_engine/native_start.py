@@ -12,7 +12,15 @@ from nbinfer_engine.adapters import Adapters
 from nbinfer_engine.backend import Backend, Setup
 from nbinfer_engine.checkpoints.load import cache_layout, load_model
 from nbinfer_engine.devices import choose_dtype, ensure_triton_cache
-from nbinfer_engine.graphs import LARGEST_TAPE, DecodeGraphs, Recorder, cuda_recorder, tape_recorder
+from nbinfer_engine.graphs import (
+    LARGEST_TAPE,
+    CaptureFailed,
+    DecodeGraphs,
+    Recorder,
+    cuda_recorder,
+    tape_recorder,
+    without_graphs_notice,
+)
 from nbinfer_engine.kernel_check import KernelCheck
 from nbinfer_engine.kernel_choice import KernelChoice, choose_kernels
 from nbinfer_engine.memory import MemoryPlan
@@ -20,7 +28,9 @@ from nbinfer_engine.native import NativeExecutor
 from nbinfer_engine.ranks.group import Ranks
 from nbinfer_engine.scheduler import MOST_GUESSES
 from nbinfer_engine.vision.prompts import ImagePrompts
-from nbinfer_kernels.paging import PAGE
+from nbinfer_kernels.paging import PAGE, CacheLayout
+
+_GRAPH_TOLERANCE = 0.05  # where cuBLAS may choose other kernels under capture
 
 
 def start_native(setup: Setup, spec: ModelSpec) -> Backend:
@@ -34,7 +44,7 @@ def start_native(setup: Setup, spec: ModelSpec) -> Backend:
     adapters = Adapters(kernels, device, Path(load.adapter_copies) if load.adapter_copies else None)
     # An earlier engine of this pipeline has checked these very kernels, and a restart should be quick.
     if load.checked_for != setup.platform:
-        kernels = KernelCheck(kernels, choice, words, device).run(spec, layout)
+        kernels = KernelCheck(kernels, choice, words, device, notify).run(spec, layout)
 
     images = None
     if spec.sees_images and not ranks.shard.rank:
@@ -58,6 +68,8 @@ def start_native(setup: Setup, spec: ModelSpec) -> Backend:
         wrap=adapters.wrap,
     )
     setup.monitor.synchronize = False
+    for text in choice.notices:
+        notify(text)
 
     cache, pool = memory.allocate_cache(ranks.least, images.reserved_bytes if images else 0)
     session_len = setup.fitting_length(config.session_len, pool, " or set quant_policy=8 or 4")
@@ -65,12 +77,8 @@ def start_native(setup: Setup, spec: ModelSpec) -> Backend:
     if images:
         executor.admit_images = partial(images.admit, model.rotations, session_len)
     if recorder := _recorder(setup, spec, choice):
-        guesses = min(memory.sequences * config.speculative_tokens, MOST_GUESSES)
-        rows = memory.sequences + guesses if device.type == "cuda" else LARGEST_TAPE
-        executor.graphs = DecodeGraphs(
-            executor.plain_step, layout, rows, session_len, device, recorder, padded=device.type == "cuda"
-        )
-    if {"quant_linear", "float_linear"} <= choice.own:
+        executor.graphs = _record_steps(setup, executor, recorder, layout, memory.sequences, session_len)
+    if all(map(choice.is_own, ("quant_linear", "float_linear"))):
         torch.set_num_threads(1)  # torch's idle threads spin, and would take the cores from the kernels' pool
     return Backend(
         executor,
@@ -96,10 +104,30 @@ def _agree_on_kernels(setup: Setup, ranks: Ranks, dtype: torch.dtype) -> KernelC
     return choice
 
 
+def _record_steps(
+    setup: Setup,
+    executor: NativeExecutor,
+    recorder: Recorder,
+    layout: CacheLayout,
+    sequences: int,
+    session_len: int,
+) -> DecodeGraphs | None:
+    step, config, device = executor.plain_step, setup.config, setup.device
+    if device.type != "cuda":
+        return DecodeGraphs(step, layout, LARGEST_TAPE, session_len, device, recorder, padded=False)
+    rows = sequences + min(sequences * config.speculative_tokens, MOST_GUESSES)
+    tolerance = 0 if config.deterministic else _GRAPH_TOLERANCE
+    try:
+        return DecodeGraphs(step, layout, rows, session_len, device, recorder, True, tolerance, setup.notify)
+    except CaptureFailed as error:
+        setup.notify(without_graphs_notice(f"Capturing one failed: {error}"))
+        return None
+
+
 def _recorder(setup: Setup, spec: ModelSpec, choice: KernelChoice) -> Recorder | None:
-    # The reference versions of these read their tables on the host, which a recording cannot do.
+    # torch's versions of these read their tables on the host, which a recording cannot do.
     needed = {"attention", "grouped_linear"} if spec.experts else {"attention"}
-    if not needed <= choice.own or setup.config.eager_mode or setup.load.synchronous:
+    if not all(map(choice.is_own, needed)) or setup.config.eager_mode or setup.load.synchronous:
         return None
     if setup.config.tp == 1 and choice.family == "cpu":
         return tape_recorder(setup.injector)

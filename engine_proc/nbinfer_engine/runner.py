@@ -1,125 +1,111 @@
-"""Runs one step through the model, and turns its logits into outputs."""
+"""From a step's hidden rows to its outputs: tokens, or scores."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from itertools import count
+from collections.abc import Container
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from nbinfer.protocol import Failure, Output
 from nbinfer_engine.backend import Executor
+from nbinfer_engine.draws import Due, FullDraws, ScreenedDraws
 from nbinfer_engine.failures import RowFailed
 from nbinfer_engine.logit_rules import LogitRules, require_usable
-from nbinfer_engine.sampler import Filters, Row, choose_tokens, top_logprobs
 from nbinfer_engine.scheduler import Chunk
 from nbinfer_engine.sequence import Sequence
 from nbinfer_kernels.interface import MOST_BEST
+from nbinfer_kernels.transfers import Download, upload
 
 _SCORED_AT_ONCE = 64  # rows; bounds the logits' memory
 
 
+@dataclass
+class Sampling:
+    """Work that has been launched, and whose results the host has not yet seen."""
+
+    chunks: dict[Sequence, Chunk]
+    scores: Download
+    scored: list[Chunk]
+    draws: list[tuple[FullDraws | ScreenedDraws, Due]] = field(default_factory=list)
+
+    def tokens_on_device(self) -> tuple[list[Sequence], Tensor] | None:
+        """The sequences that draw a token, and those tokens, if they are all in one tensor."""
+        match self.draws:
+            case [(FullDraws() as draws, due)]:
+                return list(due), draws.tokens
+        return None
+
+
 class Runner:
-    def __init__(self, executor: Executor, rules: LogitRules, vocab_size: int, sample_rows_apart: bool) -> None:
-        self._most_candidates = min(MOST_BEST, vocab_size)
-        self.executor, self._rules, self._sample_rows_apart = executor, rules, sample_rows_apart
+    def __init__(self, executor: Executor, rules: LogitRules, vocab_size: int) -> None:
+        self.executor, self._rules, self._most_candidates = executor, rules, min(MOST_BEST, vocab_size)
 
-    def run(self, chunks: list[Chunk], eager: bool) -> list[Output]:
-        chunks = sorted(chunks, key=lambda chunk: chunk.tokens > 1)
-        hidden = self.executor.forward(chunks, eager)
-        outputs, due, first = [], {}, 0
-        for chunk, wanted in [(chunk, chunk.wanted) for chunk in chunks]:
-            if wanted and chunk.sequence.scoring:
-                outputs += self._score(chunk, hidden[first : first + wanted])
-            elif wanted:
-                due[chunk] = range(first, first + wanted)
-            first += wanted
-        return outputs + self._generate(due, hidden)
-
-    def _generate(self, due: dict[Chunk, range], hidden: Tensor) -> list[Output]:
-        """Each chunk draws from its rows of `hidden` in turn, for as long as it draws what was guessed."""
-        outputs: list[Output] = []
-        known: dict[int, tuple[Row, float]] = {}
-        for depth in count():
-            if not due:
-                break
-            outputs += self._find_logits(
-                {chunk: due[chunk] for chunk in due if due[chunk][0] not in known}, hidden, known
-            )
-            rows: dict[Sequence, Row] = {}
-            for chunk, places in due.items():
-                if places[0] not in known:
-                    continue
-                (row, best), sequence = known[places[0]], chunk.sequence
-                try:
-                    require_usable(best)
-                    rows[sequence] = row if row.tokens is not None else Row(self._rules.apply(sequence, row.logits))
-                except RowFailed as error:
-                    outputs.append(failed(sequence.task.id, error))
-            tokens, drawn, due = choose_tokens(rows, self._sample_rows_apart), due, {}
-            for chunk, places in drawn.items():
-                if (token := tokens.get(chunk.sequence)) is not None:
-                    outputs.append(self._append(chunk.sequence, token, known[places[0]][0].logits))
-                    if chunk.draft[depth : depth + 1] == (token,) and not outputs[-1].finish_reason:
-                        due[chunk] = places[1:]
-        return outputs
-
-    def _find_logits(
-        self, due: dict[Chunk, range], hidden: Tensor, known: dict[int, tuple[Row, float]]
-    ) -> list[Output]:
-        """Add rows and their best logits to `known`, and return the failures.
-
-        Rows ahead are computed too, in the same pass over the head, unless their masks await the tokens.
-        """
-        outputs = []
-        groups: dict[int, dict[int, Tensor | None]] = defaultdict(dict)  # masks, by candidates and row
-        for chunk, places in due.items():
-            candidates = self._candidates(chunk.sequence)
-            if not (candidates and self._rules.masks.masks(chunk.sequence)):
-                groups[candidates].update(dict.fromkeys(places))
+    def sample(self, chunks: list[Chunk], hidden: Tensor, running: Container[Sequence]) -> Sampling:
+        """`hidden` holds the rows that the chunks want. Those of sequences that are no longer `running` are left."""
+        full, screened, scores, first = Due(), Due(), {}, 0
+        for chunk in chunks:
+            sequence, rows, first = chunk.sequence, range(first, first + chunk.wanted), first + chunk.wanted
+            if not rows or sequence not in running:
                 continue
-            try:
-                groups[candidates][places[0]] = self._rules.masks.allowed(chunk.sequence)
-            except RowFailed as error:
-                outputs.append(failed(chunk.sequence.task.id, error))
-        for candidates, masks in groups.items():
-            x = hidden if len(masks) == len(hidden) else hidden[list(masks)]
-            if candidates and self.executor.best:
-                logits, tokens = self.executor.best(x, candidates, _stacked(list(masks.values())))
-                rows = map(Row, logits, tokens)
+            if sequence.scoring:
+                scores[chunk] = self._scores(chunk, hidden[rows.start : rows.stop])
             else:
-                logits = self.executor.logits(x)
-                rows = map(Row, logits)
-            known.update(zip(masks, zip(rows, logits.amax(dim=1).tolist(), strict=True), strict=True))
+                (screened if self._may_screen(sequence) else full)[sequence] = rows
+        sampling = Sampling({chunk.sequence: chunk for chunk in chunks}, Download(list(scores.values())), list(scores))
+        if full:
+            sampling.draws.append((FullDraws(self.executor.logits, self._rules, hidden, full), full))
+        if screened and self.executor.best:
+            sampling.draws.append((ScreenedDraws(self.executor.best, self._rules, hidden), screened))
+        for draws, due in sampling.draws:
+            draws.start(due)
+        return sampling
+
+    def finish(self, sampling: Sampling) -> list[Output]:
+        outputs = [output for draws, due in sampling.draws for output in self._generate(draws, due, sampling.chunks)]
+        for chunk, scores in zip(sampling.scored, sampling.scores.wait(), strict=True):
+            outputs += _record_scores(chunk, scores)
         return outputs
 
-    def _candidates(self, sequence: Sequence) -> int:
-        """How many of the best logits settle a draw; 0 if it needs all."""
+    def _may_screen(self, sequence: Sequence) -> bool:
         if not self.executor.best or sequence.config.logprobs is not None or self._rules.rescores(sequence):
-            return 0
-        filters = Filters.of(sequence.config)
-        return 1 if not filters.temperature else filters.top_k * (filters.top_k <= self._most_candidates)
+            return False
+        return 0 < ScreenedDraws.candidates(sequence) <= self._most_candidates
 
-    def _append(self, sequence: Sequence, token: int, logits: Tensor) -> Output:
-        wanted = sequence.config.logprobs
-        logprobs = None if wanted is None else top_logprobs(logits, wanted, token)
-        finish_reason = sequence.append(token)
-        return _output(sequence, "stop" if self._rules.masks.closes(sequence) else finish_reason, token, logprobs)
+    def _generate(self, draws: FullDraws | ScreenedDraws, due: Due, chunks: dict[Sequence, Chunk]) -> list[Output]:
+        """Each sequence draws from its rows in turn, for as long as it draws what was guessed."""
+        outputs = []
+        while due:
+            confirmed = Due()
+            for sequence, drawn in draws.finish().items():
+                if isinstance(drawn, RowFailed):
+                    outputs.append(failed(sequence.task.id, drawn))
+                    continue
+                finish_reason, ahead = sequence.append(drawn.token), due[sequence][1:]
+                finish_reason = "stop" if self._rules.masks.closes(sequence) else finish_reason
+                outputs.append(_output(sequence, finish_reason, *drawn))
+                if ahead and not finish_reason and chunks[sequence].draft[-len(ahead)] == drawn.token:
+                    confirmed[sequence] = ahead
+            if due := {sequence: confirmed[sequence] for sequence in due if sequence in confirmed}:
+                draws.start(due)
+        return outputs
 
-    def _score(self, chunk: Chunk, hidden: Tensor) -> list[Output]:
-        sequence, end = chunk.sequence, chunk.start + chunk.tokens + 1
-        first = end - len(hidden)
-        targets = torch.tensor(sequence.task.prompt[first:end], device=hidden.device)
-        del sequence.scores[first - sequence.task.scored_from :]  # left from before a preemption
-        for rows, wanted in zip(hidden.split(_SCORED_AT_ONCE), targets.split(_SCORED_AT_ONCE), strict=True):
-            scores = self.executor.logits(rows).log_softmax(dim=1).gather(1, wanted[:, None])[:, 0]
-            try:
-                require_usable(float(scores.sum()))
-            except RowFailed as error:
-                return [failed(sequence.task.id, error)]
-            sequence.scores += scores.tolist()
-        return [] if sequence.pending else [_output(sequence, "stop")]
+    def _scores(self, chunk: Chunk, hidden: Tensor) -> Tensor:
+        end = chunk.start + chunk.tokens + 1
+        targets = upload(chunk.sequence.task.prompt[end - len(hidden) : end], hidden.device)
+        parts = zip(hidden.split(_SCORED_AT_ONCE), targets[:, None].split(_SCORED_AT_ONCE), strict=True)
+        return torch.cat([self.executor.logits(rows).log_softmax(dim=1).gather(1, ids) for rows, ids in parts])[:, 0]
+
+
+def _record_scores(chunk: Chunk, scores: list[float]) -> list[Output]:
+    sequence, first = chunk.sequence, chunk.start + chunk.tokens + 1 - len(scores)
+    try:
+        require_usable(sum(scores))
+    except RowFailed as error:
+        return [failed(sequence.task.id, error)]
+    sequence.scores[first - sequence.task.scored_from :] = scores  # later ones are left from before a preemption
+    return [] if sequence.pending else [_output(sequence, "stop")]
 
 
 def failed(task_id: int, error: RowFailed) -> Output:
@@ -132,10 +118,3 @@ def _output(
 ) -> Output:
     task, scores = sequence.task, sequence.scores if sequence.scoring else None
     return Output(task.id, token, logprobs, sequence.cached_tokens or 0, finish_reason, None, scores, len(task.prompt))
-
-
-def _stacked(masks: list[Tensor | None]) -> Tensor | None:
-    given = next((mask for mask in masks if mask is not None), None)
-    if given is None:
-        return None
-    return torch.stack([torch.full_like(given, -1) if mask is None else mask for mask in masks])

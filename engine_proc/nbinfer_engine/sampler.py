@@ -14,10 +14,12 @@ from torch import Tensor
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.model.budget import DRAWN_AT_ONCE
 from nbinfer_engine.sequence import Sequence
+from nbinfer_kernels.transfers import upload
 
 # SplitMix64's constants, as signed integers.
 _INCREMENT, _FIRST_MIX, _SECOND_MIX = (n - 2**64 for n in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 _WORD = 2**64 - 1
+_FEW = 1024  # a top_k that leaves little to hold
 
 
 class Filters(NamedTuple):
@@ -33,27 +35,19 @@ class Filters(NamedTuple):
         return cls(config.temperature, config.top_k, config.top_p, config.min_p)
 
 
-class Row(NamedTuple):
-    logits: Tensor
-    tokens: Tensor | None = None  # if top_k has been applied: whose logits they are, the best first
-
-
-def choose_tokens(rows: dict[Sequence, Row], apart: bool) -> dict[Sequence, int]:
-    """Rows with equal filters are drawn together unless `apart`: torch may round or break ties by the batch's shape."""
-    groups: dict[tuple[Filters, int], list[Sequence]] = defaultdict(list)
-    chosen: dict[Sequence, int] = {}
-    for index, (sequence, row) in enumerate(rows.items()):
-        filters = Filters.of(sequence.config)
-        if row.tokens is not None:
-            chosen[sequence] = draw_among(row.logits.tolist(), row.tokens.tolist(), filters, _key_of(sequence))
-            continue
-        is_wide = filters.temperature and not 0 < filters.top_k <= 1024
-        groups[filters, index if apart else index // DRAWN_AT_ONCE if is_wide else 0].append(sequence)
-    for (filters, _), members in groups.items():
-        logits = [rows[member].logits for member in members]
-        drawn = draw(torch.stack(logits) if len(logits) > 1 else logits[0][None], filters, list(map(_key_of, members)))
-        chosen.update(zip(members, drawn.tolist(), strict=True))
-    return chosen
+def choose_tokens(sequences: list[Sequence], logits: Tensor) -> Tensor:
+    """A token for each row, left on the device. Rows with equal filters are drawn together."""
+    groups: dict[Filters, list[int]] = defaultdict(list)
+    for row, sequence in enumerate(sequences):
+        groups[Filters.of(sequence.config)].append(row)
+    tokens = logits.argmax(dim=1)
+    for filters, rows in groups.items():
+        at_once = DRAWN_AT_ONCE * (4 if 0 < filters.top_k <= _FEW else 1)
+        for first in range(0, len(rows) if filters.temperature else 0, at_once):
+            some = rows[first : first + at_once]
+            places, keys = upload(some, logits.device), [key_of(sequences[row]) for row in some]
+            tokens.index_copy_(0, places, draw(logits.index_select(0, places), filters, keys))
+    return tokens
 
 
 def noise_key(seed: int, sample: int, position: int) -> int:
@@ -72,7 +66,7 @@ def draw(logits: Tensor, filters: Filters, keys: list[int]) -> Tensor:
         scores[:, 1:].masked_fill_(mass[:, :-1] >= filters.top_p, -torch.inf)  # the token that crosses top_p stays
     if filters.min_p:
         scores.masked_fill_(scores.exp() < filters.min_p, -torch.inf)
-    winners = (scores + _gumbel(torch.tensor(keys, device=logits.device), tokens)).argmax(dim=1, keepdim=True)
+    winners = (scores + _gumbel(upload(keys, logits.device), tokens)).argmax(dim=1, keepdim=True)
     return tokens.gather(1, winners)[:, 0]
 
 
@@ -96,14 +90,18 @@ def draw_among(logits: list[float], tokens: list[int], filters: Filters, key: in
     return winner
 
 
-def top_logprobs(logits: Tensor, count: int, chosen: int) -> dict[int, float]:
-    """The best `count` tokens and the chosen one, under the model's own distribution."""
-    logprobs = logits.log_softmax(dim=0)
-    values, tokens = logprobs.topk(min(count, len(logprobs)))
-    return dict(zip(tokens.tolist(), values.tolist(), strict=True)) | {chosen: float(logprobs[chosen])}
+def largest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Like `topk` on float32, whose choice among equal values depends on the batch. Here the lowest token wins."""
+    vocabulary, bits = logits.shape[1], logits.view(torch.int32)
+    # As an int64, the high half orders as the logits do, and the low half breaks ties.
+    halves = bits.new_empty(*bits.shape, 2)
+    halves[..., 0] = torch.arange(vocabulary, 0, -1, dtype=torch.int32, device=logits.device)
+    torch.bitwise_xor(bits, (bits >> 31).bitwise_and_(2**31 - 1), out=halves[..., 1])
+    tokens = halves.view(torch.int64)[..., 0].topk(min(count, vocabulary), dim=1).indices
+    return logits.gather(1, tokens), tokens
 
 
-def _key_of(sequence: Sequence) -> int:
+def key_of(sequence: Sequence) -> int:
     return noise_key(sequence.task.seed, sequence.task.sample, sequence.generated)
 
 
@@ -111,7 +109,7 @@ def _top_k(logits: Tensor, filters: Filters) -> tuple[Tensor, Tensor]:
     """The logits that top_k leaves and their tokens, sorted if top_p needs that."""
     vocabulary = logits.shape[1]
     if 0 < filters.top_k < vocabulary:
-        return logits.topk(filters.top_k, dim=1)
+        return largest(logits, filters.top_k)
     if filters.top_p < 1:
         return logits.sort(dim=1, descending=True, stable=True)
     return logits, torch.arange(vocabulary, device=logits.device).expand_as(logits)

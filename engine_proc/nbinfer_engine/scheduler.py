@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from nbinfer_engine.blocks import BlockPool
@@ -45,17 +45,24 @@ class Scheduler:
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # oldest first
         self._suspects_turn = False
+        self._is_full = False  # a waiting sequence was turned away, and none has left since
 
     def __bool__(self) -> bool:
         return bool(self._waiting or self._running)
 
+    @property
+    def running(self) -> set[Sequence]:
+        return set(self._running)
+
     def add(self, sequence: Sequence) -> None:
         self._waiting.append(sequence)
 
-    def remove(self, ids: set[int]) -> None:
+    def remove(self, ids: set[int], spoiled: Collection[int] = ()) -> None:
+        """The pages of those that are `spoiled` may hold NaN, and are not kept for later prompts."""
         for sequence in self._running:
             if sequence.task.id in ids:
-                self.pool.release(sequence.table)
+                self.pool.release(sequence.table, keep=sequence.task.id not in spoiled)
+        self._is_full = False
         self._running = [sequence for sequence in self._running if sequence.task.id not in ids]
         self._waiting = deque(sequence for sequence in self._waiting if sequence.task.id not in ids)
 
@@ -72,15 +79,35 @@ class Scheduler:
             suspect = next((sequence for sequence in (*self._running, *self._waiting) if sequence.alone), None)
         return []
 
-    def complete(self, chunks: list[Chunk], finished: set[int]) -> None:
+    def schedule_ahead(self, drawing: list[Sequence]) -> list[Chunk]:
+        """The next step, while this one still draws the tokens of `drawing`; empty unless it only decodes those.
+
+        A sequence that turns out to have ended leaves an unused row.
+        """
+        if self._speculative_tokens or len(drawing) < len(self._running) or (self._waiting and not self._is_full):
+            return []
+        if any(sequence.alone for sequence in (*self._running, *self._waiting)):
+            return []
+        going_on = [sequence for sequence in drawing if len(sequence.tokens) + 1 < sequence.task.max_length]
+        for sequence in drawing:
+            self.pool.settle(sequence.table)
+        if sum(self.pool.needed(sequence.table, 1) for sequence in going_on) > self.pool.available:
+            return []
+        chunks = [Chunk(sequence, sequence.table.length, 1) for sequence in going_on]
+        for sequence in going_on:
+            self.pool.grow(sequence.table, sequence.tokens, 1)
+        return chunks
+
+    def complete(self, chunks: list[Chunk], finished: set[int], spoiled: Collection[int] = ()) -> None:
         for sequence, start, _, draft in chunks:
             if draft:
                 length = min(sequence.table.length, max(start + 1, len(sequence.tokens) - 1))
                 sequence.drafter.learn(len(draft), length - start - 1)
                 self.pool.shorten(sequence.table, length)
             self.pool.settle(sequence.table)
+            self.pool.share(sequence.table, sequence.tokens)
         if finished:
-            self.remove(finished)
+            self.remove(finished, spoiled)
 
     def _plan(self, eligible: Callable[[Sequence], bool]) -> list[Chunk]:
         chunks = []
@@ -114,7 +141,8 @@ class Scheduler:
         return Chunk(sequence, chunk.start, 1 + len(draft), tuple(draft))
 
     def _admit(self, eligible: Callable[[Sequence], bool]) -> bool:
-        if len(self._running) >= self._max_sequences:
+        self._is_full = len(self._running) >= self._max_sequences
+        if self._is_full:
             return False
         sequence = next(filter(eligible, self._waiting), None)
         if sequence is None:
@@ -125,6 +153,7 @@ class Scheduler:
         wanted = -(-sequence.pending // PAGE) + self.pool.open_page_blocks + len(self._running)
         if self._running and wanted > self.pool.available:
             self.pool.release(sequence.table)
+            self._is_full = True
             return False
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.table.length, len(sequence.task.prompt))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import torch
 
@@ -13,11 +12,12 @@ from nbinfer.model.config import NotNative
 from nbinfer.model.identity import require_unchanged
 from nbinfer.model.spec import ModelSpec
 from nbinfer.model.support import native_spec
-from nbinfer.protocol import Load, Ready, Settings, Task
+from nbinfer.protocol import Load, Ready
 from nbinfer.system.limits import cpu_threads
 from nbinfer.system.processes import reusing_freed_memory
 from nbinfer_engine.backend import Setup
 from nbinfer_engine.devices import choose_device, describe_platform
+from nbinfer_engine.engine import Engine
 from nbinfer_engine.injector import Injector
 from nbinfer_engine.kernel_monitor import KernelMonitor
 from nbinfer_engine.logit_rules import LogitRules
@@ -25,27 +25,8 @@ from nbinfer_engine.native_start import start_native
 from nbinfer_engine.processors import Processors
 from nbinfer_engine.runner import Runner
 from nbinfer_engine.scheduler import Scheduler
-from nbinfer_engine.sequence import Sequence
 from nbinfer_engine.token_masks import TokenMasks
 from nbinfer_engine.transformers_backend.start import start_transformers
-
-
-@dataclass
-class Engine:
-    scheduler: Scheduler
-    runner: Runner
-    monitor: KernelMonitor
-    ready: Ready
-    shares_prefixes: bool
-    settings: dict[int, Settings] = field(default_factory=dict)  # by the keys that Run gives them
-
-    def add(self, task: Task) -> Sequence:
-        """Raises RowFailed."""
-        sequence = self.runner.executor.admit(task)
-        if not (self.shares_prefixes or task.shares_prefix):
-            sequence.table.salt = None
-        self.scheduler.add(sequence)
-        return sequence
 
 
 def start(
@@ -75,14 +56,15 @@ def start(
         "dtype": str(backend.dtype).removeprefix("torch."),
         "session_len": backend.session_len,
         "max_batch_size": backend.sequences,
+        **({} if spec else {"enable_prefix_caching": False, "deterministic": False}),
     }
     ready = Ready(resolved, platform.key, backend.description, backend.token_bytes, backend.pool.longest_sequence)
     scheduler = Scheduler(backend.pool, backend.sequences, backend.prefill_tokens, config.speculative_tokens)
     rules = LogitRules(TokenMasks(setup.folder, backend.vocab_size, config.trust_remote_code), Processors(words))
-    runner = Runner(
-        backend.executor, rules, backend.vocab_size, sample_rows_apart=device.type == "cpu" or config.deterministic
-    )
-    return Engine(scheduler, runner, monitor, ready, config.enable_prefix_caching)
+    runner = Runner(backend.executor, rules, backend.vocab_size)
+    overlaps = bool(spec) and device.type == "cuda" and config.tp == 1 and not config.eager_mode
+    shares = config.enable_prefix_caching
+    return Engine(scheduler, runner, monitor, words, injector, ready, shares, load.synchronous, overlaps)
 
 
 def _native_spec(setup: Setup) -> ModelSpec | None:

@@ -16,6 +16,8 @@ KERNELS = (
     *("add_norm", "rope", "silu_mul", "attention"),
 )
 WHOLE_LIBRARY = "all"
+FALLBACKS = {"spare": "the spare tile", "torch": "plain torch", "reference": "the reference"}
+RUNGS = ("own", *FALLBACKS)  # the ladder, from the top
 
 
 class Quarantine(msgspec.Struct, frozen=True):
@@ -24,12 +26,13 @@ class Quarantine(msgspec.Struct, frozen=True):
     reason: str
     report_id: str
     format_version: int = FORMAT_VERSION
+    fallback: str = "torch"  # the highest rung that is left
 
     def notice(self) -> str:
         what = "All of nbinfer's kernels are" if self.kernel == WHOLE_LIBRARY else f"The {self.kernel} kernel is"
         return (
-            f"{what} quarantined on this device, and the slower reference code runs instead. {self.reason} "
-            f"See `nbinfer crash show {self.report_id}`; `nbinfer quarantine clear` undoes it."
+            f"{what} quarantined on this device, and {FALLBACKS[self.fallback]}, which is slower, runs instead. "
+            f"{self.reason} See `nbinfer crash show {self.report_id}`; `nbinfer quarantine clear` undoes it."
         )
 
 
@@ -44,7 +47,7 @@ def load_all() -> tuple[list[Quarantine], list[str]]:
     for path in newest_first(_folder(), "*.json"):
         try:
             record = msgspec.json.decode(path.read_bytes(), type=Quarantine)
-            if record.format_version > FORMAT_VERSION:
+            if record.format_version > FORMAT_VERSION or record.fallback not in FALLBACKS:
                 raise ValueError("a newer nbinfer wrote it")
             records.append(record)
         except (OSError, ValueError, msgspec.DecodeError) as error:

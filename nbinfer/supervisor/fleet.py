@@ -10,7 +10,7 @@ import zmq
 
 from nbinfer.config.checked import changed_fields
 from nbinfer.config.engine import EngineConfig
-from nbinfer.crash.quarantine import Quarantine
+from nbinfer.crash.quarantine import FALLBACKS, Quarantine
 from nbinfer.crash.report import CrashReport
 from nbinfer.faults import Fault
 from nbinfer.protocol import (
@@ -187,12 +187,13 @@ class Fleet:
         if self.intake and replica.engine:
             if self.engines == [replica.engine]:
                 self._quarantines = self._records.quarantines()
+            replica.keep_to(self._quarantines + replica.recovery.on_trial())
             load = Load(
                 str(self.intake.folder),
                 self._opening.config,
                 str(self._folder / "scratch"),
                 self.intake.calibration() if self._config.quantization else [],
-                self._quarantines + replica.recovery.on_trial(),
+                replica.quarantines,
                 replica.checked_for,
                 self.intake.session_len if self._settled else 0,
                 replica.recovery.memory_pressure,
@@ -265,8 +266,9 @@ class Fleet:
                     stopped.append(output.id)
         if stopped:
             replica.withdraw(stopped)
-        for _, report in guilty:
-            report.action = "The request ran with the reference kernel, so nbinfer quarantined its own."
+        for record, report in guilty:
+            report.action = f"The request ran with {FALLBACKS[record.fallback]}, so nbinfer quarantined the kernel."
+            self._send(Notice(record.notice()))  # a starting engine tells of the others, once it knows where they end
             self._records.file_report(report)
         self._quarantine(replica, guilty)
         self._send(Progress(deltas, self.tokens_generated))

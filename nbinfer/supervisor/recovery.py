@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import random
 import time
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from nbinfer.crash.diagnosis import OUT_OF_MEMORY_KINDS
-from nbinfer.crash.quarantine import WHOLE_LIBRARY, Quarantine
+from nbinfer.crash.quarantine import FALLBACKS, WHOLE_LIBRARY, Quarantine
 from nbinfer.crash.report import CrashReport
 from nbinfer.supervisor.journal import Entry
 
@@ -37,7 +40,7 @@ class Verdict:
 
 @dataclass
 class Trial:
-    """A request that crashed alone inside our kernels, and now runs with those on the reference."""
+    """A request that crashed alone inside our kernels, and now runs with those on their fallbacks."""
 
     entry: Entry
     platform: str
@@ -52,7 +55,7 @@ class Recovery:
         self._failed_starts = 0
         self._fruitless = 0
         self._ready_since: float | None = None
-        self._crashed_at_start: set[str] = set()  # kernels
+        self._crashed_at_start: Counter[tuple[str, str]] = Counter()  # by kernel and fallback
 
     def starting(self) -> None:
         self._ready_since = None
@@ -70,11 +73,13 @@ class Recovery:
         if self.trial is None or self.trial.entry is not entry:
             return []
         trial, self.trial = self.trial, None
-        return [(_quarantine(kernel, trial.platform, report), report) for kernel, report in trial.reports.items()]
+        return [(_quarantine(kernel, report, trial.platform), report) for kernel, report in trial.reports.items()]
 
     def on_trial(self) -> list[Quarantine]:
         trial = self.trial
-        return [Quarantine(kernel, trial.platform, "", "") for kernel in trial.reports] if trial else []
+        if not trial:
+            return []
+        return [replace(_quarantine(*each, trial.platform), reason="") for each in trial.reports.items()]
 
     def detains(self, entry: Entry) -> bool:
         """Whether a request must stay with the replica that crashed."""
@@ -109,7 +114,7 @@ class Recovery:
             self._judge_start(report, platform, kernel, blameless, verdict)
         elif kernel and len(step) == 1 and (step[0].strikes or (step[0].crashes > 1 and step[0].last_kernel == kernel)):
             self._put_on_trial(step[0], report, platform, kernel)
-            verdict.action = "The request crashed it alone too, so nbinfer tried it with the reference kernel."
+            verdict.action = "The request crashed it alone too, so nbinfer tried it with the kernel's fallback."
         # Nobody knows who sent a SIGKILL or a SIGSTOP, so a function that is running each time falls under suspicion.
         elif not blameless or (culprit and report.kind in ("killed", "hang")):
             self._blame(report, step, culprit, blameless, verdict)
@@ -128,11 +133,15 @@ class Recovery:
     ) -> None:
         if kernel is None:
             self._failed_starts += not blameless
-        elif report.kind in _CERTAIN_KINDS or kernel in self._crashed_at_start:
-            verdict.action = "nbinfer quarantined it, and restarted the engine with the reference code in its place."
-            verdict.quarantined.append(_quarantine(kernel, platform, report))
-        else:
-            self._crashed_at_start.add(kernel)
+            return
+        record = _quarantine(kernel, report, platform)
+        self._crashed_at_start[kernel, record.fallback] += 1
+        crashes = self._crashed_at_start[kernel, record.fallback]
+        # On a card that Triton does not suit, every kernel has to fall. That is progress, and the ladder has an end.
+        self._fruitless -= crashes <= 2
+        if report.kind in _CERTAIN_KINDS or crashes > 1:
+            verdict.action = f"nbinfer quarantined it, and restarted the engine with {FALLBACKS[record.fallback]}."
+            verdict.quarantined.append(record)
 
     def _put_on_trial(self, entry: Entry, report: CrashReport, platform: str, kernel: str) -> None:
         self.trial = self.trial or Trial(entry, platform)
@@ -180,10 +189,14 @@ def _is_suspect(entry: Entry) -> bool:
 def _suspected_kernel(report: CrashReport) -> str | None:
     """An illegal instruction means that the whole library is damaged, or built for another processor."""
     kernel = report.kernel
-    if not (kernel and kernel.own and kernel.confirmed) or report.from_outside or report.kind in _NOT_A_KERNELS_FAULT:
+    if report.from_outside or report.kind in _NOT_A_KERNELS_FAULT:
         return None
-    return WHOLE_LIBRARY if report.kind == "illegal_instruction" else kernel.name
+    if not (kernel and kernel.fallback and kernel.confirmed):
+        return None
+    return WHOLE_LIBRARY if report.kind == "illegal_instruction" and kernel.own else kernel.name
 
 
-def _quarantine(kernel: str, platform: str, report: CrashReport) -> Quarantine:
-    return Quarantine(kernel, platform, report.summary, report.id)
+def _quarantine(kernel: str, report: CrashReport, platform: str) -> Quarantine:
+    assert report.kernel
+    fallback = "torch" if kernel == WHOLE_LIBRARY else report.kernel.fallback
+    return Quarantine(kernel, platform, report.summary, report.id, fallback=fallback)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from nbinfer.crash.diagnosis import explain
+from nbinfer.crash.quarantine import Quarantine
 from nbinfer.crash.report import CrashReport
 from nbinfer.protocol import Cancel, Ready, ReplicaStatus, Request
 from nbinfer.supervisor.engine import Engine
@@ -40,11 +41,17 @@ class Replica:
     def start_over(self) -> None:
         self.recovery = Recovery()
         self.checked_for = ""  # the platform on which one of its engines passed the start-up check
+        self.quarantines: list[Quarantine] = []  # those of its latest engine
 
     def begin(self, engine: Engine, restart: bool) -> None:
         self.engine, self.state = engine, "restarting" if restart else "starting"
         self.restarts += restart
         self.recovery.starting()
+
+    def keep_to(self, quarantines: list[Quarantine]) -> None:
+        """For its next engine. Other quarantines mean other kernels, which need a check of their own."""
+        if quarantines != self.quarantines:
+            self.quarantines, self.checked_for = quarantines, ""
 
     def put_in_service(self) -> None:
         assert self.engine and self.engine.leader.ready

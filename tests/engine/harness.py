@@ -11,6 +11,7 @@ from nbinfer import EngineConfig
 from nbinfer.crash.last_words import LastWords
 from nbinfer.protocol import Load, Settings, Task
 from nbinfer.system.processes import anonymous_file
+from nbinfer_engine.devices import choose_device, describe_platform
 from nbinfer_engine.injector import Injector
 from nbinfer_engine.startup import start
 from tests.support import GPTQ
@@ -19,12 +20,14 @@ _ids = count()
 
 
 class LocalEngine:
-    def __init__(self, folder, scratch=None, **fields):
+    def __init__(self, folder, scratch=None, checked=True, **fields):
         config = EngineConfig(**{"device": "cpu", "session_len": 256, "cache_max_entry_count": 0.05} | fields)
         with anonymous_file() as file:
             words = LastWords(file.fileno())
         self.notices = []
         load = Load(str(folder), asdict(config), str(scratch or folder), calibration=list(range(3, 100)))
+        if not checked:
+            load.checked_for = describe_platform(config, choose_device(config, print)).key
         with torch.inference_mode():
             self.engine = start(load, words, Injector(words, []), self.notices.append, lambda device: False)
 
@@ -34,10 +37,8 @@ class LocalEngine:
         scheduler, outputs = self.engine.scheduler, {task.id: [] for task in tasks}
         for task in tasks:
             self.engine.add(task)
-        while chunks := scheduler.schedule():
-            step = self.engine.runner.run(chunks, eager=False)
-            scheduler.complete(chunks, {output.id for output in step if output.finish_reason})
-            for output in step:
+        while scheduler:
+            for output in self.engine.step().outputs:
                 outputs[output.id].append(output)
         return list(outputs.values())
 

@@ -28,9 +28,11 @@ ASYMMETRIC, INTERNLM = DATA / "llama-gptq-v2-asym", DATA / "internlm2-gptq-actor
     [
         ({"dtype": "float32"}, 0.002),
         ({"dtype": "float32", "kernels": "reference"}, 0.002),
+        ({"dtype": "float32", "kernels": "torch"}, 0.002),
+        pytest.param({"dtype": "float16", "device": "cuda", "kernels": "torch"}, 0.15, marks=pytest.mark.gpu),
         pytest.param({"dtype": "float32", "device": "cuda"}, 0.002, marks=pytest.mark.gpu),
         pytest.param({"dtype": "float16", "device": "cuda"}, 0.15, marks=pytest.mark.gpu),
-        pytest.param({"dtype": "float16", "device": "cuda", "deterministic": True}, 0.15, marks=pytest.mark.gpu),
+        pytest.param({"dtype": "float16", "device": "cuda", "deterministic": False}, 0.15, marks=pytest.mark.gpu),
         pytest.param({"dtype": "bfloat16", "device": "cuda"}, 0.8, marks=pytest.mark.gpu),
     ],
     ids=str,
@@ -52,7 +54,7 @@ def test_real_checkpoints_match_their_references(folder, fields, largest_error):
 def test_real_checkpoints_run_with_every_cache_width_and_whatever_their_batch(folder, device):
     cases = expected_cases(folder)
     for bits, mean_error in ((0, 0.1), (8, 0.1), (4, 0.5)):
-        engine = LocalEngine(folder, quant_policy=bits, device=device, deterministic=True)
+        engine = LocalEngine(folder, quant_policy=bits, device=device)
         assert np.abs(np.subtract(engine.score(cases[2]["input_ids"]), cases[2]["logprobs"])).mean() < mean_error
 
     def answers(some):

@@ -12,7 +12,11 @@ from tests.support import GPTQ
 
 SAMPLING = {"do_sample": True, "temperature": 1.2, "top_p": 0.95, "repetition_penalty": 1.1, "logprobs": 2}
 PROMPTS = [random_ids(100)[:length] for length in (1, 31, 64, 100)] + [random_ids(70, seed=1)]
-DEVICES = [{"device": "cpu"}, pytest.param({"device": "cuda", "deterministic": True}, marks=pytest.mark.gpu)]
+DEVICES = [
+    {"device": "cpu"},
+    {"device": "cpu", "kernels": "torch"},
+    *(pytest.param({"device": "cuda", "kernels": kernels}, marks=pytest.mark.gpu) for kernels in ("auto", "torch")),
+]
 
 
 def answers(engine, prompts, resumed_from=None):
@@ -26,7 +30,7 @@ def layout_of(bits):
     return CacheLayout(4, 2, 64, torch.float16, bits)
 
 
-@pytest.mark.parametrize("device", DEVICES, ids=lambda fields: fields["device"])
+@pytest.mark.parametrize("device", DEVICES, ids=lambda fields: "-".join(fields.values()))
 @pytest.mark.parametrize("bits", [0, 8, 4])
 def test_not_on_batch_chunking_prefix_hits_preemption_or_resuming(bits, device):
     engine = LocalEngine(GPTQ, quant_policy=bits, enable_prefix_caching=True, **device)
@@ -63,9 +67,6 @@ def test_not_on_the_padding_and_fixed_buffers_of_graphs(bits):
 @pytest.mark.gpu
 @pytest.mark.parametrize("bits", [0, 8, 4])
 def test_not_on_cuda_graphs(bits):
-    graphed, eager = (
-        LocalEngine(GPTQ, quant_policy=bits, device="cuda", deterministic=True, eager_mode=mode)
-        for mode in (False, True)
-    )
+    graphed, eager = (LocalEngine(GPTQ, quant_policy=bits, device="cuda", eager_mode=mode) for mode in (False, True))
     assert graphed.engine.runner.executor.graphs and not eager.engine.runner.executor.graphs
     assert answers(graphed, PROMPTS) == answers(eager, PROMPTS)

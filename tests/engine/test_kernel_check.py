@@ -1,11 +1,20 @@
 """The start-up check catches a kernel that runs but is wrong."""
 
 from dataclasses import replace
+from itertools import count
 
 import pytest
+import torch
 
+from nbinfer.crash.last_words import LastWords
+from nbinfer.model.spec import read_spec
+from nbinfer.system.processes import anonymous_file
 from nbinfer_engine.failures import BrokenKernel
-from nbinfer_kernels import cpu
+from nbinfer_engine.kernel_check import KernelCheck
+from nbinfer_engine.kernel_choice import KernelChoice
+from nbinfer_kernels import cpu, plain
+from nbinfer_kernels.paging import CacheLayout
+from nbinfer_kernels.trials import Trials
 from nbinfer_kernels.weights import CodebookWeight, FloatWeight, Fp8Weight, QuantWeight
 from tests.engine.harness import LocalEngine
 from tests.support import DATA, GPTQ
@@ -30,9 +39,70 @@ MISTAKES = {
 MODELS = {"fp8_linear": "llama-fp8", "codebook_linear": "qwen2-vptq", "grouped_linear": "mixtral-awq"}
 
 
+def start_with(monkeypatch, changes, model=GPTQ, **fields):
+    own = cpu.kernel_set(exact=False, threads=1)
+    monkeypatch.setattr(cpu, "kernel_set", lambda **options: replace(own, **changes(own)))
+    return LocalEngine(model, **fields)
+
+
+def spoiled(own, field, spoil):
+    """`spoil` gets the result and all arguments."""
+
+    def wrapped(function):
+        return lambda *arguments: spoil(function(*arguments), *arguments)
+
+    function = getattr(own, field)
+    return {field: (lambda weight: wrapped(function(weight))) if field == "linear" else wrapped(function)}
+
+
+@pytest.mark.parametrize("field", ["linear", "add_norm", "silu_mul", "attention"])
+def test_half_a_percent_is_caught_in_float16(field):
+    """A CPU computes in float32, so the limit of a card's type is tried on the kernels that can run in it here."""
+    own = plain.kernel_set(dtype=torch.float16, device=torch.device("cpu"), deterministic=True)
+
+    def check(kernels):
+        with anonymous_file() as file:
+            words = LastWords(file.fileno())
+        choice = KernelChoice("cpu", {"own": kernels, "reference": own}, [])
+        checked = KernelCheck(kernels, choice, words, torch.device("cpu"), pytest.fail)
+        checked.run(read_spec(GPTQ), CacheLayout(4, 2, 64, torch.float16)).linear(
+            Trials(own).quant_weight(600, 256, 4, 128)
+        )
+
+    check(own)
+    with pytest.raises(BrokenKernel, match=r"is off by 0\.00[45]"):
+        check(replace(own, **spoiled(own, field, lambda y, *_: y * 1.005)))
+
+
+CALLS = count()
+FLAWS = {
+    "attention is off by": (
+        "attention",
+        lambda y, qkv, cache, layout, batch, window: y * (1.01 if batch.spans[:, 2].max() > 160 else 1),
+    ),
+    "float_linear is off by": ("linear", lambda y, x: y * (1.001 if len(x) == 1 else 1)),
+    "silu_mul gives different results for the same input": (
+        "silu_mul",
+        lambda y, x: y * (1 + 1e-6 * (next(CALLS) > 2)),
+    ),
+    "silu_mul gives a row different results in different batches": ("silu_mul", lambda y, x: y * (1 + 1e-6 * len(x))),
+}
+
+
+@pytest.mark.parametrize("message", FLAWS)
+def test_flaws_of_long_contexts_single_tiles_repeats_and_batches(monkeypatch, message):
+    with pytest.raises(BrokenKernel, match=message):
+        start_with(monkeypatch, lambda own: spoiled(own, *FLAWS[message]))
+
+
+def test_a_fallback_that_depends_on_its_batch_stays_with_a_notice(monkeypatch):
+    silu_mul = plain._silu_mul
+    monkeypatch.setattr(plain, "_silu_mul", lambda x: silu_mul(x) * (1 + 1e-6 * len(x)))
+    [notice] = LocalEngine(GPTQ, kernels="torch").notices
+    assert "silu_mul differently in different batches" in notice
+
+
 @pytest.mark.parametrize("kernel", MISTAKES)
 def test_a_wrong_kernel_is_named(monkeypatch, kernel):
-    own = cpu.kernel_set(exact=False, threads=1)
-    monkeypatch.setattr(cpu, "kernel_set", lambda **options: replace(own, **MISTAKES[kernel](own)))
     with pytest.raises(BrokenKernel, match=f"{kernel} is off by"):
-        LocalEngine(DATA / MODELS[kernel] if kernel in MODELS else GPTQ, quant_policy=4)
+        start_with(monkeypatch, MISTAKES[kernel], DATA / MODELS[kernel] if kernel in MODELS else GPTQ, quant_policy=4)

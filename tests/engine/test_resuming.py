@@ -48,7 +48,9 @@ def answer(runner, intake, prompts, configs, dice=None):
             entries, chunks = [], scheduler.schedule()
             if dice and dice.random() < CHANCE_OF_A_CRASH:
                 break
-            outputs, finished = runner.run(chunks, eager=True), set()
+            chunks.sort(key=lambda chunk: chunk.tokens > 1)
+            hidden = runner.executor.forward(chunks, eager=True)
+            outputs, finished = runner.finish(runner.sample(chunks, hidden, scheduler.running)), set()
             for output in outputs:
                 entry = journal.active[output.id]
                 ledger.apply(delta := journal.record(output))

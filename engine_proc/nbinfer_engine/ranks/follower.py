@@ -9,9 +9,9 @@ import torch
 from nbinfer.crash.last_words import LastWords
 from nbinfer.protocol import Arm
 from nbinfer.transport import Channel, wait_for
+from nbinfer_engine.engine import Engine
 from nbinfer_engine.native import NativeExecutor
 from nbinfer_engine.ranks.faults import SharedInjector
-from nbinfer_engine.startup import Engine
 
 
 def follow(supervisor: Channel, engine: Engine, words: LastWords, injector: SharedInjector) -> NoReturn:

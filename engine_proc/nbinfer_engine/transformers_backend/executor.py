@@ -67,7 +67,7 @@ class TransformersExecutor:
         """Models scale and cap their logits in their own ways, so `forward` has gone all the way."""
         return hidden.float()
 
-    def forward(self, chunks: list[Chunk], eager: bool) -> Tensor:
+    def forward(self, chunks: list[Chunk], eager: bool, tokens: Tensor | None = None) -> Tensor:
         due = {chunk.sequence: chunk for chunk in chunks if chunk.wanted}
         rows: dict[Sequence, Tensor] = {}
         self._running = [running for running in self._running if self._prune(running, due)]

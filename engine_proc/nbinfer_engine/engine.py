@@ -1,0 +1,102 @@
+"""A loaded engine, and its step: schedule, launch, finish."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+
+from nbinfer.crash.last_words import LastWords
+from nbinfer.crash.report import Step
+from nbinfer.protocol import Failure, Output, Ready, Settings, Task
+from nbinfer_engine.draws import take_rows
+from nbinfer_engine.injector import Injector
+from nbinfer_engine.kernel_monitor import KernelMonitor
+from nbinfer_engine.runner import Runner, Sampling
+from nbinfer_engine.scheduler import Chunk, Scheduler
+from nbinfer_engine.sequence import Sequence
+
+
+class Finished(NamedTuple):
+    outputs: list[Output]
+    sequences: list[Sequence]
+    phase: str
+
+
+@dataclass
+class Engine:
+    scheduler: Scheduler
+    runner: Runner
+    monitor: KernelMonitor
+    words: LastWords
+    injector: Injector
+    ready: Ready
+    shares_prefixes: bool
+    synchronous: bool  # each kernel is waited for
+    overlaps: bool  # the next decode step is launched before this one's tokens reach the host
+    settings: dict[int, Settings] = field(default_factory=dict)  # by the keys that Run gives them
+    _ahead: tuple[list[Chunk], Tensor] | None = None
+    _steps: int = 0
+
+    def add(self, task: Task) -> Sequence:
+        """Raises RowFailed."""
+        sequence = self.runner.executor.admit(task)
+        if not (self.shares_prefixes or task.shares_prefix):
+            sequence.table.salt = None
+        self.scheduler.add(sequence)
+        return sequence
+
+    def step(self, before_prefill: Callable[[], None] = lambda: None) -> Finished:
+        """The scheduler must have work."""
+        chunks, hidden = self._ahead or (sorted(self.scheduler.schedule(), key=lambda chunk: chunk.tokens > 1), None)
+        sequences, phase = [chunk.sequence for chunk in chunks], self._begin(chunks, before_prefill)
+        if hidden is None:
+            hidden = self.runner.executor.forward(chunks, eager=self.monitor.synchronize)
+        sampling = self.runner.sample(chunks, hidden, self.scheduler.running)
+        self._ahead = self._launch_ahead(sampling) if self.overlaps and not self.monitor.synchronize else None
+        outputs = self.runner.finish(sampling) + self.outgrown(sequences)
+        finished = {output.id for output in outputs if output.finish_reason}
+        spoiled = {output.id for output in outputs if output.failure and output.failure.code == "invalid_logits"}
+        self.scheduler.complete(chunks, finished, spoiled)
+        if not self.scheduler:
+            self._ahead = None
+        self.words.enter("idle")
+        return Finished(outputs, sequences, phase)
+
+    def outgrown(self, sequences: Iterable[Sequence]) -> list[Output]:
+        """The supervisor checks lengths against the first engine's cache, and this one may have found less memory."""
+        longest = self.scheduler.pool.longest_sequence
+        message = (
+            f"After a restart the cache holds only {longest} tokens, and this request needs more. Free some memory and "
+            "call pipe.restart()."
+        )
+        ids = [sequence.task.id for sequence in sequences if len(sequence.tokens) > longest]
+        return [Output(number, finish_reason="error", failure=Failure("out_of_memory", message)) for number in ids]
+
+    def _begin(self, chunks: list[Chunk], before_prefill: Callable[[], None]) -> str:
+        """Record the step for a crash report. Returns its phase."""
+        sequences = [chunk.sequence for chunk in chunks]
+        phase = "decode" if all(chunk.decodes and chunk.sequence.generated for chunk in chunks) else "prefill"
+        # A suspect runs eagerly and synchronized, so that the kernel named at a crash is the guilty one.
+        self.monitor.synchronize = self.synchronous or sequences[0].alone
+        if phase == "prefill":
+            before_prefill()
+        self._steps += 1
+        step = Step(self._steps, phase, len(chunks), sum(chunk.tokens for chunk in chunks))
+        self.words.enter_step(step, [sequence.task.id for sequence in sequences], self.monitor.synchronous)
+        self.injector.prompts = [sequence.task.prompt for sequence in sequences]
+        self.injector.reach(phase)
+        return phase
+
+    def _launch_ahead(self, sampling: Sampling) -> tuple[list[Chunk], Tensor] | None:
+        """Only the model runs ahead. Its rows are drawn from in the next step, when grammars know the last token."""
+        if not (drawing := sampling.tokens_on_device()):
+            return None
+        sequences, tokens = drawing
+        if not (chunks := self.scheduler.schedule_ahead(sequences)):
+            return None
+        rows = {sequence: row for row, sequence in enumerate(sequences)}
+        tokens = take_rows(tokens, [rows[chunk.sequence] for chunk in chunks])
+        return chunks, self.runner.executor.forward(chunks, eager=False, tokens=tokens)

@@ -1,0 +1,57 @@
+"""How a kernel that keeps failing goes down the ladder: the spare tile, plain torch, the reference."""
+
+import pytest
+import torch
+
+from nbinfer import EngineConfig
+from nbinfer.crash.environment import new_report
+from nbinfer.crash.last_words import LastWords
+from nbinfer.crash.quarantine import KERNELS, WHOLE_LIBRARY, Quarantine
+from nbinfer.supervisor.recovery import Recovery
+from nbinfer.system.processes import anonymous_file
+from nbinfer_engine.injector import Injector
+from nbinfer_engine.kernel_choice import choose_kernels
+from nbinfer_engine.kernel_monitor import KernelMonitor, label_of
+
+pytest.importorskip("triton")
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture
+def words():
+    with anonymous_file() as file:
+        return LastWords(file.fileno())
+
+
+def choose(words, quarantines):
+    monitor = KernelMonitor(words, Injector(words, []), DEVICE)
+    return choose_kernels(EngineConfig(kernels="triton"), DEVICE, torch.float16, quarantines, monitor, len)
+
+
+@pytest.mark.parametrize("kind", ["kernel_check", "segfault"])
+def test_every_kernel_may_fall_all_the_way_with_one_notice_each(words, kind):
+    recovery, quarantines, rungs = Recovery(), [], {name: [] for name in KERNELS}
+    for name in KERNELS:
+        while (choice := choose(words, quarantines)).fallback(name):
+            rungs[name].append(choice.rung(name))
+            words.mark(label_of(choice, name, "a call"))
+            report = new_report(kind, kernel=words.kernel(confirmed=True), summary="It failed.")
+            verdict = recovery.judge(report, "here", [], None, False)
+            assert not verdict.give_up
+            quarantines += verdict.quarantined
+    assert list(dict.fromkeys(rungs["attention"])) == ["own", "spare", "torch"]
+    assert list(dict.fromkeys(rungs["rope"])) == ["own", "torch"]
+    assert choice.description.endswith(f"; the reference for {', '.join(KERNELS)}")
+    assert ["the reference, which is slower" in notice for notice in choice.notices] == [True] * len(KERNELS)
+
+
+def test_a_quarantine_that_never_takes_hold_ends_the_tries(words):
+    recovery = Recovery()
+    words.mark(label_of(choose(words, []), "rope", "a call"))
+    report = new_report("kernel_check", kernel=words.kernel(confirmed=True))
+    assert any(recovery.judge(report, "here", [], None, False).give_up for _ in range(20))
+
+
+def test_a_library_that_is_barred_leaves_plain_torch(words):
+    choice = choose(words, [Quarantine(WHOLE_LIBRARY, "here", "It would not load.", "1")])
+    assert (choice.family, choice.description, len(choice.notices)) == ("torch", "plain torch kernels", 1)
