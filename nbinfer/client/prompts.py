@@ -7,17 +7,15 @@ import numbers
 import os
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Set
-from contextlib import suppress
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
 from nbinfer.client.plain import from_library, is_missing, is_record, plain_prompt
-from nbinfer.errors import ModelError, PromptError
+from nbinfer.errors import PromptError
 from nbinfer.protocol import Adapter, Opened
-from nbinfer.text.chat_format import read_chat_format
+from nbinfer.text.chat_format import TURN_SWITCHES, adapter_format
 from nbinfer.text.content import CONTENT_PARTS, joined, with_places
 from nbinfer.vl.constants import IMAGE_TOKEN
 from nbinfer.vl.sizes import Size, read_size
@@ -97,8 +95,7 @@ def unread_variables(names: Iterable[str], model: Opened, adapters: Iterable[Ada
     for adapter in set(adapters) if unread else ():
         read: Container[str] = model.template_variables
         if adapter and adapter.template:
-            with suppress(ModelError):  # training may be writing its files
-                read = re.findall(r"\w+", " ".join(read_chat_format(Path(adapter.folder)).templates.values()))
+            read = re.findall(r"\w+", " ".join([*TURN_SWITCHES, *adapter_format(adapter).templates.values()]))
         unread = [name for name in unread if name not in read]
     return unread
 

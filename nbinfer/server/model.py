@@ -14,11 +14,12 @@ from nbinfer.client.prompts import unread_variables
 from nbinfer.config.chat_template import ChatTemplateConfig
 from nbinfer.errors import ConfigError, PromptError
 from nbinfer.model.files import read_json
-from nbinfer.protocol import Adapter
+from nbinfer.protocol import Adapter, Opened
 from nbinfer.server.config import ServerConfig
 from nbinfer.server.fields import SAMPLING, read
 from nbinfer.server.refusal import Refusal, unavailable
 from nbinfer.server.tool_calls import PARSERS, Bare, Parser, Tagged
+from nbinfer.text.chat_format import ChatFormat, adapter_format
 from nbinfer.text.template import CALL_ID, CALLING, ChatTemplate
 from nbinfer.text.tokenizer import Tokenizer
 
@@ -40,20 +41,27 @@ _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
 class ServedModel:
     def __init__(self, pipe: Pipeline, config: ServerConfig) -> None:
         self._pipe = weakref.ref(pipe)  # a server does not keep an engine alive
-        self._config, self._folder = config, Path(pipe._opened.folder)
-        self._parsers: dict[Adapter | None, type[Parser] | None] = {}
+        self._config = config
         self.may_log_prompts = pipe.backend_config.store_prompts == "all"
         self._trusts_code = pipe.backend_config.trust_remote_code
         self.connection = pipe._connection
         self.name = config.model_name or pipe.status().model
-        self.sampling = _sampling_defaults(self._folder, config.generation_config)
+        self._read_files(pipe._opened)
+
+    def _read_files(self, opened: Opened) -> None:
+        self.sampling = _sampling_defaults(Path(opened.folder), self._config.generation_config)
+        self._folder, self._stamp = Path(opened.folder), opened.stamp
+        self._parsers: dict[Adapter | None, type[Parser] | None] = {}
         self._bytes: dict[int, bytes] = {}
+        vars(self).pop("tokenizer", None)
 
     @property
     def pipe(self) -> Pipeline:
         pipe, state = self._pipe(), self.connection.status().state
         if pipe is None or state in ("failed", "closed"):
             raise unavailable(state)
+        if pipe._opened.stamp != self._stamp:  # a named pipeline has taken a retrained model
+            self._read_files(pipe._opened)
         return pipe
 
     def names(self) -> list[str]:
@@ -87,13 +95,13 @@ class ServedModel:
         if self._config.tool_call_parser != "auto":
             return PARSERS[self._config.tool_call_parser]
         if (adapter := self._adapter(model)) not in self._parsers:
-            self._parsers[adapter] = self._find_parser(Path(adapter.folder) if adapter else self._folder)
+            self._parsers[adapter] = self._find_parser(adapter and adapter_format(adapter))
         return self._parsers[adapter]
 
-    def _find_parser(self, folder: Path) -> type[Parser] | None:
+    def _find_parser(self, own: ChatFormat | None) -> type[Parser] | None:
         """A model writes calls the way that its chat template shows earlier ones."""
         with suppress(PromptError):
-            template = ChatTemplate(folder, self.tokenizer, ChatTemplateConfig())
+            template = ChatTemplate(self._folder, self.tokenizer, ChatTemplateConfig(), known=own)
             text = template.render(_PROBE, {"tools": [{"type": "function", "function": _PROBE_TOOL}]}).text
             return next((parser for parser, shown in _PROBE_SHOWN.items() if re.search(shown, text)), None)
         return None

@@ -7,7 +7,10 @@ from typing import Any, NamedTuple
 
 from nbinfer.errors import ModelError
 from nbinfer.model.files import read_json
+from nbinfer.protocol import Adapter
 
+# Every template has these, since nbinfer reads them too.
+TURN_SWITCHES = ("add_generation_prompt", "continue_final_message")
 # What a class of transformers names where the config is silent.
 _USUAL_TOKENS = {
     "Llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
@@ -22,6 +25,9 @@ class ChatFormat(NamedTuple):
     tokens: dict[str, str]  # those that the templates name, and the end token
 
 
+_of_adapters: dict[str, ChatFormat] = {}  # by digest
+
+
 def read_chat_format(folder: Path) -> ChatFormat:
     config = read_tokenizer_config(folder)
     try:
@@ -30,6 +36,13 @@ def read_chat_format(folder: Path) -> ChatFormat:
     except (OSError, LookupError, TypeError, ValueError) as error:
         raise ModelError(f"The chat template in {folder} cannot be read ({error!r}). Save it again.") from None
     return ChatFormat(templates, {name: token for name, token in named_tokens(config).items() if name in text})
+
+
+def adapter_format(adapter: Adapter) -> ChatFormat:
+    """As it was at the first call, which loading makes: training may overwrite the folder."""
+    if adapter.template not in _of_adapters:
+        _of_adapters[adapter.template] = read_chat_format(Path(adapter.folder))
+    return _of_adapters[adapter.template]
 
 
 def read_tokenizer_config(folder: Path) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from nbinfer.config.chat_template import MARKERS, ChatTemplateConfig
 from nbinfer.errors import ConfigError, ModelError, PromptError
-from nbinfer.text.chat_format import read_chat_format
+from nbinfer.text.chat_format import TURN_SWITCHES, ChatFormat, read_chat_format
 from nbinfer.text.content import CONTENT_PARTS, joined
 from nbinfer.text.tokenizer import Tokenizer
 from nbinfer.vl.constants import IMAGE_TOKEN
@@ -49,16 +49,23 @@ class Rendered(NamedTuple):
 
 
 class ChatTemplate:
-    def __init__(self, folder: Path, tokenizer: Tokenizer, config: ChatTemplateConfig, image_marker: str = "") -> None:
-        """`folder` is a model's or an adapter's. `image_marker` is for use where the template writes none."""
-        sources, self.tokens = read_chat_format(folder)
+    def __init__(
+        self,
+        folder: Path,
+        tokenizer: Tokenizer,
+        config: ChatTemplateConfig,
+        image_marker: str = "",
+        known: ChatFormat | None = None,
+    ) -> None:
+        """`folder` is a model's or an adapter's. `image_marker` is for a template that writes none."""
+        sources, self.tokens = known or read_chat_format(folder)
         self._config, self._image_marker = config, image_marker
         self._takes_images = False
         self._shown: dict[tuple[str, bool], bool] = {}
         self._markers = {name: getattr(config, name) or "" for name in MARKERS}
         self._environment = _Environment()
         self._templates: dict[str, jinja2.Template] = {}
-        self.variables: set[str] = {"add_generation_prompt", "continue_final_message"}
+        self.variables = set(TURN_SWITCHES)
         self.stop_words = list(config.stop_words or [])
         self.notices: list[str] = []
         self.end_of_turn = tokenizer.token_id((tokenizer.special_tokens | self.tokens).get("eos_token", ""))
