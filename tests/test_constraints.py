@@ -67,6 +67,12 @@ def test_a_special_token_is_a_choice_where_it_is_shown(model):
     assert len(model.reply("<safe>", choices=["<safe>"]).token_ids) > 1
 
 
+def test_an_added_token_that_ends_the_turn_cannot_cut_a_value_off(model):
+    stop = model.spell("<yes>")
+    reply = model.reply("a<yes>", response_format=regex(".{7}"), stop_token_ids=stop, dice=random.Random(0))
+    assert len(reply.text) == 7
+
+
 def body(key, word):
     rules = {
         key: {"enum": [word, "other"]},

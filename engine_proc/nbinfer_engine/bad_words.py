@@ -8,7 +8,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from nbinfer_engine.vocabulary import Mask, Vocabulary, as_bytes, mask_of, set_bits
+from nbinfer.structured.escapes import as_bytes
+from nbinfer_engine.vocabulary import Mask, Vocabulary, mask_of, set_bits
 
 
 class BadWords:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from nbinfer.config.generation import is_constrained
 from nbinfer.protocol import ReplyFormat
+from nbinfer.structured.escapes import as_bytes
 from nbinfer.structured.grammar import constraint_of
 from nbinfer.text.reply import WHITESPACE, ReplyState
 from nbinfer.text.tokenizer import Tokenizer
@@ -21,7 +22,7 @@ from nbinfer_engine.bad_words import BadWords
 from nbinfer_engine.failures import RowFailed
 from nbinfer_engine.grammar import GrammarFailed, Grammars, Matcher
 from nbinfer_engine.sequence import Sequence
-from nbinfer_engine.vocabulary import Mask, Vocabulary, as_bytes, mask_of, set_bits
+from nbinfer_engine.vocabulary import Mask, Vocabulary, mask_of, set_bits
 
 
 @dataclass
@@ -132,7 +133,7 @@ class TokenMasks:
         ends = _end_ids(sequence, progress)
         # A stop token that is ordinary text may cut a value off, as a stop word does.
         is_text = sequence.may_stop and not progress.state.is_thinking
-        set_bits(mask, (token for token in ends if not is_text or token in self._vocabulary.special), allow=False)
+        set_bits(mask, (token for token in ends if not is_text or token in self._vocabulary.added), allow=False)
         # min_new_tokens holds only while the value can go on.
         if is_whole and (sequence.may_stop or not (mask & unbanned).any()):
             set_bits(mask, ends, allow=True)

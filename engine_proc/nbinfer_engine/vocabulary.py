@@ -12,6 +12,8 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
+from nbinfer.structured.escapes import as_bytes
+
 Mask = NDArray[np.uint32]  # token t is bit t % 32 of word t // 32
 
 _BYTE_NAME = re.compile("<0x([0-9A-F]{2})>")
@@ -19,10 +21,6 @@ _BYTE_NAME = re.compile("<0x([0-9A-F]{2})>")
 _PRINTABLE = {*range(33, 127), *range(161, 173), *range(174, 256)}
 _FROM_BYTE_LEVEL = dict(enumerate(sorted(set(range(256)) - _PRINTABLE), 256))
 _BEYOND = "\u0100"  # sorts after every byte
-
-
-def as_bytes(text: str) -> str:
-    return text.encode().decode("latin-1")
 
 
 def mask_of(allowed: NDArray[np.bool_]) -> Mask:
@@ -48,6 +46,7 @@ class Vocabulary:
     def __init__(self, tokenizer_json: str, size: int) -> None:
         tokenizer = tokenizers.Tokenizer.from_str(tokenizer_json)
         added = tokenizer.get_added_tokens_decoder()
+        self.added = set(added)
         self.special = {number for number, token in added.items() if token.special and number < size}
         # Decoders treat the start of a text apart, so each token is decoded after another.
         anchor = tokenizer.encode("a", add_special_tokens=False).ids

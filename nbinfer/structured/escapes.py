@@ -28,7 +28,7 @@ def unescape(text: str) -> tuple[str, str]:
         plain += text[end : found.start()]
         if found["unfinished"]:
             return plain, found[0]
-        plain += _as_bytes(json.loads(f'"{found[0]}"')) if found["optional"] else found[0]
+        plain += as_bytes(json.loads(f'"{found[0]}"')) if found["optional"] else found[0]
         end = found.end()
     return plain + text[end:], ""
 
@@ -37,7 +37,7 @@ def can_finish(escape: str, accepted: Callable[[str], int]) -> bool:
     """Whether an unfinished escape can come to a character beyond ASCII. `accepted` counts a text's allowed bytes."""
     for code, last in _ranges(escape):
         while code <= last:
-            character = "" if code in _SURROGATES else _as_bytes(chr(code))
+            character = "" if code in _SURROGATES else as_bytes(chr(code))
             if not character:
                 code = _SURROGATES.stop
             elif (left := len(character) - accepted(character)) <= 0:
@@ -58,5 +58,6 @@ def _ranges(escape: str) -> list[tuple[int, int]]:
     return [(max(first[0], 0x80), first[1])] + [(start, end)] * (high[0] <= high[1] and low[0] <= low[1])
 
 
-def _as_bytes(text: str) -> str:
+def as_bytes(text: str) -> str:
+    """With one character for each byte of its UTF-8, since a token may hold only part of a character."""
     return text.encode().decode("latin-1")
