@@ -91,9 +91,10 @@ class Pipeline:
 
     def _reopen(self) -> None:
         """A named pipeline takes the new model in place, which keeps its jobs. Unfinished ones need the old model."""
-        connection, before = self._connection, self._opened
+        connection, restarts, stamp = self._connection, self.status().restarts, self._opened.stamp
         self._wait_until_ready(connection.restart(reopen=True))
-        if (self._opened.folder, self._opened.stamp) == (before.folder, before.stamp):
+        connection.refusal = None
+        if self.status().restarts == restarts or (self._opened.stamp == stamp and self.status().unfinished):
             connection.refusal = ModelError(
                 f"{connection.model} has changed, but the pipeline named {self._config.name!r} is still at work with "
                 "the earlier model, and takes no new calls. Wait for pipe.jobs or cancel them, then open it again."

@@ -20,6 +20,8 @@ def read_config(folder: Path, overrides: dict[str, Any] | None = None) -> dict[s
     path = folder / "config.json"
     if not path.exists():
         refuse_gguf(folder)
+        if (folder / "adapter_config.json").exists():
+            raise ModelError(f"{folder} is an adapter that names no base model. Load that model, with adapters=.")
         inner = next((found.parent for pattern in ("*", "*/*") for found in folder.glob(f"{pattern}/config.json")), 0)
         hint = f"Did you mean {inner}?" if inner else "Give the folder that holds it and the weights."
         raise ModelError(f"{folder} has no config.json. {hint}")
