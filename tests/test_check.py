@@ -2,13 +2,12 @@
 
 import json
 import math
+import os
 import pickle
 import struct
 import subprocess
 import sys
-from types import SimpleNamespace
 
-import pynvml
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -18,7 +17,7 @@ from nbinfer import ConfigError, EngineConfig, ModelError
 from nbinfer.model.support import examine
 from tests.engine.harness import LocalEngine
 from tests.mock_hub import files_of
-from tests.support import DATA, GPTQ, edit_json
+from tests.support import DATA, GPTQ, ROOT, edit_json
 
 GIB = 2**30
 
@@ -186,22 +185,11 @@ def test_what_is_not_native_falls_to_transformers_unless_a_setting_forbids(model
 
 
 @pytest.fixture
-def cards(monkeypatch):
-    """NVML's answers for a T4, a P100 and an A100."""
-    models = [("Tesla T4", (7, 5), 15), ("Tesla P100", (6, 0), 16), ("A100", (8, 0), 40)]
-    answers = {
-        "nvmlInit": lambda: None,
-        "nvmlDeviceGetCount": lambda: len(models),
-        "nvmlDeviceGetHandleByIndex": int,
-        "nvmlDeviceGetUUID": lambda card: f"GPU-{card}abc",
-        "nvmlDeviceGetName": lambda card: models[card][0],
-        "nvmlDeviceGetCudaComputeCapability": lambda card: models[card][1],
-        "nvmlDeviceGetMemoryInfo": lambda card: SimpleNamespace(
-            free=models[card][2] * GIB, total=models[card][2] * GIB
-        ),
-    }
-    for name, answer in answers.items():
-        monkeypatch.setattr(pynvml, name, answer)
+def cards(monkeypatch, tmp_path_factory):
+    """CUDA's driver, as it answers for a T4, a P100 and a MIG instance."""
+    folder = tmp_path_factory.mktemp("driver")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libcuda.so.1", ROOT / "tests/fake_cuda.c"], check=True)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(folder), prepend=os.pathsep)
     monkeypatch.setattr("nbinfer.model.hardware._torch_has_cuda", lambda: True)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
@@ -210,13 +198,13 @@ def test_each_card_gets_a_type_and_kernels_that_it_can_run(cards):
     pytest.importorskip("triton")
     t4, p100, a100 = (nbinfer.check(DATA / "llama-compressed-tensors-w4a16", device=f"cuda:{n}") for n in range(3))
     assert (t4.dtype, t4.kernels) == ("float16", "triton") and "T4 has no bfloat16" in t4.notices[0]
-    assert p100.kernels == "reference" and "reference kernels" in p100.notices[1]
+    assert p100.kernels == "torch" and "plain torch kernels" in p100.notices[1]
     assert (a100.dtype, a100.notices) == ("bfloat16", [])
     assert "no bfloat16" in nbinfer.check(GPTQ, dtype="bfloat16").problems[0]
 
 
 def test_ranks_and_replicas_need_visible_cards_with_room(cards, model_copy, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,GPU-0a,7,1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,0")
     ranks = nbinfer.check(GPTQ, tp=2).ranks
     assert [(rank.device, round(rank.free_bytes / GIB)) for rank in ranks] == [("cuda:0", 40), ("cuda:1", 15)]
     for settings, message in [({"tp": 2, "dp": 2}, "need 4 GPUs"), ({"tp": 5, "device": "cpu"}, "4 query heads")]:

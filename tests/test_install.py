@@ -72,7 +72,7 @@ class Installation:
         """What it reports, and its warnings."""
         case = expected_cases(GPTQ)[0]
         script = f"MODEL_PATH, EXTRA = {str(GPTQ)!r}, {{'device': 'cpu'}}\n{MAIN_SCRIPT}\n{REPORT}"
-        script = script.replace("max_new_tokens=1024", "max_new_tokens=40")  # past a page; the reference is slow
+        script = script.replace("max_new_tokens=1024", "max_new_tokens=40")  # past a page; plain torch is slow
         done = run(self.python, "-c", script, json.dumps(case["input_ids"]), cwd=self.folder)
         report = json.loads(done.stdout.splitlines()[-1])
         assert Path(report["package"]).is_relative_to(self.folder)
@@ -86,7 +86,7 @@ class Installation:
 def test_it_runs_on_compiled_kernels(wheel, tmp_path, home):
     installation = Installation(tmp_path, wheel)
     report, _ = installation.main_script()
-    assert report["kernels"].startswith("C kernels") and "reference" not in report["kernels"]
+    assert report["kernels"].startswith("C kernels") and "torch" not in report["kernels"]
     packages = {path.name for path in installation.packages.iterdir() if path.is_dir() and "-" not in path.name}
     assert packages == {"nbinfer", "nbinfer_engine", "nbinfer_kernels"}
     assert (installation.packages / "nbinfer" / "text" / "calibration.txt").exists()
@@ -99,7 +99,7 @@ def test_the_source_distribution_is_whole_and_runs_without_a_compiler(source, tm
         packed = {name.partition("/")[2] for name in opened.getnames()}
     assert set(run("git", "ls-files", "nbinfer", "engine_proc", "kernels", cwd=source).stdout.split()) <= packed
     report, warnings = Installation(tmp_path, archive, CC="false").main_script()
-    assert "reference" in report["kernels"] and not report["crashes"]
+    assert "plain torch" in report["kernels"] and not report["crashes"]
     assert "were not compiled" in warnings
 
 
@@ -126,9 +126,9 @@ def test_a_damaged_library_is_quarantined_until_it_changes(wheel, tmp_path, home
     damage(library)
     for crashes in ([kind], []):  # the second run remembers
         report, warnings = installation.main_script()
-        assert "reference" in report["kernels"] and report["crashes"] == crashes
+        assert "plain torch" in report["kernels"] and report["crashes"] == crashes
         assert warnings.count("NbinferWarning") == warnings.count("quarantined on this device") == 1
     assert len(json.loads(installation.command("crash", "list", "--json"))) == 1
     assert len(json.loads(installation.command("quarantine", "list", "--json"))) == 1
     library.write_bytes(sound)
-    assert "reference" not in installation.main_script()[0]["kernels"]
+    assert "torch" not in installation.main_script()[0]["kernels"]

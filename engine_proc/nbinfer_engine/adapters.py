@@ -17,6 +17,7 @@ from nbinfer.model import adapter as files
 from nbinfer.model.projection import Projection
 from nbinfer.protocol import Adapter
 from nbinfer_kernels.interface import KernelSet, Linear
+from nbinfer_kernels.transfers import upload
 from nbinfer_kernels.weights import FloatWeight
 
 _KEPT_UNUSED = 8
@@ -54,7 +55,7 @@ class Adapters:
 
     def select(self, adapted: list[tuple[Adapter, list[int]]]) -> None:
         """Which rows of the next step use which adapter."""
-        self._selected = [(self.load(adapter), torch.tensor(rows, device=self._device)) for adapter, rows in adapted]
+        self._selected = [(self.load(adapter), upload(rows, self._device)) for adapter, rows in adapted]
 
     def load(self, adapter: Adapter) -> LoadedAdapter:
         """Raises ModelError."""

@@ -149,7 +149,7 @@ def _check_adapters(support: Support, config: EngineConfig, notify: Callable[[st
 
 
 def _place(result: Preflight, support: Support, config: EngineConfig) -> None:
-    devices = hardware.choose_devices(config, hardware.visible_cards() or [])
+    devices = hardware.choose_devices(config, hardware.visible_cards(config) or [])
     first, spec, notify = devices[0], support.spec, result.notices.append
     result.device = first.name if first.name == "cpu" else f"{first.name} ({first.model})"
     result.dtype = support.choose_dtype(config, first, notify)

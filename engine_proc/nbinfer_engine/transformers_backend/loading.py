@@ -57,6 +57,7 @@ def load_pretrained(
             model, report = _auto_class(settings).from_pretrained(
                 folder,
                 config=settings,
+                use_kernels=False,  # on a GPU it would download native code from the hub, and run it
                 # The folder's own would choose a cache, beams or a length, which are the engine's to choose.
                 generation_config=transformers.GenerationConfig(),
                 dtype=dtype,
