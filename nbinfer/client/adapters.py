@@ -11,6 +11,7 @@ from nbinfer.client.prompts import split_batch
 from nbinfer.errors import ConfigError
 from nbinfer.model import adapter, hub
 from nbinfer.protocol import Adapter
+from nbinfer.text.chat_format import adapter_format
 
 
 def find_adapter(
@@ -19,7 +20,10 @@ def find_adapter(
     """Raises ModelError for all that is wrong with it, short of belonging to another model."""
     folder = hub.fetch_adapter(hub.locate(place), download_dir, notify)
     adapter.read_pairs(folder)
-    return adapter.identify(folder)
+    found = adapter.identify(folder)
+    if found.template:
+        adapter_format(found)  # remembers it
+    return found
 
 
 def choose_adapters(names: Any, loaded: Mapping[str, Adapter], prompts: int) -> list[Adapter | None]:
