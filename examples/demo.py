@@ -13,7 +13,7 @@ CONFIG = GenerationConfig(do_sample=True, temperature=0.5, random_seed=1, min_ne
 
 def main() -> None:
     print(f"Loading {MODEL} with 4-bit weights and a 4-bit cache.")
-    with Pipeline(MODEL, quantization="int4", quant_policy=4, deterministic=True) as pipe:
+    with Pipeline(MODEL, quantization="int4", quant_policy=4) as pipe:
         print(f"It runs on {pipe.status().kernels}.\n\n> {PROMPT}\n")
         undisturbed = pipe(PROMPT, CONFIG)
         warnings.simplefilter("ignore", NbinferWarning)  # the report is printed below instead
