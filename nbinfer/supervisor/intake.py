@@ -38,7 +38,7 @@ class Prepared:
 class Intake:
     """Making one finds all that is wrong with a model's files, short of loading its weights."""
 
-    def __init__(self, opening: Open, on_progress: OnProgress) -> None:
+    def __init__(self, opening: Open, on_progress: OnProgress, adapter_copies: Path | None = None) -> None:
         config = EngineConfig(**opening.config)
         self.notices: list[str] = []
         if opening.folder:
@@ -52,7 +52,7 @@ class Intake:
         self._tokenizer = Tokenizer(self.folder, config.trust_remote_code)
         self._tokenizer.end_ids |= self._model.end_ids
         markers = ChatTemplateConfig(**opening.chat_template or {})
-        self._prompts = PromptEncoder(self.folder, self._model, self._tokenizer, markers)
+        self._prompts = PromptEncoder(self.folder, self._model, self._tokenizer, markers, adapter_copies)
         self.session_len = config.session_len or self._model.trained_length
         self._replies = Replies(self._tokenizer, markers.meta_instruction)
         self._thinks = self._replies.thinks(self._prompts.template)
@@ -123,14 +123,14 @@ class Intake:
 class PendingIntake:
     """Made in a thread: a download can take an hour, and the client must be watched meanwhile."""
 
-    def __init__(self, opening: Open) -> None:
+    def __init__(self, opening: Open, adapter_copies: Path | None = None) -> None:
         self.future: Future[Intake] = Future()
         self.progress = Loading("importing")
-        threading.Thread(target=self._make, args=(opening,), name="intake", daemon=True).start()
+        threading.Thread(target=self._make, args=(opening, adapter_copies), name="intake", daemon=True).start()
 
-    def _make(self, opening: Open) -> None:
+    def _make(self, opening: Open, adapter_copies: Path | None) -> None:
         try:
-            self.future.set_result(Intake(opening, self._note))
+            self.future.set_result(Intake(opening, self._note, adapter_copies))
         except NbinferError as error:
             self.future.set_exception(error)
         except Exception as error:
