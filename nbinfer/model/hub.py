@@ -12,7 +12,7 @@ from pathlib import Path
 from nbinfer.errors import ModelError
 from nbinfer.model import adapter
 from nbinfer.model.files import TensorInfo, indexed_shards, nearest_folder, read_json, refuse_gguf, weight_files
-from nbinfer.model.repositories import OnProgress, Repository, chosen_hub
+from nbinfer.model.repositories import HuggingFace, OnProgress, Repository, chosen_hub
 from nbinfer.system.folders import home
 
 __all__ = ["OnProgress", "fetch", "fetch_adapter", "fetch_headers", "locate", "login_variables"]
@@ -164,13 +164,20 @@ class _Download:
         others = (read_json(folder / f"{name}_config.json") for name in ("tokenizer", "preprocessor", "processor"))
         text = str([values.get("auto_map") for values in (config, *others)])
         for other, module in sorted(set(re.findall(r"'(?:([\w./-]+)--)?(\w+)\.\w+'", text))):
-            # transformers looks for another repository's code in the usual cache.
-            source = chosen_hub()(other, None, None, self._on_progress, self._notify) if other else repository
-            if source:
-                _get_modules(source, module, set())
-                if other:
-                    source.get(["config.json"])
-                    source.finish()
+            if other:
+                self._code_from(other, module)
+            elif repository:
+                _get_modules(repository, module, set())
+
+    def _code_from(self, other: str, module: str) -> None:
+        """Into the usual cache, where transformers looks for it. A native architecture may do without."""
+        try:
+            repository = HuggingFace(other, None, None, self._on_progress, self._notify)
+            _get_modules(repository, module, set())
+            repository.get(["config.json"])
+            repository.finish()
+        except ModelError as error:
+            self._notify(f"The model names code in another repository. {error}")
 
 
 def _get_modules(repository: Repository, module: str, seen: set[str]) -> None:

@@ -31,7 +31,7 @@ _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_le
 _UNSTATED_LENGTH = 2048
 _OWN_CLASSES = ("AutoConfig", "AutoModelForCausalLM", "AutoModelForImageTextToText")
 # transformers has no InternLM2, so the native one follows the published code.
-_REWRITTEN = ("configuration_internlm2.InternLM2Config", "modeling_internlm2.InternLM2ForCausalLM")
+_REWRITTEN = re.compile(r"(.*--)?(configuration_internlm2?\.InternLM2?Config|modeling_internlm2\.InternLM2ForCausalLM)")
 _READ_ELSEWHERE = re.compile(r"architectures|auto_map|eos_token_id")  # than in a ModelSpec
 _READ_FOR_IMAGES = re.compile(r"vision|image|video")
 _CHAT_METHOD_ONLY = {
@@ -139,7 +139,7 @@ def native_spec(folder: Path, config: EngineConfig) -> ModelSpec:
 
 def trusted_code(folder: Path, config: EngineConfig, values: dict[str, Any]) -> list[str]:
     """The model's own classes that are to run. Quantizers often leave their names in the config, and drop the files."""
-    code = [name for name in _own_code(values) if config.trust_remote_code and name not in _REWRITTEN]
+    code = [name for name in _own_code(values) if config.trust_remote_code and not _REWRITTEN.fullmatch(name)]
     return [name for name in code if "--" in name or (folder / f"{name.partition('.')[0]}.py").exists()]
 
 
@@ -157,7 +157,7 @@ def _own_code(values: dict[str, Any]) -> list[str]:
 
 
 def _unused_code(folder: Path, config: EngineConfig, values: dict[str, Any]) -> list[str]:
-    code = [name for name in _own_code(values) if config.trust_remote_code or name not in _REWRITTEN]
+    code = [name for name in _own_code(values) if config.trust_remote_code or not _REWRITTEN.fullmatch(name)]
     if not code:
         return []
     return [

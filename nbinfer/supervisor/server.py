@@ -42,7 +42,7 @@ class Supervisor:
         except OSError as error:
             clients.send(Notice(unwritable_home_notice(error)))
         log.info("opening %s with %s", opening.model, changed_fields(self._config))
-        self._pending: PendingIntake | None = PendingIntake(opening)
+        self._pending: PendingIntake | None = PendingIntake(opening, folder / "adapters")
         self._fleet.start()
 
     def is_needed(self) -> bool:
@@ -121,7 +121,7 @@ class Supervisor:
         if not (fleet.intake or self._pending):
             for scratch in self._folder.glob("scratch*"):  # it may have the old weights, quantized
                 shutil.rmtree(scratch, ignore_errors=True)
-            self._pending = PendingIntake(replace(self._opening, stamp=""))
+            self._pending = PendingIntake(replace(self._opening, stamp=""), self._folder / "adapters")
 
     def _adopt_intake(self, fetched: Future[Intake]) -> None:
         self._pending = None

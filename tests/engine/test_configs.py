@@ -144,6 +144,14 @@ def test_trusted_code_runs_though_the_architecture_is_native(tmp_path, monkeypat
     assert engine.score(IDS) != pytest.approx(LocalEngine(folder).score(IDS), abs=0.1)
 
 
+@pytest.mark.parametrize("source", ["", "lab/base--"])
+def test_internlm2s_published_code_is_not_needed_even_if_trusted(source):
+    overrides = {"auto_map": {"AutoModelForCausalLM": f"{source}modeling_internlm2.InternLM2ForCausalLM"}}
+    config = EngineConfig(device="cpu", trust_remote_code=True, quant_policy=4, hf_overrides=overrides)
+    support = examine(DATA / "internlm2-gptq-actorder", config)
+    assert support.backend == "native" and "runs its built-in internlm2" in support.notices[0]
+
+
 @pytest.mark.parametrize("model_type", ["qwen2", "gemma"])
 @pytest.mark.parametrize("task", ["SequenceClassification", "TokenClassification"])
 def test_a_classifier_is_refused_though_its_embedding_could_serve_as_a_head(tmp_path, model_type, task):
