@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+OLDEST_TRITON := .venv/oldest-triton
 NATIVE := $(shell find kernels nbinfer -name '*.[ch]')
 PARALLEL := --numprocesses 2 --dist loadfile
 
@@ -24,7 +25,11 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test: lint
+# Colab's Triton, beside the newest: the kernels must compile with both.
+$(OLDEST_TRITON): | $(INSTALLED)
+	test "$$(uname)" != Linux || $(BIN)/python -m pip install --quiet --no-compile --no-deps --target $@ triton==3.6.0
+
+test: lint $(OLDEST_TRITON)
 	$(BIN)/pytest $(PARALLEL)
 
 quick: lint

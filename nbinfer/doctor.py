@@ -126,7 +126,7 @@ def describe(result: Examination) -> str:
     elif failed:
         verdict = (
             f"Failed: {', '.join(failed)}. Reinstall nbinfer on this machine, so that its kernels are built afresh. "
-            "Until then, kernels='reference' does without them."
+            "Until then, kernels='torch' does without them."
         )
     blocks = ["\n  ".join([title, *lines]) for title, lines in sections.items() if lines]
     return "\n\n".join([*blocks, verdict])

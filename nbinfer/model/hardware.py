@@ -35,7 +35,7 @@ class Device(NamedTuple):
     capability: tuple[int, int] | None = None
 
 
-def visible_cards(config: EngineConfig = EngineConfig()) -> list[Device] | None:
+def visible_cards(config: EngineConfig) -> list[Device] | None:
     """None where CUDA's driver does not answer. Only those that `config` would use have their free memory read."""
     first = _first_card(config)
     command = [sys.executable, "-I", "-S", cuda_driver.__file__, *map(str, range(first, first + config.tp * config.dp))]

@@ -12,10 +12,10 @@ from tests.engine.simulated_card import CARD, SimulatedCard
 from tests.engine.test_formats import CHECKPOINTS
 from tests.engine.test_overlap import SETTINGS
 from tests.engine.test_vision import ONE, answers, seeing
-from tests.vision_models import tiny_qwen
 from tests.support import DATA, GPTQ, expected_cases
+from tests.vision_models import tiny_qwen
 
-pytest.importorskip("triton")
+pytest.importorskip("tests.kernels.triton_targets")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the card itself is tested")
 
 PROMPT = [3, 9, 27]

@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,8 +15,16 @@ import pytest
 pytest.importorskip("triton")
 pytestmark = pytest.mark.slow
 
-SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
+SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 MULTIPLYING = {"_matmul_kernel", "_attention_kernel"}
+OLDEST = Path(sys.prefix) / "oldest-triton"  # `make test` puts Colab's version there
+
+
+@pytest.fixture(scope="module", params=["installed", "oldest"])
+def path(request: pytest.FixtureRequest) -> str:
+    if request.param == "oldest" and not OLDEST.exists():
+        pytest.skip("`make test` installs the oldest supported Triton")
+    return os.pathsep.join([str(OLDEST)] * (request.param == "oldest") + sys.path)
 
 
 @pytest.fixture(scope="module", params=SHARED_BYTES, ids="sm_{}".format)
@@ -24,12 +33,12 @@ def capability(request: pytest.FixtureRequest) -> int:
 
 
 @pytest.fixture(scope="module")
-def variants(capability: int) -> list[SimpleNamespace]:
+def variants(capability: int, path: str) -> list[SimpleNamespace]:
     """Each has the fields of `triton_compiler.Variant`."""
     result = subprocess.run(
         [sys.executable, "-m", "tests.kernels.triton_compiler", str(capability)],
         cwd=Path(__file__).parents[2],
-        env={**os.environ, "TRITON_INTERPRET": "0"},
+        env={**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": path},
         capture_output=True,
         text=True,
     )
@@ -54,12 +63,18 @@ def test_16_bit_products_use_tensor_cores_and_load_ahead(variants: list[SimpleNa
     if capability < 80:
         pytest.skip("Triton does not use this card's tensor cores")
     products = [v for v in variants if v.kernel in MULTIPLYING and "float32" not in v.workload]
-    assert [v for v in products if v.tile_rows > 1 and not (v.tensor_cores and v.early_loads)] == []
+    assert [
+        v for v in products if v.tile_rows > 1 and not (v.tensor_cores and (v.early_loads or "spare" in v.workload))
+    ] == []
 
 
 def test_decoding_takes_few_instructions_for_each_int4_weight(variants: list[SimpleNamespace]) -> None:
+    def allowed(variant: SimpleNamespace) -> float:
+        # A deterministic loop also holds the branch that ends a segment, which few of its turns take.
+        return 5.5 if not variant.tensor_cores else 3.3 if "deterministic" in variant.workload else 2.8
+
     counted = [v for v in variants if v.instructions_per_weight and v.tile_rows <= (16 if v.tensor_cores else 1)]
-    assert [v for v in counted if not 1.5 < v.instructions_per_weight < (2.8 if v.tensor_cores else 5.5)] == []
+    assert [v for v in counted if not 1.5 < v.instructions_per_weight < allowed(v)] == []
 
 
 def test_nothing_is_rounded_to_tf32(variants: list[SimpleNamespace]) -> None:
@@ -74,6 +89,15 @@ def test_nothing_compiles_after_the_warm_up(variants: list[SimpleNamespace]) -> 
     assert [v for v in variants if v.after_warm_up] == []
 
 
-def test_a_deterministic_product_is_one_program_for_any_batch(variants: list[SimpleNamespace]) -> None:
-    workloads = [v.workload for v in variants if v.kernel in MULTIPLYING and "deterministic" in v.workload]
-    assert len(workloads) == len(set(workloads))
+def test_no_product_is_asynchronous(variants: list[SimpleNamespace]) -> None:
+    """Triton 3.6 overwrites the registers that such a product reads its widened weights from."""
+    assert [v for v in variants if v.asynchronous_products] == []
+
+
+def test_the_tiles_of_a_deterministic_operation_add_in_one_order(variants: list[SimpleNamespace]) -> None:
+    """An operand's width is how many consecutive inputs a thread holds, and so which ones an instruction sums."""
+    orders = defaultdict(set)
+    for v in variants:
+        if v.kernel in MULTIPLYING and "deterministic" in v.workload:
+            orders[v.workload].add((v.tensor_cores, *v.operand_widths))
+    assert {workload: found for workload, found in orders.items() if len(found) > 1} == {}

@@ -19,7 +19,16 @@ from nbinfer_kernels.trials import Trials, relative_error
 triton = pytest.importorskip("triton")
 
 if triton.knobs.runtime.interpret:
+    from triton.runtime import interpreter
     from triton.runtime.interpreter import interpreter_builder
+
+    def _patch_tensor(tensor, scope, patch=interpreter._patch_lang_tensor):
+        """Triton 3.6 reads a loop's bound with int() on an array, which NumPy 2.4 refuses."""
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    if triton.__version__.startswith("3.6."):
+        interpreter._patch_lang_tensor = _patch_tensor
 
     # A quarter of the interpreter's time goes on a check for overflow whose result it then ignores.
     interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)

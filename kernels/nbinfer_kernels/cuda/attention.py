@@ -61,12 +61,8 @@ def choose_tile(layout: CacheLayout, tensor_cores: bool, rows: int) -> Tile:
         return Tile(min(queries, most), warps=4 if layout.head_size <= 64 else 8, stages=1)
     if layout.head_size > 128:
         return Tile(16, warps=4, stages=2)
-    if layout.head_size > 64 and queries >= 128 and not layout.bits:
-        # With as many queries as channels, Triton gives each warp whole queries, and the softmax needs no barriers.
-        # Each warp would then also widen all of a sealed page, which costs more than it saves.
-        return Tile(128, warps=8, stages=5)
-    if queries > 16:
-        return Tile(min(queries, 64), warps=4, stages=5)
+    if queries > 16:  # more would spill registers, of which the merged sums take as many as the running ones
+        return Tile(min(queries, 64 if layout.head_size <= 64 else 32), warps=4, stages=5)
     if layout.bits:  # every warp repeats the softmax and the loop's overhead, for which a small page leaves no time
         return Tile(16, warps=1 if layout.head_size <= 64 else 2, stages=5)
     return Tile(16, warps=4, stages=3)  # less shared memory, so that more programs wait for their loads together
