@@ -84,6 +84,7 @@ def plan(has_gpu: bool, workers: int) -> list[Part]:
         benchmark("transformers 8b", 150),
         benchmark("streams 8b", 60),
         benchmark("attention 8b", 40),
+        benchmark("determinism 8b", 90),
         tests(
             "all other GPU tests", 600, "", "tests/kernels", "tests/engine/test_formats.py", "tests/test_adapters.py"
         ),

@@ -18,6 +18,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
+from importlib import metadata
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -84,7 +85,17 @@ def _is_library(file: str | None) -> bool:
     if not file or file.endswith((".so", ".pyd")):  # compiled code cannot be reloaded
         return True
     homes = sysconfig.get_path("stdlib"), os.path.dirname(__file__)
-    return file.startswith(tuple(home + os.sep for home in homes)) or bool(_PACKAGE_FOLDERS & set(Path(file).parts))
+    path = Path(file)
+    if file.startswith(tuple(home + os.sep for home in homes)) or _PACKAGE_FOLDERS & set(path.parts):
+        return True
+    return any(each.name in _installed_in(each.parent) for each in (path, *path.parents))
+
+
+@lru_cache(maxsize=256)
+def _installed_in(folder: Path) -> set[str]:
+    """What `pip install --target` has put there, perhaps beside the user's own modules."""
+    records = (each.read_text("RECORD") or "" for each in metadata.distributions(path=[str(folder)]))
+    return {re.split("[/,]", line)[0] for record in records for line in record.splitlines()}
 
 
 def _users_module(name: object) -> ModuleType | None:

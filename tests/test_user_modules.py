@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from nbinfer import ConfigError, Pipeline
-from nbinfer.user_modules import dumps
+from nbinfer.user_modules import dumps, is_installed
 from tests.support import GPTQ, paced
 
 FORCE = "def force(ids, logits):\n    {}\n    logits[token] += 1000\n    return logits\n"
@@ -113,3 +113,13 @@ def test_what_cannot_be_sent_is_refused(pipe, write):
     write({"rules": "STEPS = [(n for n in [1])]\n" + FORCE.format("token = len(STEPS)")}, 0)
     with pytest.raises(ConfigError, match="cannot be sent"):
         chosen(pipe, importlib.import_module("rules").force)
+
+
+def test_a_package_that_pip_put_beside_the_users_modules_is_a_library(tmp_path, monkeypatch):
+    (tmp_path / "borrowed-1.0.dist-info").mkdir()
+    (tmp_path / "borrowed-1.0.dist-info" / "RECORD").write_text("borrowed.py,,\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in ("borrowed", "written_here"):
+        (tmp_path / f"{name}.py").write_text("")
+        monkeypatch.setitem(sys.modules, name, importlib.import_module(name))
+    assert (is_installed("borrowed"), is_installed("written_here")) == (True, False)

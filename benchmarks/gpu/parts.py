@@ -47,6 +47,7 @@ def plan(tiny: bool, sweep: bool) -> list[Part]:
     parts = each("matmul", "matmul:rows") + each("attention", "attention:rows") + each("layer", "layers:dense")
     parts.append(Part("layer mixtral", "benchmarks.gpu.layers:mixtral"))
     parts += each("streams", "streams:busy") + each("transformers", "streams:beside", "transformers")
+    parts += each("determinism", "streams:beside", "deterministic=False")
     for engine in filter(importlib.util.find_spec, _ENGINES):
         parts += each(engine, "streams:beside", engine, ends_worker=True)
     return parts

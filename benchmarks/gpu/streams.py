@@ -57,9 +57,7 @@ def beside(stage: Stage, shape: str, peer: str) -> Iterator[Row]:
     counts, cache_share = ((1,), 0.03) if peer == "transformers" else ((1, _MANY), 0.2)
     fields = {"max_batch_size": counts[-1], "session_len": _SHORT_SESSION, "cache_max_entry_count": cache_share}
     with _pipeline(stage, shape, **fields) as pipe:
-        engines: dict[str, Generate] = {
-            OURS: lambda prompts, count: _require_answers(pipe(prompts, max_new_tokens=count, ignore_eos=True))
-        }
+        engines = {OURS: _generator(pipe)}
         notes = []
         try:
             generate = _PEERS[peer](stage, shape)
@@ -140,6 +138,15 @@ def _transformers(stage: Stage, shape: str) -> Generate:
     return generate
 
 
+def _not_deterministic(stage: Stage, shape: str) -> Generate:
+    fields = {"max_batch_size": _MANY, "session_len": _SHORT_SESSION, "cache_max_entry_count": 0.5}
+    return _generator(_pipeline(stage, shape, deterministic=False, **fields))
+
+
+def _generator(pipe: Pipeline) -> Generate:
+    return lambda prompts, count: _require_answers(pipe(prompts, max_new_tokens=count, ignore_eos=True))
+
+
 def _vllm(stage: Stage, shape: str) -> Generate:
     vllm: Any = __import__("vllm")
     free, total = torch.cuda.mem_get_info(stage.device)
@@ -164,4 +171,9 @@ def _lmdeploy(stage: Stage, shape: str) -> Generate:
     )
 
 
-_PEERS = {"transformers": _transformers, "vllm": _vllm, "lmdeploy": _lmdeploy}
+_PEERS = {
+    "transformers": _transformers,
+    "deterministic=False": _not_deterministic,
+    "vllm": _vllm,
+    "lmdeploy": _lmdeploy,
+}
