@@ -14,6 +14,8 @@ from nbinfer.crash.report import CrashReport
 from nbinfer.errors import ConfigError, EngineCrashed, ModelError, NbinferError, PromptError
 from nbinfer.faults import Fault
 
+RECORDING = "record"  # the phase in which an engine captures its CUDA graphs
+
 
 class Message(Struct, tag=True, omit_defaults=True):
     pass
@@ -304,6 +306,7 @@ class Load(Message):
     session_len: int = 0  # as an earlier engine settled it
     memory_pressure: int = 0  # how many times to halve the batch
     synchronous: bool = False
+    without_graphs: bool = False  # an earlier engine crashed with them
     adapter_copies: str = ""  # a folder that all engines share
     replica: int = 0
     rank: int = 0

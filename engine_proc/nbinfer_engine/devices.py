@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
@@ -42,8 +43,24 @@ def choose_device(config: EngineConfig, notify: Callable[[str], None]) -> torch.
             f"device={config.device!r} does not exist: torch {torch.__version__} finds {cards} CUDA devices. "
             "Choose another, or device='auto'."
         )
+    if not _is_built_for(*torch.cuda.get_device_capability(index)):
+        problem = (
+            f"This build of torch {torch.__version__} has no code for the {torch.cuda.get_device_name(index)}. Choose "
+            "another card, or install a build for an older CUDA."
+        )
+        if config.device != "auto":
+            raise ConfigError(problem)
+        notify(f"The model runs on the CPU, which is slower. {problem}")
+        return torch.device("cpu")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+def _is_built_for(major: int, minor: int) -> bool:
+    """Machine code runs on later cards of its generation, and PTX on all later ones. AMD's have other names."""
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    usable = ((int(a), int(b)) <= (major, minor) and (kind == "compute" or int(a) == major) for kind, a, b in built)
+    return not built or any(usable)
 
 
 def choose_dtype(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nbinfer_engine.failures import RowFailed
 from nbinfer_engine.logit_rules import LogitRules, require_some_left, require_usable
-from nbinfer_engine.sampler import Filters, choose_tokens, draw_among, key_of, largest
+from nbinfer_engine.sampler import Filters, choose_tokens, draw_among, key_of, largest, log_softmax
 from nbinfer_engine.sequence import Sequence
 from nbinfer_kernels.interface import Best
 from nbinfer_kernels.transfers import Download, upload
@@ -49,7 +49,7 @@ class FullDraws:
         wanted = [self.tokens, raw.amax(dim=1), logits.gather(1, self.tokens[:, None])[:, 0]]
         counts = {row: each.config.logprobs for row, each in enumerate(due) if each.config.logprobs is not None}
         if counts:
-            logprobs = take_rows(raw, list(counts)).log_softmax(dim=1)
+            logprobs = log_softmax(take_rows(raw, list(counts)))
             chosen = logprobs.gather(1, take_rows(self.tokens, list(counts))[:, None])
             wanted += [chosen[:, 0], *largest(logprobs, max(counts.values()))]
         self._download = Download(wanted)

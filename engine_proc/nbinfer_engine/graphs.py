@@ -23,24 +23,14 @@ _LARGEST_BATCH = 256  # beyond this, launches are a small part of a step
 LARGEST_TAPE = 16  # the same for the CPU, where padding is not free either
 
 
-class CaptureFailed(Exception):
-    pass
-
-
 def cuda_recorder() -> Recorder:
     pool = torch.cuda.graph_pool_handle()
 
     def record(step: Step) -> Step:
         step()  # compiling and cuBLAS's set-up cannot be captured
         graph = torch.cuda.CUDAGraph()
-        try:
-            # A capture that fails leaves its own stream as the current one.
-            with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph, pool=pool):
-                result = step()
-        except Exception as error:
-            torch.cuda.synchronize()  # raises if the context is beyond use
-            cause = str(error.__context__ or error).strip().partition("\n")[0]
-            raise CaptureFailed(cause) from None
+        with torch.cuda.graph(graph, pool=pool):
+            result = step()
 
         def replay() -> Tensor:
             graph.replay()
@@ -91,7 +81,6 @@ class DecodeGraphs:
         tolerance: float | None = None,
         notify: Callable[[str], None] = lambda text: None,
     ) -> None:
-        """Raises CaptureFailed."""
         largest = min(max_sequences, _LARGEST_BATCH)
         self._layout = layout
         sizes = (1, 2, 3, 4, 8, *range(16, largest, 16), largest) if padded else range(1, largest + 1)

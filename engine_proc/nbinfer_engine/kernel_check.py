@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NoReturn
 
 import torch
@@ -25,7 +26,8 @@ _LIMITS = {torch.float32: 2e-4, torch.float16: 2.5e-3, torch.bfloat16: 2e-2}
 _INTEGER_ATTENTION_LIMIT = 4e-2  # the C kernels round the queries and weights of a 4-bit cache to int8
 # Two sequences: a prefill, a mixed step, then decoding that seals a page. The first has pages for two segments.
 ATTENTION_STEPS = ((190, 3), (1, 30), (1, 1), (1, 1))
-_LONGEST_WINDOW = 150
+_MORE_ON_A_GPU = 384  # tokens, for five: merging takes four at a time
+_UNSEEN = 42  # of those tokens, so that a window hides some
 _END_OUTPUTS = 256  # compared at each end of a weight; a CPU's reference would take seconds over whole ones
 
 Batched = Callable[[Trials], list[Tensor]]
@@ -57,7 +59,7 @@ class KernelCheck:
     def run(self, spec: ModelSpec, layout: CacheLayout) -> KernelSet:
         """Check all but the linear kernels. The returned set checks those, on the first real weight of each shape."""
         self._check_rowwise(spec, layout)
-        for window in {min(window, _LONGEST_WINDOW) for window in spec.windows}:
+        for window in set(spec.windows):
             self._check_attention(layout, window)
         best = self._checked_best if self._kernels.best else None
         return replace(self._kernels, linear=self._checked_linear, grouped=self._checked_grouped, best=best)
@@ -79,12 +81,15 @@ class KernelCheck:
             self._compare(trial.__name__, trial)
 
     def _check_attention(self, layout: CacheLayout, window: int) -> None:
-        lengths = [sum(counts) for counts in zip(*ATTENTION_STEPS, strict=True)]
+        (longer, shorter), *later = ATTENTION_STEPS
+        in_steps = [(longer + _MORE_ON_A_GPU * self._on_gpu, shorter), *later]
+        lengths = [sum(counts) for counts in zip(*in_steps, strict=True)]
+        window = min(window, lengths[0] - _UNSEEN)
         crowd = 1024 if self._on_gpu else 4  # so many decodes fill any card, and are not split
 
         def attend(trials: Trials) -> list[Tensor]:
             sequences = [trials.activations(length, layout.qkv_width) for length in lengths]
-            ways = [([lengths], 0), (ATTENTION_STEPS, 0), (ATTENTION_STEPS, crowd)]
+            ways = [([lengths], 0), (in_steps, 0), (in_steps, crowd)]
             ways = ways[:1] if trials.kernels is self._reference else ways
             return [torch.cat(trials.attend(layout, sequences, steps, window, padding)) for steps, padding in ways]
 
@@ -106,13 +111,12 @@ class KernelCheck:
     def _checked_grouped(self, weights: Sequence[Weight], columns: Tensor | None) -> Grouped:
         grouped, first, ends = self._kernels.grouped(weights, columns), weights[0], self._ends(weights[0])
 
-        def multiply(trials: Trials) -> list[Tensor]:
+        def multiply(choices: int, trials: Trials) -> list[Tensor]:
             # Two experts are enough to show a wrong stride, and the reference packs only those.
             two = torch.tensor([0, len(weights) - 1], dtype=torch.int32, device=self._device)
             width = first.shape[1] if columns is None else int(columns.max()) + 1
             batches = self._batches("grouped_linear", trials, width)
-            # The tile follows the rows for each expert, so only with so many choices does a batch reach them all.
-            choice = trials.integers(2, len(batches[0]), len(weights) if self._on_gpu else 2)
+            choice = trials.integers(2, len(batches[0]), choices)
             if trials.kernels is self._reference:
                 picked = None if columns is None else columns[two]
                 parts = ([weights[0].part(*end), weights[-1].part(*end)] for end in ends)
@@ -120,7 +124,9 @@ class KernelCheck:
             return [_at_ends(grouped(x, two[choice[-len(x) :]]), ends) for x in batches]
 
         if self._is_new(first.shape, first.form, len(weights), columns is None):
-            self._compare("grouped_linear", multiply)
+            # Few choices for each row are split among programs, and only many reach the large tiles.
+            for choices in {2, len(weights) if self._on_gpu else 2}:
+                self._compare("grouped_linear", partial(multiply, choices))
         return grouped
 
     def _checked_best(self, weight: FloatWeight) -> Best:
@@ -165,8 +171,9 @@ class KernelCheck:
         self._words.enter("load")
 
     def _depends_on_batch(self, name: str, expected: Tensor) -> None:
-        """The reference would be slower and no better, and the interpreter's products are NumPy's."""
-        if not self._choice.is_own(name):
+        """Where torch multiplies, the rungs below are far slower. The interpreter's products are NumPy's."""
+        is_cublas = self._on_gpu and (name, self._choice.rung(name)) == ("float_linear", "own")
+        if is_cublas or not self._choice.is_own(name):
             self._notify(
                 f"On this device, torch rounds {name} differently in different batches. A request's tokens may "
                 "therefore change with its batch, or after a restart."

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 import torch
 
 from nbinfer.model.spec import ModelSpec
+from nbinfer.protocol import RECORDING
 from nbinfer_engine.adapters import Adapters
 from nbinfer_engine.backend import Backend, Setup
 from nbinfer_engine.checkpoints.load import cache_layout, load_model
 from nbinfer_engine.devices import choose_dtype, ensure_triton_cache
 from nbinfer_engine.graphs import (
     LARGEST_TAPE,
-    CaptureFailed,
     DecodeGraphs,
     Recorder,
     cuda_recorder,
@@ -68,7 +69,7 @@ def start_native(setup: Setup, spec: ModelSpec) -> Backend:
         wrap=adapters.wrap,
     )
     setup.monitor.synchronize = False
-    for text in choice.notices:
+    for text in [*choice.notices, *_speed_notices(setup, spec, choice)]:
         notify(text)
 
     cache, pool = memory.allocate_cache(ranks.least, images.reserved_bytes if images else 0)
@@ -104,6 +105,17 @@ def _agree_on_kernels(setup: Setup, ranks: Ranks, dtype: torch.dtype) -> KernelC
     return choice
 
 
+def _speed_notices(setup: Setup, spec: ModelSpec, choice: KernelChoice) -> Iterator[str]:
+    config, device = setup.config, setup.device
+    is_quantized = (spec.format != "hf" or config.quantization) and choice.rung("quant_linear") == "own"
+    is_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+    if is_old and is_quantized and config.deterministic and config.dtype != "float32":
+        yield (
+            f"On the {torch.cuda.get_device_name(device)}, a lone request is multiplied as a whole batch would be, so "
+            "that its tokens are always the same. For chat, deterministic=False should be much faster."
+        )
+
+
 def _record_steps(
     setup: Setup,
     executor: NativeExecutor,
@@ -111,17 +123,18 @@ def _record_steps(
     layout: CacheLayout,
     sequences: int,
     session_len: int,
-) -> DecodeGraphs | None:
+) -> DecodeGraphs:
     step, config, device = executor.plain_step, setup.config, setup.device
     if device.type != "cuda":
         return DecodeGraphs(step, layout, LARGEST_TAPE, session_len, device, recorder, padded=False)
     rows = sequences + min(sequences * config.speculative_tokens, MOST_GUESSES)
     tolerance = 0 if config.deterministic else _GRAPH_TOLERANCE
-    try:
-        return DecodeGraphs(step, layout, rows, session_len, device, recorder, True, tolerance, setup.notify)
-    except CaptureFailed as error:
-        setup.notify(without_graphs_notice(f"Capturing one failed: {error}"))
-        return None
+    # A capture that fails leaves torch's allocator unsound, so it ends this engine, and the next does without graphs.
+    setup.words.enter(RECORDING)
+    graphs = DecodeGraphs(step, layout, rows, session_len, device, recorder, True, tolerance, setup.notify)
+    torch.cuda.synchronize()
+    setup.words.enter("load")
+    return graphs
 
 
 def _recorder(setup: Setup, spec: ModelSpec, choice: KernelChoice) -> Recorder | None:
@@ -132,6 +145,9 @@ def _recorder(setup: Setup, spec: ModelSpec, choice: KernelChoice) -> Recorder |
     if setup.config.tp == 1 and choice.family == "cpu":
         return tape_recorder(setup.injector)
     if setup.device.type != "cuda":
+        return None
+    if setup.load.without_graphs:
+        setup.notify(without_graphs_notice("The engine crashed with them; pipe.restart() tries them again."))
         return None
     if setup.config.tp > 1:
         setup.notify("With tp, steps run without CUDA graphs, which slows small batches. eager_mode=True accepts that.")

@@ -13,6 +13,7 @@ from nbinfer_engine.backend import Executor
 from nbinfer_engine.draws import Due, FullDraws, ScreenedDraws
 from nbinfer_engine.failures import RowFailed
 from nbinfer_engine.logit_rules import LogitRules, require_usable
+from nbinfer_engine.sampler import log_softmax
 from nbinfer_engine.scheduler import Chunk
 from nbinfer_engine.sequence import Sequence
 from nbinfer_kernels.interface import MOST_BEST
@@ -95,7 +96,7 @@ class Runner:
         end = chunk.start + chunk.tokens + 1
         targets = upload(chunk.sequence.task.prompt[end - len(hidden) : end], hidden.device)
         parts = zip(hidden.split(_SCORED_AT_ONCE), targets[:, None].split(_SCORED_AT_ONCE), strict=True)
-        return torch.cat([self.executor.logits(rows).log_softmax(dim=1).gather(1, ids) for rows, ids in parts])[:, 0]
+        return torch.cat([log_softmax(self.executor.logits(rows)).gather(1, ids) for rows, ids in parts])[:, 0]
 
 
 def _record_scores(chunk: Chunk, scores: list[float]) -> list[Output]:

@@ -9,6 +9,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nbinfer.config.generation import GenerationConfig
@@ -88,6 +89,14 @@ def draw_among(logits: list[float], tokens: list[int], filters: Filters, key: in
         if (mass_left := mass_left - weight) <= 0:
             break
     return winner
+
+
+def log_softmax(logits: Tensor) -> Tensor:
+    """CUDA orders a row's sum by the row's alignment, so all rows are given the same."""
+    padding = -logits.shape[1] % 4
+    return (F.pad(logits, (0, padding), value=-math.inf) if padding else logits).log_softmax(dim=1)[
+        :, : logits.shape[1]
+    ]
 
 
 def largest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -86,6 +86,7 @@ _PHASES = {
     "import": "while importing",
     "load": "while loading the model",
     "check": "while checking its kernels",
+    "record": "while recording CUDA graphs",
     "idle": "while idle",
     "prefill": "while reading a prompt",
     "decode": "while generating",

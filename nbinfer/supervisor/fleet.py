@@ -198,6 +198,7 @@ class Fleet:
                 self.intake.session_len if self._settled else 0,
                 replica.recovery.memory_pressure,
                 synchronous=self._opening.debugging is not None,
+                without_graphs=replica.recovery.without_graphs,
                 adapter_copies=str(self._folder / "adapters"),
                 replica=replica.number,
                 stamp=self.intake.stamp,

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from nbinfer.crash.diagnosis import OUT_OF_MEMORY_KINDS
 from nbinfer.crash.quarantine import FALLBACKS, WHOLE_LIBRARY, Quarantine
 from nbinfer.crash.report import CrashReport
+from nbinfer.protocol import RECORDING
 from nbinfer.supervisor.journal import Entry
 
 _FAILED_STARTS = 3
@@ -24,6 +25,7 @@ _STRIKES, _STRIKES_IN_OWN_FUNCTION, _STRIKES_KILLED_IN_OWN_FUNCTION, _STRIKES_OU
 # For a request that keeps crashing the engine at different tokens.
 _CRASHES_UNTIL_ALONE_FOR_GOOD, _CRASHES_UNTIL_FAILED = 3, 12
 _MOST_HALVINGS = 12
+_FAULTS_UNTIL_EAGER = 2
 # A resumed request gets its first token from a prefill, so only the second shows that it can decode, too.
 _TOKENS_TO_CLEAR = 2
 _CERTAIN_KINDS = ("kernel_check", "illegal_instruction", "disk_error")  # of a kernel that cannot start
@@ -50,6 +52,8 @@ class Trial:
 class Recovery:
     def __init__(self) -> None:
         self.memory_pressure = 0
+        self.without_graphs = False
+        self._faults_in_decoding = 0
         self.trial: Trial | None = None
         self.is_unproven = False  # there has been no output since a crash
         self._failed_starts = 0
@@ -109,8 +113,14 @@ class Recovery:
             self.memory_pressure = min(self.memory_pressure + 1, _MOST_HALVINGS)
             verdict.action = "nbinfer restarted the engine with half the batch and a smaller cache."
         verdict.action += " Unfinished requests went on." * busy
+        # Suspects run eagerly, so a fault that only a graph has would clear them every time, and then strike again.
+        if report.kind.startswith("cuda_") and report.phase == "decode" and not (report.injected or culprit):
+            self._faults_in_decoding += 1
+            self.without_graphs |= self._faults_in_decoding >= _FAULTS_UNTIL_EAGER
         kernel = _suspected_kernel(report)
-        if ready_since is None:
+        if report.phase == RECORDING and not (blameless or report.kind in OUT_OF_MEMORY_KINDS):
+            self.without_graphs, verdict.action = True, "nbinfer restarted the engine without CUDA graphs."
+        elif ready_since is None:
             self._judge_start(report, platform, kernel, blameless, verdict)
         elif kernel and len(step) == 1 and (step[0].strikes or (step[0].crashes > 1 and step[0].last_kernel == kernel)):
             self._put_on_trial(step[0], report, platform, kernel)

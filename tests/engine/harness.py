@@ -20,12 +20,13 @@ _ids = count()
 
 
 class LocalEngine:
-    def __init__(self, folder, scratch=None, checked=True, **fields):
+    def __init__(self, folder, scratch=None, checked=True, without_graphs=False, **fields):
         config = EngineConfig(**{"device": "cpu", "session_len": 256, "cache_max_entry_count": 0.05} | fields)
         with anonymous_file() as file:
             words = LastWords(file.fileno())
         self.notices = []
         load = Load(str(folder), asdict(config), str(scratch or folder), calibration=list(range(3, 100)))
+        load.without_graphs = without_graphs
         if not checked:
             load.checked_for = describe_platform(config, choose_device(config, print)).key
         with torch.inference_mode():

@@ -5,7 +5,7 @@ wait during a graph's capture. Every wait of the host for the card is counted.
 """
 
 import traceback
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import torch
@@ -42,7 +42,7 @@ class SimulatedCard(TorchFunctionMode):
         super().__init__()
         self.waits = []  # where each was
         self.replays, self.allowed_share = 0, 1.0
-        self._capability, self._captured, self._downloads, self._paused = capability, None, [], False
+        self.capability, self._captured, self._downloads, self._paused = capability, None, [], False
 
     @contextmanager
     def installed(self):
@@ -66,13 +66,13 @@ class SimulatedCard(TorchFunctionMode):
             "is_available": lambda: True,
             "device_count": lambda: 1,
             "get_device_name": lambda device: "simulated card",
-            "get_device_capability": lambda device=None: self._capability,
+            "get_device_capability": lambda device=None: self.capability,
             "mem_get_info": lambda device: (MEMORY, MEMORY),
             "memory_reserved": lambda device: 0,
             "set_per_process_memory_fraction": lambda share, device: setattr(self, "allowed_share", share),
             "synchronize": lambda: self.wait(self._downloads),
-            "stream": lambda stream: nullcontext(),
-            **dict.fromkeys(["set_device", "empty_cache", "graph_pool_handle", "current_stream"], lambda *_: None),
+            "get_arch_list": lambda: ["sm_75", "sm_80", "compute_90"],
+            **dict.fromkeys(["set_device", "empty_cache", "graph_pool_handle"], lambda *_: None),
         }
         with ExitStack() as stack:
             stack.enter_context(

@@ -55,3 +55,13 @@ def test_a_quarantine_that_never_takes_hold_ends_the_tries(words):
 def test_a_library_that_is_barred_leaves_plain_torch(words):
     choice = choose(words, [Quarantine(WHOLE_LIBRARY, "here", "It would not load.", "1")])
     assert (choice.family, choice.description, len(choice.notices)) == ("torch", "plain torch kernels", 1)
+
+
+@pytest.mark.parametrize("injected", [False, True])
+def test_cuda_faults_that_keep_striking_decode_steps_turn_graphs_off(injected):
+    recovery, turned_off = Recovery(), []
+    for _ in range(2):
+        recovery.started()
+        recovery.judge(new_report("cuda_illegal_address", phase="decode", injected=injected), "here", [], None, True)
+        turned_off.append(recovery.without_graphs)
+    assert turned_off == [False, not injected]

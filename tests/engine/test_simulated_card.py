@@ -3,8 +3,13 @@
 import pytest
 import torch
 
+from nbinfer import ConfigError
+from nbinfer.crash.environment import new_report
+from nbinfer.crash.last_words import LastWords
 from nbinfer.model.adapter import digest
 from nbinfer.protocol import Adapter
+from nbinfer.supervisor.recovery import Recovery
+from nbinfer_engine.failures import fatal_kind
 from nbinfer_engine.graphs import DecodeGraphs
 from nbinfer_engine.models.decoder import Decoder
 from tests.engine.harness import LocalEngine, generation, random_ids, tiny_model
@@ -58,10 +63,25 @@ def test_the_simulation_notices_what_a_card_would(card):
 
 @pytest.mark.parametrize("folder", CHECKPOINTS, ids=lambda path: path.name)
 def test_each_checkpoint_loads_and_answers(card, folder):
-    engine, case = on_card(folder, checked=folder == GPTQ), expected_cases(folder)[1]
+    engine, case = on_card(folder, checked=folder.name == "mixtral-awq"), expected_cases(folder)[1]
     assert engine.score(case["input_ids"]) == pytest.approx(case["logprobs"], abs=0.15)
     assert engine.generate([case["input_ids"]], 4) == [case["greedy"][:4]]
     assert 0.5 < card.allowed_share < 1
+
+
+def test_a_card_that_torch_was_not_built_for(small, card):
+    card.capability = (6, 0)
+    engine = LocalEngine(small, device="auto")
+    assert engine.engine.ready.config["device"] == "cpu" and "no code for the simulated card" in engine.notices[0]
+    with pytest.raises(ConfigError, match="no code for"):
+        LocalEngine(small, device="cuda")
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_a_t4_says_what_the_same_tokens_cost(card, deterministic):
+    card.capability = (7, 5)
+    engine = on_card(kernels="auto", eager_mode=True, checked=False, deterministic=deterministic)
+    assert ["deterministic=False" in notice for notice in engine.notices] == [True] * deterministic
 
 
 def test_quantizing_on_load(small, card):
@@ -101,8 +121,8 @@ class TestGraphs:
     def _model(self, small):
         self.folder, self.expected = small, LocalEngine(small).generate([PROMPT], 4)
 
-    def answer(self):
-        engine = on_card(self.folder, kernels="auto", max_batch_size=1, checked=False)
+    def answer(self, **fields):
+        engine = on_card(self.folder, kernels="auto", max_batch_size=1, checked=False, **fields)
         assert engine.generate([PROMPT], 4) == self.expected
         return engine
 
@@ -116,8 +136,15 @@ class TestGraphs:
     def test_that_cannot_be_captured_give_way_to_eager_steps(self, card, monkeypatch):
         embed = Decoder.embed
         monkeypatch.setattr(Decoder, "embed", lambda model, tokens: embed(model, tokens.cpu().to(CARD)))
-        [notice] = self.answer().notices
-        assert "without CUDA graphs" in notice and "not permitted when stream is capturing" in notice
+        phases, enter = [], LastWords.enter
+        monkeypatch.setattr(LastWords, "enter", lambda words, phase: phases.append(phase) or enter(words, phase))
+        with pytest.raises(RuntimeError, match="not permitted when stream is capturing") as caught:
+            self.answer()
+        recovery = Recovery()
+        verdict = recovery.judge(new_report(fatal_kind(caught.value), phase=phases[-1]), "here", [], None, False)
+        assert (verdict.quarantined, verdict.give_up) == ([], False)
+        [notice] = self.answer(without_graphs=recovery.without_graphs).notices
+        assert "without CUDA graphs" in notice
 
     def test_that_differ_from_the_eager_step_are_given_up(self, card, monkeypatch):
         build = DecodeGraphs.__init__

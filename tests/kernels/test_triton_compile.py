@@ -54,7 +54,16 @@ def test_shared_memory_fits(variants: list[SimpleNamespace], capability: int) ->
 
 def test_registers_hardly_spill(variants: list[SimpleNamespace]) -> None:
     def allowed(variant: SimpleNamespace) -> int:
-        return 256 if " 256 " in variant.workload and not variant.tensor_cores else 32  # the largest heads need more
+        """Without tensor cores, large heads need more."""
+        return (
+            32
+            if variant.tensor_cores
+            else 256
+            if " 256 " in variant.workload
+            else 48
+            if " 128 " in variant.workload
+            else 32
+        )
 
     assert [v for v in variants if v.spilled_bytes > allowed(v)] == []
 

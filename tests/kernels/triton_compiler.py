@@ -129,6 +129,7 @@ def workloads(card: Card, everything: bool) -> Iterator[tuple[str, Callable[[], 
             (half, "fast", linear, "int4/128"),
             (half, "deterministic", grouped, "fp8"),
             (half, "deterministic", attention, 14, 2, 64, 4),
+            (half, "deterministic", attention, 32, 8, 128, 0),
             (exact, "spare", attention, 8, 4, 256, 8),
         ],
         80: [

@@ -57,7 +57,7 @@ def choose_tile(layout: CacheLayout, tensor_cores: bool, rows: int) -> Tile:
     """The tile for spans of up to so many rows."""
     queries = triton.next_power_of_2(rows * layout.heads // layout.kv_heads)
     if not tensor_cores:
-        most = 16 if layout.head_size <= 128 else 8  # more would spill registers
+        most = 16 if layout.head_size <= (128 if layout.bits else 64) else 8  # more would spill registers
         return Tile(min(queries, most), warps=4 if layout.head_size <= 64 else 8, stages=1)
     if layout.head_size > 128:
         return Tile(16, warps=4, stages=2)
