@@ -151,6 +151,20 @@ def test_tool_calls_whole_and_streamed(own, folder, monkeypatch, style, answer, 
     assert (without.message.content, without.message.tool_calls, without.finish_reason) == (answer, None, "stop")
 
 
+def test_an_adapters_own_template_decides_its_tools_even_once_overwritten(pipe, tmp_path, monkeypatch):
+    adapter = shutil.copytree(DATA / "qwen2-lora-r8-qv", tmp_path / "adapter")
+    (adapter / "chat_template.jinja").write_text(TEMPLATE.replace("CALL", WRITTEN["llama3"]))
+    monkeypatch.setattr(pipe, "_adapters", {})
+    pipe.load_adapter("tuned", adapter)
+    (adapter / "chat_template.jinja").write_text("retrained")
+    client = client_of(pipe.serve(port=0, model_name="base"))
+    steer(monkeypatch, pipe, scripted(Tokenizer(GPTQ).encode(BARE_SKY + "<|im_end|>")))
+    (call,) = client.chat.completions.create(model="tuned", messages=HI, tools=TOOLS).choices[0].message.tool_calls
+    assert (call.function.name, call.function.arguments) == SKY
+    with pytest.raises(openai.BadRequestError, match="does not use it"):
+        client.chat.completions.create(model="base", messages=HI, tools=TOOLS)
+
+
 def test_a_forced_call_follows_its_schema_in_any_format(own, folder):
     class Place(pydantic.BaseModel):
         city: Literal["Oslo", "Rome"]
