@@ -13,20 +13,20 @@ class Kind(NamedTuple):
     remedy: str
 
 
-_RETRY_ON_REFERENCE = "If it repeats, try kernels='reference', which is slow but uses none of nbinfer's own kernels."
+_RETRY_ON_TORCH = "If it repeats, try kernels='torch', which is slower but uses none of nbinfer's own kernels."
 _LESS_MEMORY = "Lower max_batch_size, session_len or cache_max_entry_count, or set quantization or quant_policy."
 _CHECK_GPU = "Check the card with `nvidia-smi`; a reboot or a newer driver often cures this."
 _REINSTALL = "Run `nbinfer doctor`, and reinstall nbinfer on this machine so that its kernels are built afresh."
 
 # fmt: off
 KINDS = {
-    "segfault": Kind("crashed", "Native code touched memory that it does not own.", _RETRY_ON_REFERENCE),
+    "segfault": Kind("crashed", "Native code touched memory that it does not own.", _RETRY_ON_TORCH),
     "abort": Kind("aborted", "Native code found itself in a bad state. The log's end usually says why.",
-                  _RETRY_ON_REFERENCE),
+                  _RETRY_ON_TORCH),
     "bus_error": Kind("crashed", "A file mapped into memory shrank or vanished, or its disk is full.",
                       "Check that nothing rewrites the model's files, and that /dev/shm and the disk have room."),
     "illegal_instruction": Kind("crashed", "Native code is damaged, or was built for another processor.", _REINSTALL),
-    "arithmetic_fault": Kind("crashed", "Native code divided an integer by zero.", _RETRY_ON_REFERENCE),
+    "arithmetic_fault": Kind("crashed", "Native code divided an integer by zero.", _RETRY_ON_TORCH),
     "killed": Kind("was killed", "Something ended it on purpose: a person, a script, or a limit on memory or time.",
                    "If nobody meant to, look for a job scheduler's limits, or a tool such as earlyoom."),
     "oom_killed": Kind("was killed for lack of memory",

@@ -55,7 +55,6 @@ class Records:
 
     def file_quarantine(self, record: Quarantine, report: CrashReport) -> None:
         """It is remembered unless the kernel itself is sound."""
-        self._send(Notice(record.notice()))
         try:
             if not report.injected and report.kind != "disk_error":
                 return quarantine.save(record)

@@ -55,8 +55,9 @@ class Tower:
         weights = read_weights()
         first = next(iter(weights.values()))
         transformers.logging.disable_progress_bar()
+        # With use_kernels, a GPU would run native code that transformers downloads from the hub.
         model, report = kind.from_pretrained(
-            None, config=settings, state_dict=weights, dtype=first.dtype, output_loading_info=True
+            None, config=settings, state_dict=weights, dtype=first.dtype, output_loading_info=True, use_kernels=False
         )
         if unmatched := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
             raise ModelError(f"This version of transformers has another vision tower: {unmatched[0]} does not match.")
