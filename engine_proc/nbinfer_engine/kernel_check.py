@@ -89,7 +89,7 @@ class KernelCheck:
 
         def attend(trials: Trials) -> list[Tensor]:
             sequences = [trials.activations(length, layout.qkv_width) for length in lengths]
-            ways = [([lengths], 0), (in_steps, 0), (in_steps, crowd)]
+            ways: list[tuple[Sequence[Sequence[int]], int]] = [([lengths], 0), (in_steps, 0), (in_steps, crowd)]
             ways = ways[:1] if trials.kernels is self._reference else ways
             return [torch.cat(trials.attend(layout, sequences, steps, window, padding)) for steps, padding in ways]
 

@@ -93,10 +93,9 @@ def draw_among(logits: list[float], tokens: list[int], filters: Filters, key: in
 
 def log_softmax(logits: Tensor) -> Tensor:
     """CUDA orders a row's sum by the row's alignment, so all rows are given the same."""
-    padding = -logits.shape[1] % 4
-    return (F.pad(logits, (0, padding), value=-math.inf) if padding else logits).log_softmax(dim=1)[
-        :, : logits.shape[1]
-    ]
+    vocabulary = logits.shape[1]
+    padded = F.pad(logits, (0, -vocabulary % 4), value=-math.inf) if vocabulary % 4 else logits
+    return padded.log_softmax(dim=1)[:, :vocabulary]
 
 
 def largest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -110,7 +110,8 @@ class SimulatedCard(TorchFunctionMode):
         assert "arriving" not in places, f"{name} reads a download before it has been waited for"
         on_card = "card" in places
         if kwargs.get("device") is not None:
-            on_card, kwargs["device"] = torch.device(kwargs["device"]).type == "cuda", HOST
+            on_card = torch.device(kwargs["device"]).type == "cuda"
+            kwargs["device"] = HOST if on_card else kwargs["device"]
         if on_card:
             self._check(name, args, kwargs, places)
         result = func(*args, **kwargs)

@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from nbinfer_engine.sampler import Filters, draw, draw_among, noise_key
+from nbinfer_engine.sampler import Filters, draw, draw_among, largest, log_softmax, noise_key
 from tests.engine.harness import LocalEngine, tiny_model
 
 PROBABILITIES = torch.tensor([0.05, 0.4, 0.1, 0.25, 0.0, 0.2])
@@ -59,3 +59,13 @@ def test_top_k_may_exceed_a_small_vocabulary(tmp_path):
     assert engine.generate([[1, 2]], 9, do_sample=True, top_k=100) == engine.generate(
         [[1, 2]], 9, do_sample=True, top_k=0
     )
+
+
+def test_the_largest_logits_come_in_order_and_the_lowest_token_wins_a_tie():
+    torch.manual_seed(0)
+    logits = torch.randint(-5, 5, (20, 301)) + torch.tensor(0.5)
+    logits[:, ::7] = -torch.inf
+    for rows in (logits, log_softmax(logits)):
+        values, tokens = rows.sort(dim=1, descending=True, stable=True)
+        assert all(map(torch.equal, largest(rows, 280), (values[:, :280], tokens[:, :280])))
+    torch.testing.assert_close(log_softmax(logits), logits.log_softmax(dim=1))
