@@ -18,6 +18,7 @@ from nbinfer.cli import main
 from nbinfer.server import strict
 from nbinfer.server.refusal import Refusal
 from nbinfer.server.tool_calls import Bare, Tagged, ToolCall
+from nbinfer.text.chat_format import ChatFormat
 from nbinfer.text.tokenizer import Tokenizer
 from tests.serving import HI, LONG, QUIET_CLIENT, client_of, metric, request, scripted, steer
 from tests.support import DATA, GPTQ, all_gone, edit_json, paced, processes_of, wait_until
@@ -96,14 +97,14 @@ def test_a_strict_check_that_would_take_for_ever_ends(monkeypatch):
     assert not strict.StrictChecks().of("f", {"$ref": "#/$defs/0", "$defs": doubling | {"60": {}}})({})
 
 
-def show_calls_as(folder, style):
-    edit_json(folder / "tokenizer_config.json", chat_template=TEMPLATE.replace("CALL", WRITTEN[style]))
+def showing_calls_as(style):
+    return TEMPLATE.replace("CALL", WRITTEN[style])
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     copy = shutil.copytree(GPTQ, tmp_path_factory.mktemp("tools") / "model")
-    show_calls_as(copy, "hermes")
+    edit_json(copy / "tokenizer_config.json", chat_template=showing_calls_as("hermes"))
     edit_json(copy / "generation_config.json", temperature=1.9, top_k=3, repetition_penalty=1.2)
     return copy
 
@@ -114,9 +115,10 @@ def own(folder):
         yield made
 
 
-def client_for(own, folder, style):
-    """A new server, which reads the template afresh."""
-    show_calls_as(folder, style)
+def client_for(own, monkeypatch, style):
+    """A new server, which finds this style in the template. The files stay, since the engine would refuse others."""
+    found = ChatFormat({"default": showing_calls_as(style)}, {})
+    monkeypatch.setattr("nbinfer.text.template.read_chat_format", lambda folder: found)
     return client_of(own.serve(port=0, model_name=style))
 
 
@@ -125,7 +127,7 @@ def client_for(own, folder, style):
     [("hermes", f"Wait.\n{TAGGED_SKY}\n{TAGGED_TIME}", "Wait.", [SKY, TIME]), ("llama3", BARE_SKY, None, [SKY])],
 )
 def test_tool_calls_whole_and_streamed(own, folder, monkeypatch, style, answer, text, calls):
-    client, tokenizer = client_for(own, folder, style), Tokenizer(folder)
+    client, tokenizer = client_for(own, monkeypatch, style), Tokenizer(folder)
     steer(monkeypatch, own, scripted(tokenizer.encode(answer + "<|im_end|>")))
     asked = {"model": style, "messages": HI, "tools": TOOLS}
     with client.chat.completions.stream(**asked, stream_options={"include_usage": True}) as stream:
@@ -153,7 +155,7 @@ def test_tool_calls_whole_and_streamed(own, folder, monkeypatch, style, answer, 
 
 def test_an_adapters_own_template_decides_its_tools_even_once_overwritten(pipe, tmp_path, monkeypatch):
     adapter = shutil.copytree(DATA / "qwen2-lora-r8-qv", tmp_path / "adapter")
-    (adapter / "chat_template.jinja").write_text(TEMPLATE.replace("CALL", WRITTEN["llama3"]))
+    (adapter / "chat_template.jinja").write_text(showing_calls_as("llama3"))
     monkeypatch.setattr(pipe, "_adapters", {})
     pipe.load_adapter("tuned", adapter)
     (adapter / "chat_template.jinja").write_text("retrained")
@@ -165,14 +167,14 @@ def test_an_adapters_own_template_decides_its_tools_even_once_overwritten(pipe, 
         client.chat.completions.create(model="base", messages=HI, tools=TOOLS)
 
 
-def test_a_forced_call_follows_its_schema_in_any_format(own, folder):
+def test_a_forced_call_follows_its_schema_in_any_format(own, monkeypatch):
     class Place(pydantic.BaseModel):
         city: Literal["Oslo", "Rome"]
 
     class Sky(pydantic.BaseModel):
         at: Place
 
-    client = client_for(own, folder, "other")
+    client = client_for(own, monkeypatch, "other")
     asked = {
         "model": "other",
         "messages": HI,

@@ -193,7 +193,7 @@ def _without_images(request: Request) -> Request:
         for message in request.messages
     ]
     text = request.text and request.text.replace(IMAGE_TOKEN, "(image)")
-    return replace(request, text=text, messages=messages, images=[])
+    return replace(request, text=text, messages=messages, images=[], image_sizes=[])
 
 
 def _fixed_settings(original: CrashReport) -> tuple[str, ...]:

@@ -36,6 +36,7 @@ def describe_prompt(request: Request) -> dict[str, Any]:
     """With all that belongs to it, though of images only the sizes."""
     extras = {
         "images": [f"{len(image):,} bytes, left out" for image in request.images],
+        "image_sizes": request.image_sizes,
         "adapter": request.adapter and request.adapter.folder,
         "answer": request.answer,
     }

@@ -95,7 +95,7 @@ class ServedModel:
         if self._config.tool_call_parser != "auto":
             return PARSERS[self._config.tool_call_parser]
         if (adapter := self._adapter(model)) not in self._parsers:
-            self._parsers[adapter] = self._find_parser(adapter and adapter_format(adapter))
+            self._parsers[adapter] = self._find_parser(adapter_format(adapter) if adapter else None)
         return self._parsers[adapter]
 
     def _find_parser(self, own: ChatFormat | None) -> type[Parser] | None:
