@@ -56,6 +56,48 @@ def test_a_crash_never_swaps_the_model_but_a_restart_takes_the_new_one(tmp_path,
         assert pipe.score(ids) == pytest.approx(LocalEngine(folder, tmp_path, **settings).score(ids), abs=1e-3)
 
 
+def sync(folder):
+    """As a sync tool writes files: anew, with the same content."""
+    for path in list(folder.iterdir()):
+        os.replace(shutil.copyfile(path, folder / ".partial"), path)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::nbinfer.NbinferWarning")
+def test_a_model_whose_content_is_the_same_recovers_and_is_not_loaded_again(model_copy):
+    fields = {"max_new_tokens": 40, "ignore_eos": True, "logits_processors": [paced(0.02)]}
+    with pipeline(model_copy, device="cpu") as pipe:
+        expected = pipe("Hi", **fields).token_ids
+        for process in ("engine_pid", "supervisor_pid"):
+            sync(model_copy)
+            job = pipe.submit("Hi", **fields)
+            os.kill(getattr(pipe.status(), process), signal.SIGKILL)
+            assert job.result().token_ids == expected
+        (model_copy / "model.safetensors").chmod(0o400)
+        assert pipeline(model_copy, device="cpu") is pipe and pipe.status().restarts == 2
+
+
+def test_only_content_counts_and_only_touched_files_are_read(model_copy, home):
+    identity.remember(model_copy, earlier := identity.stamp(model_copy))
+    for name in ("export.gguf", "run_config.json", "ema.safetensors", "train.py"):
+        (model_copy / name).touch()
+    assert identity.is_unchanged(model_copy, earlier, on_read=pytest.fail)
+    reads = []
+    os.utime(model_copy / "config.json", (1, 1))
+    assert identity.is_unchanged(model_copy, earlier, lambda: reads.append(1)) and len(reads) == 1
+    for name in ("model.safetensors", "tokenizer.json", "generation_config.json"):
+        content = (path := model_copy / name).read_bytes()
+        path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+        os.utime(path, (2, 2))
+        assert not identity.is_unchanged(model_copy, earlier)
+        path.unlink()
+        assert not identity.is_unchanged(model_copy, earlier)
+        path.write_bytes(content)
+        assert identity.is_unchanged(model_copy, earlier)
+    (model_copy / "chat_template.jinja").touch()
+    assert not identity.is_unchanged(model_copy, earlier)
+
+
 @pytest.mark.slow
 def test_a_named_pipeline_finishes_its_jobs_on_the_old_model_and_then_takes_the_new(model_copy, home):
     settings = {"device": "cpu", "name": "kept"}

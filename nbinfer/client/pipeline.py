@@ -87,7 +87,7 @@ class Pipeline:
             weights=False,
             notify=self._connection.notices.add,
         )
-        return (str(folder), identity.stamp(folder)) != (opened.folder, opened.stamp)
+        return str(folder) != opened.folder or not identity.is_unchanged(folder, opened.stamp)
 
     def _reopen(self) -> None:
         """A named pipeline takes the new model in place, which keeps its jobs. Unfinished ones need the old model."""

@@ -17,6 +17,17 @@ from nbinfer.model.pickled import read_pickled_header
 
 Header = dict[str, tuple[str, tuple[int, ...]]]  # each tensor's dtype and shape
 
+_KINDS = (
+    "adapter",
+    "generation",
+    "hf_quant",
+    "preprocessor",
+    "processor",
+    "quant",
+    "quantize",
+    "video_preprocessor",
+)
+CONFIGS = ("config.json", *(f"{kind}_config.json" for kind in _KINDS))
 _NO_WEIGHTS = re.compile(r"\.|adapter_model|training_args|optimizer|scheduler|rng_state|openvino|ggml|.*/")
 _NUMBERED = re.compile(r"(.*-)(\d+)(-of-0*(\d{1,4})\.\w+)")
 _GGUF = "is a GGUF file, which nbinfer does not read. Use the model's safetensors release, or llama.cpp."

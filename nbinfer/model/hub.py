@@ -11,20 +11,27 @@ from pathlib import Path
 
 from nbinfer.errors import ModelError
 from nbinfer.model import adapter
-from nbinfer.model.files import TensorInfo, indexed_shards, nearest_folder, read_json, refuse_gguf, weight_files
+from nbinfer.model.files import (
+    CONFIGS,
+    TensorInfo,
+    indexed_shards,
+    nearest_folder,
+    read_json,
+    refuse_gguf,
+    weight_files,
+)
 from nbinfer.model.repositories import HuggingFace, OnProgress, Repository, chosen_hub
 from nbinfer.system.folders import home
 
-__all__ = ["OnProgress", "fetch", "fetch_adapter", "fetch_headers", "locate", "login_variables"]
+__all__ = ["OnProgress", "commit_of", "fetch", "fetch_adapter", "fetch_headers", "locate", "login_variables"]
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*")
 _VOCABULARIES = ["tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "*.tiktoken"]
 _RARE_VOCABULARIES = ["*.model", "*vocab*", "tekken.json"]
 _TOKENIZER = [*adapter.TEMPLATE_FILES, "added_tokens.json", "merges.txt", *_VOCABULARIES, *_RARE_VOCABULARIES]
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
-_CONFIGS = ("adapter", "generation", "hf_quant", "preprocessor", "processor", "quant", "quantize", "video_preprocessor")
 # Whole names, since they are tried one by one where the hub lists nothing.
-_READ = ["config.json", *(f"{name}_config.json" for name in _CONFIGS), *(f"{name}.index.json" for name in _WEIGHTS)]
+_READ = [*CONFIGS, *(f"{name}.index.json" for name in _WEIGHTS)]
 _READ += ["*.index.json", "tokenizer.json", "added_tokens.json", *adapter.TEMPLATE_FILES]
 # A checkpoint's keys depend on which files a fresh download brings.
 _SMALL = ["*.json", "*.jinja", "merges.txt", *_VOCABULARIES]
@@ -78,6 +85,12 @@ def fetch_headers(
     download = _Download(download_dir, lambda done, total: None, notify, remote_code, weights=False)
     folder, repository = download.model(model, revision)
     return folder, repository.headers(folder) if repository and repository.names and not _has_weights(folder) else None
+
+
+def commit_of(folder: str) -> str | None:
+    """If it lies in Hugging Face's cache."""
+    found = re.search(r"/models--[^/]+/snapshots/([0-9a-f]{40})(/|$)", folder)
+    return found[1] if found else None
 
 
 def login_variables(model: str) -> dict[str, str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import threading
 import time
 from concurrent.futures import Future
 from contextlib import suppress
@@ -16,7 +17,7 @@ from msgspec.structs import replace
 from nbinfer.config.checked import changed_fields
 from nbinfer.config.engine import EngineConfig
 from nbinfer.errors import NbinferError
-from nbinfer.model.identity import stamp
+from nbinfer.model.identity import remember, stamp
 from nbinfer.protocol import Arm, Cancel, Failure, Notice, Open, Restart, Room, Status, Submit, ToSupervisor, Unload
 from nbinfer.supervisor import registry
 from nbinfer.supervisor.clients import Clients
@@ -131,6 +132,9 @@ class Supervisor:
             return self._fleet.fail(Failure.of(error))
         for text in intake.notices:
             self._clients.send(Notice(text))
+        self._opening.folder, self._opening.stamp = str(intake.folder), intake.stamp  # for a crash's replay
+        # Now, while the engine is importing: it will find the files in the page cache, and nothing waits for this.
+        threading.Thread(target=remember, args=(intake.folder, intake.stamp), name="manifest", daemon=True).start()
         self._fleet.adopt(intake)
 
     def _publish(self) -> None:
