@@ -156,3 +156,21 @@ def test_a_models_own_code_runs_only_if_trusted_and_its_folder_is_not_written(tm
     assert_answers_as_alone(LocalEngine(folder, tmp_path, trust_remote_code=True), model, LENGTHS[:2])
     assert (tmp_path / "ran").exists()
     assert sorted(folder.rglob("*")) == before
+
+
+def test_an_adapter_is_applied_and_hides_no_missing_tensor(tmp_path):
+    peft = pytest.importorskip("peft")
+    model = tiny_model(folder := tmp_path / "model", "phi3", **MODELS["phi3"])
+    lora = peft.LoraConfig(target_modules=["qkv_proj"], modules_to_save=["norm"], init_lora_weights=False)
+    (tuned := peft.get_peft_model(model, lora).eval()).save_pretrained(folder)
+    ids = random_ids(20)
+    assert LocalEngine(folder, tmp_path).score(ids) == pytest.approx(transformers_scores(tuned, ids), abs=2e-3)
+    for file, lost in (("adapter_model.safetensors", "lora_B"), ("model.safetensors", "down_proj")):
+        whole = (folder / file).read_bytes()
+        save_file(
+            {name: tensor.clone() for name, tensor in load_file(folder / file).items() if lost not in name},
+            folder / file,
+        )
+        with pytest.raises(ModelError, match=f"lacks the tensor .*{lost}"):
+            LocalEngine(folder, tmp_path)
+        (folder / file).write_bytes(whole)

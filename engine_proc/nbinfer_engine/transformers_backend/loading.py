@@ -6,6 +6,7 @@ import inspect
 import json
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from nbinfer.config.engine import EngineConfig
 from nbinfer.errors import ModelError
+from nbinfer.model import adapter
 from nbinfer.model.config import language_config, read_config
 from nbinfer_engine.failures import fatal_kind
 
@@ -49,13 +51,14 @@ def load_pretrained(
         on_read(done)
 
     options: dict[str, Any] = {"trust_remote_code": config.trust_remote_code, "local_files_only": True}
+    adapted = (folder / adapter.CONFIG).exists()
     try:
         settings = _settings(folder, config, scratch, options)
         if device.type == "cuda" and find_spec("accelerate"):  # else the weights pass through main memory
             options["device_map"] = str(device)
         with register_module_parameter_registration_hook(count):
             model, report = _auto_class(settings).from_pretrained(
-                folder,
+                _without_adapter(folder, scratch) if adapted else folder,
                 config=settings,
                 use_kernels=False,  # on a GPU it would download native code from the hub, and run it
                 # The folder's own would choose a cache, beams or a length, which are the engine's to choose.
@@ -66,6 +69,9 @@ def load_pretrained(
                 ignore_mismatched_sizes=True,  # they are refused below, by name
                 **options,
             )
+        if adapted:
+            more = model.load_adapter(str(folder), ignore_mismatched_sizes=True).to_dict()
+            report = {kind: [*report[kind], *more[kind]] for kind in report}
     except Exception as error:  # a model's own code can raise anything
         if fatal_kind(error):
             raise
@@ -93,6 +99,16 @@ def _settings(folder: Path, config: EngineConfig, scratch: Path, options: dict[s
         settings = kind.from_pretrained(copy, **options)
     settings.name_or_path = str(folder)
     return settings
+
+
+def _without_adapter(folder: Path, scratch: Path) -> Path:
+    """Links to its other files. Given a folder with an adapter, transformers reports only what the adapter lacks."""
+    (links := scratch / "base" / folder.name).mkdir(parents=True, exist_ok=True)
+    for path in folder.iterdir():
+        if not path.name.startswith("adapter_"):
+            with suppress(FileExistsError):
+                (links / path.name).symlink_to(path)
+    return links
 
 
 def _check_overrides(folder: Path, config: EngineConfig, settings: Any, notify: Callable[[str], None]) -> None:
