@@ -3,11 +3,12 @@ import shutil
 import signal
 from pathlib import Path
 
+import huggingface_hub.constants  # noqa: F401 (it reads HF_HUB_OFFLINE once, and the mock hub needs it unset)
 import pytest
 import torch
 
 from nbinfer import Pipeline
-from tests.mock_hub import running_hub
+from tests.mock_hub import cached_model, running_hub
 from tests.support import GPTQ, SMOLLM2
 
 # A run that was started in the background ignores SIGINT, and so would every process that a test starts.
@@ -34,8 +35,10 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True, scope="session")
 def _keep_out_of_the_real_home(tmp_path_factory):
+    """And off the real hub, which only `cached_model` and the test of a first download ask."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NBINFER_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("HF_HUB_OFFLINE", "1")
         yield
 
 
@@ -70,6 +73,4 @@ def hub(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def smollm2():
-    from nbinfer.model.hub import fetch
-
-    return fetch(SMOLLM2, None, None)
+    return cached_model(SMOLLM2)

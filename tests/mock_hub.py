@@ -4,12 +4,26 @@ import hashlib
 import json
 import re
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import pytest
+
+from nbinfer import ModelError
+from nbinfer.model.hub import fetch
+
 _API = re.compile(r"/api/models/([^/]+/[^/]+)(?:/(?:revision|tree)/([^/]+))?")
 _FILE = re.compile(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
+
+
+def cached_model(name):
+    """A real model's folder. The real hub is asked only if the cache lacks it."""
+    with suppress(ModelError):
+        return fetch(name, None, None)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("HF_HUB_OFFLINE")
+        return fetch(name, None, None)
 
 
 def files_of(folder, prefix=""):

@@ -5,10 +5,9 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 import warnings
-from types import SimpleNamespace
 
+import psutil
 import pytest
 
 import nbinfer
@@ -226,6 +225,7 @@ def test_a_colab_secret_opens_a_gated_model_and_is_written_nowhere(hub, home):
 def test_the_demo_downloads_into_an_empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HOME", str(tmp_path))
     monkeypatch.delenv("HF_HUB_CACHE", raising=False)
+    monkeypatch.delenv("HF_HUB_OFFLINE")
     output = subprocess.check_output([sys.executable, ROOT / "examples" / "demo.py"], text=True)
     assert all(words in output for words in ("SIGKILL", "are the same as")) and "reference" not in output
     assert list(tmp_path.rglob("model.safetensors"))
@@ -239,24 +239,36 @@ def test_a_name_that_is_neither_a_folder_nor_on_the_hub(hub, monkeypatch):
         Pipeline(f"{GPTQ.name}/runs/last")
 
 
-def test_modelscope_is_asked_and_else_its_cache_serves(monkeypatch):
-    calls, ended = set(), threading.Event()
+MODELSCOPE = """
+import os, time
+print("It greets.")
+def snapshot_download(model_id, revision, cache_dir, local_files_only=False, **patterns):
+    with open(cache_dir, "a") as calls:
+        print(model_id, revision, local_files_only, os.getpid(), file=calls)
+    if revision in ("down", "hangs") and not local_files_only:
+        time.sleep(600 * (revision == "hangs"))
+        raise ConnectionError
+    return %r
+"""
 
-    def snapshot_download(model_id, revision, cache_dir, local_files_only=False, **patterns):
-        calls.add((model_id, revision, cache_dir, local_files_only))
-        if revision in ("down", "hangs") and not local_files_only:
-            ended.wait(None if revision == "hangs" else 0)
-            raise ConnectionError
-        return str(GPTQ)
 
-    monkeypatch.setitem(sys.modules, "modelscope", SimpleNamespace(snapshot_download=snapshot_download))
+def test_modelscope_is_asked_from_a_child_and_else_its_cache_serves(tmp_path, monkeypatch):
+    calls = tmp_path / "calls"
+    (tmp_path / "modelscope.py").write_text(MODELSCOPE % str(GPTQ))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("LMDEPLOY_USE_MODELSCOPE", "True")
-    assert fetch("lab/tiny", "v2", "/cache") == GPTQ and calls == {("lab/tiny", "v2", "/cache", False)}
+    monkeypatch.delenv("HF_HUB_OFFLINE")
+    assert fetch("lab/tiny", "v2", str(calls)) == GPTQ
+    ((*call, pid),) = {tuple(line.split()) for line in calls.read_text().splitlines()}
+    assert call == ["lab/tiny", "v2", "False"] and not psutil.pid_exists(int(pid))
     monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "1")
-    for revision in ("down", "hangs"):
+    for revision, error in (("down", "ConnectionError"), ("hangs", "TimeoutError")):
         notices = []
-        assert fetch("lab/tiny", revision, None, notify=notices.append) == GPTQ and len(notices) == 1
-    ended.set()
+        assert fetch("lab/tiny", revision, str(calls), notify=notices.append) == GPTQ
+        assert len(notices) == 1 and error in notices[0]
+    (tmp_path / "modelscope.py").write_text("import not_installed")
+    with pytest.raises(ModelError, match=r"modelscope cannot be imported \(No module named 'not_installed'"):
+        fetch("lab/tiny", None, None)
     monkeypatch.setenv("LMDEPLOY_USE_MODELSCOPE", "maybe")
     with pytest.raises(ConfigError, match="true or false"):
         fetch("lab/tiny", None, None)

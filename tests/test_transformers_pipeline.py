@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from nbinfer import ConfigError, NbinferWarning, Pipeline
+from tests.mock_hub import cached_model
 from tests.support import paced, token_ids, wait_until
 from tests.vision_models import greedy
 
@@ -16,6 +17,7 @@ DISTILGPT2 = "distilbert/distilgpt2"
 
 @pytest.mark.slow
 def test_distilgpt2_matches_transformers_and_finishes_a_batch_across_a_kill(home):
+    folder = cached_model(DISTILGPT2)
     prompts = ["The capital of France is", "Once", "In a shocking finding, scientists discovered a herd of"]
     with pytest.warns(NbinferWarning) as notices:
         pipe = Pipeline(DISTILGPT2, device="cpu")
@@ -30,8 +32,8 @@ def test_distilgpt2_matches_transformers_and_finishes_a_batch_across_a_kill(home
         assert pipe.status().restarts == 1
         streamed = "".join(chunk.text for chunk in pipe.stream_infer(prompts[0], max_new_tokens=12, ignore_eos=True))
         assert streamed == answers[0].text
-    model = transformers.AutoModelForCausalLM.from_pretrained(DISTILGPT2)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(DISTILGPT2)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     inputs = [{"input_ids": torch.tensor([tokenizer.encode(prompt)])} for prompt in prompts]
     assert token_ids(answers) == [greedy(model, each, 12)[0] for each in inputs]
     with pytest.raises(ConfigError, match="cannot honour quant_policy=8"):

@@ -5,18 +5,17 @@ from __future__ import annotations
 import inspect
 import io
 import os
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from nbinfer.crash.scrub import without_secrets
 from nbinfer.errors import ConfigError, ModelError
 from nbinfer.model.files import Header, TensorInfo, nearest_folder, tensor_headers
+from nbinfer.model.modelscope_client import ModelScopeClient
 from nbinfer.model.pickled import read_pickled_header
 
 OnProgress = Callable[[int, int], None]  # bytes downloaded, and in all (0 if that is not known)
@@ -261,48 +260,27 @@ class ModelScope(Repository):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        client = ModelScopeClient(model_id=self._id, revision=self._revision, cache_dir=self._cache)
+        self._snapshot = client.snapshot_download
         try:
-            from modelscope import snapshot_download
-        except ImportError as error:
-            raise ModelError(
-                f"LMDEPLOY_USE_MODELSCOPE is set, but modelscope cannot be imported ({error}). Run `pip install "
-                "modelscope`, or unset it."
-            ) from None
-        self._snapshot = partial(snapshot_download, self._id, revision=self._revision, cache_dir=self._cache)
-        if not self._offline and self._is_silent():
+            if not self._offline:  # left alone, its client would try for over a minute
+                self._snapshot(timeout=self._timeout, allow_patterns=["no file has this name"])
+        except Exception as error:
             with suppress(Exception):  # with no cached copy, it is worth a longer wait
                 self._snapshot(local_files_only=True)
-                self._go_offline(TimeoutError("it does not answer"))
+                self._go_offline(error)
 
     def get(self, patterns: Sequence[str], also: Sequence[str] = ()) -> None:
         unwanted = [*_UNWANTED, *(f"*/*.{suffix}" for suffix in ("json", "safetensors", "bin", "py"))]
-        options = {
+        options: dict[str, Any] = {
             "allow_patterns": [self._prefix + pattern for pattern in (*patterns, *also)],
             "ignore_patterns": [self._prefix + pattern for pattern in unwanted],
         }
         if not self._offline:
             self._on_progress(0, 0)
-            try:
-                self.folder = Path(self._snapshot(**options), self._prefix)
-                return
-            except Exception as error:
-                if hasattr(self, "folder"):  # it may be partly updated
-                    self._outage = error
-                    raise self._failure() from None
-                self._go_offline(error)
-        with self._explained():
-            self.folder = Path(self._snapshot(local_files_only=True), self._prefix)
-
-    def _is_silent(self) -> bool:
-        """Its client takes no timeout, and tries for over a minute."""
-
-        def list_files() -> None:
-            with suppress(Exception):
-                self._snapshot(allow_patterns=["no file has this name"])
-
-        (asking := threading.Thread(target=list_files, daemon=True)).start()
-        asking.join(self._timeout)
-        return asking.is_alive()
+        with self._explained():  # a download that fails may have updated some files, so the cache cannot stand in
+            found = self._snapshot(local_files_only=True) if self._offline else self._snapshot(**options)
+        self.folder = Path(found, self._prefix)
 
 
 def chosen_hub() -> type[Repository]:
