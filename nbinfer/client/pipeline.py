@@ -12,7 +12,7 @@ from typing import Any, Self
 from nbinfer.client import residents
 from nbinfer.client.adapters import choose_adapters, find_adapter
 from nbinfer.client.call import Call
-from nbinfer.client.classify import classify
+from nbinfer.client.classify import Classifications, classify
 from nbinfer.client.connection import Connection
 from nbinfer.client.job import Job, Stream
 from nbinfer.client.latch import Latch
@@ -55,6 +55,7 @@ class Pipeline:
         self._adapters = _find_adapters(config, notices.append)
         self._connection = connection = Connection(opening.message)
         # Jobs keep their pipeline alive, so it must not hold them: a cycle would delay freeing the engine.
+        self.last_classifications: Classifications | None = None  # of the latest `classify`, even an interrupted one
         self._handles: weakref.WeakValueDictionary[int, Job] = weakref.WeakValueDictionary()
         weakref.finalize(self, connection.release)
         for text in notices:
