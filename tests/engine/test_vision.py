@@ -5,6 +5,8 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
+import torch
+import transformers
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
@@ -12,6 +14,7 @@ from nbinfer import ModelError
 from nbinfer.protocol import Task
 from nbinfer.text.tokenizer import Tokenizer
 from nbinfer_engine.failures import RowFailed
+from nbinfer_engine.transformers_backend.images import ImageProcessor
 from nbinfer_engine.vision.scaling import scaled
 from nbinfer_engine.vision.tower import Tower
 from tests.engine.harness import LocalEngine, generation, random_ids
@@ -70,6 +73,30 @@ def test_an_image_gets_the_size_that_it_asks_for(tmp_path, backend):
         (row,), expected = engine.run([task]), greedy(model, inputs, 3)
         assert row[0].prompt_tokens == 4 + 50 + width * height // 28**2
         assert [each.logprobs[each.token] for each in row] == pytest.approx(expected[1], abs=2e-3)
+
+
+def test_a_processor_that_cuts_tiles_gets_as_many_as_the_size_allows(tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(GPTQ)
+    tiles = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 128}, max_image_size={"longest_edge": 32})
+    transformers.Idefics3Processor(tiles, tokenizer, image_seq_len=4).save_pretrained(tmp_path)
+    model = SimpleNamespace(device="cpu", dtype=torch.float32)
+    processor, image = ImageProcessor(tmp_path, model, False, lambda: None), picture(90, 70)
+
+    def pixels(*sizes):
+        task = replace(seeing([1], [image] * 2, 1), text="<image><image>", image_sizes=list(sizes))
+        return processor.process(task)[1]["pixel_values"][0]
+
+    usual = pixels()
+    assert len(usual) == 2 * 17 and torch.equal(pixels({"max_pixels": 10**6}, {}), usual)
+    for size, count in [
+        ({"max_pixels": 700}, 1),
+        ({"max_pixels": 3000}, 5),
+        ({"resized_width": 96, "resized_height": 32}, 4),
+    ]:
+        cut = pixels(size, {})
+        assert len(cut) == count + 17 and torch.equal(cut[count:], usual[17:])
+    with pytest.raises(RowFailed, match="no side over 128"):
+        pixels({"min_pixels": 10**6}, {})
 
 
 def test_a_processor_of_a_fixed_size_gets_a_smaller_image():

@@ -19,7 +19,7 @@ from nbinfer_engine.vision.admission import (
     require_places,
     require_room,
 )
-from nbinfer_engine.vision.scaling import scaled, token_side
+from nbinfer_engine.vision.scaling import scaled, tiled_side, token_side
 
 
 class ImageProcessor:
@@ -37,6 +37,7 @@ class ImageProcessor:
         if side and session_len:  # before the processor takes gigabytes for them
             tokens = sum(image.width * image.height // side**2 - 1 for image in images)
             require_room(task, len(task.prompt) + tokens, session_len)
+        is_scaled = side or (task.image_sizes and tiled_side(processor.image_processor))
         self._mark()
         start = processor.tokenizer.bos_token
         try:
@@ -45,7 +46,7 @@ class ImageProcessor:
                 images=[images],
                 add_special_tokens=not (start and text.startswith(start)),
                 return_tensors="pt",
-                **({"do_resize": False} if side else {}),
+                **({"do_resize": False} if is_scaled else {}),
             )
         except Exception as error:  # each processor has its own checks
             if fatal_kind(error):

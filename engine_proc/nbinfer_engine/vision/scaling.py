@@ -22,13 +22,19 @@ def token_side(processor: Any) -> int:
     return int(processor.patch_size * processor.merge_size)
 
 
+def tiled_side(processor: Any) -> int:
+    """For a processor that brings an image's longer side to this length and cuts it into tiles, as SmolVLM's does."""
+    has_tiles = getattr(processor, "do_image_splitting", False) and hasattr(processor, "max_image_size")
+    return int(processor.size["longest_edge"]) if has_tiles and processor.do_resize else 0
+
+
 def scaled(image: Image, size: Size, processor: Any) -> Image:
     resample = getattr(processor, "resample", None)
     return image.resize(scaled_size(image, size, processor), resample if isinstance(resample, int) else _BICUBIC)
 
 
 def scaled_size(image: Image, size: Size, processor: Any) -> tuple[int, int]:
-    """Width and height. What is asked for overrules the model's limits. Raises ValueError for a very narrow image."""
+    """Width and height. What is asked for overrules the model's limits. Raises ValueError if it cannot be had."""
     width, height = size.get("resized_width", image.width), size.get("resized_height", image.height)
     side, least, most = token_side(processor), 1, MOST_PIXELS
     if side and "resized_width" not in size:
@@ -42,6 +48,12 @@ def scaled_size(image: Image, size: Size, processor: Any) -> tuple[int, int]:
         if math.prod(rounded) > most and "max_pixels" in size:  # growing to `least` rounds up
             rounded = smart_resize(*rounded, side, 0, most)
         return rounded[1], rounded[0]
+    if (longest := tiled_side(processor)) and "resized_width" not in size:
+        lengths = (longest * each // max(width, height) for each in (width, height))
+        width, height = (max(1, each + each % 2 * (each < longest)) for each in lengths)
     factor = math.sqrt(min(max(width * height, least), most) / (width * height))
     rounding = math.ceil if factor > 1 else math.floor
-    return max(1, rounding(width * factor)), max(1, rounding(height * factor))
+    width, height = max(1, rounding(width * factor)), max(1, rounding(height * factor))
+    if longest and max(width, height) > longest:
+        raise ValueError(f"it would become {width} x {height}, and the model reads no side over {longest} pixels")
+    return width, height
