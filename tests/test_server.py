@@ -203,6 +203,7 @@ _REFUSED = [
     (TEXT, b"[]", "JSON object"),
     (CHAT, {"metadata": json.loads('{"a":' * 64 + "1" + "}" * 64)}, "64 levels"),
     (CHAT, {"messages": HI * 2049}, "2,048 items"),
+    (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}] * 4097}] * 2}, "8,192 parts and tool calls"),
     (CHAT, {"tools": [_TOOL] * 513}, "512 items"),
     (CHAT, {"tools": [_TOOL | {"function": {"name": "f" * 2**20}}]}, "1,048,576 bytes"),
     (CHAT, _calling("[" * 100_000), "arguments is nested"),

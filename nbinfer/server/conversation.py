@@ -11,6 +11,7 @@ from nbinfer.server.media import Media
 from nbinfer.server.refusal import Refusal
 from nbinfer.vl.sizes import DETAILS, SIZE_FIELDS, least_pixels, read_processor_size, read_size
 
+_MOST_ITEMS = 8192  # of tool calls and parts; each takes a chat template as long as a message does
 _MESSAGE = {
     "role": one_of("system", "developer", "user", "assistant", "tool"),
     "content": satisfying("a string or a list of parts", lambda value: isinstance(value, str | list)),
@@ -35,6 +36,10 @@ class Conversation:
         self._media, self._decoder, self._size = media, decoder, read_processor_size(image_size)
 
     def read(self, given: list[Any]) -> list[dict[str, Any]]:
+        lists = (each.get(name) for each in given if isinstance(each, dict) for name in ("content", "tool_calls"))
+        if sum(len(each) for each in lists if isinstance(each, list)) > _MOST_ITEMS:
+            problem = f"The messages may have {_MOST_ITEMS:,} parts and tool calls in all. Send fewer."
+            raise Refusal(problem, "messages", code="invalid_value")
         messages = [self._message(each, f"messages[{place}]") for place, each in enumerate(given)]
         if messages[-1].get("tool_calls"):
             raise Refusal("The last message calls tools. Add a `tool` message with each result.", "messages")
