@@ -1,5 +1,7 @@
 """Whose prompts a crash leaves on the disk."""
 
+import os
+import signal
 import stat
 import sys
 import time
@@ -62,3 +64,16 @@ def test_a_message_that_looks_like_a_traceback_is_left_out_too():
     frames = 'Traceback (most recent call last):\n  File "a.py", line 1, in f\n    g()\n'
     assert without_messages(f"{frames}ValueError: see\n{frames.replace('a.py', 'private.py')}") == frames
     assert without_messages(f"the end of a message\n{frames}") == ""
+
+
+@pytest.mark.parametrize("policy", ["own", "all"])
+def test_what_a_dying_supervisor_printed_is_withheld_once_it_has_served(home, policy):
+    with Pipeline(GPTQ, device="cpu", store_prompts=policy) as pipe:
+        assert request(pipe.serve(port=0), "/v1/chat/completions", CALLERS)[0] == 200
+        supervisor = pipe._connection._supervisor
+        supervisor._output.write(b"Warning: cannot read caller-text\n")
+        os.kill(supervisor.pid, signal.SIGKILL)
+        wait_until(lambda: pipe.crashes)
+        (report,) = pipe.crashes
+    assert report.kind == "supervisor_died" and report.withheld == (policy == "own")
+    assert any(b"caller-" in path.read_bytes() for path in home.rglob("*") if path.is_file()) == (policy == "all")

@@ -167,6 +167,23 @@ def test_an_adapters_own_template_decides_its_tools_even_once_overwritten(pipe, 
         client.chat.completions.create(model="base", messages=HI, tools=TOOLS)
 
 
+@pytest.mark.slow
+def test_a_server_follows_a_named_pipeline_that_is_reopened_with_a_new_model(model_copy, home, monkeypatch):
+    (model_copy / "chat_template.jinja").write_text(showing_calls_as("hermes"))
+    settings, tokens = {"device": "cpu", "name": "served"}, Tokenizer(GPTQ).encode(BARE_SKY + "<|im_end|>")
+    with Pipeline(model_copy, **settings) as pipe:
+        client = client_of(pipe.serve(port=0, model_name="m"))
+        steer(monkeypatch, pipe, scripted(tokens))
+        before = client.chat.completions.create(model="m", messages=HI, tools=TOOLS)
+        (model_copy / "chat_template.jinja").write_text("A longer start." + showing_calls_as("llama3"))
+        with Pipeline(model_copy, **settings):
+            wait_until(lambda: pipe.status().restarts and pipe.status().state == "ready")
+            after = client.chat.completions.create(model="m", messages=HI, tools=TOOLS)
+    assert before.choices[0].message.content == BARE_SKY and after.usage.prompt_tokens > before.usage.prompt_tokens
+    (call,) = after.choices[0].message.tool_calls
+    assert (call.function.name, call.function.arguments) == SKY
+
+
 def test_a_forced_call_follows_its_schema_in_any_format(own, monkeypatch):
     class Place(pydantic.BaseModel):
         city: Literal["Oslo", "Rome"]
