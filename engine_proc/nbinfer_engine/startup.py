@@ -45,11 +45,11 @@ def start(
     injector.reach("load")
     monitor = KernelMonitor(words, injector, device)
     setup = Setup(load, config, device, platform.key, words, injector, monitor, notify, ask_for_room)
-    require_unchanged(setup.folder, load.stamp)
+    require_unchanged(setup.folder, load.stamp, words.mark)
     spec = _native_spec(setup)
     with reusing_freed_memory():
         backend = start_native(setup, spec) if spec else start_transformers(setup)
-    require_unchanged(setup.folder, load.stamp)  # training may have saved meanwhile
+    require_unchanged(setup.folder, load.stamp, words.mark)  # training may have saved meanwhile
 
     resolved = backend.resolved | {
         "device": str(device),
