@@ -89,8 +89,8 @@ def test_a_processor_that_cuts_tiles_gets_as_many_as_the_size_allows(tmp_path):
     usual = pixels()
     assert len(usual) == 2 * 17 and torch.equal(pixels({"max_pixels": 10**6}, {}), usual)
     for size, count in [
-        ({"max_pixels": 700}, 1),
-        ({"max_pixels": 3000}, 5),
+        ({"max_pixels": 1024}, 1),
+        ({"max_pixels": 5000}, 5),
         ({"resized_width": 96, "resized_height": 32}, 4),
     ]:
         cut = pixels(size, {})

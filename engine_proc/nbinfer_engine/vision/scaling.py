@@ -52,6 +52,9 @@ def scaled_size(image: Image, size: Size, processor: Any) -> tuple[int, int]:
         lengths = (longest * each // max(width, height) for each in (width, height))
         width, height = (max(1, each + each % 2 * (each < longest)) for each in lengths)
     factor = math.sqrt(min(max(width * height, least), most) / (width * height))
+    if longest and factor < 1 and "min_pixels" not in size:  # the processor would round up to whole tiles
+        tile, length = processor.max_image_size["longest_edge"], max(width, height)
+        factor = (length * factor // tile * tile + 0.5) / length if length * factor > tile else factor
     rounding = math.ceil if factor > 1 else math.floor
     width, height = max(1, rounding(width * factor)), max(1, rounding(height * factor))
     if longest and max(width, height) > longest:
