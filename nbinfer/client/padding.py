@@ -41,7 +41,7 @@ def column_type(column: Any) -> Any:
             return getattr(column, "dtype", None)
         case "pandas":
             return getattr(getattr(column, "dtype", None), "pyarrow_dtype", None)
-        case "datasets" if features := getattr(column, "features", None):
+        case "datasets" if features := _features(column):
             from datasets import Features
 
             return Features(whole=features).type[0].type
@@ -69,6 +69,13 @@ def without_padding(record: dict[str, Any], layout: dict[str, Layout]) -> dict[s
     return {name: value for name, value in record.items() if value is not None}
 
 
+def _features(column: Any) -> Any:
+    """A streamed column leaves them with its dataset."""
+    if hasattr(column, "features") or not hasattr(column, "source"):
+        return getattr(column, "features", None)
+    return (_features(column.source) or {}).get(column.column_name)
+
+
 def _of_type(kind: Any) -> Layout:
     if kind is None or hasattr(kind, "item_type"):  # a map has only its own keys
         return None
@@ -85,7 +92,8 @@ def _of_values(values: list[Any], is_whole: bool) -> Layout:
     if not present:
         return "null" if is_whole else None
     if all(isinstance(value, dict) and value.keys() == present[0].keys() for value in present):
-        return {name: _of_values([value and value[name] for value in values], is_whole) for name in present[0]}
+        gaps = [None] * (len(present) < len(values))  # a missing record leaves one in each of its fields
+        return {name: _of_values([value[name] for value in present] + gaps, is_whole) for name in present[0]}
     if all(map(_is_array, present)):
         return _of_values([item for value in present for item in value.flat], is_whole)
     are_whole = all(isinstance(value, float) and value.is_integer() for value in present)
