@@ -14,7 +14,7 @@ import nbinfer
 from nbinfer import ConfigError, ModelError, NbinferWarning, Pipeline, pipeline
 from nbinfer.client.adapters import find_adapter
 from nbinfer.model import identity
-from nbinfer.model.hub import fetch
+from nbinfer.model.hub import fetch, waiting_once
 from tests.mock_hub import files_of
 from tests.support import AWQ, DATA, GPTQ, ROOT, expected_cases
 
@@ -51,7 +51,8 @@ def test_any_mirror_serves_what_is_needed_once_and_then_a_new_revision(hub, refu
     assert holds(first, READ) and sorted(hub.downloaded) == sorted([*READ, "merges.txt"])
     assert progress and all(done <= total for done, total in progress)
     hub.downloaded.clear()
-    assert fetched() == first and not hub.downloaded
+    hub.asked.clear()
+    assert fetched() == first and not hub.downloaded and len(hub.asked) <= 2
     hub.push("lab/tiny", newer := FILES | {"model.safetensors": (AWQ / "model.safetensors").read_bytes()})
     assert holds(second := fetched(), {name: newer[name] for name in READ}) and holds(first, READ)
     assert hub.downloaded == ["model.safetensors"]
@@ -71,6 +72,22 @@ def test_without_the_hub_the_cache_serves_and_nothing_is_retried(hub, status, mo
     assert len(notices) == 1 and "the cached copy is used" in notices[0]
     with pytest.raises(ModelError, match=r"could not be downloaded from Hugging Face\. Check the name and the network"):
         fetched("lab/other")
+
+
+def test_a_silent_hub_is_waited_for_once_and_asked_again_the_next_time(hub, monkeypatch):
+    names = ["lab/one", "lab/two"]
+    for name in names:
+        hub.push(name, FILES)
+    folders, notices = list(map(fetched, names)), []
+    monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "1")
+    hub.faults["."] = None
+    hub.asked.clear()
+    with waiting_once():
+        assert [fetched(name, notify=notices.append) for name in names] == folders
+    assert len(hub.asked) == 1 and len(notices) == 2
+    monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "60")
+    hub.faults.clear()
+    assert hub.push("lab/two", FILES) == fetched("lab/two").name
 
 
 def test_a_failed_update_is_an_error_and_leaves_the_old_revision_for_offline_use(hub, monkeypatch):
@@ -94,10 +111,13 @@ def test_a_half_filled_cache_is_completed(hub, refused):
         assert holds(fetched(), READ)
 
 
-def test_a_cache_that_lacks_only_unread_files_keeps_its_digest(hub):
-    hub.push("lab/tiny", FILES)
-    (fetched() / "merges.txt").unlink()
-    assert not (fetched() / "merges.txt").exists()
+def test_a_cache_that_lacks_only_unread_files_costs_one_request(hub):
+    hub.push("lab/tiny", FILES | {"model.fp32.safetensors": b"x"})
+    folder = fetched()
+    for name in ("merges.txt", "model.fp32.safetensors"):
+        (folder / name).unlink()
+    hub.asked.clear()
+    assert fetched() == folder and len(hub.asked) == 1
 
 
 def test_offline_what_transformers_has_cached_is_enough(hub, tmp_path, monkeypatch):

@@ -386,7 +386,9 @@ def latest() -> Pipeline | None:
 
 
 def _find_adapters(config: EngineConfig, notify: Callable[[str], None]) -> dict[str, Adapter]:
-    return {name: find_adapter(place, config.download_dir, notify) for name, place in (config.adapters or {}).items()}
+    places = config.adapters or {}
+    with hub.waiting_once():
+        return {name: find_adapter(place, config.download_dir, notify) for name, place in places.items()}
 
 
 def _note_latest(pipe: Pipeline) -> None:
@@ -400,7 +402,7 @@ def pipeline(model: str | os.PathLike[str] | None = None, *args: Any, **keywords
     """
     opening = read_arguments(model, *args, **keywords)
     key = os.getpid(), opening.message.key()
-    with _opening_lock:
+    with _opening_lock, hub.waiting_once():
         pipe = _open_pipelines.get(key)
         if pipe is None or pipe.status().state in ("closed", "failed") or not pipe._catch_up():
             if pipe:  # its variable holds it until this call returns, and the new engine needs the memory now

@@ -20,10 +20,19 @@ from nbinfer.model.files import (
     refuse_gguf,
     weight_files,
 )
-from nbinfer.model.repositories import HuggingFace, OnProgress, Repository, chosen_hub
+from nbinfer.model.repositories import HuggingFace, OnProgress, Repository, chosen_hub, waiting_once
 from nbinfer.system.folders import home
 
-__all__ = ["OnProgress", "commit_of", "fetch", "fetch_adapter", "fetch_headers", "locate", "login_variables"]
+__all__ = [
+    "OnProgress",
+    "commit_of",
+    "fetch",
+    "fetch_adapter",
+    "fetch_headers",
+    "locate",
+    "login_variables",
+    "waiting_once",
+]
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*")
 _VOCABULARIES = ["tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "*.tiktoken"]
@@ -55,6 +64,7 @@ def locate(model: object) -> str:
     raise ModelError(f"There is no folder {path}.{nearest_folder(path)} Give a model's folder, or a hub id.")
 
 
+@waiting_once()
 def fetch(
     model: str,
     revision: str | None,
@@ -167,7 +177,9 @@ class _Download:
             index = folder / f"{usual}.index.json"
             shards = indexed_shards(index) if index.exists() else []
             names = [os.path.relpath(shard, folder) for shard in shards]
-            repository.get([usual, f"*{Path(usual).suffix}", *names, str(config.get("transformers_weights") or usual)])
+            names += [usual, str(config.get("transformers_weights") or usual)]
+            every = [f"*{Path(usual).suffix}"]  # a quantizer may give its files any name
+            repository.get(names if {*names} & {*(repository.names or ())} else names + every, also=every)
             if _has_weights(folder):
                 return repository.finish()
         repository.require(False, "some of the weights")

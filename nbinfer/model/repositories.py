@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,17 @@ _UNWANTED = ("consolidated*", "openvino*", "ggml*", "optimizer*", "training_args
 _TRUE, _FALSE = ("true", "1", "yes", "on"), ("false", "0", "no", "off", "")
 _DOWNLOADERS = 8
 _TIMEOUT = 10  # seconds, as in the hub's client
+_unanswered: ContextVar[list[Exception]] = ContextVar("unanswered")
+
+
+@contextmanager
+def waiting_once() -> Iterator[None]:
+    """Once Hugging Face has not answered about one repository, it is not asked about others that are cached."""
+    token = _unanswered.set(_unanswered.get([]))
+    try:
+        yield
+    finally:
+        _unanswered.reset(token)
 
 
 class Repository:
@@ -158,6 +170,9 @@ class HuggingFace(Repository):
         """The revision's commit, or None where the cache must do."""
         from huggingface_hub.errors import RevisionNotFoundError
 
+        unanswered = _unanswered.get([])
+        if unanswered and self._cached():
+            self._go_offline(unanswered[0])
         if not self._offline:
             try:
                 return self._list() or self._commit_of(self._revision)
@@ -165,6 +180,8 @@ class HuggingFace(Repository):
                 raise
             except Exception as error:
                 self._go_offline(error)
+                if not _statuses(error):
+                    unanswered.append(error)
         if not (folder := self._cached()):
             raise self._failure()
         self.folder = folder
@@ -214,8 +231,14 @@ class HuggingFace(Repository):
         return next((Path(path).parent for path in paths if isinstance(path, str)), None)
 
     def _missing(self, patterns: Sequence[str]) -> list[str]:
-        """Without a listing, only whole names can be tried."""
-        names = [pattern for pattern in patterns if "*" not in pattern] if self.names is None else self.names
+        """Without a listing, only whole names can be tried. The cache knows which of them this commit lacks."""
+        from huggingface_hub import try_to_load_from_cache
+
+        def is_unknown(name: str) -> bool:
+            return try_to_load_from_cache(self._id, self._prefix + name, self._cache, self._commit) is None
+
+        if (names := self.names) is None:
+            names = [name for name in patterns if "*" not in name and is_unknown(name)]
         matching = (name for name in names if any(_matches(name, pattern) for pattern in patterns))
         return [name for name in matching if not (self.folder / name).exists()]
 
@@ -298,9 +321,13 @@ def _is_wanted(name: str) -> bool:
 
 
 def _is_not_found(error: BaseException) -> bool:
+    return 404 in _statuses(error)
+
+
+def _statuses(error: BaseException) -> list[int]:
     """A mirror's 404 lacks the header by which the hub's client knows it, and comes as the cause of another error."""
     responses = (getattr(each, "response", None) for each in (error, error.__cause__))
-    return any(response is not None and response.status_code == 404 for response in responses)
+    return [response.status_code for response in responses if response is not None]
 
 
 def _switched_on(variable: str) -> bool:
