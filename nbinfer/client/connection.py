@@ -266,8 +266,8 @@ class Connection:
         except NbinferError as error:
             return self._fail(Failure.of(error))
         self._reported = replace(self._reported, supervisor_pid=self._supervisor.pid)
-        folder, stamp = (self.opened.folder, self.opened.stamp) if self.opened else (None, "")
-        self._send(replace(self._opening, folder=folder, stamp=stamp if same_files else ""))
+        known = self.opened or self._opening  # a replay names its folder from the start
+        self._send(replace(self._opening, folder=known.folder, stamp=known.stamp if same_files else ""))
         self._ledger.renumber()
         for call in self._ledger.unfinished():
             self._send_call(call)
