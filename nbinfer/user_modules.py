@@ -1,7 +1,8 @@
 """Pickles logits processors together with the user's modules, as this process holds them.
 
 A plain pickle only names a module. The engine would import its file, which may be older or newer than what the notebook
-runs, and would keep it through every reload.
+runs, and would keep it through every reload. So each module's code is sent along. The engine runs that, as an import
+would, and then sets those values that differ in the notebook. Copying a whole module by value would break many classes.
 """
 
 from __future__ import annotations
@@ -9,84 +10,66 @@ from __future__ import annotations
 import dis
 import importlib.util
 import io
+import marshal
 import os
 import pickle
 import re
 import sys
 import sysconfig
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from functools import lru_cache
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, lru_cache
 from importlib import metadata
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import cloudpickle
 
-Contents = dict[ModuleType, dict[str, Any]]
-
-# With these, code may reach any member of its own module, or of any other.
-_INTROSPECTION = {"globals", "eval"}
-_REFLECTION = {"getattr", "vars", "__dict__", "dir", *_INTROSPECTION}
+_ENGINES_OWN = {"nbinfer", "nbinfer_engine", "nbinfer_kernels", "torch", "transformers"}  # also if they are editable
+_REFLECTION = {"getattr", "attrgetter", "vars", "__dict__", "dir", "globals", "eval", "modules"}
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 _CLASS_ID = re.compile("[0-9a-f]{32}")
-_CACHED_FUNCTION = type(lru_cache(int))
+_MARSHAL_VERSION = 2  # later ones depend on reference counts, so the same code would not give the same bytes
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
-_registry_lock = threading.Lock()  # cloudpickle's list of modules is the whole process's
-
-
-class Unpickled(list[Callable[[Any, Any], Any]]):
-    """Processors, and the modules that must be `in_place` while they run."""
-
-    modules: Mapping[str, ModuleType]
+_compiled: WeakKeyDictionary[ModuleType, tuple[object, CodeType]] = WeakKeyDictionary()
 
 
 def dumps(processors: list[Callable[[Any, Any], Any]]) -> bytes:
-    """`pickle.loads` gives a fresh copy of the processors each time, but loads the same modules only once."""
-    with _registry_lock:
-        by_name = _Pickler.dumps(processors)
-        contents = _Explorer(processors).contents()
-        if not (modules := {each.__name__: each for each in contents if sys.modules.get(each.__name__) is each}):
-            return by_name
-        return pickle.dumps(_Call(_load, list(modules), _Copier.dumps(modules, contents), by_name))
+    """For `loads`, or for `pickle.loads` in a script that replays a crash."""
+    found = _Reach(processors)
+    if not (files := found.files()):
+        return found.pickled
+    modules = pickle.dumps((files, found.values()))
+    return pickle.dumps(_Call(_load, list(files), modules, found.pickled))
 
 
 def reached(processors: list[Callable[[Any, Any], Any]]) -> list[Any]:
-    """What the processors may read from the modules that they import or hold, and the files that will run for them."""
-    with _registry_lock:
-        explorer = _Explorer(processors)
-    held = {module.__name__: members for module, members in explorer.contents().items() if module in explorer.held}
-    return [*sorted(held.items()), *sorted(explorer.sources.items())]
-
-
-@contextmanager
-def in_place(modules: Mapping[str, ModuleType]) -> Iterator[None]:
-    """Requests that run side by side may each have their own version of a module."""
-    before = {name: sys.modules[name] for name in modules if name in sys.modules}
-    sys.modules.update(modules)
-    try:
-        yield
-    finally:
-        for name in modules:
-            sys.modules.pop(name, None)
-        sys.modules.update(before)
+    """What the processors may read beyond their own globals: members of modules, and the code that makes the rest."""
+    found = _Reach(processors)
+    members = {(owner.__name__, name): vars(owner)[name] for owner, name in found.members if owner in found.held}
+    unknown = {*found.made_by_code, *(found.modules if found.words & {"globals", "eval", "modules"} else ())}
+    unknown |= found.held if found.words & _REFLECTION else set()
+    return [*sorted(members.items()), *sorted((module.__name__, _code_of(module)) for module in unknown)]
 
 
 def is_installed(module: str) -> bool:
     if module == "__main__" or module not in sys.modules:
         return False
     members = getattr(sys.modules[module], "__dict__", {})
-    return _is_library(members.get("__file__") or next(iter(members.get("__path__", ())), None))
+    file = members.get("__file__") or next(iter(members.get("__path__", ())), None)
+    return module.partition(".")[0] in _ENGINES_OWN or _is_library(file)
 
 
 def _is_library(file: str | None) -> bool:
-    if not file or file.endswith((".so", ".pyd")):  # compiled code cannot be reloaded
+    if not file or file.endswith((".so", ".pyd", ".pyc")):  # compiled code is not edited
         return True
-    homes = sysconfig.get_path("stdlib"), os.path.dirname(__file__)
     path = Path(file)
-    if file.startswith(tuple(home + os.sep for home in homes)) or _PACKAGE_FOLDERS & set(path.parts):
+    if file.startswith(sysconfig.get_path("stdlib") + os.sep) or _PACKAGE_FOLDERS & set(path.parts):
         return True
     return any(each.name in _installed_in(each.parent) for each in (path, *path.parents))
 
@@ -111,121 +94,159 @@ class _Call:
         return self._reduced
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
-        self.cleanup = ExitStack()
+def _pickled(value: Any, meet: Callable[[Any], object] = id) -> bytes:
+    """`meet` is called with each object on the way."""
 
-    @classmethod
-    def dumps(cls, value: Any, *arguments: Any) -> bytes:
-        pickler = cls(file := io.BytesIO(), *arguments)
-        with pickler.cleanup:
-            pickler.dump(value)
-        return file.getvalue()
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, _CACHED_FUNCTION) and not is_installed(value.__module__) and not self.names(value):
-            return _cached, (value.__wrapped__, value.cache_parameters())
-        reduced = super().reducer_override(value)
-        if isinstance(value, type) and reduced is not NotImplemented:
-            # Given a class's id, the engine would patch its earlier copy, under the requests that still use it.
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            meet(value)
+            if type(value) in _LOCKS:
+                return _LOCKS[type(value)], ()
+            if type(value).__name__ == "memmap":
+                raise TypeError("a file that is mapped to memory may be too large to copy")
+            reduced = super().reducer_override(value)
+            if not isinstance(value, type) or reduced is NotImplemented:
+                return reduced
+            # Given a cell's class by its id, the engine would patch its copy, under the requests that still use it.
             arguments = (None if isinstance(each, str) and _CLASS_ID.fullmatch(each) else each for each in reduced[1])
             return reduced[0], tuple(arguments), *reduced[2:]
-        return reduced
 
-    def names(self, function: Any) -> bool:
-        return getattr(_users_module(function.__module__), function.__qualname__, None) is function
-
-
-class _Copier(_Pickler):
-    """Writes the user's code itself, rather than its name, and of each module the members in `contents`."""
-
-    def __init__(self, file: io.BytesIO, contents: Contents) -> None:
-        super().__init__(file)
-        self._contents = contents
-        self.sources: dict[str, bytes] = {}  # of the modules that the engine must run
-        self._places: dict[int, tuple[ModuleType, str]] = {}  # of the modules' members
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, ModuleType) and not is_installed(value.__name__):
-            self.meet(value)
-            return ModuleType, (value.__name__,), _kept(value) | self._contents.get(value, {})
-        if type(value) in _LOCKS:
-            return _LOCKS[type(value)], ()
-        if home := _home(value):
-            self.meet(home)
-        elif (place := self._places.get(id(value))) and is_installed(type(value).__module__) and not _pickles(value):
-            module, member = place
-            source = self.sources.setdefault(module.__name__, Path(str(module.__file__)).read_bytes())
-            return _made_anew, (module.__name__, _kept(module), source, member)
-        return super().reducer_override(value)
-
-    def names(self, function: Any) -> bool:
-        return False
-
-    def meet(self, module: ModuleType) -> None:
-        name = module.__name__
-        if _users_module(name) is module and name not in cloudpickle.list_registry_pickle_by_value():
-            cloudpickle.register_pickle_by_value(module)
-            self.cleanup.callback(cloudpickle.unregister_pickle_by_value, module)
-            self._places |= {id(member): (module, key) for key, member in vars(module).items()}
+    Pickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
 
 
-class _Explorer(_Copier):
-    """Finds the modules and members that some code needs. A module may also hold a table, or the pipeline itself."""
+class _Reach:
+    """The modules and members that some code may use. A module may also hold a table, or the pipeline itself."""
 
-    def __init__(self, value: Any) -> None:
-        super().__init__(io.BytesIO(), {})
-        self.held: dict[ModuleType, None] = {}  # as objects, so that any of `_words` may be read from them
-        self._words: set[str] = set()
-        self._named: dict[ModuleType, set[str]] = {}  # the functions and classes that a plain pickle would name
-        with self.cleanup:
-            self.dump(value)
-            known = None
-            while known != (known := sum(map(len, (contents := self.contents()).values()))):
-                self.dump(list(contents.values()))
+    def __init__(self, processors: list[Any]) -> None:
+        self.words: set[str] = set()  # the names in the code
+        self.modules: dict[ModuleType, None] = {}  # which the engine will import
+        self.held: set[ModuleType] = set()  # those that the code has as objects
+        self.made_by_code: set[ModuleType] = set()  # those with a member that cannot be pickled
+        self.members: dict[tuple[Any, str], bytes | None] = {}  # of modules, and of their classes and functions
+        self._named: dict[Any, ModuleType] = {}  # the classes and functions that a pickle only names
+        self._functions: dict[FunctionType, None] = {}
+        self._inner: list[Any] = []  # what those hide from a pickle
+        self.pickled = _pickled(processors, self._meet)
+        while (places := [place for place in self._places() if place not in self.members]) or self._inner:
+            for owner, name in places:
+                self.members[owner, name] = self._try(_member(owner, name))
+                if self.members[owner, name] is None:
+                    self.made_by_code.add(self._named.get(owner, owner))
+            while self._inner:
+                self._try(self._inner.pop())
 
-    def contents(self) -> Contents:
-        def is_needed(module: ModuleType, name: str) -> bool:
-            if name in self._named.get(module, ()):
-                return True
-            if module not in self.held or name.startswith("__"):
-                return False
-            return name in self._words or (not self._words.isdisjoint(_REFLECTION) and _pickles(vars(module)[name]))
+    def files(self) -> dict[str, tuple[bytes, dict[str, Any]]]:
+        """The code and the place of each module that the engine may come to import."""
+        files: dict[str, tuple[bytes, dict[str, Any]]] = {}
+        words, wanted = set(), list(self.modules)
+        while wanted:
+            for module in wanted:
+                place = {"__file__": file} if (file := vars(module).get("__file__")) else {}
+                place |= {"__path__": list(module.__path__)} if "__path__" in vars(module) else {}
+                files[module.__name__] = marshal.dumps(self._as_loaded(module), _MARSHAL_VERSION), place
+                words |= {*module.__name__.split("."), *_words(_code_of(module))}
+            named = (name for name in list(sys.modules) if name not in files and words.issuperset(name.split(".")))
+            wanted = [each for name in named if (each := _users_module(name)) and each.__name__ == name]
+        return files
 
-        return {
-            module: {name: member for name, member in sorted(vars(module).items()) if is_needed(module, name)}
-            for met in (*self.held, *self._named)
-            for module in (*_packages_of(met.__name__), met)
-        }
+    def values(self) -> list[tuple[bytes, str, bytes]]:
+        """Owners, names and values. First come the functions that an edit has taken out of their module's file."""
+        added = [
+            (_pickled(module), each.__name__, _pickled(_Call(FunctionType, each.__code__, _Call(vars, module))))
+            for each, module in self._named.items()
+            if isinstance(each, FunctionType)
+            and each.__globals__ is vars(module)
+            and not (each.__closure__ or each.__qualname__.partition(".")[0] in _code_of(module).co_names)
+        ]
+        return added + [(_pickled(owner), name, value) for (owner, name), value in self.members.items() if value]
 
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, ModuleType) and not is_installed(value.__name__):
-            self.held[value] = None
-        elif (home := _home(value)) and "<locals>" not in value.__qualname__:
-            self._named.setdefault(home, set()).add(value.__qualname__.partition(".")[0])
+    def _try(self, value: Any) -> bytes | None:
+        with suppress(Exception):  # pickling runs the object's own code
+            return _pickled(value, self._meet)
+        return None
+
+    def _places(self) -> Iterator[tuple[Any, str]]:
+        by_any_name = (bool, int, float, str) if self.words & _REFLECTION else ()
+        for owner in (*self.modules, *self._named):
+            if isinstance(owner, FunctionType):
+                yield from ((owner, name) for name in ("__defaults__", "__kwdefaults__"))
+            for name, member in list(vars(owner).items()):
+                if name.startswith("__") and name.endswith("__"):
+                    if isinstance(member, FunctionType):
+                        yield owner, name
+                elif name in self.words or type(member) in by_any_name:
+                    yield owner, name
+
+    def _meet(self, value: Any) -> None:
+        if isinstance(value, ModuleType):
+            if _users_module(value.__name__) is value:
+                self.modules[value] = None
+                self.held.add(value)
+        elif callable(value) and (home := _home(value)) and value not in self._named:
+            self._named[value], self.modules[home] = home, None
+            _code_of(home, value.__qualname__)
+            if isinstance(value, type):
+                self._inner += value.__bases__
+            else:
+                self._inner += vars(value).values()
+                with suppress(ValueError):  # an empty cell
+                    self._inner += (cell.cell_contents for cell in getattr(value, "__closure__", None) or ())
         if isinstance(value, FunctionType) and not is_installed(value.__globals__.get("__name__", "")):
+            self._functions[value] = None
+            self.words |= _words(value.__code__)
             for code in _with_inner(value.__code__):
-                self._words.update(code.co_names)
-                own = _home(value) if _INTROSPECTION & set(code.co_names) else None
-                for module in filter(None, (own, *_imported_by(code, value.__globals__.get("__package__")))):
-                    self.meet(module)
-                    self.held[module] = None
-        return super().reducer_override(value)
+                for module in _imported_by(code, value.__globals__.get("__package__")):
+                    self._meet(module)
 
+    def _as_loaded(self, module: ModuleType) -> CodeType:
+        """With the functions' code as it runs here: the file may have been edited, and autoreload patches them."""
+        live: dict[str, list[CodeType]] = {}
+        for each in self._functions:
+            if each.__globals__.get("__name__") == module.__name__:
+                name = each.__code__.co_qualname if hasattr(each, "__wrapped__") else each.__qualname__
+                live.setdefault(name, []).append(each.__code__)
+        times = Counter(code.co_qualname for code in _with_inner(_code_of(module)))
 
-def _kept(module: ModuleType) -> dict[str, Any]:
-    """Where it is, for the imports in its code."""
-    kept = {name: vars(module)[name] for name in ("__file__", "__package__") if name in vars(module)}
-    return kept | ({"__path__": list(module.__path__)} if "__path__" in vars(module) else {})
+        def patched(code: CodeType) -> CodeType:
+            name = code.co_qualname
+            if times[name] == len(set(live.get(name, ()))) == 1 and live[name][0].co_freevars == code.co_freevars:
+                return live[name][0].replace(co_name=code.co_name, co_qualname=name)
+            return code.replace(co_consts=tuple(patched(c) if isinstance(c, CodeType) else c for c in code.co_consts))
+
+        return patched(_code_of(module))
 
 
 def _home(value: Any) -> ModuleType | None:
-    return _users_module(value.__module__) if isinstance(value, FunctionType | type | _CACHED_FUNCTION) else None
+    """The user's module in which a pickle would look it up by its name."""
+    with suppress(Exception):  # an object may make up its attributes
+        found = module = _users_module(value.__module__)
+        for name in value.__qualname__.split("."):
+            found = getattr(found, name)
+        return module if found is value else None
+    return None
 
 
-def _packages_of(module: str) -> Iterator[ModuleType]:
-    return filter(None, (_users_module(module[: dot.start()]) for dot in re.finditer(r"\.", module)))
+def _code_of(module: ModuleType, defines: str = "<module>") -> CodeType:
+    """As its file was after the last import or reload, each of which gives it a new spec.
+
+    Autoreload adds functions without either, so the file is also taken if it alone `defines` a name.
+    """
+    spec, known = vars(module).get("__spec__"), _compiled.get(module)
+    is_current = known is not None and known[0] is spec
+    if not (known and is_current and _defines(known[1], defines)):
+        try:
+            file = vars(module)["__file__"]
+            code = compile(vars(module)["__loader__"].get_data(file), file, "exec", dont_inherit=True)
+        except (KeyError, AttributeError, OSError, SyntaxError):  # a folder, or a file in the middle of an edit
+            code = compile("", module.__name__, "exec")
+        if not is_current or _defines(code, defines):
+            _compiled[module] = spec, code
+    return _compiled[module][1]
+
+
+def _defines(code: CodeType, name: str) -> bool:
+    return any(each.co_qualname == name for each in _with_inner(code))
 
 
 def _with_inner(code: CodeType) -> Iterator[CodeType]:
@@ -233,6 +254,12 @@ def _with_inner(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _with_inner(constant)
+
+
+def _words(code: CodeType) -> set[str]:
+    """With the strings, which may be names too."""
+    texts = (text for each in _with_inner(code) for text in (*each.co_names, *each.co_consts) if isinstance(text, str))
+    return {word for text in texts if " " not in text for word in text.split(".")}
 
 
 def _imported_by(code: CodeType, package: str | None) -> Iterator[ModuleType]:
@@ -249,7 +276,8 @@ def _imported_by(code: CodeType, package: str | None) -> Iterator[ModuleType]:
         with suppress(ImportError, ValueError):  # the code may expect that, and else the engine tells of it
             if _is_users((name := importlib.util.resolve_name(spelled, package)).partition(".")[0]):
                 __import__(name, fromlist=members)
-                yield from filter(None, (*_packages_of(name), _users_module(name)))
+                packages = (name[: dot.start()] for dot in re.finditer(r"\.", name))
+                yield from filter(None, map(_users_module, (*packages, name)))
 
 
 def _is_users(package: str) -> bool:
@@ -262,42 +290,94 @@ def _is_users(package: str) -> bool:
     )
 
 
-def _pickles(value: Any) -> bool:
-    try:
-        cloudpickle.dumps(value)
-    except Exception:  # pickling runs the object's own code
-        return False
-    return True
+class Modules:
+    """One version of the user's modules, and their importer. Requests that run side by side may each have their own."""
+
+    def __init__(self, files: dict[str, tuple[bytes, dict[str, Any]]]) -> None:
+        self._files, self._names = files, set(files)
+        self._imported: dict[str, ModuleType] = {}
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        before = self._swap(self._imported)
+        sys.meta_path.insert(0, self)
+        try:
+            yield
+        finally:
+            sys.meta_path.remove(self)
+            self._imported = self._swap(before)
+
+    def _swap(self, modules: dict[str, ModuleType]) -> dict[str, ModuleType]:
+        before = {name: sys.modules.pop(name) for name in self._names if name in sys.modules}
+        sys.modules.update(modules)
+        return before
+
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+        if name.partition(".")[0] in self._files:  # also a plug-in that its package finds by itself
+            self._names.add(name)
+        if name not in self._files:
+            return None
+        code, place = self._files[name]
+        loader = _Loader(name, place.get("__file__", name))
+        loader.code = marshal.loads(code)
+        spec = ModuleSpec(name, loader, origin=place.get("__file__"))
+        spec.has_location, spec.submodule_search_locations = "__file__" in place, place.get("__path__")
+        return spec
 
 
-# Stored replays call the functions below by their names.
+class _Loader(SourceFileLoader):
+    code: CodeType
+
+    def get_code(self, fullname: str) -> CodeType:
+        return self.code
 
 
-def _load(names: list[str], copies: bytes, by_name: bytes) -> Unpickled:
-    """`names` are for those who read the pickle without running it."""
-    with in_place(modules := _modules(copies)):
-        processors = Unpickled(pickle.loads(by_name))
-    processors.modules = modules
-    return processors
+class Unpickled(list[Callable[[Any, Any], Any]]):
+    """Processors, and the modules that must be in place while they run."""
+
+    def __init__(self, modules: Modules, pickled: bytes) -> None:
+        self.modules, self.pickled = modules, pickled
+        with modules.in_place():
+            super().__init__(pickle.loads(pickled))
+
+
+def loads(pickled: bytes) -> Unpickled:
+    """A fresh copy of the processors. The modules may hold large tables, which are read only once."""
+    return Unpickled(*_opened(pickled))
 
 
 @lru_cache(maxsize=4)
-def _modules(copies: bytes) -> dict[str, ModuleType]:
-    modules: dict[str, ModuleType] = pickle.loads(copies)
-    for name, module in modules.items():
-        for member in vars(module).values():
-            if isinstance(member, FunctionType) and member.__globals__.get("__name__") == name:
-                member.__globals__.update(vars(module) | member.__globals__)  # a copy has only those that it names
+def _opened(pickled: bytes) -> tuple[Modules, bytes]:
+    first = pickle.loads(pickled)
+    return (first.modules, first.pickled) if isinstance(first, Unpickled) else (Modules({}), pickled)
+
+
+def _load(names: list[str], modules: bytes, pickled: bytes) -> Unpickled:
+    """Stored replays call this by its name. `names` are for those who read the pickle without running it."""
+    return Unpickled(_modules(modules), pickled)
+
+
+@lru_cache(maxsize=4)
+def _modules(pickled: bytes) -> Modules:
+    files, values = pickle.loads(pickled)
+    with (modules := Modules(files)).in_place():
+        for owner, _, _ in values:  # all imports come first, since one may add to another's values
+            with suppress(AttributeError):  # a function that is yet to be added
+                pickle.loads(owner)
+        copy = cache(pickle.loads)  # a value with two names stays one
+        for owner, name, value in values:
+            with suppress(Exception):  # not all that can be pickled can be unpickled, and then the code's own stays
+                if not _has(holder := pickle.loads(owner), name, value):
+                    setattr(holder, name, copy(value))
     return modules
 
 
-def _cached(function: Callable[..., Any], options: dict[str, Any]) -> Any:
-    return lru_cache(**options)(function)
+def _has(owner: Any, name: str, value: bytes) -> bool:
+    with suppress(Exception):
+        return _pickled(_member(owner, name)) == value
+    return False
 
 
-def _made_anew(name: str, kept: dict[str, Any], source: bytes, member: str) -> Any:
-    """What cannot be copied, such as a connection to a database, comes from running its module's file."""
-    vars(module := ModuleType(name)).update(kept)
-    with in_place({name: module}):
-        exec(compile(source, kept["__file__"], "exec", dont_inherit=True), vars(module))
-    return getattr(module, member)
+def _member(owner: Any, name: str) -> Any:
+    """Without running a class's descriptors."""
+    return getattr(owner, name) if isinstance(owner, FunctionType) else vars(owner)[name]

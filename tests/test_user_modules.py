@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from nbinfer import ConfigError, Pipeline
+from nbinfer import Pipeline
 from nbinfer.user_modules import dumps, is_installed
 from tests.support import GPTQ, paced
 
@@ -33,6 +33,12 @@ LAYOUTS = {
         "kit.__init__": "from .more import other\n",
         "rules": "from kit.more import pick\n" + FORCE.format("token = pick()"),
     },
+    "a package that finds its plug-ins": {
+        "kit.__init__": "import importlib, pkgutil\nN = TOKEN\nfor each in pkgutil.iter_modules(__path__):\n"
+        "    importlib.import_module(f'kit.{each.name}')\ndef pick():\n    return N * globals()['mo' + 're'].A\n",
+        "kit.more": "A = 1",
+        "rules": "import kit\n" + FORCE.format("token = kit.pick()"),
+    },
     "a folder": {"kit.helper": HELPER, "rules": "import kit.helper\n" + FORCE.format("token = kit.helper.pick()")},
     "an object": {
         "rules": "import dataclasses, functools, torch\n@dataclasses.dataclass\nclass Force:\n    by: int\n"
@@ -46,6 +52,33 @@ LAYOUTS = {
         "rules": "import helper\n"
         + FORCE.format("with helper.Guard.lock, helper.DB: token = getattr(helper, 'pick')()"),
     },
+}
+# A helper's source and the processor's body. Copying such a module by value fails, or gives another token.
+HARD_TO_COPY = {
+    "an enum": (
+        "import enum\nclass K(enum.Enum):\n    A = TOKEN\n    def __init__(self, t): self.t = t",
+        "token = helper.K.A.t",
+    ),
+    "a set of objects": (
+        "import dataclasses\n@dataclasses.dataclass(frozen=True)\nclass P:\n    t: int\nKNOWN = {P(1)}",
+        "token = 11 * (helper.P(1) in helper.KNOWN)",
+    ),
+    "a struct": ("import msgspec\nclass P(msgspec.Struct):\n    t: int = TOKEN", "token = helper.P().t"),
+    "a lazy global": ("T = None\ndef load():\n    global T\n    T = TOKEN", "helper.load(); token = helper.T"),
+    "a connection in an object": (
+        "import sqlite3\nclass Store:\n    def __init__(self): self.db = sqlite3.connect('')\nSTORE = Store()",
+        "token = helper.STORE.db.execute('SELECT TOKEN').fetchone()[0]",
+    ),
+    "what cannot be unpickled": (
+        "class Config:\n    def __init__(self): self.values = {'t': TOKEN}\n"
+        "    def __getattr__(self, name): return self.values[name]\nCONFIG = Config()",
+        "token = helper.CONFIG.t",
+    ),
+    "a sentinel": ("UNSET = object()\ndef pick(t=UNSET): return TOKEN * (t is UNSET)", "token = helper.pick()"),
+    "its source": (
+        "import inspect\ndef pick(): return 'TOKEN' in inspect.getsource(pick)",
+        "token = TOKEN * helper.pick()",
+    ),
 }
 
 
@@ -109,10 +142,42 @@ def test_a_module_is_loaded_once_for_all_requests(write):
     assert one() == [1] and one() is other() and one() is not rules.TABLE and sys.modules["rules"] is rules
 
 
-def test_what_cannot_be_sent_is_refused(pipe, write):
-    write({"rules": "STEPS = [(n for n in [1])]\n" + FORCE.format("token = len(STEPS)")}, 0)
-    with pytest.raises(ConfigError, match="cannot be sent"):
-        chosen(pipe, importlib.import_module("rules").force)
+@pytest.mark.parametrize(("source", "body"), HARD_TO_COPY.values(), ids=HARD_TO_COPY)
+def test_a_module_works_as_if_the_engine_had_imported_it(pipe, write, source, body):
+    write({"helper": source, "rules": "import helper\n" + FORCE.format(body)}, 11)
+    assert chosen(pipe, importlib.import_module("rules").force) == [11]
+
+
+@pytest.mark.parametrize(
+    "edited",
+    ["N = 100\ndef force(ids, logits, by=100, more=0):\n    return logits\n", "def other(): pass", "def force(:"],
+    ids=["changed", "removed", "broken"],
+)
+def test_an_edit_before_the_first_call_does_not_count(pipe, write, edited):
+    write({"rules": "N = 5\n" + FORCE.format("token = N + by").replace("logits)", "logits, by=6)")}, 0)
+    rules = importlib.import_module("rules")
+    write({"rules": edited}, 0)
+    assert chosen(pipe, rules.force) == [11]
+
+
+def test_what_the_notebook_sets_in_a_module_counts(pipe, write, tmp_path):
+    source = "import types\nTABLE, config = {}, types.SimpleNamespace(n=0)\ndef pick():\n    return 0\n"
+    write({"rules": source + FORCE.format("token = TABLE.get('n', 0) + config.n + pick()")}, 0)
+    rules, path = importlib.import_module("rules"), tmp_path / "run.db"
+    assert chosen(pipe, rules.force, checkpoint=path) == [0]
+    rules.TABLE["n"], rules.config.n, rules.pick = 1, 10, lambda: 100
+    assert chosen(pipe, rules.force, checkpoint=path) == [111]
+
+
+def test_a_function_that_autoreload_adds_and_patches_in_place_counts(pipe, write):
+    write({"rules": FORCE.format("token = 11")}, 0)
+    rules = importlib.import_module("rules")
+    assert chosen(pipe, rules.force) == [11]
+    edited = "class Rule:\n    token = 222\n" + FORCE.format("token = Rule.token")
+    write({"rules": edited}, 0)
+    exec(edited, names := dict(vars(rules)))
+    rules.Rule, rules.force.__code__ = names["Rule"], names["force"].__code__
+    assert chosen(pipe, rules.force) == [222]
 
 
 def test_a_package_that_pip_put_beside_the_users_modules_is_a_library(tmp_path, monkeypatch):

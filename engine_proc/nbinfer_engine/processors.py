@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import pickle
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -13,9 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nbinfer import user_modules
 from nbinfer.crash.last_words import LastWords, UserCall
-from nbinfer.protocol import Settings
-from nbinfer.user_modules import Unpickled, in_place
 from nbinfer_engine.failures import RowFailed, fatal_kind, logits_flaw
 from nbinfer_engine.sequence import Sequence
 
@@ -26,19 +24,18 @@ class Processors:
 
     def apply(self, sequence: Sequence, logits: Tensor) -> Tensor:
         """`logits` may be changed in place."""
-        assert sequence.task.settings is not None
-        processors = self._processors(sequence, sequence.task.settings)
-        with in_place(processors.modules if isinstance(processors, Unpickled) else {}):
+        settings = sequence.task.settings
+        assert settings is not None
+        if not settings.processors:
+            return logits
+        if not isinstance(processors := sequence.processors, user_modules.Unpickled):
+            sys.path += [entry for entry in settings.import_path if entry not in sys.path]
+            with self._user_code(sequence, "<unpickling>"):
+                processors = sequence.processors = user_modules.loads(settings.processors)
+        with processors.modules.in_place():
             for processor in processors:
                 logits = self._call(processor, sequence, logits)
         return logits
-
-    def _processors(self, sequence: Sequence, settings: Settings) -> list[Callable[[Any, Any], Any]]:
-        if sequence.processors is None and settings.processors:
-            sys.path += [entry for entry in settings.import_path if entry not in sys.path]
-            with self._user_code(sequence, "<unpickling>"):
-                sequence.processors = pickle.loads(settings.processors)
-        return sequence.processors or []
 
     def _call(self, processor: Callable[[Any, Any], Any], sequence: Sequence, logits: Tensor) -> Tensor:
         function = getattr(processor, "func", processor)  # look through functools.partial
