@@ -181,10 +181,10 @@ def test_any_cells_survive_the_round_trip(tmp_path):
 
 
 def test_no_text_becomes_a_formula(tmp_path):
-    texts = ["=1+1", " @SUM(A1)", "+cmd|' /C calc'!A0", "-2+3", "\t1", "\uff1d1", "-2.5", "a=b"]
+    texts = ["=1+1", " @SUM(A1)", "+cmd|' /C calc'!A0", "-2+3", "\t1", "\uff1d1", "\ufeff=1", "-2.5", "a=b"]
     table = read(tmp_path, "a.jsonl", "".join(json.dumps({"id": 1, "review text": t, "=h": -1}) + "\n" for t in texts))
     header, *rows = cells(write(tmp_path / "out.csv", table, texts))
-    expected = [f"'{text}" for text in texts[:6]] + texts[6:]
+    expected = [f"'{text}" for text in texts[:7]] + texts[7:]
     assert header[2] == "'=h" and [row[1:4] for row in rows] == [[text, "-1", text] for text in expected]
 
 

@@ -145,3 +145,10 @@ def test_a_variable_is_sent_whole():
         with pytest.raises(PromptError, match=r"\{review\} is missing"):
             fill("Review: {review}", {"review": missing})
     assert fill_word("{labels}", {"labels": pd.Series(["a b", "c", "c"]).unique()}) == ["a b", "c"]
+
+
+@pytest.mark.parametrize("dtype", ["str", "string[python]", "category", "Int64", "Float32"])
+def test_the_array_behind_a_pandas_column_reads_as_the_column(dtype):
+    column = pd.Series([1, None, 3], dtype="Int64").astype(dtype)
+    read = [texts(sources.read(each, Template("{it}"))) for each in (column, column.values, column.unique())]
+    assert read == [["1.0", None, "3.0"] if dtype == "Float32" else ["1", None, "3"]] * 3

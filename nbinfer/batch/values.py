@@ -77,7 +77,7 @@ def of_column(column: Any) -> Iterator[Any]:
     if str(kind) == "float64" and len(column.shape) == 1 and _holds_integers(column):
         return (None if is_missing(number) else int(number) for number in column)
     if library == "pandas":  # iterating over the Series itself would widen a float32
-        return _restored(column.array, getattr(kind, "pyarrow_dtype", None))
+        return _restored(getattr(column, "array", column), getattr(kind, "pyarrow_dtype", None))
     if type(column).__module__.startswith("datasets.") and (features := getattr(column, "features", None)):
         from datasets import Features
 

@@ -21,8 +21,8 @@ from nbinfer.batch.files.table import ABSENT, Table, format_of, pyarrow
 from nbinfer.batch.values import is_missing, plain
 from nbinfer.response import Response
 
-# Some spreadsheets skip leading space, or take the full-width signs too. A number is no formula.
-_FORMULA = re.compile(r"[\t\r]|\s*(?![-+][\d.]+(?:[eE][-+]?\d+)?\Z)[-+=@\uff0d\uff0b\uff1d\uff20]")
+# Some spreadsheets skip leading space or a byte-order mark, or take the full-width signs too. A number is no formula.
+_FORMULA = re.compile(r"[\t\r]|[\s\0\ufeff]*(?![-+][\d.]+(?:[eE][-+]?\d+)?\Z)[-+=@\uff0d\uff0b\uff1d\uff20]")
 
 
 def write(path: Path, table: Table, answers: Iterator[Response], names: list[str]) -> None:
