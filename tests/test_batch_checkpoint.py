@@ -8,6 +8,7 @@ import shutil
 import sqlite3
 import subprocess
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
@@ -20,7 +21,7 @@ import torch
 
 from nbinfer import ChatTemplateConfig, ConfigError, ModelError, NbinferError, NbinferWarning, Pipeline
 from nbinfer.batch import functions
-from nbinfer.batch.checkpoint import Checkpoint
+from nbinfer.batch.checkpoint import Checkpoint, Sample, Saved
 from nbinfer.batch.local import plan_for
 from nbinfer.batch.plan import Options, Plan
 from nbinfer.batch.sources import Source
@@ -245,44 +246,71 @@ def test_answers_of_version_1_are_found_where_the_prompt_and_the_rule_are_the_sa
         assert token_ids(say(["Hi", 0.5, "Hi"])) == [[382, 40, 324], [382, 297, 416], [382, 40, 324]]
         assert token_ids(say(["Hi"], random_seed=7, stop_words=["END"])) == [[382, 40, 324]]
         assert token_ids(say(["exactly"])) == [[365, 289, 72]]  # from a pipeline with deterministic=True
+        assert len(say(["Hi"], bad_words=["yes"])[0].token_ids) == 3
         assert token_ids(say(["short"], truncate=True)) == [[181, 275, 297]]
         sampled = say(["Hi", "Hi"], n=2, logprobs=1, do_sample=True)
     assert token_ids(sampled) == [[318, 154, 402], [370, 289, 130]]
     assert [len(each.logprobs) for answer in sampled for each in answer.samples] == [3] * 4
 
 
-@pytest.mark.parametrize(
-    ("file", "row", "fields"),
-    [
-        ("checkpoint.db", "Hi", {"n": 2, "logprobs": 1, **SAMPLED, **SHORT}),
-        ("rules.db", "Hi", {"choices": ["yes", "no"]}),
-        ("rules.db", "Hi", {"bad_words": ["yes"], **SHORT}),
-        ("rules.db", "Hi", {"stop_words": ["<|im_end|>x"], **SHORT}),
-        ("rules.db", "long " * 600, {"truncate": True, **SHORT}),
-    ],
-    ids=["seed", "choices", "bad_words", "stop_words", "truncate"],
-)
-def test_answers_of_version_1_under_another_rule_are_neither_served_nor_lost(pipe, path, file, row, fields):
-    shutil.copy(DATA / "stored" / "v1" / file, path)
-    stored, before = execute(path, "SELECT * FROM answers"), pipe.status().tokens_generated
-    answers = pipe.map([row], "Say {it}", checkpoint=path, **fields)
-    assert pipe.status().tokens_generated > before and set(execute(path, "SELECT * FROM answers")) > set(stored)
+def test_a_checkpoint_of_version_1_is_still_found_under_its_keys(pipe, path):
+    """Its rows are seeded, but they have one prompt, and so they shared their noise with no other."""
+    shutil.copy(DATA / "stored" / "v1" / "checkpoint.db", path)
     with generating(pipe, 0):
-        assert pipe.map([row], "Say {it}", checkpoint=path, **fields) == answers
+        answers = pipe.map(["Hi", "Hi"], "Say {it}", checkpoint=path, n=2, logprobs=1, max_new_tokens=3, **SAMPLED)
+    samples = [sample for answer in answers for sample in answer.samples]
+    assert [(len(each.token_ids), len(each.logprobs), each.finish_reason) for each in samples] == [(3, 3, "length")] * 4
+    assert all(each.text and each.input_token_len for each in samples)
 
 
-def test_answers_of_version_1_are_not_served_for_a_model_that_now_runs_otherwise(pipe, path):
+@pytest.mark.parametrize(
+    ("row", "fields", "reason"),
+    [
+        ("Hi", {"n": 2, "logprobs": 1, "max_new_tokens": 3, **SAMPLED}, "shared their noise"),
+        ("Hi", {"choices": ["yes", "no"]}, "own spellings"),
+        ("Hi", {"stop_words": ["<|im_end|>x"], **SHORT}, "never matched"),
+        ("long " * 600, {"truncate": True, **SHORT}, "cuts only values"),
+    ],
+    ids=["seed", "choices", "stop_words", "truncate"],
+)
+def test_answers_of_version_1_under_another_rule_are_neither_served_nor_lost(pipe, path, row, fields, reason):
+    shutil.copy(DATA / "stored" / "v1" / "rules.db", path)
+    seeded = DATA / "stored" / "v1" / "checkpoint.db"
+    with closing(sqlite3.connect(path)) as database, database:
+        database.executemany("INSERT INTO answers VALUES (?, ?, ?)", execute(seeded, "SELECT * FROM answers"))
+    stored, before = execute(path, "SELECT * FROM answers"), pipe.status().tokens_generated
+    with pytest.warns(NbinferWarning, match=f"from an earlier nbinfer that are not used: .*{reason}") as told:
+        answers = pipe.map([row, row], "Say {it}", checkpoint=path, **fields)
+    assert len(told) == 1
+    assert pipe.status().tokens_generated > before and set(execute(path, "SELECT * FROM answers")) > set(stored)
+    with generating(pipe, 0), warnings.catch_warnings(action="error"):
+        assert pipe.map([row, row], "Say {it}", checkpoint=path, **fields) == answers
+
+
+def test_an_answer_of_version_1_is_passed_over_only_if_a_change_touches_it(pipe, path):
     model = plan_for(pipe, Options(path), None, {})._model
 
-    def is_looked_up(model):
-        return bool(next(Plan(model, Options(path), None, {}, print).items(Source(iter(["Hi"]), 1), b"")).earlier_keys)
+    def is_used(text="Yes.", model=model, ids=(1, 2), end="stop", **fields):
+        plan = Plan(model, Options(path), None, fields, print)
+        item = next(plan.items(Source(iter(["Hi"]), 1), b""))
+        saved = Saved([Sample(text, len(ids), 9, end, list(ids))], 512, False)
+        return plan.saved_answer(item, {item.earlier_keys[0]: saved}, False) is saved
+
+    def opened(**change):
+        return replace(model, opened=msgspec.structs.replace(model.opened, **change))
 
     overridden = replace(model, config=replace(model.config, hf_overrides={"rope_theta": 5.0}))
     overridden.identify()
-    assert is_looked_up(model) and not is_looked_up(overridden)
-    for change in ({"thinks": True}, {"revised_prompts": ["messages"]}):
-        assert not is_looked_up(replace(model, opened=msgspec.structs.replace(model.opened, **change)))
-    assert is_looked_up(replace(model, opened=msgspec.structs.replace(model.opened, revised_prompts=["text"])))
+    assert is_used() and not is_used(model=overridden)
+    assert is_used(model=opened(revised_prompts=["text"])) and not is_used(model=opened(revised_prompts=["messages"]))
+    assert is_used(bad_words=["No"]) and not is_used(bad_words=["No", " Yes"])
+    assert not is_used("gh", bad_words=["High"], do_preprocess=False)
+    assert is_used(stop_words=["</answer>", "[END]", "<|im_end|>"])
+    thinks = opened(thinks=True, template_variables=["enable_thinking"])
+    assert is_used(model=thinks) and not is_used("<think>Hmm", thinks, enable_thinking=False)
+    assert is_used("See [1]", thinks, end="length", enable_thinking=False)
+    assert not is_used("Hmm.</think>Yes.", thinks) and not is_used("Hmm", thinks, end="length")
+    assert not is_used(model=thinks, ids=[1, min(model.added_tokens), 2])
 
 
 def test_a_model_that_does_not_think_has_no_use_for_a_limit_on_thoughts(pipe):

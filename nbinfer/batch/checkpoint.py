@@ -25,6 +25,8 @@ _TABLES = (
     "CREATE TABLE answers (key BLOB PRIMARY KEY, answer BLOB NOT NULL, checksum INTEGER NOT NULL)",
     "CREATE TABLE salt (value BLOB NOT NULL)",
 )
+# A key of version 1 has 16 bytes for the prompt and its settings, and 4 that count its repeats.
+_HAS_ONE_EARLIER_PROMPT = "SELECT substr(min(key), 1, 16) = substr(max(key), 1, 16) FROM answers WHERE length(key) = 20"
 _Result = TypeVar("_Result")
 
 
@@ -66,6 +68,7 @@ class Checkpoint:
         self._database = self._patiently(lambda: sqlite3.connect(self.path, _BUSY_SECONDS, isolation_level=None))
         try:
             self.salt = self._patiently(self._prepare)  # from which unseeded rows get their seeds
+            self.has_one_earlier_prompt = bool(self._patiently(lambda: self._value(_HAS_ONE_EARLIER_PROMPT)))
         except BaseException:
             self._database.close()
             raise

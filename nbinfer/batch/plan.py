@@ -9,7 +9,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import repeat
 from pathlib import Path
 from typing import Any
@@ -78,12 +78,13 @@ class Model:
     digest: str = ""  # of its files
     template: str = ""  # the digest of its chat templates
     is_revised: bool = False  # it ran otherwise when checkpoints had keys of version 1
+    added_tokens: dict[int, str] = field(default_factory=dict)
 
     def identify(self) -> None:
         """Where its files are, which on Ray is not where the checkpoint is."""
         folder = Path(self.opened.folder)
         self.digest, self.template = identity.digest(folder), template_digest(folder)
-        self.is_revised = revisions.is_revised(folder, self.config)
+        self.is_revised, self.added_tokens = revisions.is_revised(folder, self.config), earlier.added_tokens(folder)
 
 
 class Order(msgspec.Struct):
@@ -99,7 +100,8 @@ class Item(msgspec.Struct):
     position: int
     key: bytes
     request: Request  # for its first sample
-    earlier_keys: list[bytes] = []  # under which version 1 would have saved the same answer
+    earlier_keys: list[bytes] = []  # under which version 1 would have saved its answer
+    reads_otherwise: bool = False  # than in version 1
 
 
 class Plan:
@@ -124,17 +126,26 @@ class Plan:
         self.reader = Reader.of(self.order.settings.fields)
         self.columns = results.column_names(config, options.truncate, model.opened.thinks)
         self.has_read_images = False
+        self._rules = earlier.Rules(config, variables, model)
         self._digest, self._earlier_digests = self._digests() if options.checkpoint else (b"", [])
 
     def items(self, source: Source, salt: bytes) -> Iterator[Item | PromptError]:
         return self._items(source.prompts, self._adapters(source.total), salt)
 
-    def saved_answer(self, item: Item, found: Mapping[bytes, Saved]) -> Saved | None:
-        """Under other limits, an answer holds unless the old ones or the new ones touch it."""
+    def saved_answer(self, item: Item, found: Mapping[bytes, Saved], has_one_prompt: bool) -> Saved | str | None:
+        """A text says why an answer of version 1 is passed over.
+
+        Under other limits, an answer holds unless the old ones or the new ones touch it.
+        """
         session_len = self._model.opened.config["session_len"]
         limits = session_len, self.options.truncate, item.request.cuttable
         for key in filter(found.__contains__, (item.key, *item.earlier_keys)):
             saved = found[key]
+            if key != item.key:
+                if item.reads_otherwise:
+                    return "their prompts were not given the tokens or the pixels that transformers gives them"
+                if change := self._rules.change(item.request, saved, has_one_prompt):
+                    return change
             was_cut_otherwise = saved.truncate and key != item.key
             if ((saved.session_len, saved.truncate, saved.cuttable) == limits and not was_cut_otherwise) or all(
                 not each.truncated
@@ -182,9 +193,9 @@ class Plan:
                 **fields,
             )
             ending = repeats.to_bytes(4)
-            reads_the_same = self._earlier_digests and not is_revised(fields, self._model.opened)
-            earlier_keys = [_hash([each, *content]) + ending for each in self._earlier_digests if reads_the_same]
-            yield Item(position, same + ending + _KEY_VERSION, request, earlier_keys)
+            earlier_keys = [_hash([each, *content]) + ending for each in self._earlier_digests]
+            reads_otherwise = bool(earlier_keys) and is_revised(fields, self._model.opened)
+            yield Item(position, same + ending + _KEY_VERSION, request, earlier_keys, reads_otherwise)
 
     def _adapter_digest(self, adapter: Adapter) -> str:
         """Trainers often save the model's own template beside an adapter, which changes nothing."""
@@ -209,7 +220,7 @@ class Plan:
         return iter(choose_adapters(self._adapter_names, self._model.adapters, total))
 
     def _digests(self) -> tuple[bytes, list[bytes]]:
-        """Of all that the rows share: today's, and those of version 1 whose answers hold.
+        """Of all that the rows share: today's, and those of version 1.
 
         Settings at their defaults are left out, so that new ones change no key.
         """
@@ -231,8 +242,7 @@ class Plan:
             groups = (sorted(each.items()) for each in (engine, chat, fields, self.order.template_variables))
             return hashlib.sha256(json.dumps([self._model.digest, processors, *groups]).encode()).digest()[:_HASH_BYTES]
 
-        holds = not self._model.is_revised and earlier.has_same_rule(self._config, self._model.opened)
-        before = [engine, engine | {"deterministic": True}] if holds else []
+        before = [engine, engine | {"deterministic": True}]
         return digest(engine | {"templates": self._model.template}), [digest(each) for each in before]
 
 

@@ -64,6 +64,7 @@ class Run:
         self._read = self._delivered = self._unparsed = self._only_thought = 0
         self._has_read_all = self._has_warned = False
         self._first_error = self._first_parse_error = ""
+        self._changes_told: set[str] = set()
         self.tally = progress.Tally()
 
     def through(self, source: Source) -> None:
@@ -122,14 +123,22 @@ class Run:
                 break
         else:
             self._has_read_all, self.tally.total = True, self._read
+        checkpoint = self._checkpoint
         keys = [key for item in taken for key in (item.key, *item.earlier_keys)]
-        found = self._checkpoint.load(keys) if self._checkpoint else {}
+        found = checkpoint.load(keys) if checkpoint else {}
         for item in taken:
-            if saved := self._plan.saved_answer(item, found):
+            saved = checkpoint and self._plan.saved_answer(item, found, checkpoint.has_one_earlier_prompt)
+            if isinstance(saved, Saved):
                 self.tally.restored += 1
                 self._hold(item.position, [Response(**msgspec.structs.asdict(sample)) for sample in saved.samples])
-            else:
-                self._running[item.position] = item.key, item.request.cuttable
+                continue
+            self._running[item.position] = item.key, item.request.cuttable
+            if checkpoint and saved and saved not in self._changes_told:  # at once, since running again may take hours
+                self._changes_told.add(saved)
+                self._notices.say(
+                    f"{checkpoint.path} has answers from an earlier nbinfer that are not used: {saved}. Those rows "
+                    "run again, and the earlier answers stay in the file."
+                )
         return [item for item in taken if item.position in self._running]
 
     def _keep(self, rows: list[Finished]) -> None:
