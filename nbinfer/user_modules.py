@@ -94,15 +94,15 @@ class _Call:
         return self._reduced
 
 
-def _pickled(value: Any, meet: Callable[[Any], object] = id) -> bytes:
-    """`meet` is called with each object on the way."""
+def _pickled(value: Any, meet: Callable[[Any], object] = id, is_member: bool = True) -> bytes:
+    """`meet` is called with each object on the way. A module's member gets new locks, as an import would give it."""
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, value: Any) -> Any:
             meet(value)
-            if type(value) in _LOCKS:
+            if is_member and type(value) in _LOCKS:
                 return _LOCKS[type(value)], ()
-            if type(value).__name__ == "memmap":
+            if is_member and type(value).__name__ == "memmap":
                 raise TypeError("a file that is mapped to memory may be too large to copy")
             reduced = super().reducer_override(value)
             if not isinstance(value, type) or reduced is NotImplemented:
@@ -127,7 +127,7 @@ class _Reach:
         self._named: dict[Any, ModuleType] = {}  # the classes and functions that a pickle only names
         self._functions: dict[FunctionType, None] = {}
         self._inner: list[Any] = []  # what those hide from a pickle
-        self.pickled = _pickled(processors, self._meet)
+        self.pickled = _pickled(processors, self._meet, is_member=False)
         while (places := [place for place in self._places() if place not in self.members]) or self._inner:
             for owner, name in places:
                 self.members[owner, name] = self._try(_member(owner, name))
