@@ -178,7 +178,7 @@ class Window:
         """Keys come from the files, and answers from what an engine read when it started."""
         status, folder = self._pipe.status(), Path(self._pipe._opened.folder)
         if self._watches_files and (engine := (status.state, status.restarts, status.engine_pid)) != self._engine:
-            if identity.stamp(folder) != self._stamp:
+            if not identity.is_unchanged(folder, self._stamp):
                 raise ModelError(
                     f"The files in {folder} have changed since this pipeline loaded them, so a checkpoint could mix "
                     "two models' answers. Close the pipeline and open it again."

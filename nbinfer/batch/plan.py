@@ -234,11 +234,11 @@ class Plan:
                 "Use plain functions that refer only to plain values and tensors."
             ) from error
         fields = dict(self.order.settings.fields)
-        if fields.get("spaces_between_special_tokens"):  # it was the default, and changes no answer
+        if fields.get("spaces_between_special_tokens") and self._config.skip_special_tokens:  # it changes no answer
             del fields["spaces_between_special_tokens"]
 
         def digest(engine: dict[str, Any]) -> bytes:
-            # A schema's order is that of the answer, so only the names of settings are sorted.
+            # A schema's order can be that of the answer, so only the names of settings are sorted.
             groups = (sorted(each.items()) for each in (engine, chat, fields, self.order.template_variables))
             return hashlib.sha256(json.dumps([self._model.digest, processors, *groups]).encode()).digest()[:_HASH_BYTES]
 

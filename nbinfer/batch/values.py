@@ -13,6 +13,7 @@ from datetime import date, datetime, timedelta
 from itertools import chain
 from typing import Any
 
+from nbinfer.client.padding import cells, column_type
 from nbinfer.errors import PromptError
 from nbinfer.notebook.wording import clipped
 from nbinfer.response import Response
@@ -78,10 +79,8 @@ def of_column(column: Any) -> Iterator[Any]:
         return (None if is_missing(number) else int(number) for number in column)
     if library == "pandas":  # iterating over the Series itself would widen a float32
         return _restored(getattr(column, "array", column), getattr(kind, "pyarrow_dtype", None))
-    if type(column).__module__.startswith("datasets.") and (features := getattr(column, "features", None)):
-        from datasets import Features
-
-        return _restored(column, Features(whole=features).type[0].type)  # a streamed dataset, or a dataset's column
+    if (kind := column_type(column)) is not None:  # a streamed dataset, or a dataset's column
+        return _restored(column, kind)
     return iter(column)
 
 
@@ -93,7 +92,7 @@ def _holds_integers(column: Any) -> bool:
 
 def _restored(values: Iterable[Any], kind: Any) -> Iterator[Any]:
     restore = _restorer(kind)
-    return map(restore, values) if restore else iter(values)
+    return cells(map(restore, values) if restore else values, kind)
 
 
 def _restorer(kind: Any) -> Callable[[Any], Any] | None:
