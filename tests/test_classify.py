@@ -15,7 +15,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*coverage is under")
 def test_each_label_is_scored_as_the_whole_reply(pipe):
     encode = Tokenizer(GPTQ).encode
     prompt = encode("<|im_start|>user\nWell?<|im_end|>\n<|im_start|>assistant\n")
-    scores = [sum(pipe.score(prompt + encode(f"{label}<|im_end|>"))[len(prompt) - 1 :]) for label in LABELS]
+
+    def chance(reply):
+        return math.exp(sum(pipe.score(prompt + encode(f"{reply}<|im_end|>"))[len(prompt) - 1 :]))
+
+    scores = [math.log(chance(label) + chance(f" {label}")) for label in LABELS]
     result = pipe.classify("Well?", LABELS)
     found = [math.log(result.probabilities[label] * result.coverage) for label in LABELS]
     assert found == pytest.approx(scores, abs=1e-3)
@@ -24,10 +28,11 @@ def test_each_label_is_scored_as_the_whole_reply(pipe):
     assert "&lt;b&gt;no" in result._repr_html_()
 
 
-def test_a_labels_leading_space_counts_and_a_tiny_coverage_is_announced(pipe):
+@pytest.mark.parametrize("prompt", ["Answer:", "Answer:\n"])
+def test_a_labels_leading_space_counts_and_a_tiny_coverage_is_announced(pipe, prompt):
     with pytest.warns(NbinferWarning, match="In 2 of 2 rows the labels' coverage is under 1%"):
-        result, _ = pipe.classify(["Answer:", "Answer:"], ["yes", "no"], do_preprocess=False)
-    apart = pipe.classify("Answer:", ["yes", " yes", "no", " no"], do_preprocess=False)
+        result, _ = pipe.classify([prompt, prompt], ["yes", "no"], do_preprocess=False)
+    apart = pipe.classify(prompt, ["yes", " yes", "no", " no"], do_preprocess=False)
     assert result.coverage == pytest.approx(apart.coverage, abs=0)
     assert result.probabilities["no"] == pytest.approx(apart.probabilities["no"] + apart.probabilities[" no"])
 
@@ -53,6 +58,26 @@ def test_a_column_keeps_its_order_and_index_and_bad_rows_fail_alone(pipe, monkey
     assert [results[0], results[6]] == [pipe.classify("a", LABELS), pipe.classify("e", LABELS)]
     assert "<b>no" not in results._repr_html_() and "2 failed" in results._repr_html_()
     assert pipe.classify([], LABELS).to_pandas().empty
+
+
+def test_an_interrupt_keeps_the_finished_rows(pipe, monkeypatch):
+    monkeypatch.setattr(classify, "_LABELS_AT_ONCE", 6)
+    texts, submit, calls = pd.Series(list("abcdefgh"), index=range(10, 18)), pipe._connection.submit, []
+
+    def interrupted_at_the_third(call):
+        if len(calls) == 2:
+            calls[1].done.wait()
+            raise KeyboardInterrupt
+        calls.append(call)
+        submit(call)
+
+    expected = pipe.classify(texts[:4], LABELS)
+    monkeypatch.setattr(pipe._connection, "submit", interrupted_at_the_third)
+    with pytest.raises(KeyboardInterrupt):
+        pipe.classify(texts, LABELS)
+    frame = pipe.last_classifications.to_pandas()
+    assert pipe.last_classifications[:4] == expected
+    assert list(frame.index[frame.label.isna()]) == list(frame.index[frame.error.notna()]) == [14, 15, 16, 17]
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,7 @@ def body(key, word):
 @seeded
 @given(WORDS, WORDS, st.sampled_from([None, 0, 2, 8, "\t"]), st.sampled_from([(",", ":"), (", ", " : ")]), DICE)
 def test_json_in_any_tokens_escapes_and_layout(model, key, word, indent, separators, dice):
-    value = {key: word, "free": word, "shaped": [word, key]}
+    value = dict(dice.sample([(key, word), ("free", word), ("shaped", [word, key])], 3))
     text = json.dumps(value, indent=indent, separators=separators, ensure_ascii=dice.random() < 0.7)
     if dice.random() < 0.5:
         text = re.sub(r"(?<=\\u)[0-9a-f]{4}", lambda digits: digits[0].upper(), text).replace("/", "\\/")
@@ -117,6 +117,17 @@ def test_a_stop_word_may_hold_special_tokens(model, stop, skip, keep, dice):
     script = model.spell(f"So<safe>x<|im_start|>us.{stop}more", dice)
     reply = model.reply(script, restart_at=dice.randrange(12), include_stop_str_in_output=keep, **fields)
     assert reply.text == shown("So<safe>x<|im_start|>us." + stop * keep)
+
+
+@pytest.mark.parametrize("restart_at", range(1, 7))
+def test_spaces_between_special_tokens_are_added_on_request_and_never_matched(model, restart_at):
+    text, fields = "a<safe><safe><|im_start|>b<safe>", {"skip_special_tokens": False, "restart_at": restart_at}
+    assert model.reply(text, **fields).text == text
+    assert model.reply(text, spaces_between_special_tokens=True).text == "ab"
+    fields["spaces_between_special_tokens"] = True
+    assert model.reply(text, **fields).text == "a<safe> <safe> <|im_start|>b<safe>"
+    assert model.reply(text, stop_words=["<safe><|im_start|>"], **fields).text == "a<safe>"
+    assert model.reply(text, choices=[text], **fields).text == text
 
 
 @seeded

@@ -243,8 +243,6 @@ def test_other_bad_constraints_are_refused(pipe):
         pipe("a", response_format=regex("(a"))
     with pytest.raises(ConfigError, match="cannot both"):
         pipe("a", response_format={"type": "json_object"}, choices=["a"])
-    with pytest.raises(ConfigError, match="spaces_between_special_tokens=True is not supported"):
-        pipe("a", spaces_between_special_tokens=True, skip_special_tokens=False)
     assert pipe("a", response_format={"type": "text"}, max_new_tokens=2).parse_error is None
 
 

@@ -187,7 +187,7 @@ def test_a_real_engine_with_speculation_kills_chats_and_labels(models, home, cap
         result = pipe.classify("Well?", ["yes", "no"])
         forced = slice(1, len(model.tokenizer.encode("<think>\n\n</think>").ids))
         for label, share in result.probabilities.items():
-            expected = chance(label) + chance(f"<think>\n\n</think>\n\n{label}", forced)
+            expected = chance(label) + chance(f" {label}") + chance(f"<think>\n\n</think>\n\n{label}", forced)
             assert share * result.coverage == pytest.approx(expected, rel=1e-3, abs=0)
 
 
@@ -195,9 +195,9 @@ def test_a_real_engine_with_speculation_kills_chats_and_labels(models, home, cap
     ("name", "variables", "expected"),
     [
         ("the template opens", {}, ["[\n</think>]\n\nno", "[\n</think>]no", "[\n</think>] no"]),
-        ("the model opens", {}, ["[]no", "<think>[\n\n</think>]\n\nno"]),
-        ("the model opens", {"enable_thinking": False}, ["[]no"]),
-        ("channels", {}, ["[]no", "<|to|>self<|:|>[<|end|>]<|im_start|>assistant<|to|>user<|:|>no"]),
+        ("the model opens", {}, ["[]no", "[] no", "<think>[\n\n</think>]\n\nno"]),
+        ("the model opens", {"enable_thinking": False}, ["[]no", "[] no"]),
+        ("channels", {}, ["[]no", "[] no", "<|to|>self<|:|>[<|end|>]<|im_start|>assistant<|to|>user<|:|>no"]),
     ],
 )
 def test_a_label_is_scored_after_a_thought_that_is_closed_for_free(models, name, variables, expected):

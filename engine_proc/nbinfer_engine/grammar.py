@@ -38,14 +38,15 @@ class Grammars:
         self.all_tokens = mask_of(np.array([bool(text) for text in vocabulary.texts]))
         self.plain_tokens = set_bits(self.all_tokens.copy(), vocabulary.special, allow=False)
         self.escaping = [token for token in vocabulary.ordered if _OPTIONAL_ESCAPE.search(vocabulary.texts[token])]
+        self.unspaced_tokens = set_bits(self.all_tokens.copy(), vocabulary.starting_with(" "), allow=False)
         self.compiled = lru_cache(maxsize=16)(self._compile)
 
     def byte_tokens(self, text: str) -> list[int]:
         return [self._size + byte for byte in text.encode("latin-1")]
 
-    def _compile(self, constraint: Constraint) -> tuple[Any, dict[object, tuple[Mask, bool]]]:
+    def _compile(self, constraint: Constraint, lead: str = "") -> tuple[Any, dict[object, tuple[Mask, bool]]]:
         """A matcher at its start, and a store for the masks that come before the answer."""
-        return new_matcher(self._tokenizer, constraint), {}
+        return new_matcher(self._tokenizer, constraint, lead), {}
 
 
 class _TokenSource(SimpleNamespace):
@@ -61,6 +62,7 @@ class Matcher:
         self._grammars, self._vocabulary, self._form, self._specials = grammars, grammars.vocabulary, form, specials
         start, self._early_masks = grammars.compiled(constraint)
         self._matcher, self._is_json = start.deep_copy(), constraint.kind == "json"
+        self._constraint = constraint
         self._has_wide_literals = not constraint.source.isascii() or '"pattern' in constraint.source
         self._escape = ""  # unfinished, and not yet given to llguidance
         self._in_string = False
@@ -100,15 +102,23 @@ class Matcher:
 
     def _before_answer(self, state: ReplyState) -> tuple[Mask, bool]:
         assert self._form
-        mask, is_whole = self._library_mask(state.pending[state.read(self._form, "", is_last=True).answer])
+        mask, is_whole = self._library_mask(self._matcher, self._answer_in(state, "", is_last=True))
         begun = state.pending.lstrip(WHITESPACE)
         starts = {marker[len(begun)] for marker in state.markers(self._form) if marker.startswith(begun)}
-        for tokens in map(self._vocabulary.starting_with, starts.union(WHITESPACE)):
+        starts.update(WHITESPACE)
+        tried = {start: self._vocabulary.starting_with(start) for start in starts}
+        if not (begun or self._is_json):  # a third of all tokens start with a space, and most of them may fit
+            if self._answer_in(state, " \0") == "\0":
+                spaced, _ = self._library_mask(self._grammars.compiled(self._constraint, " ")[0], "")
+                mask = mask & self._grammars.unspaced_tokens | spaced
+            tried[" "] = tried[" "][:2]  # the space alone, which may be a byte token too
+            tried |= {" " + start: self._vocabulary.starting_with(" " + start) for start in starts}
+        for tokens in tried.values():
             self._add_fitting(set_bits(mask, tokens, allow=False), state, tokens)
         return self._with_escapes(mask, state), is_whole
 
     def _in_answer(self, state: ReplyState) -> tuple[Mask, bool]:
-        mask, is_whole = self._library_mask(self._escape)
+        mask, is_whole = self._library_mask(self._matcher, self._escape)
         if self._escape:
             starts = "/" if not self._has_wide_literals else "u/" if self._escape.endswith("\\") else hexdigits
             for start in starts:
@@ -120,9 +130,9 @@ class Matcher:
             self._add_fitting(mask, state, self._grammars.escaping)
         return mask
 
-    def _library_mask(self, pending: str) -> tuple[Mask, bool]:
+    def _library_mask(self, matcher: Any, pending: str) -> tuple[Mask, bool]:
         """As if `pending` were plain text of the answer."""
-        matcher, grammars = self._matcher, self._grammars
+        grammars = self._grammars
         offered = grammars.all_tokens if self._specials else grammars.plain_tokens
         if pending and not (matcher := matcher.deep_copy()).consume_tokens(grammars.byte_tokens(pending)):
             return np.zeros_like(offered), False
@@ -135,8 +145,7 @@ class Matcher:
         def is_offered(token: int) -> bool:
             if self._specials or token not in self._vocabulary.special:
                 return True
-            text = self._vocabulary.texts[token]
-            return not (state.pending + text)[state.read(self._form, text).answer]  # it is part of a marker
+            return not self._answer_in(state, self._vocabulary.texts[token])  # it is part of a marker
 
         ids = np.array(ordered, dtype=np.uint32)
         fitting = self._vocabulary.select(ids[~get_bits(mask, ids)].tolist(), cache(partial(self._fits, state)))
@@ -144,7 +153,7 @@ class Matcher:
 
     def _fits(self, state: ReplyState, text: str) -> bool:
         if state.phase is not Phase.ANSWER:
-            text = (state.pending + text)[state.read(self._form, text).answer]
+            text = self._answer_in(state, text)
         plain, escape = self._unescaped(text)
         if escape and not self._ends_in_string(plain):
             return False
@@ -155,6 +164,9 @@ class Matcher:
         if (count := accepted(escape)) < 0 or count == len(escape):
             return count >= 0
         return (escape == "\\" and accepted("/") == 1) or (self._has_wide_literals and can_finish(escape, accepted))
+
+    def _answer_in(self, state: ReplyState, text: str, is_last: bool = False) -> str:
+        return (state.pending + text)[state.read(self._form, text, is_last).answer]
 
     def _ends_in_string(self, plain: str) -> bool:
         return self._in_string != bool(_ESCAPE.sub("", plain).count('"') % 2)

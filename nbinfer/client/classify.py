@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _LABELS_AT_ONCE = 512  # in a call; two calls are under way, so that the engine never waits
 _DIRECT_SPELLINGS, _ALL_SPELLINGS = 2, 5  # the most that a label has; the others follow a thought
 _TINY_COVERAGE = 0.01
+_UNFINISHED = "The call was stopped before this row was done."
 
 
 @dataclass(slots=True)
@@ -85,6 +86,7 @@ def classify(
     variables = _template_variables(pipe, keywords, do_preprocess)
     rows = zip(items, choose_adapters(adapter_name, pipe._adapters, len(items)), strict=True)
     calls = _calls(pipe, rows, results._labels, variables, do_preprocess)
+    pipe.last_classifications = results
     _run(pipe, calls, results, len(items), use_tqdm if is_batch else bool(use_tqdm), is_batch)
     pipe._connection.notices.say(*_shortfalls(results))
     return results if is_batch else results[0]
@@ -153,7 +155,8 @@ def _run(
         tally.done = len(results) + sum(map(_prompts_done, running))
         draw()
 
-    with progress.mapping(tally, lambda: progress.Activity(0), shown, "stopped") as draw:
+    if_stopped = "stopped; the finished rows are in pipe.last_classifications" if is_batch else "stopped"
+    with progress.mapping(tally, lambda: progress.Activity(0), shown, if_stopped) as draw:
         try:
             while len(results) < total:
                 for call in islice(calls, 2 - len(running)):
@@ -162,15 +165,19 @@ def _run(
                 running[0].done.wait(tick=tick)
                 rows = list(running[0].rows.values())
                 lone_error = None if is_batch else next((row.error for row in rows if row.failure), None)
-                if error := running.popleft().fatal or lone_error:
+                if error := running[0].fatal or lone_error:
                     connection.notices.say(with_crashes=not isinstance(error, EngineCrashed))
                     raise error
-                fresh = [_classification(list(each)) for _, each in groupby(rows, lambda row: row.response.index)]
-                results += fresh
+                if any(row.scores is None and not row.failure for row in rows):
+                    raise NbinferError("The pipeline was closed before the labels were ready.")
+                results += (fresh := _classifications(running[0]))
+                running.popleft()
                 tally.done, tally.failed = len(results), tally.failed + sum(bool(each.error) for each in fresh)
         finally:
             for call in running:
                 connection.cancel(call)
+            results += [each for call in running for each in _classifications(call)]
+            results += [Classification(error=_UNFINISHED) for _ in range(total - len(results))]
 
 
 def _prompts_done(call: Call) -> int:
@@ -178,11 +185,15 @@ def _prompts_done(call: Call) -> int:
     return len({each.index for each in responses} - {each.index for each in responses if not each.finish_reason})
 
 
+def _classifications(call: Call) -> list[Classification]:
+    return [_classification(list(rows)) for _, rows in groupby(call.rows.values(), lambda row: row.response.index)]
+
+
 def _classification(rows: list[Row]) -> Classification:
     if failure := next((row.failure for row in rows if row.failure), None):
         return Classification(error=failure.message)
     if any(row.scores is None for row in rows):
-        raise NbinferError("The pipeline was closed before the labels were ready.")
+        return Classification(error=_UNFINISHED)
     scores = [math.fsum(row.scores or ()) for row in rows]
     best, weights = max(scores), defaultdict[str, float](float)
     for row, score in zip(rows, scores, strict=True):

@@ -21,7 +21,6 @@ from nbinfer.config.checked import (
     satisfying,
     setting,
 )
-from nbinfer.errors import ConfigError
 from nbinfer.structured.formats import RESPONSE_FORMAT
 from nbinfer.structured.limits import check_size
 
@@ -90,13 +89,6 @@ class GenerationConfig(Checked):
     logit_bias: dict[str, float] | None = setting(None, _BIASES)
     max_thinking_tokens: int | None = setting(None, optional(integer(0)))
 
-    def __post_init__(self) -> None:
-        if self.spaces_between_special_tokens and not self.skip_special_tokens:
-            raise ConfigError(
-                "spaces_between_special_tokens=True is not supported with skip_special_tokens=False: the text is "
-                "always what the model wrote, with no spaces added. Leave it out."
-            )
-
 
 def is_constrained(config: GenerationConfig) -> bool:
     """Whether its answers follow a grammar."""
@@ -125,4 +117,8 @@ def idle_settings_notices(config: GenerationConfig) -> list[str]:
         )
     if config.ignore_eos and is_constrained(config):
         notices.append("ignore_eos has no effect with response_format or choices: an answer ends with its value.")
+    if config.spaces_between_special_tokens and not config.skip_special_tokens and is_constrained(config):
+        notices.append(
+            "spaces_between_special_tokens has no effect with response_format or choices, whose text is exact."
+        )
     return notices

@@ -9,13 +9,8 @@ from typing import Any, Literal, NamedTuple
 
 from nbinfer.errors import ConfigError
 from nbinfer.structured.formats import read_format
+from nbinfer.structured.json_grammar import JsonGrammar, library_rule, literal
 from nbinfer.structured.schema import prepare
-
-_JSON_OPTIONS = {
-    # Between two parts of a value. Without a bound, a model that wants to stop writes whitespace for ever.
-    "whitespace_pattern": r"[\x20\x09]{1,2}|\x20?(\x0D?\x0A){1,2}[\x20\x09]{0,40}",
-    "json_allow_general_unicode_escapes": True,
-}
 
 
 class Constraint(NamedTuple):
@@ -38,26 +33,35 @@ def constraint_of(fields: Mapping[str, Any]) -> Constraint | None:
 @lru_cache(maxsize=16)
 def _json_constraint(text: str) -> Constraint:
     try:
-        schema = prepare(json.loads(text)) | {"x-guidance": _JSON_OPTIONS}
-        return Constraint("json", json.dumps(schema, ensure_ascii=False, allow_nan=False))
+        return Constraint("json", json.dumps(prepare(json.loads(text)), ensure_ascii=False, allow_nan=False))
     except ConfigError:
         raise
     except ValueError as error:
         raise ConfigError(f"response_format's schema cannot be read: {error}.") from None
 
 
-def new_matcher(tokenizer: Any, constraint: Constraint) -> Any:
-    """It never raises: ask `is_error()`. It can crash, so only the engine and the checker's process call it."""
+def new_matcher(tokenizer: Any, constraint: Constraint, lead: str = "") -> Any:
+    """It never raises: ask `is_error()`. It can crash, so only the engine and the checker's process call it.
+
+    `lead` is text that must come before the answer.
+    """
     import llguidance
+
+    def compiled(rule: str) -> Any:
+        # With forcing, fixed text could be written only in its usual tokens. Verbose errors would quote the answer.
+        grammar = f'%llguidance {{"no_forcing": true}}\nstart: {lead and literal(lead)} {rule}'
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        return llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
 
     kind, source = constraint
     if kind == "choices":
-        options = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in json.loads(source))
-        rule = "CHOICE\nCHOICE: " + options.replace("\x7f", r"\u007f")
-    elif kind == "regex":
-        rule = f"/{llguidance.regex_to_lark(source, 'd')}/"  # \d is 0 to 9, not the digits of every script
-    else:
-        rule = f"%json {source}"
-    # With forcing, fixed text could be written only in its usual tokens. Verbose errors would quote the answer so far.
-    grammar = '%llguidance {"no_forcing": true}\nstart: ' + rule
-    return llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=llguidance.LLParserLimits(verbose_errors=False))
+        return compiled("CHOICE\nCHOICE: " + " | ".join(map(literal, json.loads(source))))
+    if kind == "regex":
+        return compiled(f"/{llguidance.regex_to_lark(source, 'd')}/")  # \d is 0 to 9, not the digits of every script
+    schema = json.loads(source)
+    plain = compiled(library_rule(schema))
+    if plain.is_error() or source.count('"$id": ') > ("$id" in schema):  # an inner $id changes what a $ref means
+        return plain
+    # A part that no value meets is an error by itself, where the whole schema only leaves it out.
+    freer = compiled(JsonGrammar(schema).lark())
+    return plain if freer.is_error() else freer

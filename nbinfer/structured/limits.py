@@ -52,7 +52,7 @@ def check_depth(schema: dict[str, Any]) -> None:
 def referenced(schema: dict[str, Any], node: dict[str, Any]) -> Any:
     """What the node's `$ref` points to within the schema, if anything."""
     pointer = node.get("$ref")
-    if not (isinstance(pointer, str) and pointer.startswith("#/")):
+    if not (isinstance(pointer, str) and (pointer + "/").startswith("#/")):
         return None
     target: Any = schema
     for step in unquote(pointer).split("/")[1:]:

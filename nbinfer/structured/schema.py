@@ -18,7 +18,7 @@ _BY_TYPE = {
     "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
 }
 _COMBINING = {"$ref", "anyOf", "oneOf", "allOf"}
-_ENFORCED = {"type", "enum", "const", "format"}.union(_COMBINING, *_BY_TYPE.values())
+ENFORCED = {"type", "enum", "const", "format"}.union(_COMBINING, *_BY_TYPE.values())
 _ANNOTATIONS = {
     *("$schema", "$id", "id", "$anchor", "$defs", "definitions", "$comment", "title", "description", "default"),
     *("example", "examples", "deprecated", "readOnly", "writeOnly", "contentMediaType", "contentEncoding"),
@@ -116,8 +116,8 @@ def _problem(keyword: str, node: dict[str, Any]) -> str | None:
         return "points into a note, whose keywords are not checked. Move its target to '$defs'."
     if keyword == "nullable":
         return "is not JSON Schema. Add 'null' to the type instead: ['string', 'null']."
-    if keyword not in _ENFORCED | _ANNOTATIONS and not keyword.startswith("x-"):
-        nearest = difflib.get_close_matches(keyword, sorted(_ENFORCED), n=1, cutoff=0.7)
+    if keyword not in ENFORCED | _ANNOTATIONS and not keyword.startswith("x-"):
+        nearest = difflib.get_close_matches(keyword, sorted(ENFORCED), n=1, cutoff=0.7)
         hint = f"Did you mean {nearest[0]!r}?" if nearest else "Fields go under 'properties'; notes start with 'x-'."
         return f"is not a keyword. {hint}"
     owner = next((kind for kind, keywords in _BY_TYPE.items() if keyword in keywords), None)
@@ -129,7 +129,7 @@ def _problem(keyword: str, node: dict[str, Any]) -> str | None:
 
 
 def _merges(node: dict[str, Any]) -> bool:
-    constraints = node.keys() & (_ENFORCED - {"type"})
+    constraints = node.keys() & (ENFORCED - {"type"})
     several = isinstance(node.get("allOf"), list) and len(node["allOf"]) > 1
     return several or (bool(constraints & _COMBINING) and len(constraints) > 1)
 

@@ -77,6 +77,7 @@ class Replies:
                 words.append(form.closing)
             ids |= ends
         skips = config.skip_special_tokens
+        spaces = config.spaces_between_special_tokens and not (skips or constrained)
         special = [word for word in words if skips and self._holds_special(word)]
         stream = TextStream(
             partial(self._tokenizer.decode, skip_special_tokens=skips),
@@ -85,6 +86,7 @@ class Replies:
             [word for word in words if word not in special],
             config.include_stop_str_in_output,
             skipped_name=self._special_name if skips else lambda token: "",
+            spaced_name=self._special_name if spaces else lambda token: "",
             special_stops=special,
             form=form,
             stop_after_thought=stop_after_thought,
@@ -115,9 +117,7 @@ class Replies:
         encode = self._tokenizer.encode_continuation
         after_blank = self._tokenizer.decode(prompt.tokens[-2:], skip_special_tokens=False)[-1:].isspace()
         usual = self._tokenizer.encode(label) if prompt.opens_turn and not after_blank else encode(label)
-        others = [] if label[0].isspace() else [encode(label)]
-        if others and (not after_blank or (prompt.opens_turn and self._strips_space)):
-            others.append(encode(" " + label))
+        others = [] if label[0].isspace() else [encode(label), encode(" " + label)]
         return [Spelling(usual), *(Spelling(tokens) for tokens in others if tokens != usual)]
 
     def _after_thought(self, label: str, start: _Start) -> list[Spelling]:

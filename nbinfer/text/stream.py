@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -30,6 +31,21 @@ class _Held(NamedTuple):
     spelled: str  # the same text, with the special tokens' names
 
 
+class _Spacer:
+    """Puts a space between two special tokens, in a text that comes in pieces."""
+
+    def __init__(self, names: set[str]) -> None:
+        self._names = names
+        self._last = ""  # the name that ends the text so far
+
+    def __call__(self, text: str) -> str:
+        if not (text and self._names):
+            return text
+        name, last = "|".join(map(re.escape, self._names)), self._last
+        self._last = next(filter(text.endswith, self._names), "")
+        return re.sub(f"({name})(?={name})", r"\1 ", last + text)[len(last) :]
+
+
 class TextStream:
     """Holds tokens back while they end inside a character, or may be the start of a stop string.
 
@@ -45,12 +61,18 @@ class TextStream:
         keep_stop: bool = False,
         *,
         skipped_name: Callable[[int], str] = lambda token: "",
+        spaced_name: Callable[[int], str] = lambda token: "",
         special_stops: Sequence[str] = (),
         form: ReplyFormat | None = None,
         stop_after_thought: bool = False,
     ) -> None:
-        """`skipped_name` spells a token that `decode` leaves out. Only markers and `special_stops` see such names."""
-        self._decode, self._skipped_name = decode, skipped_name
+        """`skipped_name` spells a token that `decode` leaves out. Only markers and `special_stops` see such names.
+
+        `spaced_name` spells a token that a space sets apart from the next such token. Nothing is matched with it.
+        """
+        self._decode, self._skipped_name, self._spaced_name = decode, skipped_name, spaced_name
+        self._spaced_names: set[str] = set()
+        self._space_text, self._space_thought = _Spacer(self._spaced_names), _Spacer(self._spaced_names)
         self._stop_strings, self._special_stops, self._keep_stop = stop_strings, special_stops, keep_stop
         self._form, self._state, self._stop_after_thought = form, ReplyState.first(form), stop_after_thought
         self._pending = ""  # the state's, with _HIDDEN
@@ -66,6 +88,8 @@ class TextStream:
     def push(self, token: int, may_stop: bool = True) -> Piece:
         was_thinking = self._state.is_thinking
         self._undecoded.append(token)
+        if name := self._spaced_name(token):
+            self._spaced_names.add(name)
         fresh_from = _length(self._held)
         if was_thinking:
             self._settle_stray_bytes()
@@ -78,10 +102,10 @@ class TextStream:
         end, unsure = self._find_stop(searched, fresh_from)
         if self._stop_after_thought and was_thinking and not self._state.is_thinking:
             self.stopped = True
-            return _shown(Piece.joined([each.piece for each in searched])._replace(text=""))
+            return self._shown(Piece.joined([each.piece for each in searched])._replace(text=""))
         if may_stop and end is not None:
             self.stopped = True
-            return _cut(searched, end)
+            return self._shown(_cut(searched, end))
         return Piece() if self._undecoded else self._release(unsure)
 
     def skip(self, tokens: Sequence[int]) -> None:
@@ -90,7 +114,7 @@ class TextStream:
             self.push(token, may_stop=False)
         if self._undecoded:
             self._settle(self._decode_waiting())
-        self._held = []
+        self._release(_length(self._held))
 
     def flush(self) -> Piece:
         """All that is still held, at the end of an answer."""
@@ -148,15 +172,15 @@ class TextStream:
         pieces = []
         while self._held and (characters := characters - len(self._held[0].spelled)) >= 0:
             pieces.append(self._held.pop(0).piece)
-        return _shown(Piece.joined(pieces))
+        return self._shown(Piece.joined(pieces))
+
+    def _shown(self, piece: Piece) -> Piece:
+        text, thought = piece.text.replace(_HIDDEN, ""), piece.reasoning.replace(_HIDDEN, "")
+        return Piece(self._space_text(text), piece.tokens, self._space_thought(thought))
 
 
 def _length(held: Iterable[_Held]) -> int:
     return sum(len(each.spelled) for each in held)
-
-
-def _shown(piece: Piece) -> Piece:
-    return Piece(piece.text.replace(_HIDDEN, ""), piece.tokens, piece.reasoning.replace(_HIDDEN, ""))
 
 
 def _cut(held: list[_Held], end: int) -> Piece:
@@ -165,4 +189,4 @@ def _cut(held: list[_Held], end: int) -> Piece:
     for piece, _ in held:
         if len(kept.text) < end or piece.reasoning:
             kept = Piece.joined([kept, piece])
-    return _shown(kept._replace(text=kept.text[:end]))
+    return kept._replace(text=kept.text[:end])
