@@ -10,7 +10,7 @@ from nbinfer import NbinferWarning, Pipeline
 from nbinfer.cli.generate import _stream
 from tests.replies import ScriptedModel, byte_level, chatml, save_model, sentencepiece
 from tests.support import paced, wait_until
-from tests.test_structured import schema
+from tests.test_structured import regex, schema
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*coverage is under", "ignore:There were 2 crashes")
 
@@ -115,6 +115,28 @@ def test_a_model_may_skip_its_thought_and_a_template_may_rule_it_out(models):
         model.reply("<think>", variables={"enable_thinking": False}, choices=["a"], dice=random.Random(0)).text == "a"
     )
     assert models["channels"].reply("<|to|>user<|:|>Hi<|end|>more").text == "Hi"
+
+
+def test_a_constraint_that_names_a_marker_shapes_the_whole_reply(models):
+    for name, text, fields in [
+        ("the model opens", "<think>So</think>no", {"response_format": regex(r"<think>.{1,9}<\/think>(yes|no)")}),
+        ("the template opens", "So</think>no", {"response_format": regex("[^<]*</think>(yes|no)")}),
+        ("the model opens", "<think>", {"choices": ["<think>", "<act>"]}),
+    ]:
+        reply = models[name].reply(text, **fields)
+        assert (reply.reasoning, reply.text, reply.finish_reason) == (None, text, "stop")
+
+
+def test_a_vocabulary_with_markers_changes_nothing_for_a_model_that_never_writes_them(models):
+    for text, fields in [
+        ("\n Hi <b> [THIS]", {}),
+        ("[TH", {"max_thinking_tokens": 0}),
+        (" yes", {"choices": ["yes", "no"]}),
+        ('{"n": 4}', {"response_format": NUMBER}),
+        (" [a] b", {"response_format": regex(r"\[a\] \w")}),
+    ]:
+        plain, marked = (models[name].reply(text, **fields) for name in ("none", "only the vocabulary tells"))
+        assert (marked.reasoning, marked.text, marked.token_ids) == (None, plain.text, plain.token_ids)
 
 
 def test_a_prompt_can_begin_the_thought_but_not_by_mentioning_it(models):

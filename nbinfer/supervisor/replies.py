@@ -45,6 +45,13 @@ class _Start(NamedTuple):
     text: str  # the prompt's
 
 
+def _spells_thought(config: GenerationConfig, markers: Markers) -> bool:
+    """A pattern or a choice that names a marker is meant for the whole reply."""
+    wanted = read_format(vars(config)["response_format"])
+    texts = [wanted.replace("\\", "")] if isinstance(wanted, str) else config.choices or []
+    return any(markers.opening in text or markers.closing in text for text in texts)
+
+
 class Replies:
     def __init__(self, tokenizer: Tokenizer, system_prompt: str | None) -> None:
         self._tokenizer, self._system_prompt = tokenizer, system_prompt or ""
@@ -59,6 +66,8 @@ class Replies:
         start, constrained = self._start(request, variables, prompt), is_constrained(config)
         if request.from_server and not (request.messages or constrained or config.max_thinking_tokens is not None):
             start = None  # OpenAI's completions have one text, with all that the model wrote
+        if start and constrained and _spells_thought(config, start.markers):
+            start = None
         form = start.form if start else None
         if constrained:
             form = self._with_padding(form, prompt, config)
