@@ -1,4 +1,4 @@
-"""A Pydantic class's JSON schema, with the rules that Pydantic checks but leaves out of its own."""
+"""A Pydantic class's JSON schema, made to say what the class really takes."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
 
-from nbinfer.structured.string_formats import CLOCK, DATE
+from nbinfer.structured.string_formats import DATE, MINUTE, SECOND, ZONE
 
 _KEY_PATTERNS = {"int": "^(0|-?[1-9][0-9]*)$", "float": r"^-?[0-9]+(\.[0-9]+)?$", "bool": "^(true|false)$"}
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
+_WORD = r"\p{Alphabetic}\p{M}\p{Nd}\p{Pc}"
 
 
 class EnforcedSchema(GenerateJsonSchema):
@@ -21,6 +22,17 @@ class EnforcedSchema(GenerateJsonSchema):
         for name in written.keys() & _BOUNDS.keys():
             if isinstance(written[name], int | float):
                 written[_BOUNDS[name]] = written.pop(name)
+        # Only the class can check these.
+        written.pop("contentSchema", None)
+        if written.get("format") in ("regex", "zoneinfo"):
+            del written["format"]
+        return written
+
+    def str_schema(self, schema: Any) -> Any:
+        r"""For the class, \w is a letter of any script."""
+        written, classes = super().str_schema(schema), {r"\w": f"[{_WORD}]", r"\W": f"[^{_WORD}]"}
+        if "pattern" in written:
+            written["pattern"] = re.sub(r"\\.", lambda escape: classes.get(escape[0], escape[0]), written["pattern"])
         return written
 
     def set_schema(self, schema: Any) -> Any:
@@ -33,6 +45,7 @@ class EnforcedSchema(GenerateJsonSchema):
         written, keys = super().dict_schema(schema), schema.get("keys_schema", {})
         if "patternProperties" in written:
             written["additionalProperties"] = False
+            written.pop("propertyNames", None)  # keys can have one rule, and the class checks the others
         elif pattern := _KEY_PATTERNS.get(keys.get("type")):
             written["propertyNames"] = {"pattern": pattern}
         elif values := keys.get("expected") or [member.value for member in keys.get("members", ())]:
@@ -61,15 +74,34 @@ class EnforcedSchema(GenerateJsonSchema):
         return number if is_bounded else {"anyOf": [number, {"type": "string", "pattern": f"^-?{whole}{fraction}$"}]}
 
     def datetime_schema(self, schema: Any) -> Any:
-        if schema.get("tz_constraint") == "naive":
-            return {"type": "string", "pattern": f"^{DATE}T{CLOCK}$"}
-        return super().datetime_schema(schema)
+        return {"type": "string", "pattern": f"^{DATE}[Tt ]{_clock(schema)}$"}
+
+    def time_schema(self, schema: Any) -> Any:
+        return {"type": "string", "pattern": f"^{_clock(schema)}$"}
+
+    def timedelta_schema(self, schema: Any) -> Any:
+        """The format `duration` has no fractions, and no seconds after hours without minutes."""
+        days, hours = (_some_of(units) for units in ("YMWD", "HMS"))
+        return {"type": "string", "pattern": f"^-?P({days}(T{hours})?|T{hours})$"}
 
     def url_schema(self, schema: Any) -> Any:
         return super().url_schema(schema) | _schemes(schema)
 
     def multi_host_url_schema(self, schema: Any) -> Any:
         return super().multi_host_url_schema(schema) | _schemes(schema)
+
+
+def _clock(schema: Any) -> str:
+    """JSON Schema's formats would make the model invent a time zone."""
+    zone = {None: f"{ZONE}?", "naive": ""}.get(schema.get("tz_constraint"), ZONE)
+    return f"{MINUTE}({SECOND})?{zone}"
+
+
+def _some_of(units: str) -> str:
+    """One or more amounts, in this order. Only seconds have a fraction."""
+    amounts = ["[0-9]+" + r"(\.[0-9]+)?" * (unit == "S") + unit for unit in units]
+    options = (first + "".join(f"({each})?" for each in amounts[at:]) for at, first in enumerate(amounts, 1))
+    return f"({'|'.join(options)})"
 
 
 def _schemes(schema: Any) -> dict[str, str]:

@@ -7,7 +7,7 @@ _OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
 _IPV4 = rf"{_OCTET}(\.{_OCTET}){{3}}"
 _GROUP = f"{_HEX}{{1,4}}"
 _MASKS = {4: "(/(3[0-2]|[12]?[0-9]))?", 6: "(/(12[0-8]|1[01][0-9]|[1-9]?[0-9]))?"}
-_ZONE = "([zZ]|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
+ZONE = "([zZ]|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
 _MAILBOX = r"[A-Za-z0-9_%+-]+(\.[A-Za-z0-9_%+-]+)*@([A-Za-z0-9]([A-Za-z0-9-]*[A-Za-z0-9])?\.)+[A-Za-z]{2,}"
 
 
@@ -25,14 +25,14 @@ _WITH_MASK = {"v4": _IPV4 + _MASKS[4], "v6": f"({_IPV6}){_MASKS[6]}"}
 _WITH_MASK["vany"] = "|".join(_WITH_MASK.values())
 
 DATE = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
-CLOCK = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?"
+MINUTE, SECOND = "([01][0-9]|2[0-3]):[0-5][0-9]", r":[0-5][0-9](\.[0-9]+)?"
 
 # Each must match the whole string.
 PATTERNS = {
     "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
     "date": DATE,
-    "time": CLOCK + _ZONE,  # Python has no leap seconds
-    "date-time": f"{DATE}[tT]{CLOCK}{_ZONE}",
+    "time": MINUTE + SECOND + ZONE,  # Python has no leap seconds
+    "date-time": f"{DATE}[tT]{MINUTE}{SECOND}{ZONE}",
     **{
         f"uuid{version}": f"{_HEX}{{8}}-{_HEX}{{4}}-{version}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}"
         for version in range(1, 9)
