@@ -14,7 +14,7 @@ from nbinfer.structured import numerals
 from nbinfer.structured.limits import referenced
 from nbinfer.structured.schema import ENFORCED
 
-ORDERED = "x-ordered"
+_ORDERED = "x-ordered"
 # Between two parts of a value. Without a bound, a model that wants to stop writes whitespace for ever.
 _WHITESPACE = r"[\x20\x09]{1,2}|\x20?(\x0D?\x0A){1,2}[\x20\x09]{0,40}"
 _OPTIONS = {"x-guidance": {"whitespace_pattern": _WHITESPACE, "json_allow_general_unicode_escapes": True}}
@@ -56,23 +56,24 @@ class JsonGrammar:
 
     def _value(self, *schemas: Any) -> str:
         """The name of the rule for values that meet them all."""
-        rules: Rules = []
-        parts, seen = list(schemas), set()
-        for part in parts:
-            if part is True or id(part) in seen:
-                continue
-            seen.add(id(part))
-            own = {key: value for key, value in (part or {}).items() if key in ENFORCED or key == ORDERED}
-            parts += own.pop("allOf", [])
-            if "$ref" in own and (target := referenced(self._schema, own)) is not None:
-                parts.append(target)
-                del own["$ref"]
-            if (own := {"enum": []} if part is False else own) and own not in rules:
-                rules.append(own)
+        rules = list({json.dumps(rule): rule for each in schemas for rule in self._flattened(each) if rule}.values())
         if (key := json.dumps(rules)) not in self._names:
             self._names[key] = f"value{len(self._names)}"
             self._waiting.append((self._names[key], rules))
         return self._names[key]
+
+    def _flattened(self, schema: Any, within: tuple[int, ...] = ()) -> Iterator[dict[str, Any]]:
+        if schema is False or id(schema) in within:
+            yield {"enum": []}
+        elif schema is not True:
+            own = {key: value for key, value in schema.items() if key in ENFORCED or key == _ORDERED}
+            parts = own.pop("allOf", [])
+            if (target := referenced(self._schema, own)) is not None:
+                parts = [*parts, target]
+                del own["$ref"]
+            yield own
+            for part in parts:
+                yield from self._flattened(part, (*within, id(schema)))
 
     def _options(self, name: str, rules: Rules) -> Iterator[str]:
         for rule in rules:
@@ -169,7 +170,7 @@ class JsonGrammar:
         if False not in others:
             unlisted = self._terminal(f"{_KEY} & ~({' | '.join(quoted.values())})")
             other = f'{unlisted} ":" {self._value(*others)}'
-        return self._entries(name, entries, set(required), other, any(rule.get(ORDERED) for rule in rules))
+        return self._entries(name, entries, set(required), other, any(rule.get(_ORDERED) for rule in rules))
 
     def _entries(self, name: str, entries: dict[str, str], required: set[str], other: str | None, ordered: bool) -> str:
         """The parameter has a bit for each key that can no longer come. `other` is an entry that is not listed."""
