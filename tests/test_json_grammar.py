@@ -103,6 +103,15 @@ def test_beyond_64_keys_the_order_is_the_schemas(size):
     assert takes(start, json.dumps(dict.fromkeys(keys[::-1], 1))) == (size == 64)
 
 
+def test_a_wide_union_and_references_of_every_kind_keep_the_order_free():
+    options = [{"properties": {f"k{key}": {"const": option} for key in range(30)}} for option in range(100)]
+    start = grammar({"anyOf": options})
+    assert takes(start, '{"k9": 7, "k1": 7}') and not takes(start, '{"k9": 7, "k1": 8}')
+    parts = {"a": {"$ref": "#n"}, "b": {"$ref": "#/$defs/n"}, "c": {"const": {"$ref": "#/a"}}}
+    start = grammar({"$id": "https://example.org/s", "properties": parts, "$defs": {"n": INTEGER | {"$anchor": "n"}}})
+    assert takes(start, '{"c": {"$ref": "#/a"}, "b": 1, "a": 1}') and not takes(start, '{"a": "x"}')
+
+
 def test_a_part_that_no_value_meets_is_left_out():
     start = grammar({"properties": {"a": INTEGER, "b": {"type": "string", "minLength": 2, "maxLength": 1}}})
     assert takes(start, '{"a": 1}') and not takes(start, '{"b": "x"}')
@@ -130,10 +139,11 @@ def test_a_number_is_taken_exactly_where_it_is_in_range():
         ({"const": 1.0}, "1 1.0 1.00", "1. 1.01 10 01"),
         ({"enum": [0.0, -0.5, 2, 1e-5, "x", True]}, '0.0 -0.50 2.0 1e-05 0.00001 "x" true', "0.5 1 1.0 1e-04"),
         ({"type": "number", "enum": [1, 2]}, "1 2.0", "3"),
+        ({"minimum": 0, "exclusiveMinimum": True, "maximum": 2, "exclusiveMaximum": False}, "0.5 1.0 2", "0 3"),
         ({"enum": [1, 2]}, "1 2", "1.0"),
         ({"type": "string", "enum": [1.0, "x"]}, '"x"', "1 1.0"),
     ],
 )
-def test_a_constant_may_be_written_as_a_float(body, good, bad):
+def test_floats_and_their_spellings(body, good, bad):
     start = grammar(body)
     assert [text for text in f"{good} {bad}".split() if takes(start, text)] == good.split()

@@ -12,7 +12,7 @@ from typing import Any
 
 from nbinfer.structured import numerals
 from nbinfer.structured.limits import referenced
-from nbinfer.structured.schema import ENFORCED
+from nbinfer.structured.schema import ENFORCED, walk
 
 _ORDERED = "x-ordered"
 # Between two parts of a value. Without a bound, a model that wants to stop writes whitespace for ever.
@@ -40,7 +40,12 @@ def literal(text: str) -> str:
 
 class JsonGrammar:
     def __init__(self, schema: dict[str, Any]) -> None:
-        self._schema = {key: value for key, value in schema.items() if key != "$id"}
+        """It moves the schema, in place, among the definitions, which each part's `%json` can take along."""
+        schema.pop("$id", None)
+        for _, node in walk(schema):
+            if f"{node.get('$ref')}/".startswith("#/"):
+                node["$ref"] = "#/$defs/whole" + node["$ref"][1:]
+        self._schema = {"$ref": "#/$defs/whole", "$defs": {"whole": schema}}
         self._names: dict[str, str] = {}
         self._lines = ['%llguidance {"ignore_once": true}', f"%ignore /{_WHITESPACE}/"]
         self._waiting: list[tuple[str, Rules]] = []
@@ -99,10 +104,8 @@ class JsonGrammar:
             yield self._library([*rules, {"type": types}])
 
     def _library(self, rules: Rules) -> str:
-        if '"$ref": ' not in (text := library_rule({"allOf": rules})):
-            return text
-        whole = library_rule({"allOf": rules, "$defs": {"whole": self._schema}})
-        return whole.replace('"$ref": "#', '"$ref": "#/$defs/whole')
+        has_references = '"$ref": ' in json.dumps(rules)
+        return library_rule({"allOf": rules} | ({"$defs": self._schema["$defs"]} if has_references else {}))
 
     def _terminal(self, definition: str) -> str:
         if definition not in self._names:

@@ -23,7 +23,9 @@ def bounds_of(rules: list[dict[str, Any]]) -> tuple[Bound, Bound]:
     """The tightest that the schemas set, below and above."""
 
     def tightest(closed: str, exclusive: str, way: int) -> Bound:
-        found = [Bound(rule[name], name == exclusive) for rule in rules for name in (closed, exclusive) if name in rule]
+        # In draft 4, the exclusive keyword is a flag on the other.
+        found = [Bound(rule[closed], rule.get(exclusive) is True) for rule in rules if closed in rule]
+        found += [Bound(rule[exclusive], True) for rule in rules if type(rule.get(exclusive)) in (int, float)]
         return max(found, key=lambda each: (way * each.value, each.is_open), default=Bound(-way * math.inf))
 
     return tightest("minimum", "exclusiveMinimum", _ABOVE), tightest("maximum", "exclusiveMaximum", _BELOW)

@@ -37,7 +37,7 @@ _NAME_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 def prepare(schema: dict[str, Any]) -> dict[str, Any]:
     """In place, and allowing no value that was forbidden. Raises ConfigError for a keyword without effect."""
     check_depth(schema)
-    nodes = list(_nodes(schema, "#"))
+    nodes = list(walk(schema))
     for place, node in nodes:
         node.pop("$schema", None)  # under an old draft, newer keywords would be passed over
         if node.get("uniqueItems") is False:
@@ -95,18 +95,18 @@ def _spell_out_keys(node: dict[str, Any], schema: dict[str, Any]) -> None:
     node["patternProperties"], node["additionalProperties"] = {pattern: node.get("additionalProperties", True)}, False
 
 
-def _nodes(node: Any, place: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def walk(node: Any, place: str = "#") -> Iterator[tuple[str, dict[str, Any]]]:
     if isinstance(node, list):
         for index, item in enumerate(node):
-            yield from _nodes(item, f"{place}/{index}")
+            yield from walk(item, f"{place}/{index}")
     elif isinstance(node, dict):
         yield place, node
         for keyword, value in node.items():
             if keyword in _HOLD_SCHEMAS:
-                yield from _nodes(value, f"{place}/{keyword}")
+                yield from walk(value, f"{place}/{keyword}")
             elif keyword in _NAME_SCHEMAS and isinstance(value, dict):
                 for name, item in value.items():
-                    yield from _nodes(item, f"{place}/{keyword}/{name}")
+                    yield from walk(item, f"{place}/{keyword}/{name}")
 
 
 def _problem(keyword: str, node: dict[str, Any]) -> str | None:
