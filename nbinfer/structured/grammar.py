@@ -12,9 +12,6 @@ from nbinfer.structured.formats import read_format
 from nbinfer.structured.json_grammar import JsonGrammar, library_rule, literal
 from nbinfer.structured.schema import prepare
 
-# Ten times the library's, since every key of every object in a union may come first.
-_PARSER_LIMITS = {"max_items_in_row": 20_000, "step_max_items": 500_000}
-
 
 class Constraint(NamedTuple):
     kind: Literal["choices", "regex", "json"]
@@ -53,7 +50,8 @@ def new_matcher(tokenizer: Any, constraint: Constraint, lead: str = "") -> Any:
     def compiled(rule: str) -> Any:
         # With forcing, fixed text could be written only in its usual tokens. Verbose errors would quote the answer.
         grammar = f'%llguidance {{"no_forcing": true}}\nstart: {lead and literal(lead)} {rule}'
-        limits = llguidance.LLParserLimits(verbose_errors=False, **_PARSER_LIMITS)
+        # Ten times the usual items, since every key of every object in a union may come first.
+        limits = llguidance.LLParserLimits(max_items_in_row=20_000, step_max_items=500_000, verbose_errors=False)
         return llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
 
     kind, source = constraint

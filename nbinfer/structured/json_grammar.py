@@ -82,7 +82,7 @@ class JsonGrammar:
 
     def _options(self, name: str, rules: Rules) -> Iterator[str]:
         for rule in rules:
-            for keyword in sorted(rule.keys() & {"anyOf", "oneOf"}):  # llguidance has found no overlap in a oneOf
+            if keyword := min(rule.keys() & {"anyOf", "oneOf"}, default=None):  # a oneOf is known not to overlap
                 rest = [{key: each[key] for key in each if key != keyword or each is not rule} for each in rules]
                 yield from (self._value(*rest, option) for option in rule[keyword] if option is not False)
                 return
@@ -90,7 +90,7 @@ class JsonGrammar:
         types = [kind for kind in _TYPES if all(_allows(rule, kind) for rule in rules)]
         if keywords & {"$ref", "enum", "const"} or not types:
             yield self._library(rules)
-            if "number" in types and len(keywords & {"enum", "const"}) == 1 and keywords <= {"type", "enum", "const"}:
+            if "number" in types and keywords <= {"type", "enum", "const"}:
                 yield from self._members(rules)
             return
         for kind, write in (("object", self._object), ("array", self._array)):
@@ -115,7 +115,8 @@ class JsonGrammar:
 
     def _members(self, rules: Rules) -> Iterator[str]:
         """Among integers alone, 1.0 would be read as a float."""
-        lists = [rule.get("enum") or [rule.get("const")] for rule in rules if rule.keys() & {"enum", "const"}]
+        lists = [rule["enum"] for rule in rules if "enum" in rule]
+        lists += [[rule["const"]] for rule in rules if "const" in rule]
         numbers = [[each for each in members if type(each) in (int, float)] for members in lists]
         if any(type(each) is float for each in numbers[0]) or any(rule.get("type") == "number" for rule in rules):
             for number in set(numbers[0]).intersection(*numbers):
