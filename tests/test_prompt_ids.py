@@ -5,6 +5,7 @@ import json
 import shutil
 from dataclasses import asdict, dataclass
 
+import datasets
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -14,6 +15,7 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from nbinfer import EngineConfig, NbinferWarning, PromptError
+from nbinfer.batch import sources
 from nbinfer.client.adapters import find_adapter
 from nbinfer.client.plain import plain_tools
 from nbinfer.client.prompts import encode, split_batch
@@ -170,21 +172,51 @@ COLUMNS = {
     "pandas on Arrow": lambda rows: pd.read_parquet(parquet(rows), dtype_backend="pyarrow")["value"],
     "polars": lambda rows: pl.read_parquet(parquet(rows))["value"],
     "Arrow": lambda rows: pa.table({"value": rows})["value"],
-    "lists from Arrow": lambda rows: pa.array(rows).to_pylist(),  # as `datasets` gives them
+    "datasets": lambda rows: datasets.Dataset(pa.table({"value": rows}))["value"],
 }
 
 
+def calling(*arguments):
+    return [HI, said("assistant", None, tool_calls=[calls(**each)[0] for each in arguments]), said("tool", "3")]
+
+
+def as_sent(chats):
+    return [json.dumps(encode(chat, True), sort_keys=True) for chat in chats]
+
+
 @pytest.mark.parametrize("source", COLUMNS)
-def test_chats_and_tools_from_a_table_are_as_they_were(source):
-    calling = said("assistant", None, tool_calls=calls(x=1, tags=["a", "b"]) + calls(y=2.5))
-    chats = [[HI], [HI, calling, said("tool", "3", name="f")]]
-    column, expected = COLUMNS[source](chats), [json.dumps(encode(chat, True), sort_keys=True) for chat in chats]
+@pytest.mark.parametrize(
+    "chats",
+    [
+        [[HI], calling({"x": 1, "tags": ["a", "b"]}, {"y": 2.5})],
+        [calling({"x": 1, "y": 2.0, "ids": [1, None]}), calling({"y": 3.0}), calling({"box": {"side": 4}, "y": 1.0})],
+        [calling({"x": 1, "y": 2.0}), calling({"y": 2.5}), calling({"x": 3})],
+        [calling({"x": 2.0, "unit": None}), [HI], calling({"x": 3.0, "unit": None})],
+    ],
+    ids=["padded", "whole floats", "a float beside padding", "meant nulls"],
+)
+def test_chats_from_a_table_are_as_they_were(source, chats):
+    column, expected = COLUMNS[source](chats), as_sent(chats)
     rows, is_batch = split_batch(column)
-    assert is_batch and [json.dumps(encode(row, True), sort_keys=True) for row in rows] == expected
-    (alone,), is_batch = split_batch(column[1])
-    assert not is_batch and json.dumps(encode(alone, True), sort_keys=True) == expected[1]
+    assert is_batch and as_sent(rows) == as_sent(sources.read(column, None).prompts) == expected
+    if source not in ("datasets", "pandas on Arrow"):  # whose single cells are plain lists
+        (alone,), is_batch = split_batch(column[0])
+        assert not is_batch and as_sent([alone]) == expected[:1]
+
+
+@pytest.mark.parametrize("source", ["pandas", "polars", "Arrow"])
+def test_tools_from_a_table_are_as_they_were(source):
     tools = plain_tools(COLUMNS[source]([TOOLS])[0])
     assert json.dumps(tools, sort_keys=True) == json.dumps(TOOLS, sort_keys=True)
+
+
+@pytest.mark.parametrize("holder", [list, pd.Series, iter])
+def test_plain_lists_and_dicts_keep_every_value_however_padded_they_look(holder):
+    tool_calls = calls(x=2.0, y=None) + calls(x=None, y=1)
+    chat = [said("user", "Hi", tool_calls=None), said("assistant", None, tool_calls=tool_calls)]
+    (row,), _ = split_batch(holder([chat]))
+    assert repr(encode(row, True)["messages"][1]["tool_calls"]) == repr(tool_calls)
+    assert plain_tools(tools := [{"description": None, "properties": {"x": {"default": None}}}]) == tools
 
 
 def test_nulls_that_were_meant_stay_and_objects_become_messages():
@@ -196,7 +228,6 @@ def test_nulls_that_were_meant_stay_and_objects_become_messages():
         content: str
 
     assert encode(CHATS["null content"], True)["messages"][1]["tool_calls"] == calls(x=1, y=None)
-    assert plain_tools(tools := [{"properties": {"x": {"default": None}}}]) == tools
     (chat,), _ = split_batch([Turn("user", "Hi"), ChatCompletionMessage(role="assistant", content="Well,")])
     assert encode(chat, True) == {"messages": CHATS["continued"]}
     fields = encode([said("user", parts("a", "b"))], True)

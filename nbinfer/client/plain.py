@@ -1,20 +1,17 @@
-"""From the arrays and records of numpy, pandas, polars, Arrow and Pydantic to lists and dicts, without importing them.
-
-A table's column has one type, so each of its records gets the keys of all the others, with None for a value.
-"""
+"""From the arrays and records of numpy, pandas, polars, Arrow and Pydantic to lists and dicts."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+from nbinfer.client.padding import Layout, layout_of, without_padding
 from nbinfer.errors import PromptError
 
 MOST_DEPTH = 100
 _CONVERTERS = ("as_py", "to_pylist", "to_list", "tolist")
-_MAY_BE_NULL = ("default", "const", "strict")  # in a tool's description
 _PIXELS = ("image", "data")  # an array there is no list, and may be huge
 
 
@@ -37,47 +34,35 @@ def is_missing(value: Any) -> bool:
 
 
 def plain_prompt(given: Any) -> Any:
-    """A null argument of a tool call stays, unless the conversation shows that it comes from a table."""
     prompt = from_library(given)
     if not (isinstance(prompt, list) and prompt and is_record(prompt[0])):
         return prompt
-    messages = _plain(prompt, _is_numpy(given))
-    keys = {tuple(message) if isinstance(message, dict) else () for message in messages}
-    is_padded = type(given) is not list or (len(keys) == 1 and any(value is None for value in messages[0].values()))
-    return _without_nulls(messages) if is_padded else messages
+    # A message's own nulls are always left out, so a large column of pandas need not be searched for their sake.
+    return _plain(prompt if type(given).__module__ == "numpy" else given)
 
 
 def plain_tools(given: Any) -> Any:
-    tools = _plain(given, _is_numpy(given))
-    is_padded = any(name not in _MAY_BE_NULL for name in _null_keys(tools))
-    return _without_nulls(tools) if is_padded else tools
+    return _plain(given)
 
 
-def _plain(value: Any, from_numpy: bool, depth: int = 0) -> Any:
+def _plain(given: Any, layout: Layout = None, depth: int = 0) -> Any:
+    """As they were before a table held them. Python's own lists and dicts keep every value."""
     if depth > MOST_DEPTH:
         raise PromptError(f"Messages and tools may be nested {MOST_DEPTH} levels deep at most.")
-    value = from_library(value)
+    value = from_library(given)
+    if isinstance(value, dict | list | tuple) and type(given) not in (dict, list):
+        layout = layout or layout_of(given)
     if isinstance(value, dict):
+        fields = layout if isinstance(layout, dict) else {}
         return {
-            name: item if name in _PIXELS and _is_picture(item) else _plain(item, from_numpy, depth + 1)
-            for name, item in value.items()
+            name: item if name in _PIXELS and _is_picture(item) else _plain(item, fields.get(name), depth + 1)
+            for name, item in (without_padding(value, fields) if fields else value).items()
         }
     if isinstance(value, list | tuple):
-        return [_plain(item, from_numpy, depth + 1) for item in value]
-    if from_numpy and isinstance(value, float) and value.is_integer():  # pandas has no integers beside a missing value
-        return int(value)
+        return [_plain(item, layout, depth + 1) for item in value]
+    if layout == "integer" and isinstance(value, float):
+        return None if math.isnan(value) else int(value)
     return str.__str__(value) if isinstance(value, str) else value
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
-
-
-def _null_keys(value: Any) -> Iterator[Any]:
-    for name, item in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
-        yield from [name] if item is None and isinstance(value, dict) else _null_keys(item)
 
 
 def _is_object(value: Any) -> bool:
@@ -90,10 +75,6 @@ def _fields(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return value.model_dump()
-
-
-def _is_numpy(value: Any) -> bool:
-    return type(value).__module__ == "numpy"
 
 
 def _is_picture(value: Any) -> bool:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from nbinfer.client.padding import cells, column_type
 from nbinfer.client.plain import from_library, is_missing, is_record, plain_prompt
 from nbinfer.errors import PromptError
 from nbinfer.protocol import Adapter, Opened
@@ -46,7 +47,7 @@ def split_batch(prompts: Any) -> tuple[list[Any], bool]:
         return [items if isinstance(prompts, Iterator) else prompts], False
     if items and not is_column and all(map(_is_id, items)):
         return [items], False
-    return items, True
+    return list(cells(items, column_type(prompts))), True
 
 
 def encode(prompt: Any, templated: bool, reader: ImageReader | None = None, size: Size | None = None) -> dict[str, Any]:
