@@ -78,9 +78,8 @@ def _call_schema(functions: list[dict[str, Any]], arguments_key: str) -> dict[st
         root = f"#/$defs/tool{place}"
         definitions[f"tool{place}"] = _moved(_parameters(function), root)
         properties = {"name": {"const": function["name"]}, arguments_key: {"$ref": root}}
-        calls.append(
-            {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
-        )
+        call = {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+        calls.append(call | {"x-ordered": True})  # the model picks a function before it writes the arguments
     return {"anyOf": calls, "$defs": definitions}
 
 
