@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import count
+from pathlib import Path
 from time import monotonic, sleep
 
 from msgspec import Struct
@@ -18,6 +19,7 @@ from nbinfer.crash import debuggers
 from nbinfer.crash.report import CrashReport
 from nbinfer.crash.store import Replay
 from nbinfer.errors import EngineCrashed, NbinferError
+from nbinfer.model import hub, identity
 from nbinfer.protocol import Debugging, Open, Submit
 
 IDLE_SECONDS = 3.0  # how long an engine that crashed while idle is left idle again
@@ -74,16 +76,23 @@ class Rerun:
 
 @contextmanager
 def fresh_engine(opening: Open, original: CrashReport, tool: str | None = None) -> Iterator[Rerun]:
-    config = asdict(unnamed_config(opening))
+    config, folder = asdict(unnamed_config(opening)), opening.folder
+    if folder and not _has_its_files(opening):
+        config["revision"], folder = hub.commit_of(folder) or config["revision"], None
     if tool and original.kind != "hang":
         config["hang_timeout"] = max(config["hang_timeout"], _HANG_TIMEOUT_UNDER_TOOL)
     debugging = Debugging(debuggers.wrapper(tool) if tool else [])
-    connection = Connection(replace(opening, config=config, debugging=debugging, folder=None))
+    connection = Connection(replace(opening, config=config, debugging=debugging, folder=folder))
     try:
         connection.open()
         yield Rerun(connection, original)
     finally:
         connection.close(wait=True)
+
+
+def _has_its_files(opening: Open) -> bool:
+    """Whether the folder still holds the model that crashed."""
+    return opening.folder is not None and identity.is_unchanged(Path(opening.folder), opening.stamp)
 
 
 def unnamed_config(opening: Open) -> EngineConfig:
@@ -96,6 +105,8 @@ def replay(original: CrashReport, stored: Replay, tool: str | None = None) -> Ou
     with fresh_engine(stored.open, original, tool) as engine:
         crash = engine.run(stored.submits)
     notices = [f"A request failed without a crash: {error}" for error in dict.fromkeys(engine.row_errors)]
+    if (folder := stored.open.folder) and not hub.commit_of(folder) and not _has_its_files(stored.open):
+        notices.append("The model's files have changed since the crash, so this replay ran the newer ones.")
     if crash and tool:
         debuggers.see_through(crash, tool)
         if crash.kind == "hang":
