@@ -209,6 +209,21 @@ def test_a_pipeline_keeps_its_revision_through_crashes_and_a_rerun_gets_the_new_
         assert answers_as(old, GPTQ)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::nbinfer.NbinferWarning")
+def test_a_replay_runs_the_commit_that_crashed_even_if_it_must_download_it_again(hub, home):
+    hub.push("lab/tiny", FILES)
+    with Pipeline("lab/tiny", device="cpu") as pipe:
+        os.kill(pipe.status().engine_pid, signal.SIGKILL)
+        pipe("Hi", max_new_tokens=1)
+    weights = fetched() / "model.safetensors"
+    hub.push("lab/tiny", FILES | {"model.safetensors": b"would not load"})
+    for _ in ("cached", "deleted"):
+        done = subprocess.run([sys.executable, "-m", "nbinfer", "crash", "replay"], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        weights.unlink()
+
+
 COLAB = """
 import builtins, os, signal, sys, types
 colab = sys.modules["google.colab"] = types.ModuleType("google.colab")
