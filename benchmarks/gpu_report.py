@@ -108,7 +108,6 @@ class Session:
         paths = [folder / "site", folder, folder / "engine_proc", folder / "kernels", os.environ.get("PYTHONPATH")]
         self._environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))),
-            "PYTHONPYCACHEPREFIX": str(folder / "compiled") if sys.dont_write_bytecode else "",
             "PYTHONDONTWRITEBYTECODE": "",  # dozens of processes import the same modules
             "NBINFER_HOME": str(folder / "home"),
             "HF_HUB_OFFLINE": "1",
@@ -148,8 +147,8 @@ class Session:
                 result["outcome"] = self._outcome(part.arguments, seconds)
             finally:
                 result |= {"seconds": round(time.monotonic() - start, 1), **self._collect()}
-        counts = Counter(test["outcome"] for test in result.get("tests", []))
-        if result["outcome"] == "out of time" and (counts["failed"] or any(map(_failure, result.get("rows", [])))):
+        counts, rows = Counter(test["outcome"] for test in result.get("tests", [])), result.get("rows", [])
+        if result["outcome"] == "out of time" and (counts["failed"] or any(row["failure"] for row in rows)):
             result["outcome"] = "failed"
         print(f"{part.name}: {result['outcome']}", *(f"({n} {word})" for word, n in counts.items()), flush=True)
         self.save()
@@ -184,10 +183,6 @@ class Session:
         tests.unlink(missing_ok=True)
         rows.unlink(missing_ok=True)
         return found
-
-
-def _failure(row: dict[str, Any]) -> object:
-    return row["failure"]
 
 
 def requirements() -> list[str]:

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::nbinfer.NbinferWarning")
 
 PROMPTS = [f"A private prompt, number {number}. " * (1 + number) for number in range(6)]
 CONFIG = GenerationConfig(max_new_tokens=60, repetition_penalty=1.1, logprobs=1, stop_words=["zq"], **SAMPLED)
-SETTINGS = {"device": "cpu", "quant_policy": 4, "enable_prefix_caching": True}
+SETTINGS = {"device": "cpu", "quant_policy": 4}
 
 
 @pytest.fixture(scope="module")

@@ -54,6 +54,8 @@ class KernelCheck:
         self._kernels, self._choice, self._words, self._device, self._notify = kernels, choice, words, device, notify
         self._reference = reference.kernel_set(kernels.dtype)
         self._on_gpu = device.type == "cuda"
+        # Triton's interpreter runs one program at a time, very slowly, and multiplies with NumPy.
+        self._interpreted = choice.family == "triton" and not self._on_gpu
         self._checked_weights: set[tuple[object, ...]] = set()
 
     def run(self, spec: ModelSpec, layout: CacheLayout) -> KernelSet:
@@ -90,7 +92,7 @@ class KernelCheck:
         def attend(trials: Trials) -> list[Tensor]:
             sequences = [trials.activations(length, layout.qkv_width) for length in lengths]
             ways: list[tuple[Sequence[Sequence[int]], int]] = [([lengths], 0), (in_steps, 0), (in_steps, crowd)]
-            ways = ways[:1] if trials.kernels is self._reference else ways
+            ways = ways[:1] if trials.kernels is self._reference or self._interpreted else ways
             return [torch.cat(trials.attend(layout, sequences, steps, window, padding)) for steps, padding in ways]
 
         self._compare("attention", attend, layout)
@@ -163,23 +165,24 @@ class KernelCheck:
             error = max(relative_error(result, expected[-len(result) :], typical) for result in results)
             if error > (limit := error_limit(kernels, layout)):
                 self._fail(name, f"is off by {error:.2g} of its result, where {limit} is allowed", expected)
-            for _ in range(3 if self._on_gpu else 1):
-                if not all(map(torch.equal, results, trial(Trials(self._kernels, self._device)))):
-                    self._fail(name, "gives different results for the same input", expected)
-            if kernels.deterministic and not all(result.equal(results[0][-len(result) :]) for result in results):
-                self._depends_on_batch(name, expected)
+            if not self._interpreted:
+                self._require_same_bits(name, trial, results)
         self._words.enter("load")
 
-    def _depends_on_batch(self, name: str, expected: Tensor) -> None:
-        """Where torch multiplies, the rungs below are far slower. The interpreter's products are NumPy's."""
+    def _require_same_bits(self, name: str, trial: Batched, results: list[Tensor]) -> None:
+        for _ in range(3 if self._on_gpu else 1):
+            if not all(map(torch.equal, results, trial(Trials(self._kernels, self._device)))):
+                self._fail(name, "gives different results for the same input", results[0])
+        if not self._choice.set_of(name).deterministic or all(y.equal(results[0][-len(y) :]) for y in results):
+            return
+        # Where torch multiplies, the rungs below are far slower.
         is_cublas = self._on_gpu and (name, self._choice.rung(name)) == ("float_linear", "own")
-        if is_cublas or not self._choice.is_own(name):
-            self._notify(
-                f"On this device, torch rounds {name} differently in different batches. A request's tokens may "
-                "therefore change with its batch, or after a restart."
-            )
-        elif self._on_gpu or self._choice.family == "cpu":
-            self._fail(name, "gives a row different results in different batches", expected)
+        if self._choice.is_own(name) and not is_cublas:
+            self._fail(name, "gives a row different results in different batches", results[0])
+        self._notify(
+            f"On this device, torch rounds {name} differently in different batches. A request's tokens may therefore "
+            "change with its batch, or after a restart."
+        )
 
     def _fail(self, name: str, flaw: str, expected: Tensor) -> NoReturn:
         self._words.mark(label_of(self._choice, name, f"{name} giving {list(expected.shape)}"))

@@ -12,10 +12,12 @@ from benchmarks.gpu_report import Part
 from tests.support import ROOT, wait_until
 
 TESTS = """
-import time
+import pathlib, time
 def test_right(): pass
 def test_wrong(): assert 1 + 1 == 3
-def test_endless(): time.sleep(999)
+def test_endless():
+    pathlib.Path(__file__).with_name("hanging").touch()
+    time.sleep(999)
 """
 
 
@@ -24,10 +26,18 @@ def test_parts_that_fail_die_or_hang_keep_their_results(tmp_path, monkeypatch):
     (tests := tmp_path / "test_some.py").write_text(TESTS)
     parts = [
         Part("dies", 60, ["-c", "import os; print('last words', flush=True); os.abort()"]),
-        Part("hangs", 12, ["-m", "pytest", "-p", "benchmarks.gpu_report", str(tests)]),
+        Part("hangs", 99, ["-m", "pytest", "-p", "benchmarks.gpu_report", str(tests)]),
         Part("runs the copy", 60, ["-c", "import nbinfer; print(nbinfer.__file__)"]),
     ]
     monkeypatch.setattr(gpu_report, "plan", lambda has_gpu, workers: parts)
+    wait = subprocess.Popen.wait
+
+    def wait_until_it_hangs(process, timeout=None):
+        if str(tests) in process.args and timeout:
+            timeout = wait_until((tmp_path / "hanging").exists) * 0.1
+        return wait(process, timeout)
+
+    monkeypatch.setattr(subprocess.Popen, "wait", wait_until_it_hangs)
     monkeypatch.setattr(signal, "signal", lambda *arguments: None)
     monkeypatch.setattr(sys, "argv", ["gpu_report", "--out", str(tmp_path / "report.json")])
     assert gpu_report.main() == 1
