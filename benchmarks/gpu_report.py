@@ -106,7 +106,8 @@ class Session:
         self.report: dict[str, Any] = {"format_version": FORMAT_VERSION, "finished": False, "parts": []}
         self.report["machine"] = {"system": platform.platform(), "python": platform.python_version()}
         paths = [folder / "site", folder, folder / "engine_proc", folder / "kernels", os.environ.get("PYTHONPATH")]
-        self._environment = os.environ | {
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+        self._environment = inherited | {
             "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))),
             "PYTHONDONTWRITEBYTECODE": "",  # dozens of processes import the same modules
             "NBINFER_HOME": str(folder / "home"),
