@@ -49,7 +49,7 @@ setup(
             libraries=["m"],
             extra_compile_args=FLAGS,
             extra_link_args=["-pthread"],
-            # Without a compiler the install goes on, and the engine says that it runs on the reference kernels.
+            # Without a compiler the install goes on, and the engine says that it runs on plain torch.
             optional=True,
         ),
         Extension("nbinfer.crash._native_trace", sources=["nbinfer/crash/native_trace.c"], optional=True),

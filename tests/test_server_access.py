@@ -17,10 +17,22 @@ from nbinfer.server.config import ServerConfig
 from nbinfer.server.conversation import Conversation
 from nbinfer.server.media import Media
 from nbinfer.server.refusal import Refusal
-from tests.serving import LONG, client_of, connect, request
+from tests.serving import LONG, QUIET_CLIENT, client_of, connect, request
 from tests.vision_models import file_of, picture, tiny_qwen
 
 PAGE = "http://localhost:3000"
+
+
+@QUIET_CLIENT
+def test_a_caller_cannot_learn_from_the_cache_how_others_prompts_begin(pipe):
+    url, prompt = pipe.serve(port=0, model_name="m", api_keys=["first", "second"]), [77, 78] * 40
+
+    def cached(key):
+        usage = client_of(url, key).completions.create(model="m", prompt=prompt, max_tokens=1).usage
+        return usage.prompt_tokens_details.cached_tokens
+
+    assert pipe(prompt, max_new_tokens=1).cached_tokens == 0
+    assert [cached(key) for key in ("first", "second", "first")] == [0, 0, 64]
 
 
 def test_keys(pipe):

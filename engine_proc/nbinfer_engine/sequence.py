@@ -37,7 +37,8 @@ class Sequence:
         self.scoring = task.settings is None
         self.config = GenerationConfig(**task.settings.fields) if task.settings else GenerationConfig()
         self.tokens = task.prompt[:-1] if self.scoring else list(task.prompt)
-        self.table = BlockTable((task.adapter.digest.encode() if task.adapter else b"") + (patch.key if patch else b""))
+        salts = task.cache_salt, task.adapter and task.adapter.digest, patch and patch.key
+        self.table = BlockTable(repr(salts).encode())
         self.drafter = Drafter()
         self.cached_tokens: int | None = None
         self.scores: list[float] = []

@@ -19,6 +19,12 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
+def bearer_key(headers: Mapping[str, str]) -> str:
+    """Empty if there is none, which no key is."""
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    return key.strip() if scheme.lower() == "bearer" else ""
+
+
 class Access:
     def __init__(self, config: ServerConfig, is_local: bool) -> None:
         self._digests = [_digest(key) for key in config.api_keys or ()]
@@ -28,10 +34,9 @@ class Access:
         if not self._digests:
             self._keep_out_web_pages(headers)
         elif needs_key:
-            scheme, _, key = headers.get("authorization", "").partition(" ")
-            given = _digest(key.strip())
+            given = _digest(bearer_key(headers))
             matches = [hmac.compare_digest(given, digest) for digest in self._digests]
-            if scheme.lower() != "bearer" or not any(matches):
+            if not any(matches):
                 problem = "The API key is wrong or missing. Send it as `Authorization: Bearer KEY`."
                 raise Refusal(problem, status=401, code="invalid_api_key")
 

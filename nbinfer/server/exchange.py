@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import secrets
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Executor
 from contextlib import suppress
 from typing import TypeVar
 
 import msgspec
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response as HttpResponse
 from starlette.types import Receive, Scope, Send
@@ -18,6 +21,7 @@ from starlette.types import Receive, Scope, Send
 from nbinfer.client.call import Call
 from nbinfer.errors import ConfigError, NbinferError, PromptError
 from nbinfer.response import Response
+from nbinfer.server.access import bearer_key
 from nbinfer.server.config import ServerConfig
 from nbinfer.server.metrics import Metrics
 from nbinfer.server.model import ServedModel
@@ -51,6 +55,7 @@ class Completions:
     ) -> None:
         self._readers, self._model, self._config, self._metrics, self._pool = readers, model, config, metrics, pool
         self._active = 0
+        self._salts: dict[str, str] = defaultdict(secrets.token_hex)  # by API key
         metrics.active.set_function(lambda: self._active)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -63,6 +68,10 @@ class Completions:
             # Reading can mean decoding images, or compiling a grammar.
             order = await asyncio.get_running_loop().run_in_executor(self._pool, self._read, scope["path"], body)
             del body
+            # Cached tokens and timing would tell a caller how the prompts of the owner, or of another key, begin.
+            salt = self._salts[bearer_key(Headers(scope=scope)) if self._config.api_keys else ""]
+            for row in order.call.rows.values():
+                row.request.cache_salt = salt
             await self._answer(order, start, scope, receive, send)
         finally:
             self._active -= 1

@@ -113,6 +113,7 @@ class Intake:
             image_sizes=request.image_sizes,
             adapter=request.adapter or self._model.adapter,
             shares_prefix=request.shares_prefix,
+            cache_salt=request.cache_salt,
             scored_from=scored_from,
             text=given.text if request.images else None,
             reply_format=reply.form,

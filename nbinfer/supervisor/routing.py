@@ -72,7 +72,7 @@ def _batch_size(replica: Replica) -> int:
 
 def _prefixes(task: Task) -> dict[int, int]:
     """Lengths by hash, for prefixes that double in length."""
-    found, key, start, end = {}, hash((task.adapter, *task.images)), 0, _SHORTEST_PREFIX
+    found, key, start, end = {}, hash((task.cache_salt, task.adapter, *task.images)), 0, _SHORTEST_PREFIX
     while end <= len(task.prompt):
         key = hash((key, *task.prompt[start:end]))
         found[key], start, end = end, end, 2 * end
