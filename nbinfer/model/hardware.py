@@ -113,7 +113,7 @@ def usable_kernels(config: EngineConfig, device: Device, notify: Notify) -> str:
 
 
 def slower_kernels_notice(obstacle: str) -> str:
-    return f"The model runs on plain torch kernels, which are several times slower than nbinfer's own. {obstacle}"
+    return f"The model runs on plain torch kernels, which are much slower than nbinfer's own. {obstacle}"
 
 
 def _obstacle(family: str, device: Device) -> str | None:

@@ -68,7 +68,7 @@ def grouped(weights: Sequence[Weight], columns: Tensor | None, linear: Callable[
 
 
 def _in_groups(weight: QuantWeight | Fp8Weight, dtype: torch.dtype) -> Callable[[], Tensor]:
-    """One pass to unpack and one to scale, which computes in float32 and writes only `dtype`."""
+    """On a GPU, one pass to unpack and one to scale, which computes in float32 and writes only `dtype`."""
     (outputs, inputs), scales = weight.shape, weight.scales[..., None]
     codes = weight.codes if isinstance(weight, QuantWeight) else weight.values.view(torch.uint8)
     zeros = weight.zeros[..., None] if isinstance(weight, QuantWeight) else None
@@ -85,11 +85,12 @@ def _in_groups(weight: QuantWeight | Fp8Weight, dtype: torch.dtype) -> Callable[
             torch.bitwise_and(codes, 15, out=whole[: len(codes)])
             torch.bitwise_right_shift(codes, 4, out=whole[len(codes) :])
         whole, steps = whole[:outputs], scales.float()
-        out = torch.empty_like(whole, dtype=dtype)
         if zeros is None:
-            torch.mul(whole.view(torch.float8_e4m3fn).to(dtype), steps, out=out)
-        else:
-            torch.addcmul(-zeros * steps, whole, steps, out=out)
+            out = whole.view(torch.float8_e4m3fn).to(dtype).mul_(steps)
+        elif whole.is_cuda:
+            out = torch.addcmul(-zeros * steps, whole, steps, out=torch.empty_like(whole, dtype=dtype))
+        else:  # a CPU's kernels do not mix types, and the slice is in its cache anyway
+            out = whole.float().sub_(zeros).mul_(steps).to(dtype)
         return out.flatten(1)[:, :inputs]
 
     return dequantize
