@@ -71,15 +71,15 @@ def plan(has_gpu: bool, workers: int) -> list[Part]:
     ]
     matches = "tests/engine/test_formats.py::test_real_checkpoints_match_their_references"
     build = Part("build", 120, ["setup.py", "--quiet", "build_ext", "--inplace"])
-    first = tests("kernels", 120, "float16 and not bfloat16 and not sm_75", *kernels)
+    first = tests("kernels", 100, "float16 and not bfloat16 and not sm_75", *kernels)
     if not has_gpu:
         faults = tests("faults", 120, "segfault or memory", "tests/test_recovery.py")
         return [build, first, tests("model", 120, "qwen2-gptq", matches), faults, benchmark("streams", 120)]
-    model = ["tests/test_triton_engine.py", matches, "tests/engine/test_invariance.py"]
     return [
         first,
-        tests("model", 100, "qwen2-gptq or 0-cuda or (graphs and 0)", *model),
-        tests("faults", 90, "", "tests/test_recovery.py"),
+        tests("model", 70, "qwen2-gptq", "tests/test_triton_engine.py"),  # alone, since its cache takes the card
+        tests("same tokens", 60, "qwen2-gptq or 0-cuda or (graphs and 0)", matches, "tests/engine/test_invariance.py"),
+        tests("faults", 80, "", "tests/test_recovery.py"),
         benchmark("matmul 8b", 50),
         benchmark("transformers 8b", 150),
         benchmark("streams 8b", 60),
