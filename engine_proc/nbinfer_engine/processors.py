@@ -26,8 +26,6 @@ class Processors:
         """`logits` may be changed in place."""
         settings = sequence.task.settings
         assert settings is not None
-        if not settings.processors:
-            return logits
         if not isinstance(processors := sequence.processors, user_modules.Unpickled):
             sys.path += [entry for entry in settings.import_path if entry not in sys.path]
             with self._user_code(sequence, "<unpickling>"):

@@ -56,7 +56,7 @@ class TokenMasks:
         if progress and progress.state.is_thinking and budget is not None and progress.thought_tokens >= budget:
             mask = set_bits(np.zeros_like(self._all_tokens), self._closing_token(progress), allow=True)
         else:
-            banned = _banned_now(sequence)
+            banned = sequence.task.banned
             early = [] if sequence.may_stop else _end_ids(sequence, progress)
             if not (banned or early or (progress and (progress.matcher or progress.bad_words))):
                 return None
@@ -150,8 +150,3 @@ def _end_ids(sequence: Sequence, progress: _Progress | None) -> list[int]:
     if progress and progress.form and not progress.state.is_thinking:
         return [*sequence.task.stop_ids, *progress.form.end_ids]
     return sequence.task.stop_ids
-
-
-def _banned_now(sequence: Sequence) -> list[int]:
-    tokens = sequence.tokens
-    return [word[-1] for word in sequence.task.banned if len(word) == 1 or tokens[1 - len(word) :] == word[:-1]]

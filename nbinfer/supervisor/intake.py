@@ -108,7 +108,7 @@ class Intake:
             request.sample,
             max_length=min(len(prompt) + new_tokens, self.session_len),
             stop_ids=[token for token in reply.stop_ids if token < self._model.vocab_size],
-            banned=[[token] for token in config.bad_token_ids or () if token < self._model.vocab_size],
+            banned=[token for token in config.bad_token_ids or () if token < self._model.vocab_size],
             images=request.images,
             image_sizes=request.image_sizes,
             adapter=request.adapter or self._model.adapter,
