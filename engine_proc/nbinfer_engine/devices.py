@@ -37,7 +37,7 @@ def choose_device(config: EngineConfig, notify: Callable[[str], None]) -> torch.
                 "device='cpu'."
             )
         return torch.device("cpu")
-    index = int(config.device.partition(":")[2] or 0)
+    index = hardware.first_card(config)
     if index >= cards:
         raise ConfigError(
             f"device={config.device!r} does not exist: torch {torch.__version__} finds {cards} CUDA devices. "

@@ -37,7 +37,7 @@ class Device(NamedTuple):
 
 def visible_cards(config: EngineConfig) -> list[Device] | None:
     """None where CUDA's driver does not answer. Only those that `config` would use have their free memory read."""
-    first = _first_card(config)
+    first = first_card(config)
     command = [sys.executable, "-I", "-S", cuda_driver.__file__, *map(str, range(first, first + config.tp * config.dp))]
     try:
         cards = json.loads(subprocess.run(command, capture_output=True, timeout=_DRIVER_SECONDS, check=True).stdout)
@@ -49,7 +49,7 @@ def visible_cards(config: EngineConfig) -> list[Device] | None:
     ]
 
 
-def _first_card(config: EngineConfig) -> int:
+def first_card(config: EngineConfig) -> int:
     return int(config.device.partition(":")[2] or 0)
 
 
@@ -64,7 +64,7 @@ def choose_devices(config: EngineConfig, cards: list[Device]) -> list[Device]:
     count = config.tp * config.dp
     if wants_cpu(config) or (config.device == "auto" and not cards):
         return [Device("cpu", available_memory(), psutil.virtual_memory().total)] * count
-    first = _first_card(config)
+    first = first_card(config)
     if count == 1 and first >= len(cards):
         raise ConfigError(
             f"device={config.device!r} does not exist: torch can use {len(cards)} CUDA devices here. Choose another, "

@@ -18,7 +18,7 @@ from typing import Any
 from nbinfer.errors import ConfigError, NbinferError
 from nbinfer.structured.escapes import unescape
 from nbinfer.structured.grammar import Constraint, new_matcher
-from nbinfer.system.processes import child_environment, forbid_core_dumps
+from nbinfer.system.processes import child_environment, forbid_core_dumps, python_command
 
 _SECONDS = 5  # of processor time, for one question
 _MEMORY_BYTES = 4 << 30
@@ -73,7 +73,7 @@ def _start() -> tuple[subprocess.Popen[bytes], Connection]:
     ours, theirs = Pipe()
     with theirs:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
+            python_command(__name__),
             stdin=theirs.fileno(),
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

@@ -20,6 +20,7 @@ from nbinfer.config.chat_template import MARKERS, ChatTemplateConfig
 from nbinfer.errors import ConfigError, ModelError, PromptError
 from nbinfer.text.chat_format import TURN_SWITCHES, ChatFormat, read_chat_format
 from nbinfer.text.content import CONTENT_PARTS, joined
+from nbinfer.text.thinking import THOUGHT_KEYS
 from nbinfer.text.tokenizer import Tokenizer
 from nbinfer.vl.constants import IMAGE_TOKEN
 
@@ -34,7 +35,6 @@ CALLING = {
 _ASKING = {"role": "user", "content": "?"}
 _CUT_HERE = "NBINFER-CONTINUE-HERE"
 _DUMPED = re.compile(rf"""['"]text['"]: ?['"]{_CUT_HERE}""")
-_THOUGHT_NAMES = ("reasoning_content", "thinking", "reasoning")
 _TURN_MARKERS = {
     "system": ("system", "eosys"),
     "user": ("user", "eoh"),
@@ -126,7 +126,7 @@ class ChatTemplate:
         """With its content as a string or as parts, and its thought under each name that templates read."""
         message = dict(message)
         pieces, text = message.pop(CONTENT_PARTS, None), message.get("content")
-        if (thought := next((message[name] for name in _THOUGHT_NAMES if name in message), None)) is not None:
+        if (thought := next((message[name] for name in THOUGHT_KEYS if name in message), None)) is not None:
             message = {"thinking": thought, **message, "reasoning_content": thought}
         if not isinstance(text, str) or not self._templates:
             return message

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 Render = Callable[[list[dict[str, Any]], dict[str, Any]], str]  # "" where the template refuses
 
 _QUESTION, _THOUGHT, _ANSWER = "NBINFER0QUESTION", "NBINFER0THOUGHT", "NBINFER0ANSWER"
-_THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
+THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")  # of a message; the first that it has counts
 _SWITCHES = ("enable_thinking", "thinking")
 _TURN_CONTROLS = ("add_generation_prompt", "continue_final_message")
 _PARTS = re.compile(r"<[^<>]*>|\[[^][]*\]|\w+|\s|\S")
@@ -46,7 +46,7 @@ def find_markers(render: Render, variables: dict[str, Any], is_added: Callable[[
     variables = {name: value for name, value in variables.items() if name not in _TURN_CONTROLS}
     on, off = (variables | dict.fromkeys(_SWITCHES, value) for value in (True, False))
     prompts = [render([question], each) for each in (variables, on, off)]
-    thoughtful = render([question, answer | dict.fromkeys(_THOUGHT_KEYS, _THOUGHT)], on)
+    thoughtful = render([question, answer | dict.fromkeys(THOUGHT_KEYS, _THOUGHT)], on)
     plain = render([question, answer, {"role": "user", "content": "?"}], off)
     if markers := _as_written(*(text.partition(_QUESTION)[2] for text in (thoughtful, plain, *prompts))):
         return markers

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import subprocess
-import sys
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from nbinfer.errors import ModelError
 from nbinfer.model.files import read_json
+from nbinfer.system.processes import python_command
 
 # Classes that add nothing to their files. Others may, in code: offsets, prefixes or more tokens.
 _SENTENCEPIECE_CLASSES = ("", "Llama", "CodeLlama", "Gemma", "InternLM", "InternLM2", "InternLM3", "Yi", "Baichuan")
@@ -129,8 +129,7 @@ def _from_transformers(folder: Path, config: dict[str, Any], trust_remote_code: 
         raise ModelError(f"{missing}, and {name} is the model's own code. Read it, then set trust_remote_code=True.")
     if not find_spec("transformers"):
         raise ModelError(f"{missing}, and reading {name} takes transformers: pip install 'nbinfer[transformers]'.")
-    arguments = [str(folder), str(int(trust_remote_code)), str(os.getpid())]
-    command = [sys.executable, "-P", "-m", "nbinfer.text.export", *arguments]
+    command = python_command("nbinfer.text.export", folder, int(trust_remote_code), os.getpid())
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_EXPORT_TIMEOUT)
     except subprocess.TimeoutExpired:

@@ -8,6 +8,7 @@ import torch
 from msgspec.structs import replace
 
 from nbinfer.config.engine import EngineConfig
+from nbinfer.model.hardware import first_card
 from nbinfer.protocol import Load
 from nbinfer.system.limits import cpu_threads
 
@@ -19,7 +20,7 @@ def take_place(load: Load) -> Load:
     if processes == 1:
         return load
     os.environ["NBINFER_THREADS"] = str(max(1, cpu_threads() // processes))
-    kind, _, first = config.device.partition(":")
+    kind = config.device.partition(":")[0]
     if kind == "cuda" or (kind == "auto" and config.kernels != "cpu" and torch.cuda.is_available()):
-        return replace(load, config=load.config | {"device": f"cuda:{int(first or 0) + place}"})
+        return replace(load, config=load.config | {"device": f"cuda:{first_card(config) + place}"})
     return replace(load, config=load.config | {"cache_max_entry_count": config.cache_max_entry_count / processes})
