@@ -24,6 +24,7 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 # Colab's Triton, beside the newest: the kernels must compile with both.
 $(OLDEST_TRITON): | $(INSTALLED)

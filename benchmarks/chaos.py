@@ -21,7 +21,7 @@ from unittest import mock
 import psutil
 
 from nbinfer import GenerationConfig, Job, NbinferWarning, Pipeline, faults
-from nbinfer.crash.store import MAX_REPORTS
+from nbinfer.state.crash_store import MAX_REPORTS
 from nbinfer.system.processes import is_alive
 
 _MODEL = Path(__file__).parents[1] / "tests" / "data" / "qwen2-gptq-int4"

@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 
 from nbinfer import GenerationConfig, Pipeline
-from nbinfer.bench import Figure
+from nbinfer.tools.bench import Figure
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _JOBS = ("baker", "pilot", "nurse", "poet", "farmer", "judge", "sailor", "chemist")

@@ -9,15 +9,15 @@ if TYPE_CHECKING:
     from nbinfer.client.job import Job
     from nbinfer.client.pipeline import Pipeline, pipeline
     from nbinfer.client.session import Session
-    from nbinfer.comparison import compare
     from nbinfer.config.chat_template import ChatTemplateConfig
     from nbinfer.config.engine import EngineConfig, PytorchEngineConfig, TurbomindEngineConfig
     from nbinfer.config.generation import GenerationConfig
-    from nbinfer.crash.report import CrashReport
+    from nbinfer.crash_report import CrashReport
     from nbinfer.errors import ConfigError, EngineCrashed, ModelError, NbinferError, NbinferWarning, PromptError
     from nbinfer.isolation.decorator import isolated
-    from nbinfer.model.preflight import check
     from nbinfer.response import Response
+    from nbinfer.tools.check import check
+    from nbinfer.tools.compare import compare
     from nbinfer.vl import VisionConfig
 
 version_info = tuple(int(part) for part in __version__.split("."))
@@ -27,14 +27,14 @@ _HOMES = {
     "client.job": ["Job"],
     "client.pipeline": ["Pipeline", "pipeline"],
     "client.session": ["Session"],
-    "comparison": ["compare"],
+    "tools.compare": ["compare"],
     "config.chat_template": ["ChatTemplateConfig"],
     "config.engine": ["EngineConfig", "PytorchEngineConfig", "TurbomindEngineConfig"],
     "config.generation": ["GenerationConfig"],
-    "crash.report": ["CrashReport"],
+    "crash_report": ["CrashReport"],
     "errors": ["ConfigError", "EngineCrashed", "ModelError", "NbinferError", "NbinferWarning", "PromptError"],
     "isolation.decorator": ["isolated"],
-    "model.preflight": ["check"],
+    "tools.check": ["check"],
     "response": ["Response"],
     "vl": ["VisionConfig"],
 }

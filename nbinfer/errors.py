@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from nbinfer import upward
+
 if TYPE_CHECKING:
-    from nbinfer.crash.report import CrashReport
+    from nbinfer.crash_report import CrashReport
     from nbinfer.response import Response
 
 
@@ -13,9 +15,7 @@ class NbinferError(Exception):
     """The base of all of nbinfer's errors."""
 
     def _render_traceback_(self) -> list[str]:
-        from nbinfer.notebook.tracebacks import render
-
-        return render(self)
+        return upward.render_traceback(self)
 
 
 class ConfigError(NbinferError, ValueError):

@@ -8,57 +8,16 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from nbinfer.config.checked import integer, one_of, optional, unknown_name
-from nbinfer.config.engine import EngineConfig
-from nbinfer.crash.quarantine import KERNELS
-from nbinfer.errors import ConfigError
+from nbinfer.protocol.faults import VARIABLE, Fault
 
 if TYPE_CHECKING:
     from nbinfer.client.pipeline import Pipeline
 
 __all__ = ["Fault", "armed", "inject"]
-
-_VARIABLE = "NBINFER_FAULTS"
-_RULES = {
-    "kind": one_of(
-        *("segfault", "abort", "bus_error", "illegal_instruction", "arithmetic", "exit", "kill", "exception"),
-        *("hang", "native_hang", "out_of_memory", "out_of_bounds_store", "device_assert", "nan"),
-    ),
-    "at": one_of("import", "load", "idle", "prefill", "decode", *KERNELS),
-    "times": optional(integer(1)),
-    "after": integer(0),
-    "token": optional(integer(0)),
-    "rank": integer(0),
-}
-
-
-class Fault(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """`kind` happens when the engine reaches `at`: a phase, or one of our own kernels (never its twin in torch)."""
-
-    kind: str
-    at: str = "decode"
-    times: int | None = 1  # across restarts; None for ever
-    after: int = 0  # occasions that each engine lets pass first
-    token: int | None = None  # only in steps that run a prompt with this token id
-    settings: dict[str, Any] = {}  # only under these engine settings
-    rank: int = 0  # the one that it strikes, under tp
-
-    def __post_init__(self) -> None:
-        for name, rule in _RULES.items():
-            try:
-                rule.convert(getattr(self, name))
-            except (TypeError, ValueError):
-                raise ConfigError(f"A fault's `{name}` must be {rule.expected}, not {getattr(self, name)!r}.") from None
-        for name in self.settings.keys() - EngineConfig._fields().keys():
-            raise unknown_name(name, "EngineConfig", EngineConfig._fields())
-        if self.rank and self.token is not None:
-            raise ConfigError("Only rank 0 sees the prompts, so a fault with a `token` cannot strike another rank.")
-        if self.kind == "nan" and self.at not in KERNELS:
-            raise ConfigError(f"A 'nan' fault spoils a kernel's result, so `at` must be one of {', '.join(KERNELS)}.")
 
 
 def inject(pipe: Pipeline, *faults: Fault) -> None:
@@ -69,19 +28,12 @@ def inject(pipe: Pipeline, *faults: Fault) -> None:
 @contextmanager
 def armed(*faults: Fault) -> Iterator[None]:
     """Arm `faults`, from their very start, in the pipelines that are opened within the block."""
-    before = os.environ.get(_VARIABLE)
-    os.environ[_VARIABLE] = msgspec.json.encode(faults).decode()
+    before = os.environ.get(VARIABLE)
+    os.environ[VARIABLE] = msgspec.json.encode(faults).decode()
     try:
         yield
     finally:
         if before is None:
-            del os.environ[_VARIABLE]
+            del os.environ[VARIABLE]
         else:
-            os.environ[_VARIABLE] = before
-
-
-def from_environment() -> list[Fault]:
-    try:
-        return msgspec.json.decode(os.environ.get(_VARIABLE) or "[]", type=list[Fault])
-    except msgspec.DecodeError as error:
-        raise ConfigError(f'{_VARIABLE} must be a JSON list such as [{{"kind": "segfault"}}]: {error}') from None
+            os.environ[VARIABLE] = before

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from nbinfer import upward
+
 _ALWAYS_SHOWN = ("text", "finish_reason", "input_token_len", "generate_token_len", "index", "token_ids")
 _SHOWN_IF_SET = (
     "reasoning",
@@ -81,9 +83,7 @@ class Response:
         return f"text={self.text}\n" + repr(self).partition("\n")[2]
 
     def _repr_html_(self) -> str:
-        from nbinfer.notebook.display import response_html
-
-        return response_html(self)
+        return upward.response_html(self)
 
 
 class Batch(list[Response]):
@@ -94,15 +94,11 @@ class Batch(list[Response]):
         return Batch(found) if isinstance(place, slice) else found
 
     def _repr_html_(self) -> str | None:
-        from nbinfer.notebook.display import batch_html
-
-        return batch_html(self) if self._holds_only_responses() else None
+        return upward.batch_html(self) if self._holds_only_responses() else None
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        from nbinfer.notebook.display import batch_text
-
         if self._holds_only_responses():
-            printer.text(batch_text(self))
+            printer.text(upward.batch_text(self))
         elif cycle:
             printer.text("[...]")
         else:

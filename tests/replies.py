@@ -6,10 +6,10 @@ from collections import deque
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from nbinfer.protocol import Open, Output, Request, Settings, Submit
+from nbinfer.protocol.messages import Open, Output, Request, SamplingParams, Submit
 from nbinfer.response import Response
-from nbinfer.supervisor.intake import Intake
 from nbinfer.supervisor.journal import Entry, Group
+from nbinfer.supervisor.preprocessor import Preprocessor
 from nbinfer_engine.sequence import Sequence
 from nbinfer_engine.token_masks import TokenMasks
 from tests.engine.harness import tiny_model
@@ -63,7 +63,7 @@ def save_model(folder, tokenizer, template, added=(), special=()):
 class ScriptedModel:
     def __init__(self, folder):
         self.tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self.intake = Intake(Open(str(folder), {"device": "cpu"}), lambda done, total: None)
+        self.preprocessor = Preprocessor(Open(str(folder), {"device": "cpu"}), lambda done, total: None)
         self.masks = TokenMasks(folder, VOCAB_SIZE)
         self.end = self.tokenizer.token_to_id(END)
         self.spellings = {}
@@ -83,8 +83,8 @@ class ScriptedModel:
     def prepare(self, prompt="Well?", variables=None, fields=None, **request):
         given = {"messages": [{"role": "user", "content": prompt}]} if isinstance(prompt, str) else prompt
         request = Request(1, settings=None if fields is None else 0, **given, **request)
-        submit = Submit([], [Settings(fields or {})], variables or {})
-        prepared = self.intake.prepare(request, submit)
+        submit = Submit([], [SamplingParams(fields or {})], variables or {})
+        prepared = self.preprocessor.prepare(request, submit)
         return prepared and Entry(request, Group(submit, deque()), prepared, len(request.output))
 
     def reply(self, script, prompt="Well?", variables=None, restart_at=None, dice=None, **fields):

@@ -7,10 +7,10 @@ import safetensors.torch
 import torch
 
 from nbinfer import ConfigError, EngineConfig, ModelError, NbinferWarning, Pipeline
-from nbinfer.cli.flags import FlagParser, add_flags, read_flags
 from nbinfer.client.adapters import find_adapter
+from nbinfer.config.flags import FlagParser, add_flags, read_flags
 from nbinfer.model.adapter import CONFIG, WEIGHTS, read_pairs
-from nbinfer.protocol import Task
+from nbinfer.protocol.messages import Task
 from nbinfer_engine.adapters import Adapters
 from nbinfer_kernels import reference
 from tests.engine.harness import LocalEngine, generation, random_ids

@@ -21,12 +21,12 @@ import torch
 
 from nbinfer import ChatTemplateConfig, ConfigError, ModelError, NbinferError, NbinferWarning, Pipeline
 from nbinfer.batch import functions
-from nbinfer.batch.checkpoint import Checkpoint, Sample, Saved
 from nbinfer.batch.local import plan_for
 from nbinfer.batch.plan import Options, Plan
 from nbinfer.batch.sources import Source
-from nbinfer.model import identity
-from nbinfer.protocol import Adapter
+from nbinfer.model.source import identity
+from nbinfer.protocol.messages import Adapter
+from nbinfer.state.checkpoint import Checkpoint, Sample, Saved
 from tests.replies import END, byte_level, chatml, save_model
 from tests.support import DATA, GPTQ, SAMPLED, edit_json, token_ids, wait_until
 
@@ -217,7 +217,7 @@ def test_files_that_cannot_be_used_are_left_alone(pipe, path, monkeypatch):
     path.write_bytes(good)
     execute(path, "PRAGMA user_version = 99")
     refused(NbinferError, "from a newer nbinfer")
-    monkeypatch.setattr("nbinfer.batch.checkpoint._PATIENCE", 0)
+    monkeypatch.setattr("nbinfer.state.checkpoint._PATIENCE", 0)
     with closing(sqlite3.connect(path, isolation_level=None)) as holder:
         holder.execute("BEGIN EXCLUSIVE")
         refused(NbinferError, "locked")

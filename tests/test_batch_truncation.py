@@ -8,7 +8,7 @@ from nbinfer import NbinferWarning, Pipeline
 from nbinfer.batch import sources
 from nbinfer.batch.template import Template, value_spans
 from nbinfer.client.prompts import encode
-from nbinfer.protocol import Request
+from nbinfer.protocol.messages import Request
 from nbinfer.text.tokenizer import Tokenizer
 from nbinfer.text.truncation import fit
 from tests.support import GPTQ

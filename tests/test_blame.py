@@ -7,8 +7,9 @@ import time
 import pytest
 
 from nbinfer import EngineCrashed, GenerationConfig, NbinferWarning, Pipeline, faults
-from nbinfer.crash import quarantine
 from nbinfer.faults import Fault
+from nbinfer.protocol.quarantine import KERNELS
+from nbinfer.state import quarantine
 from tests.support import GPTQ, SAMPLED, expected_cases, token_ids
 
 pytestmark = pytest.mark.filterwarnings("ignore::nbinfer.NbinferWarning")
@@ -135,7 +136,7 @@ def test_a_kernel_that_fails_only_after_some_decoding_is_found_too(home):
 @pytest.mark.slow
 def test_when_every_kernel_is_wrong_the_model_still_answers_rightly(home):
     case = expected_cases(GPTQ)[1]
-    with faults.armed(*(Fault("nan", kernel, times=None) for kernel in quarantine.KERNELS)):
+    with faults.armed(*(Fault("nan", kernel, times=None) for kernel in KERNELS)):
         victim = Pipeline(GPTQ, device="cpu", dtype="float32")
     with victim:
         assert victim.status().kernels.endswith(

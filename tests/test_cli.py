@@ -13,7 +13,7 @@ import pytest
 
 from nbinfer import EngineConfig, GenerationConfig, Pipeline
 from nbinfer.cli import main
-from nbinfer.cli.flags import FlagParser, add_flags, read_flags
+from nbinfer.config.flags import FlagParser, add_flags, read_flags
 from tests.support import GPTQ, all_gone, processes_of, wait_until
 
 COMMAND = [sys.executable, "-m", "nbinfer"]

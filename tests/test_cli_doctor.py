@@ -2,9 +2,9 @@
 
 import pytest
 
-from nbinfer import doctor
-from nbinfer.crash.quarantine import KERNELS
 from nbinfer.faults import Fault, armed
+from nbinfer.protocol.quarantine import KERNELS
+from nbinfer.tools import doctor
 from tests.test_cli import nbinfer, nbinfer_json
 
 

@@ -12,12 +12,12 @@ from itertools import combinations
 import pytest
 
 from nbinfer import ChatTemplateConfig, EngineCrashed, GenerationConfig, Pipeline
-from nbinfer.crash import store
-from nbinfer.crash.bisect import fewest
-from nbinfer.crash.report import CrashReport
-from nbinfer.crash.script import write_script
+from nbinfer.crash_report import CrashReport
 from nbinfer.faults import Fault, armed
-from nbinfer.protocol import Open, Request, Settings, Submit
+from nbinfer.protocol.messages import Open, Request, SamplingParams, Submit
+from nbinfer.state import crash_store
+from nbinfer.tools.bisect import fewest
+from nbinfer.tools.replay_script import write_script
 from tests.support import GPTQ, wait_until
 from tests.test_cli import nbinfer, nbinfer_json
 
@@ -32,16 +32,16 @@ def first_crash(*faults, prompts=("Hi",), gen_config=None, **engine_fields):
     with suppress(EngineCrashed), armed(*faults), Pipeline(GPTQ, device="cpu", **engine_fields) as pipe:
         pipe.submit(list(prompts), gen_config, max_new_tokens=4, ignore_eos=True)
         wait_until(lambda: pipe.crashes)
-    return min(store.ids())
+    return min(crash_store.ids())
 
 
 def crash_caused_by(script, folder):
     """The first, without waiting for the script's pipeline to give up."""
-    earlier = set(store.ids())
+    earlier = set(crash_store.ids())
     with subprocess.Popen([sys.executable, "-c", script], cwd=folder) as process:
-        wait_until(lambda: set(store.ids()) - earlier or process.poll() is not None)
+        wait_until(lambda: set(crash_store.ids()) - earlier or process.poll() is not None)
         process.terminate()
-    return store.load(min(set(store.ids()) - earlier))
+    return crash_store.load(min(set(crash_store.ids()) - earlier))
 
 
 def test_fewest_finds_any_needed_set():
@@ -56,7 +56,7 @@ def test_a_replay_reproduces_a_crash_and_disturbs_nothing(home):
         outcome = nbinfer_json("crash", "replay")
         assert outcome["reproduced"]
         assert outcome["crash"]["signal"] == "SIGSEGV"
-        assert store.ids() == [report.id for report in pipe.crashes]
+        assert crash_store.ids() == [report.id for report in pipe.crashes]
         assert [(entry["name"], entry["status"]["restarts"]) for entry in nbinfer_json("ps")] == [("mine", 1)]
         nbinfer("stop", "mine")
         assert nbinfer_json("ps") == []
@@ -66,7 +66,7 @@ def test_a_replay_reproduces_a_crash_and_disturbs_nothing(home):
 @needs_gdb
 @pytest.mark.parametrize(("fault", "said"), [("segfault", "#0 "), ("exit", "exited with code 03")])
 def test_a_replay_under_gdb(home, fault, said):
-    original = store.load(first_crash(Fault(fault)))
+    original = crash_store.load(first_crash(Fault(fault)))
     outcome = nbinfer_json("crash", "replay", "--gdb")
     assert outcome["reproduced"]
     assert (outcome["crash"]["signal"], outcome["crash"]["exit_code"]) == (original.signal, original.exit_code)
@@ -149,7 +149,7 @@ def test_bisect_finds_a_logits_processor_that_segfaults(home, tmp_path):
 
 @pytest.mark.slow
 def test_a_script_can_hold_every_form_of_request(home, tmp_path):
-    sampled = [Settings({"do_sample": True, "max_new_tokens": 2})]
+    sampled = [SamplingParams({"do_sample": True, "max_new_tokens": 2})]
     messages = [{"role": "system", "content": "'''\n"}, {"role": "user", "content": "Hi"}]
     submits = [
         Submit([Request(0, messages=messages, settings=0, sample=1)], sampled, {"enable_thinking": False}),
@@ -158,5 +158,7 @@ def test_a_script_can_hold_every_form_of_request(home, tmp_path):
         Submit([Request(3, tokens=[1, 2, 3])], []),
     ]
     opening = Open(str(GPTQ), {"device": "cpu"}, vars(ChatTemplateConfig(meta_instruction="Be brief.")))
-    script = write_script(store.Replay(opening, submits), CrashReport(id="", time="", kind="abort", summary="a\nb"))
+    script = write_script(
+        crash_store.Replay(opening, submits), CrashReport(id="", time="", kind="abort", summary="a\nb")
+    )
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=600)

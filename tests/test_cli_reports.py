@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 
 from nbinfer.cli import main
-from nbinfer.crash import quarantine, store
 from nbinfer.crash.diagnosis import explain
-from nbinfer.crash.report import CrashReport
-from nbinfer.protocol import Open, Request, Settings, Submit
+from nbinfer.crash_report import CrashReport
+from nbinfer.protocol.messages import Open, Request, SamplingParams, Submit
+from nbinfer.protocol.quarantine import Quarantine
+from nbinfer.state import crash_store, quarantine
 
 OLDER, NEWER = "20260101-000000-aaaaaa", "20260102-000000-bbbbbb"
 TOKEN = "hf_" + "a1" * 15
@@ -30,11 +31,11 @@ def command(home, capsys):
 def _reports(home):
     log = f"\x1b[2J{Path.home()}/notes /home/ada/x {TOKEN}\n````\n# not a heading"
     request = Request(0, messages=[{"role": "user", "content": f"my diary\n{TOKEN}"}], settings=0)
-    replay = store.Replay(Open("model", {}), [Submit([request], [Settings({"top_k": 3})])])
+    replay = crash_store.Replay(Open("model", {}), [Submit([request], [SamplingParams({"top_k": 3})])])
     for age, name in enumerate([OLDER, NEWER]):
         report = CrashReport(id=name, time="", kind="exception", error="<img src=x> @someone", log_tail=log)
         explain(report)
-        store.save(report, replay)
+        crash_store.save(report, replay)
         os.utime(report.path, (age, age))
 
 
@@ -51,7 +52,7 @@ def test_list_and_show(command):
 @pytest.mark.parametrize("action", ["show", "clean", "export", "replay", "bisect"])
 def test_an_id_is_never_a_path(command, home, action):
     outside = home / "outside.json"
-    outside.write_bytes((store.folder() / f"{NEWER}.json").read_bytes())
+    outside.write_bytes((crash_store.folder() / f"{NEWER}.json").read_bytes())
     for given in ("../outside", home / "outside", "*"):
         assert "no crash report" in command(f"crash {action} {given}", status=1).err
     assert outside.exists()
@@ -59,27 +60,27 @@ def test_an_id_is_never_a_path(command, home, action):
 
 @pytest.mark.parametrize("content", [b"", b'{"format_version": 1, "id"', b"[]", b"\xff", b'{"format_version": 99}'])
 def test_a_damaged_report_hides_no_other(command, content):
-    (store.folder() / f"{NEWER}.json").write_bytes(content)
+    (crash_store.folder() / f"{NEWER}.json").write_bytes(content)
     listed = command("crash list --json")
     assert [report["id"] for report in json.loads(listed.out)] == [OLDER]
     assert NEWER in listed.err
     assert json.loads(command("crash show --json").out)["id"] == OLDER
     assert re.search("is damaged|newer nbinfer", command(f"crash show {NEWER}", status=1).err)
     command(f"crash clean {NEWER}")
-    assert store.ids() == [OLDER]
+    assert crash_store.ids() == [OLDER]
 
 
 def test_a_missing_or_damaged_replay_file_is_explained(command):
-    (store.folder() / f"{OLDER}.replay").unlink()
-    (store.folder() / f"{NEWER}.replay").write_text("{")
+    (crash_store.folder() / f"{OLDER}.replay").unlink()
+    (crash_store.folder() / f"{NEWER}.replay").write_text("{")
     assert "no replay file" in command(f"crash replay {OLDER}", status=1).err
     assert "is damaged" in command("crash bisect", status=1).err
 
 
 def test_clean_leaves_no_prompt_behind(command):
-    (store.folder() / f"{OLDER}.json").unlink()
+    (crash_store.folder() / f"{OLDER}.json").unlink()
     command("crash clean")
-    assert not list(store.folder().iterdir())
+    assert not list(crash_store.folder().iterdir())
     assert json.loads(command("crash list --json").out) == []
 
 
@@ -96,7 +97,7 @@ def test_export_is_safe_to_share(command):
 
 def test_quarantines_are_listed_and_cleared(command, home):
     for kernel in ("rope", "attention"):
-        quarantine.save(quarantine.Quarantine(kernel, "a device", "It crashed.", NEWER))
+        quarantine.save(Quarantine(kernel, "a device", "It crashed.", NEWER))
     (home / "quarantine" / "broken.json").write_text("{")
     listed = command("quarantine list")
     assert "rope" in listed.out

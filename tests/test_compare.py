@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import nbinfer
-from nbinfer import ConfigError, EngineConfig, Pipeline, PromptError, comparison
+from nbinfer import ConfigError, EngineConfig, Pipeline, PromptError
 from nbinfer.client import residents
 from nbinfer.notebook.arguments import nbinfer_parser
+from nbinfer.tools import compare as comparison
 from tests.support import DATA, GPTQ
 
 TEXT = "The river rose in the night, and by morning the lower field was gone. " * 4

@@ -9,9 +9,9 @@ import time
 import pytest
 
 from nbinfer import Pipeline
-from nbinfer.crash import store
 from nbinfer.crash.render import as_text
-from nbinfer.crash.scrub import without_messages
+from nbinfer.state import crash_store
+from nbinfer.system.scrub import without_messages
 from tests.serving import request, steer
 from tests.support import GPTQ, paced, wait_until
 
@@ -54,7 +54,7 @@ def test_a_crash_stores_only_the_prompts_that_it_may(home, tmp_path, monkeypatch
     assert holding[b"owner-"] == ({".replay"} if stored else set())
     assert not any(stat.S_IMODE(path.stat().st_mode) & 0o077 for path in files)
     assert report.error.startswith("MemoryError") and "in crash" in report.python_stack
-    assert store.load(report.id) == report and report.stored_prompts == stored
+    assert crash_store.load(report.id) == report and report.stored_prompts == stored
     for shown in (str(report), as_text(report), report._repr_html_()):
         assert ("stored beside this report" in shown) == bool(stored)
         assert ("are left out" in shown) == ("caller-" not in shown and policy != "all")

@@ -11,19 +11,19 @@ from PIL import Image
 from nbinfer import EngineConfig
 from nbinfer.client.adapters import find_adapter
 from nbinfer.client.prompts import encode
-from nbinfer.crash import store
-from nbinfer.crash.bisect import _Change, _changes, _keeping
 from nbinfer.crash.environment import new_report
 from nbinfer.crash.export import as_markdown
-from nbinfer.crash.script import write_script
-from nbinfer.protocol import Open, Request, Settings, Submit
-from nbinfer.supervisor.intake import Intake
+from nbinfer.protocol.messages import Open, Request, SamplingParams, Submit
+from nbinfer.state import crash_store
 from nbinfer.supervisor.journal import Journal
-from nbinfer.supervisor.records import Records
+from nbinfer.supervisor.preprocessor import Preprocessor
+from nbinfer.supervisor.recovery.records import Records
+from nbinfer.tools.bisect import _Change, _changes, _keeping
+from nbinfer.tools.replay_script import write_script
 from nbinfer.vl.sources import read_image
 from tests.support import DATA, GPTQ
 
-SHORT = [Settings({"max_new_tokens": 2})]
+SHORT = [SamplingParams({"max_new_tokens": 2})]
 REPORT = new_report("abort")
 
 
@@ -34,7 +34,7 @@ def png(colour):
 
 def case_of(*requests, **config):
     submits = [Submit([request], [] if request.settings is None else SHORT) for request in requests]
-    return store.Replay(Open(str(GPTQ), config), submits)
+    return crash_store.Replay(Open(str(GPTQ), config), submits)
 
 
 def run_with(pipe, case, monkeypatch):
@@ -107,15 +107,15 @@ def test_only_an_export_with_prompts_tells_of_them_and_bisect_can_drop_them():
 
 
 def test_a_replay_keeps_its_images_private_and_its_size_bounded(home, monkeypatch):
-    monkeypatch.setattr("nbinfer.supervisor.records._REQUEST_BYTES", 250_000)
+    monkeypatch.setattr("nbinfer.supervisor.recovery.records._REQUEST_BYTES", 250_000)
     opening = Open(str(GPTQ), asdict(EngineConfig()))
-    intake, journal, image = Intake(opening, pytest.fail), Journal(), b"secret" * 17_000
+    preprocessor, journal, image = Preprocessor(opening, pytest.fail), Journal(), b"secret" * 17_000
 
     def prepare(request, submit):
-        return intake.prepare(msgspec.structs.replace(request, images=[]), submit)
+        return preprocessor.prepare(msgspec.structs.replace(request, images=[]), submit)
 
     journal.add(Submit([Request(row, tokens=[1], settings=0, images=[image]) for row in range(9)], SHORT))
     Records(opening, lambda message: None).file_report(report := new_report("abort"), journal.admit(9, prepare)[0])
-    assert [submit.requests[0].images for submit in store.load_replay(report.id).submits] == [[image]] * 2
-    assert (store.folder() / f"{report.id}.json").stat().st_size < 5000
-    assert (store.folder() / f"{report.id}.replay").stat().st_mode & 0o777 == 0o600
+    assert [submit.requests[0].images for submit in crash_store.load_replay(report.id).submits] == [[image]] * 2
+    assert (crash_store.folder() / f"{report.id}.json").stat().st_size < 5000
+    assert (crash_store.folder() / f"{report.id}.replay").stat().st_mode & 0o777 == 0o600

@@ -12,9 +12,9 @@ import torch
 
 from nbinfer import EngineConfig
 from nbinfer.crash.environment import new_report
-from nbinfer.crash.last_words import Activity
-from nbinfer.crash.report import KernelCall
-from nbinfer.protocol import (
+from nbinfer.crash.flight_recorder import Activity
+from nbinfer.crash_report import KernelCall
+from nbinfer.protocol.messages import (
     Cancel,
     Crashed,
     Failed,
@@ -27,14 +27,14 @@ from nbinfer.protocol import (
     Ready,
     Request,
     Room,
-    Settings,
+    SamplingParams,
     Stepped,
     Submit,
     Task,
 )
-from nbinfer.supervisor.engine_process import Evidence
-from nbinfer.supervisor.fleet import Fleet
-from nbinfer.supervisor.intake import Intake
+from nbinfer.supervisor.preprocessor import Preprocessor
+from nbinfer.supervisor.process.engine_process import Evidence
+from nbinfer.supervisor.replica_pool import ReplicaPool
 from nbinfer.supervisor.room import RoomRequests
 from nbinfer_engine.blocks import BlockPool
 from nbinfer_engine.scheduler import Scheduler
@@ -116,7 +116,9 @@ class ScriptedProcess:
 @pytest.fixture
 def fleet_of(home, tmp_path, monkeypatch):
     def make(fate=lambda process, step: None, **fields):
-        monkeypatch.setattr("nbinfer.supervisor.launcher.EngineProcess", lambda *arguments: ScriptedProcess(fate))
+        monkeypatch.setattr(
+            "nbinfer.supervisor.process.launcher.EngineProcess", lambda *arguments: ScriptedProcess(fate)
+        )
         return Trial(Open(str(GPTQ), asdict(EngineConfig(device="cpu", **fields))), tmp_path)
 
     return make
@@ -125,9 +127,9 @@ def fleet_of(home, tmp_path, monkeypatch):
 class Trial:
     def __init__(self, opening, folder):
         self.heard, self.tokens, self.endings = defaultdict(list), defaultdict(list), {}
-        self.fleet = Fleet(None, folder, opening, self._hear, lambda: None)
+        self.fleet = ReplicaPool(None, folder, opening, self._hear, lambda: None)
         self.fleet.start()
-        self.fleet.adopt(Intake(opening, pytest.fail))
+        self.fleet.adopt(Preprocessor(opening, pytest.fail))
         self.settle()
 
     def _hear(self, message):
@@ -140,7 +142,7 @@ class Trial:
 
     def submit(self, prompts):
         requests = [Request(next(_ids), tokens=prompt, settings=0) for prompt in prompts]
-        self.fleet.journal.add(Submit(requests, [Settings({"max_new_tokens": TOKENS, "ignore_eos": True})]))
+        self.fleet.journal.add(Submit(requests, [SamplingParams({"max_new_tokens": TOKENS, "ignore_eos": True})]))
         return [request.id for request in requests]
 
     def settle(self, each_turn=lambda: None):
@@ -196,7 +198,7 @@ def test_under_random_deaths_cancels_and_restarts_every_row_ends_once_and_right(
         got = trial.tokens[number]
         assert got == expected(prompt)[: len(got) if number in cancelled else None]
     assert all(replica.tokens_generated for replica in trial.fleet.replicas)
-    assert trial.fleet.intake.session_len == 4096 - (dp - 1)
+    assert trial.fleet.preprocessor.session_len == 4096 - (dp - 1)
 
 
 def test_a_bad_request_crashes_only_its_own_replica(fleet_of):

@@ -13,8 +13,8 @@ import pytest
 import nbinfer
 from nbinfer import ConfigError, ModelError, NbinferWarning, Pipeline, pipeline
 from nbinfer.client.adapters import find_adapter
-from nbinfer.model import identity
-from nbinfer.model.hub import fetch, waiting_once
+from nbinfer.model.source import identity
+from nbinfer.model.source.hub import fetch, waiting_once
 from tests.mock_hub import files_of
 from tests.support import AWQ, DATA, GPTQ, ROOT, expected_cases
 

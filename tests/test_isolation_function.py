@@ -17,7 +17,8 @@ import psutil
 import pytest
 
 from nbinfer import EngineCrashed, NbinferError, NbinferWarning, isolated
-from nbinfer.crash import death, environment, store
+from nbinfer.crash import death, environment
+from nbinfer.state import crash_store
 from tests.support import all_gone, wait_until
 
 pytestmark = pytest.mark.usefixtures("home")
@@ -164,7 +165,7 @@ def test_a_segfault_gives_a_stored_report_without_output_or_secrets(tmp_path):
     assert 8 <= int(report.fault_address, 16) < 32
     assert "in crash" in report.python_stack
     assert "ctypes" in report.native_stack
-    assert store.load(report.id) == report
+    assert crash_store.load(report.id) == report
     for word in ("private words", "private prompt", "bisect", "replay"):
         assert word not in Path(report.path).read_text()
     assert (tmp_path / "runs").read_text() == "x"

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from nbinfer import ConfigError, Pipeline
-from nbinfer.supervisor import registry
+from nbinfer.state import registry
 from tests.support import (
     AWQ,
     GPTQ,

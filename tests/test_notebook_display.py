@@ -10,13 +10,14 @@ import pytest
 from IPython.lib.pretty import pretty
 
 from nbinfer import CrashReport, GenerationConfig, NbinferWarning, Response, Session
-from nbinfer.cli.flags import read_flags
 from nbinfer.client.call import Call
 from nbinfer.client.notices import Notices
-from nbinfer.notebook import display, progress
+from nbinfer.config.flags import read_flags
+from nbinfer.display import answers as display
+from nbinfer.display import progress
 from nbinfer.notebook.arguments import generate_parser
 from nbinfer.notebook.variables import fill
-from nbinfer.protocol import Delta, Failure, Loading, Request, Status
+from nbinfer.protocol.messages import Delta, Failure, Loading, Request, Status
 from nbinfer.response import Batch
 
 HOSTILE = "<script>alert(1)</script><img src=x> `<i>` $x$ \ud800"

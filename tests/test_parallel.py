@@ -11,8 +11,8 @@ import torch
 
 from nbinfer import ConfigError, GenerationConfig, Pipeline, faults
 from nbinfer.cli import main
-from nbinfer.crash import store
 from nbinfer.faults import Fault
+from nbinfer.state import crash_store
 from tests.support import DATA, GPTQ, SAMPLED, all_gone, expected_cases, paced, processes_of, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore::nbinfer.NbinferWarning")
@@ -102,7 +102,7 @@ def test_a_fault_within_a_follower_is_reported_from_there(sharded, fault, in_sta
     (report,) = sharded.crashes[known:]
     assert (report.rank, report.phase, report.injected) == (1, "decode", True)
     assert in_stack in report.python_stack
-    assert len(store.load_replay(report.id).submits) == len(PROMPTS)
+    assert len(crash_store.load_replay(report.id).submits) == len(PROMPTS)
 
 
 @pytest.mark.slow

@@ -16,13 +16,13 @@ from transformers import AutoTokenizer
 
 from nbinfer import EngineConfig, NbinferWarning, PromptError
 from nbinfer.batch import sources
+from nbinfer.batch.earlier import is_revised
 from nbinfer.client.adapters import find_adapter
 from nbinfer.client.plain import plain_tools
 from nbinfer.client.prompts import encode, split_batch
-from nbinfer.protocol import Open, Opened, Request, Settings, Submit
-from nbinfer.supervisor.intake import Intake
+from nbinfer.protocol.messages import Open, Opened, Request, SamplingParams, Submit
+from nbinfer.supervisor.preprocessor import Preprocessor
 from nbinfer.text.content import as_given
-from nbinfer.text.revisions import is_revised
 from nbinfer.text.tokenizer import Tokenizer
 from tests.support import DATA, GPTQ, edit_json
 
@@ -78,47 +78,47 @@ def framed(folder, single, **config):
 
 
 def intake_of(folder):
-    return Intake(Open(str(folder), asdict(EngineConfig(session_len=512))), on_progress=pytest.fail)
+    return Preprocessor(Open(str(folder), asdict(EngineConfig(session_len=512))), on_progress=pytest.fail)
 
 
-def task_of(intake, prompt, templated=True, adapter=None, **variables):
+def task_of(preprocessor, prompt, templated=True, adapter=None, **variables):
     request = Request(0, settings=0, adapter=adapter, **encode(prompt, templated))
-    return intake.prepare(request, Submit([], [Settings({})], variables)).task
+    return preprocessor.prepare(request, Submit([], [SamplingParams({})], variables)).task
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_chats_have_the_ids_of_apply_chat_template(model_copy, name):
     named = {"sep_token": "<|im_start|>", "extra_special_tokens": {"turn_token": "<|im_end|>"}}
     framed(model_copy, "<|endoftext|> $A", add_bos_token=True, chat_template=TEMPLATES[name], **named)
-    intake, theirs = intake_of(model_copy), AutoTokenizer.from_pretrained(model_copy).apply_chat_template
+    preprocessor, theirs = intake_of(model_copy), AutoTokenizer.from_pretrained(model_copy).apply_chat_template
     in_parts = [[said("user", parts("a ", "b")), said("assistant", parts("c", "d "))], [said("user", parts("a"))]]
     for chat in [*CHATS.values(), *in_parts * (name == "parts")]:
         continues = chat[-1]["role"] == "assistant"
         expected = theirs(chat, TOOLS, add_generation_prompt=not continues, continue_final_message=continues)
-        assert task_of(intake, chat, tools=TOOLS).prompt == expected["input_ids"], chat
+        assert task_of(preprocessor, chat, tools=TOOLS).prompt == expected["input_ids"], chat
         expected = theirs(chat, add_generation_prompt=True)
-        assert task_of(intake, chat, add_generation_prompt=True).prompt == expected["input_ids"], chat
+        assert task_of(preprocessor, chat, add_generation_prompt=True).prompt == expected["input_ids"], chat
 
 
 def test_where_transformers_would_fail_or_garble_the_text_is_kept(model_copy):
     template = "{% for m in messages %}{{ '>' + m.content }}{{ m.tool_calls | length or '' }}{% endfor %}"
     edit_json(model_copy / "tokenizer_config.json", chat_template=template)
-    intake, encode_text = intake_of(model_copy), Tokenizer(model_copy).encode
-    assert task_of(intake, [said("user", parts("a", "b"))]).prompt == encode_text(">a\nb")
-    assert task_of(intake, CHATS["null content"]).prompt == encode_text(">Hi>1>3")
-    assert task_of(intake, [HI, said("assistant", "So", tool_calls=calls())]).prompt == encode_text(">Hi>So1")
+    preprocessor, encode_text = intake_of(model_copy), Tokenizer(model_copy).encode
+    assert task_of(preprocessor, [said("user", parts("a", "b"))]).prompt == encode_text(">a\nb")
+    assert task_of(preprocessor, CHATS["null content"]).prompt == encode_text(">Hi>1>3")
+    assert task_of(preprocessor, [HI, said("assistant", "So", tool_calls=calls())]).prompt == encode_text(">Hi>So1")
     with pytest.raises(PromptError, match="cannot go with add_generation_prompt"):
-        task_of(intake, CHATS["continued"], continue_final_message=True, add_generation_prompt=True)
+        task_of(preprocessor, CHATS["continued"], continue_final_message=True, add_generation_prompt=True)
 
 
 def test_only_a_callers_chat_has_a_time_limit(model_copy, monkeypatch):
     monkeypatch.setattr("nbinfer.supervisor.prompts._CALLERS_SECONDS", 0.05)
     nested = "{% for a in messages %}" * 9 + "{% if a.role %}{% endif %}" + "{% endfor %}" * 9 + "Hi"
     edit_json(model_copy / "tokenizer_config.json", chat_template=nested)
-    intake = intake_of(model_copy)
+    preprocessor = intake_of(model_copy)
     with pytest.raises(PromptError, match="Send fewer"):
-        intake.prepare(Request(0, messages=[HI] * 99, from_server=True), Submit([], []))
-    assert task_of(intake, [HI] * 3).prompt == Tokenizer(model_copy).encode("Hi")
+        preprocessor.prepare(Request(0, messages=[HI] * 99, from_server=True), Submit([], []))
+    assert task_of(preprocessor, [HI] * 3).prompt == Tokenizer(model_copy).encode("Hi")
 
 
 @pytest.mark.parametrize("single", ["$A", "<|endoftext|> $A", "<|im_start|> <|endoftext|> $A", "$A <|im_end|>"])
@@ -153,13 +153,13 @@ def test_an_adapter_is_prompted_with_its_own_template_and_ends_its_own_turn(tmp_
     tokenizer = AutoTokenizer.from_pretrained(GPTQ, eos_token="<|im_start|>")
     tokenizer.chat_template = "{% for m in messages %}## {{ m.content }}{{ eos_token }}{% endfor %}"
     tokenizer.save_pretrained(folder)
-    intake, adapter = intake_of(GPTQ), find_adapter(folder, None)
-    tuned, base = task_of(intake, [HI], adapter=adapter), task_of(intake, [HI])
+    preprocessor, adapter = intake_of(GPTQ), find_adapter(folder, None)
+    tuned, base = task_of(preprocessor, [HI], adapter=adapter), task_of(preprocessor, [HI])
     assert tuned.prompt == tokenizer.apply_chat_template([HI])["input_ids"] != base.prompt
     assert set(tuned.stop_ids) - set(base.stop_ids) == {510}
     (folder / "chat_template.jinja").write_text("retrained")
-    assert task_of(intake, [HI], adapter=adapter) == tuned
-    assert task_of(intake, [HI], adapter=find_adapter(DATA / "qwen2-lora-r4-all", None)).prompt == base.prompt
+    assert task_of(preprocessor, [HI], adapter=adapter) == tuned
+    assert task_of(preprocessor, [HI], adapter=find_adapter(DATA / "qwen2-lora-r4-all", None)).prompt == base.prompt
 
 
 def parquet(rows):

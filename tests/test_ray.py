@@ -13,7 +13,7 @@ import pytest
 
 import nbinfer.ray
 from nbinfer import ConfigError, EngineConfig, NbinferWarning
-from nbinfer.crash import store
+from nbinfer.state import crash_store
 from tests.support import GPTQ, SAMPLED, all_gone, processes_of, wait_until
 
 NODES = ("head", "worker")
@@ -70,7 +70,7 @@ def test_rows_survive_an_engine_and_then_a_node(pipe, two_nodes, tmp_path):
             assert killed.environ()["NBINFER_THREADS"] == "1"
             killed.send_signal(signal.SIGKILL)
             (gates / "head").touch()
-            wait_until(store.ids, timeout=400)
+            wait_until(crash_store.ids, timeout=400)
             processes = processes_of(lost.ppid())
             cluster.remove_node(worker, allow_graceful=False)
             # Its actor outlives it for a moment, and must not get to finish its rows.
@@ -92,9 +92,12 @@ def test_rows_survive_an_engine_and_then_a_node(pipe, two_nodes, tmp_path):
         result = nbinfer.ray.map(dataset, GPTQ, address=cluster.address, **arguments).take_all()
     expected = [(row["id"], row["text"], one.text) for row, one in zip(rows, pipe.map(rows, **fields), strict=True)]
     assert [(row["id"], row["input_text"], row["text"]) for row in result] == expected
-    (warning,), (report_id,) = [str(each.message) for each in caught if each.category is NbinferWarning], store.ids()
+    (warning,), (report_id,) = (
+        [str(each.message) for each in caught if each.category is NbinferWarning],
+        crash_store.ids(),
+    )
     assert report_id in warning and "lost a node" in warning
-    assert store.load(report_id).signal == "SIGKILL" and store.load_replay(report_id).submits
+    assert crash_store.load(report_id).signal == "SIGKILL" and crash_store.load_replay(report_id).submits
     wait_until(lambda: all_gone(disturbing.result()))
 
     with pytest.warns(NbinferWarning, match="time was up before 1 of 101 rows"):

@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 import nbinfer
 from nbinfer import ModelError, NbinferWarning, Pipeline, pipeline
 from nbinfer.client.adapters import find_adapter
-from nbinfer.model import identity
 from nbinfer.model.adapter import CONFIG, WEIGHTS, template_digest, unchanged_files
-from nbinfer.model.hub import fetch
+from nbinfer.model.source import identity
+from nbinfer.model.source.hub import fetch
 from tests.engine.harness import LocalEngine, random_ids, tiny_model
 from tests.support import AWQ, DATA, GPTQ, edit_json, paced, wait_until
 from tests.test_hub import answers_as

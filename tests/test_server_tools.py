@@ -15,10 +15,10 @@ import pytest
 
 from nbinfer import Pipeline
 from nbinfer.cli import main
+from nbinfer.model.source.chat_format import ChatFormat
 from nbinfer.server import strict
 from nbinfer.server.refusal import Refusal
 from nbinfer.server.tool_calls import Bare, Tagged, ToolCall
-from nbinfer.text.chat_format import ChatFormat
 from nbinfer.text.tokenizer import Tokenizer
 from tests.serving import HI, LONG, QUIET_CLIENT, client_of, metric, request, scripted, steer
 from tests.support import DATA, GPTQ, all_gone, edit_json, paced, processes_of, wait_until

@@ -7,8 +7,8 @@ import msgspec
 import pytest
 
 from nbinfer import NbinferError
-from nbinfer.crash import quarantine, store
 from nbinfer.crash.environment import new_report
+from nbinfer.state import crash_store, quarantine
 from tests.support import DATA, edit_json
 
 
@@ -24,9 +24,13 @@ def contains(opened, written):
 @pytest.mark.parametrize("version", sorted((DATA / "stored").iterdir()), ids=lambda path: path.name)
 def test_every_format_version_opens_whole(home, version):
     shutil.copytree(version, home)
-    (report_id,), ((record,), problems) = store.ids(), quarantine.load_all()
+    (report_id,), ((record,), problems) = crash_store.ids(), quarantine.load_all()
     assert not problems
-    opened = {"crashes/*.json": store.load(report_id), "crashes/*.replay": store.load_replay(report_id), "q*/*": record}
+    opened = {
+        "crashes/*.json": crash_store.load(report_id),
+        "crashes/*.replay": crash_store.load_replay(report_id),
+        "q*/*": record,
+    }
     for pattern, value in opened.items():
         assert contains(msgspec.to_builtins(value), json.loads(next(home.glob(pattern)).read_text()))
 
@@ -35,13 +39,13 @@ def test_a_newer_or_damaged_file_gets_a_clear_message(home):
     shutil.copytree(DATA / "stored" / "v1", home)
     edit_json(next(home.glob("crashes/*.json")), format_version=99)
     with pytest.raises(NbinferError, match="from a newer nbinfer"):
-        store.load(store.ids()[0])
+        crash_store.load(crash_store.ids()[0])
     next(home.glob("quarantine/*")).write_bytes(b"\xff{")
     records, (problem,) = quarantine.load_all()
     assert not records and "Delete that file" in problem
 
 
 def test_only_the_latest_reports_are_kept(home):
-    for _ in range(store.MAX_REPORTS + 5):
-        store.save(latest := new_report("exit"), None)
-    assert len(store.ids()) == store.MAX_REPORTS and latest.id in store.ids()
+    for _ in range(crash_store.MAX_REPORTS + 5):
+        crash_store.save(latest := new_report("exit"), None)
+    assert len(crash_store.ids()) == crash_store.MAX_REPORTS and latest.id in crash_store.ids()

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from nbinfer import ConfigError
-from nbinfer.supervisor.watchdog import Watchdog
+from nbinfer.supervisor.process.watchdog import Watchdog
 from nbinfer.system.folders import RunFolder
 from nbinfer.system.limits import available_memory, cpu_threads, out_of_memory_kills
 

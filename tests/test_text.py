@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nbinfer import ChatTemplateConfig, ConfigError, EngineConfig, ModelError, PromptError
-from nbinfer.protocol import Open, Request, Settings, Submit
-from nbinfer.supervisor.intake import Intake
+from nbinfer.protocol.messages import Open, Request, SamplingParams, Submit
+from nbinfer.supervisor.preprocessor import Preprocessor
 from nbinfer.text.stream import TextStream
 from nbinfer.text.template import ChatTemplate
 from nbinfer.text.tokenizer import Tokenizer
@@ -242,13 +242,13 @@ def test_missing_and_damaged_tokenizer_files_are_named(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def intake():
-    return Intake(Open(str(GPTQ), asdict(EngineConfig(session_len=128))), on_progress=pytest.fail)
+def preprocessor():
+    return Preprocessor(Open(str(GPTQ), asdict(EngineConfig(session_len=128))), on_progress=pytest.fail)
 
 
-def test_an_answer_is_scored_as_a_whole_turn_or_as_the_rest_of_a_text(intake):
+def test_an_answer_is_scored_as_a_whole_turn_or_as_the_rest_of_a_text(preprocessor):
     def split(**fields):
-        task = intake.prepare(Request(0, answer="yes", **fields), Submit([], [])).task
+        task = preprocessor.prepare(Request(0, answer="yes", **fields), Submit([], [])).task
         return task.prompt[: task.scored_from], task.prompt[task.scored_from :]
 
     yes, end = TOKENIZER.encode("yes"), TOKENIZER.encode("<|im_end|>")
@@ -258,9 +258,11 @@ def test_an_answer_is_scored_as_a_whole_turn_or_as_the_rest_of_a_text(intake):
 
 @settings(seeded, max_examples=60)
 @given(st.text("ab the\né😀語", max_size=200), st.integers(1, 5), st.integers(1, 200))
-def test_truncation_leaves_room_and_keeps_both_ends_and_the_markers(intake, middle, repeats, room):
+def test_truncation_leaves_room_and_keeps_both_ends_and_the_markers(preprocessor, middle, repeats, room):
     messages = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": f"Rate {middle * repeats} now"}]
-    prepared = intake.prepare(Request(0, messages=messages, settings=0, truncate_for=room), Submit([], [Settings({})]))
+    prepared = preprocessor.prepare(
+        Request(0, messages=messages, settings=0, truncate_for=room), Submit([], [SamplingParams({})])
+    )
     fixed = len(TOKENIZER.encode(render(GPTQ, [messages[0], {"role": "user", "content": "R"}])))
     whole, limit = render(GPTQ, messages), 128 - min(room, (128 - fixed) // 2)
     text = TOKENIZER.decode(prepared.task.prompt, skip_special_tokens=False)

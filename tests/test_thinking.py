@@ -164,7 +164,7 @@ def test_a_model_that_does_not_think_keeps_its_text_and_gets_no_mask(models):
     reply = model.reply(text, max_thinking_tokens=0)
     assert (reply.reasoning, reply.text) == (None, text)
     assert model.prepare(fields={}).prepared.task.reply_format is None
-    assert [name for name, each in models.items() if not each.intake.describe({}, None).thinks] == ["none"]
+    assert [name for name, each in models.items() if not each.preprocessor.describe({}, None).thinks] == ["none"]
 
 
 def following(script, prompt_length):
@@ -180,7 +180,7 @@ def test_a_real_engine_with_speculation_kills_chats_and_labels(models, home, cap
     script = [*model.spell(f'<think>\n{thought}\n</think>\n\n{{"n": 4}}'), model.end]
     prompt = model.prepare(fields={}).prepared.task.prompt
     scripted = [following(script, len(prompt))]
-    with Pipeline(model.intake.folder, device="cpu", speculative_tokens=4, name="thinker") as pipe:
+    with Pipeline(model.preprocessor.folder, device="cpu", speculative_tokens=4, name="thinker") as pipe:
         job = pipe.submit("Well?", response_format=NUMBER, logits_processors=[*scripted, paced()])
         for length, victim in [(10, "engine_pid"), (40, "supervisor_pid")]:
             wait_until(lambda length=length: len(job.responses[0].reasoning or "") > length)

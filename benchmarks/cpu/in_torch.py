@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
-from nbinfer.bench import SHORT_PROMPT, random_prompts
 from nbinfer.config.engine import EngineConfig
-from nbinfer.crash.last_words import LastWords
-from nbinfer.protocol import Load, Settings, Task
+from nbinfer.crash.flight_recorder import FlightRecorder
+from nbinfer.protocol.messages import Load, SamplingParams, Task
 from nbinfer.system.limits import cpu_threads
 from nbinfer.system.processes import anonymous_file
+from nbinfer.tools.bench import SHORT_PROMPT, random_prompts
 from nbinfer_engine.injector import Injector
 from nbinfer_engine.startup import start
 
@@ -92,7 +92,7 @@ class BareEngine:
     @torch.inference_mode()
     def __init__(self, folder: Path, fields: dict[str, Any], vocab_size: int) -> None:
         with anonymous_file() as file:
-            words = LastWords(file.fileno())
+            words = FlightRecorder(file.fileno())
         load = Load(str(folder), asdict(EngineConfig(**fields)), str(folder))
         self._engine = start(load, words, Injector(words, []), print, lambda device: False)
         self._ids, self._vocab_size = count(), vocab_size
@@ -100,7 +100,9 @@ class BareEngine:
     @torch.inference_mode()
     def decode(self, tokens: int) -> float:
         (prompt,), scheduler, times = random_prompts(1, SHORT_PROMPT, self._vocab_size), self._engine.scheduler, []
-        self._engine.add(Task(next(self._ids), prompt, settings=Settings({}), max_length=len(prompt) + tokens + 1))
+        self._engine.add(
+            Task(next(self._ids), prompt, settings=SamplingParams({}), max_length=len(prompt) + tokens + 1)
+        )
         while scheduler:
             self._engine.step()
             times.append(time.perf_counter())

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from safetensors.numpy import load_file
 
 from benchmarks.checkpoint import GROUP_SIZE
-from nbinfer.bench import SHORT_PROMPT, random_prompts
 from nbinfer.system.limits import cpu_threads
+from nbinfer.tools.bench import SHORT_PROMPT, random_prompts
 
 INSTALL = "CMAKE_ARGS=-DGGML_NATIVE=ON pip install --no-cache-dir --no-binary llama-cpp-python llama-cpp-python gguf"
 _MOST_ROWS, _BLOCK = 512, 32

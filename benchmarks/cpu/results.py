@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nbinfer.bench import Figure
+from nbinfer.tools.bench import Figure
 
 OURS, LLAMA, TRANSFORMERS = "nbinfer", "llama.cpp", "transformers"
 # Engines lose unequally to a busy machine: one that waits at barriers can slow tenfold.

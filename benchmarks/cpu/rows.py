@@ -15,7 +15,7 @@ from benchmarks.cpu.in_torch import BareEngine
 from benchmarks.cpu.llama import Variant
 from benchmarks.cpu.results import LLAMA, OURS, TRANSFORMERS, Result, Target
 from benchmarks.cpu.stage import ENGINE, Stage, Trial
-from nbinfer.bench import decode_speed, prefill_speed, random_prompts, speed_after
+from nbinfer.tools.bench import decode_speed, prefill_speed, random_prompts, speed_after
 
 _DTYPES = ("float32", "bfloat16", "float16")
 _SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

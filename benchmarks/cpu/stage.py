@@ -22,8 +22,8 @@ import psutil
 from benchmarks import checkpoint
 from benchmarks.cpu import in_torch, llama
 from nbinfer import Pipeline
-from nbinfer.bench import in_turns, random_prompts, wait_until_idle
 from nbinfer.system.processes import make_disposable
+from nbinfer.tools.bench import in_turns, random_prompts, wait_until_idle
 
 Trial = Callable[[], float]
 

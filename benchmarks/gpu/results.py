@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nbinfer.bench import Figure
+from nbinfer.tools.bench import Figure
 
 OURS = "nbinfer"
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from benchmarks.gpu.parts import Options
 from benchmarks.gpu.results import OURS, Row, Target
-from nbinfer.bench import interleaved
+from nbinfer.tools.bench import interleaved
 from nbinfer_kernels import cuda
 from nbinfer_kernels.cuda.card import find_card
 from nbinfer_kernels.trials import Trials, relative_error

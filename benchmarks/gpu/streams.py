@@ -15,7 +15,7 @@ from benchmarks.gpu.matmul import packed_bytes, shapes
 from benchmarks.gpu.results import OURS, Row
 from benchmarks.gpu.stage import DTYPE, Stage, left_out
 from nbinfer import Pipeline, Response
-from nbinfer.bench import SHORT_PROMPT, Figure, interleaved, random_prompts, wait_until_idle
+from nbinfer.tools.bench import SHORT_PROMPT, Figure, interleaved, random_prompts, wait_until_idle
 
 Generate = Callable[[list[list[int]], int], object]
 """Continues each prompt by exactly so many tokens."""

@@ -15,7 +15,7 @@ from benchmarks.gpu.attention import TOLERANCES, Context, cases
 from benchmarks.gpu.matmul import packed_bytes, shapes
 from benchmarks.gpu.results import Row
 from benchmarks.gpu.stage import DTYPE, TOLERANCE, Stage, left_out
-from nbinfer.bench import interleaved
+from nbinfer.tools.bench import interleaved
 from nbinfer_kernels.cuda import tiles
 from nbinfer_kernels.cuda.attention import choose_tile
 from nbinfer_kernels.cuda.linear import TritonLinear

@@ -11,12 +11,12 @@ from pathlib import Path
 import msgspec
 import zmq
 
-from nbinfer.crash.last_words import Death, LastWords
-from nbinfer.crash.scrub import without_secrets
+from nbinfer.crash.flight_recorder import Death, FlightRecorder
 from nbinfer.crash.stacks import record_on_signals
-from nbinfer.protocol import EngineArguments, ToEngine
+from nbinfer.protocol.messages import EngineArguments, ToEngine
+from nbinfer.protocol.transport import Channel
 from nbinfer.system.processes import make_disposable
-from nbinfer.transport import Channel
+from nbinfer.system.scrub import without_secrets
 from nbinfer_engine.failures import fatal_kind
 from nbinfer_engine.ranks.faults import SharedInjector
 
@@ -27,7 +27,7 @@ def main() -> None:
     record_on_signals(arguments.python_stack, arguments.native_stack)
     # torch's threads spin by default, which makes loading several times slower when the cores are shared.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-    words = LastWords(arguments.last_words)
+    words = FlightRecorder(arguments.flight_recorder)
     try:
         channel = Channel(zmq.Context(), Path(arguments.socket), ToEngine, bind=True)
         injector = SharedInjector(words, arguments.armed)

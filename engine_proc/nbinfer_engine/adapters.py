@@ -15,7 +15,7 @@ from torch import Tensor
 
 from nbinfer.model import adapter as files
 from nbinfer.model.projection import Projection
-from nbinfer.protocol import Adapter
+from nbinfer.protocol.messages import Adapter
 from nbinfer_kernels.interface import KernelSet, Linear
 from nbinfer_kernels.transfers import upload
 from nbinfer_kernels.weights import FloatWeight

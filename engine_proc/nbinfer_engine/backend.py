@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from nbinfer.config.engine import EngineConfig
-from nbinfer.crash.last_words import LastWords
-from nbinfer.protocol import Load, Task
+from nbinfer.crash.flight_recorder import FlightRecorder
+from nbinfer.protocol.messages import Load, Task
 from nbinfer_engine.blocks import BlockPool
 from nbinfer_engine.injector import Injector
 from nbinfer_engine.kernel_monitor import KernelMonitor
@@ -27,7 +27,7 @@ class Setup:
     config: EngineConfig
     device: torch.device
     platform: str
-    words: LastWords
+    words: FlightRecorder
     injector: Injector
     monitor: KernelMonitor
     notify: Callable[[str], None]

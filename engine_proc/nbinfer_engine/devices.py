@@ -17,7 +17,7 @@ import nbinfer_kernels
 from nbinfer._version import __version__
 from nbinfer.config.engine import EngineConfig
 from nbinfer.crash.environment import gpu_used_bytes, processor_name
-from nbinfer.crash.last_words import Platform
+from nbinfer.crash.flight_recorder import Platform
 from nbinfer.errors import ConfigError
 from nbinfer.model import hardware
 from nbinfer.model.spec import ModelSpec

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from nbinfer.config.engine import EngineConfig
-from nbinfer.crash.last_words import LastWords
-from nbinfer.doctor import Event, KernelResult, Prepared, TrialOrder, Trying
+from nbinfer.crash.flight_recorder import FlightRecorder
 from nbinfer.errors import ConfigError
 from nbinfer.system.processes import anonymous_file, forbid_core_dumps, make_disposable
+from nbinfer.tools.doctor import Event, KernelResult, Prepared, TrialOrder, Trying
 from nbinfer_engine.devices import choose_device, describe_platform, kernel_family
 from nbinfer_engine.failures import BrokenKernel
 from nbinfer_engine.injector import Injector
@@ -68,7 +68,7 @@ def _load_kernels(
     device = choose_device(config, notify)
     config.kernels = kernel_family(config, device)  # "auto" would fall back on plain torch, and pass
     with anonymous_file() as file:
-        words = LastWords(file.fileno())
+        words = FlightRecorder(file.fileno())
     injector = Injector(words, order.faults)
     injector.device = str(device)
     injector.reach("load")

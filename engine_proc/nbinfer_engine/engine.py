@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from nbinfer.crash.last_words import LastWords
-from nbinfer.crash.report import Step
-from nbinfer.protocol import Failure, Output, Ready, Settings, Task
+from nbinfer.crash.flight_recorder import FlightRecorder
+from nbinfer.crash_report import Step
+from nbinfer.protocol.messages import Failure, Output, Ready, SamplingParams, Task
 from nbinfer_engine.draws import take_rows
 from nbinfer_engine.injector import Injector
 from nbinfer_engine.kernel_monitor import KernelMonitor
@@ -30,13 +30,13 @@ class Engine:
     scheduler: Scheduler
     runner: Runner
     monitor: KernelMonitor
-    words: LastWords
+    words: FlightRecorder
     injector: Injector
     ready: Ready
     shares_prefixes: bool
     synchronous: bool  # each kernel is waited for
     overlaps: bool  # the next decode step is launched before this one's tokens reach the host
-    settings: dict[int, Settings] = field(default_factory=dict)  # by the keys that Run gives them
+    settings: dict[int, SamplingParams] = field(default_factory=dict)  # by the keys that Run gives them
     _ahead: tuple[list[Chunk], Tensor] | None = None
     _steps: int = 0
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from nbinfer.protocol import ReplyFormat
+from nbinfer.protocol.messages import ReplyFormat
 from nbinfer.structured.escapes import can_finish, unescape
 from nbinfer.structured.grammar import Constraint, new_matcher
 from nbinfer.text.reply import WHITESPACE, Phase, ReplyState

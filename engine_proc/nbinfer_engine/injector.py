@@ -13,12 +13,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from nbinfer.crash.last_words import LastWords
-from nbinfer.faults import Fault
+from nbinfer.crash.flight_recorder import FlightRecorder
+from nbinfer.protocol.faults import Fault
 
 
 class Injector:
-    def __init__(self, words: LastWords, faults: list[Fault]) -> None:
+    def __init__(self, words: FlightRecorder, faults: list[Fault]) -> None:
         self._words = words
         self.device = "cpu"
         self.settings: dict[str, Any] = {}

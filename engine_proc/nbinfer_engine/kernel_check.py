@@ -10,7 +10,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from nbinfer.crash.last_words import LastWords
+from nbinfer.crash.flight_recorder import FlightRecorder
 from nbinfer.model.spec import ModelSpec
 from nbinfer_engine.failures import BrokenKernel
 from nbinfer_engine.kernel_choice import KernelChoice
@@ -47,7 +47,7 @@ class KernelCheck:
         self,
         kernels: KernelSet,
         choice: KernelChoice,
-        words: LastWords,
+        words: FlightRecorder,
         device: torch.device,
         notify: Callable[[str], None],
     ) -> None:

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 import torch
 
 from nbinfer.config.engine import EngineConfig
-from nbinfer.crash.quarantine import FALLBACKS, KERNELS, RUNGS, WHOLE_LIBRARY, Quarantine
 from nbinfer.errors import ConfigError
 from nbinfer.model.hardware import slower_kernels_notice
+from nbinfer.protocol.quarantine import FALLBACKS, KERNELS, RUNGS, WHOLE_LIBRARY, Quarantine
 from nbinfer.system.limits import cpu_threads
 from nbinfer_engine.devices import kernel_family
 from nbinfer_kernels import cpu, cuda, plain, reference

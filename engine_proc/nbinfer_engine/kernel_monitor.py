@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nbinfer.crash.last_words import LastWords, kernel_label
-from nbinfer.crash.quarantine import WHOLE_LIBRARY
+from nbinfer.crash.flight_recorder import FlightRecorder, kernel_label
+from nbinfer.protocol.quarantine import WHOLE_LIBRARY
 from nbinfer_engine.failures import BrokenKernel, fatal_kind
 from nbinfer_engine.injector import Injector
 from nbinfer_engine.kernel_choice import FIELDS, KernelChoice
@@ -22,7 +22,7 @@ from nbinfer_kernels.weights import FloatWeight, Weight
 
 
 class KernelMonitor:
-    def __init__(self, words: LastWords, injector: Injector, device: torch.device) -> None:
+    def __init__(self, words: FlightRecorder, injector: Injector, device: torch.device) -> None:
         self.synchronize = True  # wait for the GPU after each kernel
         self._words, self._injector = words, injector
         self._asynchronous = device.type == "cuda"

@@ -6,10 +6,10 @@ from typing import TypeVar
 
 import torch
 
-from nbinfer.crash.last_words import LastWords
-from nbinfer.crash.report import Step
+from nbinfer.crash.flight_recorder import FlightRecorder
+from nbinfer.crash_report import Step
 from nbinfer.errors import ConfigError, ModelError
-from nbinfer.protocol import (
+from nbinfer.protocol.messages import (
     Arm,
     Cancel,
     Failed,
@@ -20,11 +20,11 @@ from nbinfer.protocol import (
     Output,
     Room,
     Run,
-    Settings,
+    SamplingParams,
     Stepped,
     Task,
 )
-from nbinfer.transport import Channel
+from nbinfer.protocol.transport import Channel
 from nbinfer_engine.engine import Engine
 from nbinfer_engine.failures import RowFailed
 from nbinfer_engine.outbox import Outbox
@@ -38,7 +38,7 @@ Expected = TypeVar("Expected")
 
 
 @torch.inference_mode()
-def serve(channel: Channel, words: LastWords, injector: SharedInjector) -> None:
+def serve(channel: Channel, words: FlightRecorder, injector: SharedInjector) -> None:
     def wait_for(kind: type[Expected]) -> Expected:
         while True:
             for message in channel.receive(timeout=None):
@@ -73,7 +73,7 @@ def serve(channel: Channel, words: LastWords, injector: SharedInjector) -> None:
             outbox.flush()
 
 
-def _take_orders(channel: Channel, engine: Engine, words: LastWords, injector: SharedInjector) -> None:
+def _take_orders(channel: Channel, engine: Engine, words: FlightRecorder, injector: SharedInjector) -> None:
     """Handle all that has arrived, and wait until there is work."""
     timeout: float | None = 0
     while True:
@@ -92,7 +92,7 @@ def _take_orders(channel: Channel, engine: Engine, words: LastWords, injector: S
         timeout = None
 
 
-def _tasks(run: Run, known: dict[int, Settings]) -> list[Task]:
+def _tasks(run: Run, known: dict[int, SamplingParams]) -> list[Task]:
     for key in run.dropped_settings:
         del known[key]
     known.update(run.new_settings)
@@ -101,7 +101,7 @@ def _tasks(run: Run, known: dict[int, Settings]) -> list[Task]:
     return run.tasks
 
 
-def _admit(tasks: list[Task], engine: Engine, words: LastWords) -> list[Output]:
+def _admit(tasks: list[Task], engine: Engine, words: FlightRecorder) -> list[Output]:
     """Returns the last word on those that cannot run."""
     refused = []
     for task in tasks:

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 
 from nbinfer.errors import ModelError
-from nbinfer.protocol import Adapter, Task
+from nbinfer.protocol.messages import Adapter, Task
 from nbinfer_engine.adapters import Adapters, LoadedAdapter
 from nbinfer_engine.draws import take_rows
 from nbinfer_engine.failures import RowFailed

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from nbinfer.model.spec import ModelSpec
-from nbinfer.protocol import RECORDING
+from nbinfer.protocol.messages import RECORDING
 from nbinfer_engine.adapters import Adapters
 from nbinfer_engine.backend import Backend, Setup
 from nbinfer_engine.checkpoints.load import cache_layout, load_model

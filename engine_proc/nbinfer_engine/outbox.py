@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from nbinfer.protocol import Output, Stepped
+from nbinfer.protocol.messages import Output, Stepped
 from nbinfer_engine.sequence import Sequence
 
 _LONGEST_WAIT = 0.08  # seconds; a stream still looks smooth

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from nbinfer import user_modules
-from nbinfer.crash.last_words import LastWords, UserCall
+from nbinfer.crash.flight_recorder import FlightRecorder, UserCall
 from nbinfer_engine.failures import RowFailed, fatal_kind, logits_flaw
 from nbinfer_engine.sequence import Sequence
 
 
 class Processors:
-    def __init__(self, words: LastWords) -> None:
+    def __init__(self, words: FlightRecorder) -> None:
         self._words = words
 
     def apply(self, sequence: Sequence, logits: Tensor) -> Tensor:

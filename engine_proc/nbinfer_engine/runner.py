@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from nbinfer.protocol import Failure, Output
+from nbinfer.protocol.messages import Failure, Output
 from nbinfer_engine.backend import Executor
 from nbinfer_engine.draws import Due, FullDraws, ScreenedDraws
 from nbinfer_engine.failures import RowFailed

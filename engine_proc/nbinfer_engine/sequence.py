@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from nbinfer.config.generation import GenerationConfig
-from nbinfer.protocol import Task
+from nbinfer.protocol.messages import Task
 from nbinfer_engine.blocks import BlockTable
 from nbinfer_engine.drafts import Drafter
 

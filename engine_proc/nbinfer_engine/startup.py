@@ -7,12 +7,12 @@ from collections.abc import Callable
 import torch
 
 from nbinfer.config.engine import EngineConfig
-from nbinfer.crash.last_words import LastWords
-from nbinfer.model.config import NotNative
-from nbinfer.model.identity import require_unchanged
+from nbinfer.crash.flight_recorder import FlightRecorder
+from nbinfer.model.source.config import NotNative
+from nbinfer.model.source.identity import require_unchanged
 from nbinfer.model.spec import ModelSpec
 from nbinfer.model.support import native_spec
-from nbinfer.protocol import Load, Ready
+from nbinfer.protocol.messages import Load, Ready
 from nbinfer.system.limits import cpu_threads
 from nbinfer.system.processes import reusing_freed_memory
 from nbinfer_engine.backend import Setup
@@ -31,7 +31,7 @@ from nbinfer_engine.transformers_backend.start import start_transformers
 
 def start(
     load: Load,
-    words: LastWords,
+    words: FlightRecorder,
     injector: Injector,
     notify: Callable[[str], None],
     ask_for_room: Callable[[torch.device], bool],

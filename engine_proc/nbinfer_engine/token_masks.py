@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from nbinfer.config.generation import is_constrained
-from nbinfer.protocol import ReplyFormat
+from nbinfer.protocol.messages import ReplyFormat
 from nbinfer.structured.escapes import as_bytes
 from nbinfer.structured.grammar import constraint_of
 from nbinfer.text.reply import WHITESPACE, ReplyState

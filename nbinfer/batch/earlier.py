@@ -8,11 +8,12 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nbinfer.batch.checkpoint import Sample, Saved
 from nbinfer.config.generation import GenerationConfig, is_constrained
-from nbinfer.model.files import read_json
-from nbinfer.protocol import Request
-from nbinfer.text.chat_format import token_text
+from nbinfer.model.source.chat_format import token_text
+from nbinfer.model.source.files import read_json
+from nbinfer.protocol.messages import Opened, Request
+from nbinfer.state.checkpoint import Sample, Saved
+from nbinfer.vl.pixels import has_deep_pixels
 
 if TYPE_CHECKING:
     from nbinfer.batch.plan import Model
@@ -80,3 +81,16 @@ class Rules:
         has_ended = sample.finish_reason == "stop" and not (self._config.stop_words or self._config.stop_token_ids)
         has_marker = self._model.added_tokens.keys() & sample.token_ids[:-1] or {*_MARKER_STARTS} & {*sample.text}
         return bool(has_marker or not has_ended)
+
+
+def is_revised(fields: dict[str, Any], model: Opened) -> bool:
+    """`fields` are those of a request that hold its prompt."""
+    if any(kind in fields for kind in model.revised_prompts) or any(map(has_deep_pixels, fields.get("images", ()))):
+        return True
+    if not (messages := fields.get("messages")):
+        return False
+    last = messages[-1]
+    ends_otherwise = last["role"] == "assistant" and (last.get("tool_calls") or last.get("content", "")[-1:].isspace())
+    return bool(ends_otherwise) or any(
+        each.keys() & {"reasoning_content", "thinking", "reasoning"} for each in messages
+    )

@@ -17,10 +17,10 @@ from nbinfer.batch.run import Finished, Run
 from nbinfer.batch.template import Template
 from nbinfer.client.call import Call, Row, new_id
 from nbinfer.config.generation import GenerationConfig
+from nbinfer.display.progress import Activity
 from nbinfer.errors import EngineCrashed, ModelError, NbinferError
-from nbinfer.model import identity
-from nbinfer.notebook.progress import Activity
-from nbinfer.protocol import Request
+from nbinfer.model.source import identity
+from nbinfer.protocol.messages import Request
 from nbinfer.response import Response
 
 if TYPE_CHECKING:

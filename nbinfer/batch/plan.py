@@ -17,7 +17,7 @@ from typing import Any
 import msgspec
 
 from nbinfer.batch import earlier, functions, results
-from nbinfer.batch.checkpoint import Saved
+from nbinfer.batch.earlier import is_revised
 from nbinfer.batch.room import Room
 from nbinfer.batch.sources import Source
 from nbinfer.batch.template import value_spans
@@ -28,11 +28,12 @@ from nbinfer.config.checked import FLAG, PATH, changed_fields, number, optional
 from nbinfer.config.engine import EngineConfig
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.errors import ConfigError, PromptError
-from nbinfer.model import identity, revisions
+from nbinfer.model import revisions
 from nbinfer.model.adapter import template_digest
-from nbinfer.protocol import Adapter, Opened, Request, Settings
+from nbinfer.model.source import identity
+from nbinfer.protocol.messages import Adapter, Opened, Request, SamplingParams
+from nbinfer.state.checkpoint import Saved
 from nbinfer.structured.reader import Reader
-from nbinfer.text.revisions import is_revised
 
 # Any other engine setting is part of the key, so a new one is safe until it is listed.
 _NOT_IN_THE_KEY = {
@@ -90,7 +91,7 @@ class Model:
 class Order(msgspec.Struct):
     """What all rows ask of an engine."""
 
-    settings: Settings
+    settings: SamplingParams
     template_variables: dict[str, Any]
     samples: int
     room: Room | None  # with `truncate`

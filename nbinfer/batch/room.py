@@ -10,7 +10,7 @@ import msgspec
 
 from nbinfer.client.call import Row
 from nbinfer.config.generation import GenerationConfig, is_constrained
-from nbinfer.protocol import Opened, Request
+from nbinfer.protocol.messages import Opened, Request
 
 _FIRST_TOKENS = 32
 _FIRST_SHARE = 16  # of a long context, which is costly to read again for a few tokens more

@@ -11,16 +11,16 @@ from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
-from nbinfer.batch.checkpoint import Checkpoint, Sample, Saved
 from nbinfer.batch.plan import Item, Plan
 from nbinfer.batch.sources import Source
 from nbinfer.client.job import ran_out_thinking
 from nbinfer.client.latch import WAKE_EVERY
 from nbinfer.client.notices import Notices
+from nbinfer.display import progress
 from nbinfer.errors import EngineCrashed, NbinferError, PromptError
-from nbinfer.notebook import progress
-from nbinfer.notebook.wording import count
 from nbinfer.response import Response
+from nbinfer.state.checkpoint import Checkpoint, Sample, Saved
+from nbinfer.wording import count
 
 _READ_AT_ONCE = 500
 _LONGEST_READ = 0.05  # seconds, so that a slow generator holds up neither the engine nor the saving

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from nbinfer.batch import values
 from nbinfer.errors import ConfigError
-from nbinfer.notebook.wording import clipped
 from nbinfer.vl.sources import likeness_to_image
+from nbinfer.wording import clipped
 
 _BRACES = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
 _FIELD = re.compile(r"(.*?)(!r)?(?::(.*))?", re.DOTALL)

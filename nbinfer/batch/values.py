@@ -15,8 +15,8 @@ from typing import Any
 
 from nbinfer.client.padding import cells, column_type
 from nbinfer.errors import PromptError
-from nbinfer.notebook.wording import clipped
 from nbinfer.response import Response
+from nbinfer.wording import clipped
 
 _ROWS_AT_ONCE = 256
 _NARROW_FLOATS = {"float": "float32", "halffloat": "float16", "Float32": "float32", "Float16": "float16"}

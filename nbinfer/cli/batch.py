@@ -8,20 +8,20 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
-from nbinfer.batch.checkpoint import Checkpoint
 from nbinfer.batch.files import reading, writing
 from nbinfer.batch.files.table import BadFile, format_of, pyarrow
 from nbinfer.batch.local import plan_for, run_on
 from nbinfer.batch.plan import Options
 from nbinfer.batch.template import Template
 from nbinfer.cli.commands import Commands
-from nbinfer.cli.flags import add_flags, read_flags
 from nbinfer.cli.generate import _opened
 from nbinfer.cli.output import say, warn
 from nbinfer.config.engine import EngineConfig
+from nbinfer.config.flags import add_flags, read_flags
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.errors import ConfigError
-from nbinfer.notebook.wording import count, joined
+from nbinfer.state.checkpoint import Checkpoint
+from nbinfer.wording import count, joined
 
 
 def declare(commands: Commands) -> None:

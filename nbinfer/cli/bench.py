@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from nbinfer.bench import STREAMS, bench
 from nbinfer.cli.commands import Commands
-from nbinfer.cli.flags import add_flags, read_flags
 from nbinfer.cli.output import say, say_json, say_table
 from nbinfer.config.engine import EngineConfig
+from nbinfer.config.flags import add_flags, read_flags
 from nbinfer.errors import ConfigError
+from nbinfer.tools.bench import STREAMS, bench
 
 _COUNTS = {
     "prompt_tokens": (512, "for prefill, shared among the streams"),

@@ -5,9 +5,9 @@ from __future__ import annotations
 from argparse import Namespace
 
 from nbinfer.cli.commands import Commands
-from nbinfer.cli.flags import add_flags, read_flags
 from nbinfer.cli.output import say, say_json
 from nbinfer.config.engine import EngineConfig
+from nbinfer.config.flags import add_flags, read_flags
 
 
 def declare(commands: Commands) -> None:
@@ -21,7 +21,7 @@ def _check(options: Namespace) -> int:
 
     The exit status is 0 only if it would.
     """
-    from nbinfer.model.preflight import check  # the tokenizer's libraries would slow every other command
+    from nbinfer.tools.check import check  # the tokenizer's libraries would slow every other command
 
     result = check(options.model, **read_flags(options, EngineConfig))
     if options.json:

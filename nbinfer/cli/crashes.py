@@ -7,15 +7,15 @@ from collections.abc import Iterator
 
 from nbinfer.cli.commands import Commands
 from nbinfer.cli.output import remark, say, say_json, say_table, warn
-from nbinfer.crash import store
-from nbinfer.crash.bisect import bisect
 from nbinfer.crash.export import as_markdown
 from nbinfer.crash.render import as_text, evidence
-from nbinfer.crash.replay import replay
-from nbinfer.crash.report import CrashReport
+from nbinfer.crash_report import CrashReport
 from nbinfer.errors import NbinferError
-from nbinfer.notebook.wording import count
+from nbinfer.state import crash_store
 from nbinfer.system.folders import newest_first
+from nbinfer.tools.bisect import bisect
+from nbinfer.tools.replay import replay
+from nbinfer.wording import count
 
 _ID_HELP = "a report's id, a unique start of it, or its last six characters"
 _SHOWN_AFTER_REPLAY = ("Python stack", "Native stack", "End of the log")
@@ -43,7 +43,7 @@ def _list(options: Namespace) -> int:
     elif reports:
         say_table(["ID", "KIND", "SIGNAL", "SUMMARY"], [[r.id, r.kind, r.signal, r.summary] for r in reports])
     else:
-        say(f"No crash reports in {store.folder()}.")
+        say(f"No crash reports in {crash_store.folder()}.")
     return 0
 
 
@@ -60,7 +60,7 @@ def _show(options: Namespace) -> int:
 def _export(options: Namespace) -> int:
     """Print a report as Markdown for a bug tracker, without home paths or secrets."""
     report = _report(options.id)
-    markdown = as_markdown(report, store.load_replay(report.id).submits if options.prompts else None)
+    markdown = as_markdown(report, crash_store.load_replay(report.id).submits if options.prompts else None)
     if options.json:
         say_json({"id": report.id, "markdown": markdown})
     else:
@@ -74,7 +74,7 @@ def _replay(options: Namespace) -> int:
     Launches are synchronous and quarantines are ignored. The exit status is 0 whether or not it crashes again.
     """
     report = _report(options.id)
-    stored = store.load_replay(report.id)
+    stored = crash_store.load_replay(report.id)
     remark(f"Replaying {report.id}: {report.summary}")
     outcome = replay(report, stored, options.tool)
     if options.json:
@@ -95,7 +95,7 @@ def _bisect(options: Namespace) -> int:
     The exit status is 1 if the crash does not happen again.
     """
     report = _report(options.id)
-    stored = store.load_replay(report.id)
+    stored = crash_store.load_replay(report.id)
     remark(f"Shrinking {report.id}: {report.summary}")
     result = bisect(report, stored, remark)
     remark(result.explanation)
@@ -109,12 +109,13 @@ def _bisect(options: Namespace) -> int:
 def _clean(options: Namespace) -> int:
     """Remove crash reports, and the prompts that are kept beside them."""
     if options.id is None:
-        replays = [path.stem for path in newest_first(store.folder(), "*.replay")]  # some may have lost their report
-        ids = list(dict.fromkeys([*store.ids(), *replays]))
+        # A replay may have lost its report.
+        replays = [path.stem for path in newest_first(crash_store.folder(), "*.replay")]
+        ids = list(dict.fromkeys([*crash_store.ids(), *replays]))
     else:
         ids = [_full_id(options.id)]
     for report_id in ids:
-        store.remove(report_id)
+        crash_store.remove(report_id)
     if options.json:
         say_json(ids)
     else:
@@ -123,7 +124,7 @@ def _clean(options: Namespace) -> int:
 
 
 def _readable_reports() -> Iterator[CrashReport]:
-    for report_id in store.ids():
+    for report_id in crash_store.ids():
         try:
             yield _load(report_id)
         except NbinferError as error:
@@ -135,18 +136,18 @@ def _report(given: str | None) -> CrashReport:
         return _load(_full_id(given))
     if report := next(_readable_reports(), None):
         return report
-    raise NbinferError(f"There is no readable crash report in {store.folder()}. NBINFER_HOME sets where to look.")
+    raise NbinferError(f"There is no readable crash report in {crash_store.folder()}. NBINFER_HOME sets where to look.")
 
 
 def _load(report_id: str) -> CrashReport:
-    report = store.load(report_id)
+    report = crash_store.load(report_id)
     report.id = report_id  # the file's name finds the replay, and its content might name any path
     return report
 
 
 def _full_id(given: str) -> str:
     """It is only ever compared with the ids that exist, so it cannot name another file."""
-    ids = store.ids()
+    ids = crash_store.ids()
     if given in ids:
         return given
     matches = [known for known in ids if given and (known.startswith(given) or known.endswith(f"-{given}"))]

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from nbinfer._version import __version__
 from nbinfer.cli import batch, bench, check, crashes, generate, health, pipelines, serve
 from nbinfer.cli.commands import Commands
-from nbinfer.cli.flags import FlagParser
 from nbinfer.cli.output import remark, warn
+from nbinfer.config.flags import FlagParser
 from nbinfer.errors import ConfigError, NbinferError, NbinferWarning
 from nbinfer.system.processes import require_posix
 

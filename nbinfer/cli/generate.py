@@ -10,11 +10,11 @@ from dataclasses import asdict
 from importlib import import_module
 
 from nbinfer.cli.commands import Commands
-from nbinfer.cli.flags import add_flags, read_flags
 from nbinfer.cli.output import remark, say, say_json
 from nbinfer.client import prompts
 from nbinfer.client.pipeline import Pipeline
 from nbinfer.config.engine import EngineConfig
+from nbinfer.config.flags import add_flags, read_flags
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.errors import NbinferError, PromptError
 from nbinfer.response import Response

@@ -5,17 +5,18 @@ from __future__ import annotations
 from argparse import ArgumentTypeError, Namespace
 from contextlib import suppress
 
-from nbinfer import doctor
 from nbinfer.cli.commands import Commands
 from nbinfer.cli.output import say, say_json, say_table, warn
-from nbinfer.crash import quarantine
-from nbinfer.notebook.wording import count
+from nbinfer.protocol.quarantine import KERNELS
+from nbinfer.state import quarantine
+from nbinfer.tools import doctor
+from nbinfer.wording import count
 
 
 def declare(commands: Commands) -> None:
     group = commands.group("quarantine", "List or clear the kernels that are barred on this machine.")
     group.add("list", _list)
-    kernels = [*quarantine.KERNELS, "all"]
+    kernels = [*KERNELS, "all"]
     group.add("clear", _clear).add_argument(
         "kernel",
         metavar="KERNEL",

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from nbinfer.notebook.wording import printable
+from nbinfer.wording import printable
 
 
 def say(text: str, end: str = "\n") -> None:

@@ -15,8 +15,9 @@ import psutil
 from nbinfer.cli.commands import Commands
 from nbinfer.cli.output import say, say_json, say_table
 from nbinfer.errors import NbinferError
-from nbinfer.supervisor import log, registry
-from nbinfer.supervisor.registry import Running
+from nbinfer.state import registry
+from nbinfer.state.registry import Running
+from nbinfer.supervisor import log
 from nbinfer.system.folders import newest_first
 from nbinfer.system.processes import STOP_SIGNAL, wait_until_gone
 

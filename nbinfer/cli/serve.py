@@ -11,11 +11,11 @@ from contextlib import closing, suppress
 from typing import Any
 
 from nbinfer.cli.commands import Commands
-from nbinfer.cli.flags import add_flags, read_flags
 from nbinfer.cli.output import remark, say, warn
 from nbinfer.client.pipeline import Pipeline
 from nbinfer.config.chat_template import ChatTemplateConfig
 from nbinfer.config.engine import EngineConfig
+from nbinfer.config.flags import add_flags, read_flags
 from nbinfer.config.lmdeploy_fields import LMDEPLOY_ENGINE_FIELDS
 from nbinfer.errors import ConfigError
 from nbinfer.server.config import DEFAULT_PORT, ServerConfig

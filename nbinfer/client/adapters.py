@@ -9,9 +9,10 @@ from typing import Any
 
 from nbinfer.client.prompts import split_batch
 from nbinfer.errors import ConfigError
-from nbinfer.model import adapter, hub
-from nbinfer.protocol import Adapter
-from nbinfer.text.chat_format import adapter_format
+from nbinfer.model import adapter
+from nbinfer.model.source import hub
+from nbinfer.model.source.chat_format import adapter_format
+from nbinfer.protocol.messages import Adapter
 
 
 def find_adapter(

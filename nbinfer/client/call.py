@@ -13,9 +13,9 @@ from typing import Any
 import msgspec
 
 from nbinfer.client.latch import Latch
-from nbinfer.crash.report import CrashReport
+from nbinfer.crash_report import CrashReport
 from nbinfer.errors import NbinferError
-from nbinfer.protocol import Delta, Failure, Keep, Request, Settings, Submit
+from nbinfer.protocol.messages import Delta, Failure, Keep, Request, SamplingParams, Submit
 from nbinfer.response import Response
 from nbinfer.structured.reader import Reader
 
@@ -47,7 +47,7 @@ class Row:
 
 
 class Call:
-    def __init__(self, settings: list[Settings], template_variables: dict[str, Any], streaming: bool) -> None:
+    def __init__(self, settings: list[SamplingParams], template_variables: dict[str, Any], streaming: bool) -> None:
         self.rows: dict[int, Row] = {}
         self.unfinished = self.failed = self.tokens = 0
         self.is_batch, self.is_job = True, False  # a job is listed in `Pipeline.jobs`

@@ -14,9 +14,9 @@ from nbinfer.client.call import Call, Row, new_id
 from nbinfer.client.prompts import encode, image_reader, split_batch
 from nbinfer.client.requests import take_template_variables
 from nbinfer.config.checked import WORD, list_of
+from nbinfer.display import progress
 from nbinfer.errors import ConfigError, EngineCrashed, NbinferError, PromptError
-from nbinfer.notebook import progress
-from nbinfer.protocol import Delta, Failure, Request
+from nbinfer.protocol.messages import Delta, Failure, Request
 
 if TYPE_CHECKING:
     from nbinfer.client.pipeline import Pipeline
@@ -37,7 +37,7 @@ class Classification:
     error: str | None = None
 
     def _repr_html_(self) -> str:
-        from nbinfer.notebook.labels import classification_html
+        from nbinfer.client.classify_display import classification_html
 
         return classification_html(self)
 
@@ -60,12 +60,12 @@ class Classifications(list[Classification]):
         return pandas.DataFrame(columns | {"error": [row.error for row in self]}, index=self._index)
 
     def _repr_html_(self) -> str:
-        from nbinfer.notebook.labels import classifications_html
+        from nbinfer.client.classify_display import classifications_html
 
         return classifications_html(self)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        from nbinfer.notebook.labels import classifications_text
+        from nbinfer.client.classify_display import classifications_text
 
         printer.text(classifications_text(self))
 

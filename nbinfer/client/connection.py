@@ -13,7 +13,6 @@ from queue import SimpleQueue
 import zmq
 from msgspec.structs import replace
 
-from nbinfer import protocol
 from nbinfer.client import residents
 from nbinfer.client.call import Call
 from nbinfer.client.latch import Latch
@@ -22,18 +21,19 @@ from nbinfer.client.notices import Notices
 from nbinfer.client.supervisor_process import SupervisorProcess, find_or_start
 from nbinfer.config.checked import changed_fields
 from nbinfer.config.engine import EngineConfig
-from nbinfer.crash import store
 from nbinfer.crash.diagnosis import explain
 from nbinfer.crash.environment import new_report
-from nbinfer.crash.report import CrashReport
-from nbinfer.crash.scrub import without_messages
+from nbinfer.crash_report import CrashReport
 from nbinfer.errors import NbinferError
-from nbinfer.faults import Fault
-from nbinfer.model.hub import login_variables
-from nbinfer.protocol import Failure, Open, Opened, Status
+from nbinfer.model.source.hub import login_variables
+from nbinfer.protocol import messages as protocol
+from nbinfer.protocol.faults import Fault
+from nbinfer.protocol.messages import Failure, Open, Opened, Status
+from nbinfer.protocol.transport import wait_for
+from nbinfer.state import crash_store
 from nbinfer.system.folders import unwritable_home_notice
 from nbinfer.system.processes import child_environment, is_stopped
-from nbinfer.transport import wait_for
+from nbinfer.system.scrub import without_messages
 
 _TICK = 0.1  # seconds between looks at the supervisor
 _SUPERVISOR_DEATHS = 5  # in a row, with no output between them
@@ -295,7 +295,7 @@ class Connection:
         gives_up = self._failure or self._deaths >= _SUPERVISOR_DEATHS
         report.action = "nbinfer stopped. pipe.restart() starts over." if gives_up else "nbinfer started another."
         try:
-            store.save(report, None)
+            crash_store.save(report, None)
         except OSError as error:
             self.notices.add(unwritable_home_notice(error))
         self._keep(report)

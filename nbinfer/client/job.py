@@ -12,8 +12,8 @@ from typing import Any
 from nbinfer.client.call import Call
 from nbinfer.client.connection import Connection
 from nbinfer.client.latch import WAKE_EVERY
+from nbinfer.display import progress, tracebacks
 from nbinfer.errors import EngineCrashed
-from nbinfer.notebook import progress, tracebacks
 from nbinfer.response import Batch, Response
 
 
@@ -72,7 +72,7 @@ class Job:
         return f"<Job: {done} of {rows} rows done{', stopped' * (self.done() and done < rows)}>"
 
     def _repr_html_(self) -> str:
-        from nbinfer.notebook.display import job_html
+        from nbinfer.display.answers import job_html
 
         return job_html(self.responses)
 

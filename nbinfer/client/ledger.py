@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from nbinfer.client.call import Call
-from nbinfer.crash.report import CrashReport
-from nbinfer.protocol import Delta, Failure
+from nbinfer.crash_report import CrashReport
+from nbinfer.protocol.messages import Delta, Failure
 from nbinfer.supervisor.archive import with_job
 
 

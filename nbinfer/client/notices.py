@@ -8,9 +8,9 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
-from nbinfer.crash.report import CrashReport
+from nbinfer.crash_report import CrashReport
+from nbinfer.display import crash_card, frontend
 from nbinfer.errors import NbinferWarning
-from nbinfer.notebook import crash_card, frontend
 
 _PACKAGE = f"{Path(__file__).parents[1]}/"
 

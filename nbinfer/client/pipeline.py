@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from nbinfer import upward
 from nbinfer.client import residents
 from nbinfer.client.adapters import choose_adapters, find_adapter
 from nbinfer.client.call import Call
@@ -24,11 +25,11 @@ from nbinfer.config.chat_template import ChatTemplateConfig
 from nbinfer.config.checked import with_fields
 from nbinfer.config.engine import EngineConfig
 from nbinfer.config.generation import GenerationConfig
-from nbinfer.crash.report import CrashReport
+from nbinfer.crash_report import CrashReport
+from nbinfer.display import progress
 from nbinfer.errors import ConfigError, ModelError, NbinferError, PromptError
-from nbinfer.model import hub, identity
-from nbinfer.notebook import progress
-from nbinfer.protocol import Adapter, Opened, Status
+from nbinfer.model.source import hub, identity
+from nbinfer.protocol.messages import Adapter, Opened, Status
 from nbinfer.response import Response
 
 
@@ -168,9 +169,7 @@ class Pipeline:
         `template` names columns, as in "Review: {text}". Rows are saved in `checkpoint` as they finish, and the same
         call later runs only the rest. After `timeout` seconds, unfinished rows end as "abort".
         """
-        from nbinfer.batch.local import map_rows
-
-        return map_rows(self, data, template, gen_config, checkpoint, timeout, truncate, use_tqdm, keywords)
+        return upward.map_rows(self, data, template, gen_config, checkpoint, timeout, truncate, use_tqdm, keywords)
 
     def stream_infer(
         self,
@@ -248,9 +247,7 @@ class Pipeline:
 
     def serve(self, **fields: Any) -> str:
         """Answer OpenAI's API from this engine until the pipeline ends, and return the base URL."""
-        from nbinfer.server.background import serve
-
-        return serve(self, fields)
+        return upward.serve(self, fields)
 
     def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
         """Make a LoRA adapter, a folder or a hub id, available as `adapter_name`. Running requests keep theirs."""
@@ -310,7 +307,7 @@ class Pipeline:
         return f"<Pipeline {status.model}: {status.state}, {status.kernels}>"
 
     def _repr_html_(self) -> str:
-        from nbinfer.notebook.display import pipeline_html
+        from nbinfer.display.answers import pipeline_html
 
         return pipeline_html(self)
 

@@ -15,10 +15,9 @@ import msgspec
 from nbinfer.client.padding import cells, column_type
 from nbinfer.client.plain import from_library, is_missing, is_record, plain_prompt
 from nbinfer.errors import PromptError
-from nbinfer.protocol import Adapter, Opened
-from nbinfer.text.chat_format import TURN_SWITCHES, adapter_format
+from nbinfer.model.source.chat_format import TURN_SWITCHES, adapter_format
+from nbinfer.protocol.messages import IMAGE_TOKEN, Adapter, Opened
 from nbinfer.text.content import CONTENT_PARTS, joined, with_places
-from nbinfer.vl.constants import IMAGE_TOKEN
 from nbinfer.vl.sizes import Size, read_size
 from nbinfer.vl.sources import likeness_to_image, read_image
 

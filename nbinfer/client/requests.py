@@ -15,7 +15,7 @@ from nbinfer.client.prompts import ImageReader, encode, image_reader, unread_var
 from nbinfer.config.checked import JSON_OBJECT, changed_fields, with_fields
 from nbinfer.config.generation import GenerationConfig, idle_settings_notices
 from nbinfer.errors import ConfigError, PromptError
-from nbinfer.protocol import Adapter, Delta, Failure, Opened, Request, Settings
+from nbinfer.protocol.messages import Adapter, Delta, Failure, Opened, Request, SamplingParams
 from nbinfer.vl.sizes import Size, read_processor_size
 
 GenerationConfigs = GenerationConfig | Sequence[GenerationConfig | None] | None
@@ -141,10 +141,10 @@ def checked_config(
     return checked
 
 
-def in_transit(config: GenerationConfig) -> Settings:
+def in_transit(config: GenerationConfig) -> SamplingParams:
     fields = changed_fields(config)
     if not (processors := fields.pop("logits_processors", None)):
-        return Settings(fields)
+        return SamplingParams(fields)
     from nbinfer import user_modules
 
     try:
@@ -154,4 +154,4 @@ def in_transit(config: GenerationConfig) -> Settings:
             f"logits_processors cannot be sent to the engine: {error}. They run in another process, so they must not "
             "refer to open files, locks or the pipeline."
         ) from error
-    return Settings(fields, pickled, [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)])
+    return SamplingParams(fields, pickled, [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)])

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Self
 from nbinfer.client import prompts
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.errors import NbinferError, PromptError
-from nbinfer.notebook.wording import transcript
 from nbinfer.response import Response
 from nbinfer.text.content import as_given
+from nbinfer.wording import transcript
 
 if TYPE_CHECKING:
     from nbinfer.client.pipeline import Pipeline
@@ -54,7 +54,7 @@ class Session:
         return transcript(self.history) or "<empty Session>"
 
     def _repr_html_(self) -> str:
-        from nbinfer.notebook.display import session_html
+        from nbinfer.display.answers import session_html
 
         return session_html(self.system, self.history)
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from nbinfer import faults
 from nbinfer.config.chat_template import ChatTemplateConfig
 from nbinfer.config.checked import idle_knobs, with_fields
 from nbinfer.config.engine import EngineConfig
 from nbinfer.errors import ConfigError
-from nbinfer.model.hub import locate
-from nbinfer.protocol import Open
+from nbinfer.model.source.hub import locate
+from nbinfer.protocol import faults
+from nbinfer.protocol.messages import Open
 from nbinfer.system.processes import require_posix
 
 

@@ -13,10 +13,10 @@ import psutil
 import zmq
 
 from nbinfer._version import __version__
-from nbinfer.crash.scrub import without_secrets
 from nbinfer.errors import ConfigError, NbinferError
-from nbinfer.protocol import Detach, Open, Status, ToClient
-from nbinfer.supervisor import registry
+from nbinfer.protocol.messages import Detach, Open, Status, ToClient
+from nbinfer.protocol.transport import Channel
+from nbinfer.state import registry
 from nbinfer.system.folders import RunFolder, home
 from nbinfer.system.processes import (
     STOP_SIGNAL,
@@ -27,7 +27,7 @@ from nbinfer.system.processes import (
     read_end,
     wait_until_gone,
 )
-from nbinfer.transport import Channel
+from nbinfer.system.scrub import without_secrets
 
 _STOP_TIME = 5.0
 _OUTPUT_KEPT = 16_000

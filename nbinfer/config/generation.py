@@ -21,8 +21,8 @@ from nbinfer.config.checked import (
     satisfying,
     setting,
 )
-from nbinfer.structured.formats import RESPONSE_FORMAT
-from nbinfer.structured.limits import check_size
+from nbinfer.config.constraint_limits import check_size
+from nbinfer.config.response_format import RESPONSE_FORMAT
 
 _WORDS = optional(list_of(WORD))
 _TOKEN_IDS = optional(list_of(integer(0)))

@@ -6,12 +6,12 @@ from typing import IO, Any
 
 from nbinfer.crash.diagnosis import SIGNAL_KINDS
 from nbinfer.crash.environment import new_report
-from nbinfer.crash.last_words import Death
-from nbinfer.crash.report import CrashReport
-from nbinfer.crash.scrub import without_messages, without_secrets
+from nbinfer.crash.flight_recorder import Death
 from nbinfer.crash.stacks import parse_native
+from nbinfer.crash_report import CrashReport
 from nbinfer.system.limits import out_of_memory_kills
 from nbinfer.system.processes import read_end, signal_name
+from nbinfer.system.scrub import without_messages, without_secrets
 
 _STACK_BYTES = 16_000
 

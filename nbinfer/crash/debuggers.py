@@ -7,7 +7,7 @@ import re
 import shutil
 
 from nbinfer.crash.diagnosis import SIGNAL_KINDS, explain
-from nbinfer.crash.report import CrashReport
+from nbinfer.crash_report import CrashReport
 from nbinfer.errors import NbinferError
 
 _GDB_SETUP = (

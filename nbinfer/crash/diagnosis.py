@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from nbinfer.crash.report import COLLECTIVE, CrashReport
+from nbinfer.crash_report import COLLECTIVE, CrashReport
 
 
 class Kind(NamedTuple):

@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from nbinfer._version import __version__
-from nbinfer.crash.report import CrashReport
+from nbinfer.crash_report import CrashReport
 
 _PACKAGES = ("torch", "triton", "numpy", "tokenizers", "safetensors", "pyzmq")
 

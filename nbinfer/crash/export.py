@@ -7,9 +7,9 @@ import re
 from typing import Any
 
 from nbinfer.crash.render import evidence
-from nbinfer.crash.report import CrashReport
-from nbinfer.crash.scrub import REMOVED, is_secret, without_home, without_secrets
-from nbinfer.protocol import Request, Submit
+from nbinfer.crash_report import CrashReport
+from nbinfer.protocol.messages import Request, Submit
+from nbinfer.system.scrub import REMOVED, is_secret, without_home, without_secrets
 
 _ALWAYS_OPEN = ("Facts", "Python stack")
 _ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")

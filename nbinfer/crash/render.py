@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from textwrap import indent
 
-from nbinfer.crash.report import COLLECTIVE, CrashReport, MemorySample
+from nbinfer.crash_report import COLLECTIVE, CrashReport, MemorySample
 
 _MEMORY_SAMPLES_SHOWN = 8
 

@@ -6,11 +6,11 @@ import linecache
 import re
 from collections.abc import Collection
 
-from nbinfer.crash import store
 from nbinfer.crash.diagnosis import ISOLATED, explain
-from nbinfer.crash.report import CrashReport
+from nbinfer.crash_report import CrashReport
 from nbinfer.errors import EngineCrashed
 from nbinfer.isolation.parcels import cell_source
+from nbinfer.state import crash_store
 from nbinfer.system.folders import home
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
@@ -24,7 +24,7 @@ def crash_error(report: CrashReport, own_file: str, other_files: Collection[str]
     explain(report)
     unsaved = ""
     try:
-        store.save(report, None)
+        crash_store.save(report, None)
     except OSError as error:
         unsaved = f"\nThe report is not saved, as {home()} cannot be written ({error.strerror}). Set NBINFER_HOME."
     # The line's text may hold a prompt, so it is in the message but not in the stored report.

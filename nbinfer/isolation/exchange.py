@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from nbinfer.display.tracebacks import shorten
 from nbinfer.errors import NbinferError
 from nbinfer.isolation.crashes import crash_error
 from nbinfer.isolation.messages import Namespace, Parcel, Reply, Request
 from nbinfer.isolation.parcels import Known, Packer, Sealed, describe, pack_one, unpack, unpack_one
 from nbinfer.isolation.process import run_process
-from nbinfer.notebook.tracebacks import shorten
 
 
 class IsolatedTraceback(Exception):

@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from typing import IO
 
 from nbinfer.crash.death import report_death
-from nbinfer.crash.report import CrashReport
+from nbinfer.crash_report import CrashReport
 from nbinfer.errors import NbinferError
 from nbinfer.isolation.messages import Reply, Request
 from nbinfer.system.limits import out_of_memory_kills

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 from safetensors import SafetensorError, safe_open
 
 from nbinfer.errors import ModelError
-from nbinfer.model.files import read_json
-from nbinfer.protocol import Adapter
-from nbinfer.text.chat_format import read_chat_format
+from nbinfer.model.source.chat_format import read_chat_format
+from nbinfer.model.source.files import read_json
+from nbinfer.protocol.messages import Adapter
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # What a trainer may save beside them.

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from nbinfer.config.engine import EngineConfig
 from nbinfer.model import adapter, architectures
-from nbinfer.model.config import language_config, read_config
 from nbinfer.model.plugins import find_module
+from nbinfer.model.source.config import language_config, read_config
 from nbinfer.model.support import choose_backend, trusted_code
 
 _OVERRIDES = ("rope", "rotary", "original_max", "dtype", "eos_token_id", "text_config", "llm_config")

@@ -11,8 +11,8 @@ import msgspec
 
 from nbinfer.errors import ModelError
 from nbinfer.model import architectures
-from nbinfer.model.config import NotNative, quantization_method, read_config
 from nbinfer.model.plugins import find_module, module_names
+from nbinfer.model.source.config import NotNative, quantization_method, read_config
 from nbinfer_kernels.paging import HEAD_SIZE_MULTIPLE, MAX_HEAD_SIZE
 
 _MOST_EXPERTS = 4096

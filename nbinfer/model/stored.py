@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 from nbinfer.errors import ModelError
 from nbinfer.model import formats
-from nbinfer.model.files import TensorInfo, tensor_headers
 from nbinfer.model.formats import FLOATS, Expected, Format
 from nbinfer.model.parts import padded
 from nbinfer.model.plan import LayerPlan, plan_layer
 from nbinfer.model.plugins import find_module, module_names
 from nbinfer.model.projection import Projection
+from nbinfer.model.source.files import TensorInfo, tensor_headers
 from nbinfer.model.spec import ModelSpec, Names
 
 _OTHER_RUNTIMES = {"mlx": "MLX, for Apple's own runtime", "modelopt": "NVIDIA's ModelOpt, for TensorRT-LLM and vLLM"}

@@ -14,17 +14,17 @@ from nbinfer.config.engine import EngineConfig
 from nbinfer.errors import ConfigError, ModelError
 from nbinfer.model import adapter, formats
 from nbinfer.model.budget import require_room
-from nbinfer.model.config import NotNative, context_length, language_config, quantization_method, read_config
-from nbinfer.model.files import TensorInfo, read_json, tensor_headers
 from nbinfer.model.formats import FLOATS
 from nbinfer.model.hardware import Device, Notify, choose_devices, choose_dtype, visible_cards, wants_cpu
 from nbinfer.model.heads import require_language_head
 from nbinfer.model.plan import heads_of
 from nbinfer.model.plugins import find_module
+from nbinfer.model.source.config import NotNative, context_length, language_config, quantization_method, read_config
+from nbinfer.model.source.files import TensorInfo, read_json, tensor_headers
 from nbinfer.model.spec import ModelSpec, read_spec
 from nbinfer.model.stored import StoredModel, UnknownMethod
-from nbinfer.protocol import Adapter
-from nbinfer.vl.tower import tower_tensors
+from nbinfer.model.vision_tower import tower_tensors
+from nbinfer.protocol.messages import Adapter
 
 _NATIVE_ONLY = ("quant_policy", "quantization", "tp", "kernels", "adapters", "speculative_tokens")
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length", "n_ctx")

@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
-from nbinfer.cli.flags import FlagParser, add_flags, read_flags
 from nbinfer.config.engine import EngineConfig
+from nbinfer.config.flags import FlagParser, add_flags, read_flags
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.notebook.variables import fill_word
 

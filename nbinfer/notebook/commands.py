@@ -9,17 +9,17 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
-from nbinfer.cli.flags import read_flags
 from nbinfer.client.pipeline import Pipeline, latest, pipeline
 from nbinfer.config.engine import EngineConfig
-from nbinfer.crash import store
-from nbinfer.crash.report import CrashReport
+from nbinfer.config.flags import read_flags
+from nbinfer.crash_report import CrashReport
+from nbinfer.display import frontend
+from nbinfer.display.answers import pipeline_html
+from nbinfer.display.crash_card import card_html
 from nbinfer.errors import NbinferError
-from nbinfer.notebook import frontend
-from nbinfer.notebook.crash_card import card_html
-from nbinfer.notebook.display import pipeline_html
-from nbinfer.notebook.wording import model_name, printable
+from nbinfer.state import crash_store
 from nbinfer.supervisor import log
+from nbinfer.wording import model_name, printable
 
 _STORED_CRASHES = 9
 
@@ -43,7 +43,7 @@ def run(arguments: Namespace, variables: dict[str, Any]) -> None:
         case "compare":
             _compare(arguments, variables)
         case "doctor":
-            from nbinfer import doctor
+            from nbinfer.tools import doctor
 
             print(printable(doctor.describe(doctor.examine())))
         case "crashes" if arguments.pipe is None and latest() is None:
@@ -59,7 +59,7 @@ def value_of(name: str, variables: Mapping[str, Any]) -> Any:
 
 
 def _compare(arguments: Namespace, variables: dict[str, Any]) -> None:
-    from nbinfer.comparison import compare
+    from nbinfer.tools.compare import compare
 
     texts = arguments.texts and value_of(arguments.texts, variables)
     result = compare(arguments.model, arguments.settings or None, texts, **read_flags(arguments, EngineConfig))
@@ -100,9 +100,9 @@ def _show_crashes(reports: list[CrashReport], if_none: str) -> None:
 
 def _stored_crashes() -> list[CrashReport]:
     reports = []
-    for report_id in reversed(store.ids()[:_STORED_CRASHES]):
+    for report_id in reversed(crash_store.ids()[:_STORED_CRASHES]):
         with suppress(NbinferError):  # `nbinfer crash list` names the damaged ones
-            reports.append(store.load(report_id))
+            reports.append(crash_store.load(report_id))
     return reports
 
 

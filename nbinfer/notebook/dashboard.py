@@ -13,16 +13,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
 
+from nbinfer.display import crash_card, frontend, markup
+from nbinfer.display.answers import STATE_COLOURS, heading, processes, replica_facts
+from nbinfer.display.markup import Html
+from nbinfer.display.plots import plot
 from nbinfer.errors import NbinferError
-from nbinfer.notebook import crash_card, frontend, markup
-from nbinfer.notebook.display import STATE_COLOURS, heading, processes, replica_facts
-from nbinfer.notebook.markup import Html
-from nbinfer.notebook.plots import plot
-from nbinfer.notebook.wording import count, joined, model_name, size, speed
+from nbinfer.wording import count, joined, model_name, size, speed
 
 if TYPE_CHECKING:
     from nbinfer.client.pipeline import Pipeline
-    from nbinfer.crash.report import CrashReport
+    from nbinfer.crash_report import CrashReport
 
 _REFRESH_SECONDS = 1.0
 _SHORTEST_SPAN, _LONGEST_SPAN = 30.0, 180.0  # seconds in a plot

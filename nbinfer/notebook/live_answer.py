@@ -8,10 +8,10 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, TextIO
 
 from nbinfer.client.job import Stream
-from nbinfer.notebook import frontend
-from nbinfer.notebook.display import response_html
-from nbinfer.notebook.wording import printable, speed
+from nbinfer.display import frontend
+from nbinfer.display.answers import response_html
 from nbinfer.response import Response
+from nbinfer.wording import printable, speed
 
 if TYPE_CHECKING:
     from collections.abc import Iterator

@@ -11,17 +11,18 @@ from IPython.core import inputtransformer2
 from IPython.core.error import UsageError
 from IPython.core.magic import MAGIC_NO_VAR_EXPAND_ATTR
 
-from nbinfer.cli.flags import read_flags
 from nbinfer.client.pipeline import Pipeline
+from nbinfer.config.flags import read_flags
 from nbinfer.config.generation import GenerationConfig
+from nbinfer.display import frontend, tracebacks
+from nbinfer.display.answers import session_html
 from nbinfer.isolation import magic as isolation
-from nbinfer.notebook import commands, completion, frontend, tracebacks
+from nbinfer.notebook import commands, completion
 from nbinfer.notebook.arguments import Parser, chat_parser, generate_parser, nbinfer_parser
-from nbinfer.notebook.display import session_html
 from nbinfer.notebook.live_answer import LiveAnswer
 from nbinfer.notebook.variables import fill
-from nbinfer.notebook.wording import transcript
 from nbinfer.response import Response
+from nbinfer.wording import transcript
 
 _PROMPT_CELL = re.compile(r"%%(generate|chat)(\s|$)")
 

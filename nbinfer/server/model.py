@@ -13,13 +13,13 @@ from nbinfer.client.pipeline import Pipeline
 from nbinfer.client.prompts import unread_variables
 from nbinfer.config.chat_template import ChatTemplateConfig
 from nbinfer.errors import ConfigError, PromptError
-from nbinfer.model.files import read_json
-from nbinfer.protocol import Adapter, Opened
+from nbinfer.model.source.chat_format import ChatFormat, adapter_format
+from nbinfer.model.source.files import read_json
+from nbinfer.protocol.messages import Adapter, Opened
 from nbinfer.server.config import ServerConfig
 from nbinfer.server.fields import SAMPLING, read
 from nbinfer.server.refusal import Refusal, unavailable
 from nbinfer.server.tool_calls import PARSERS, Bare, Parser, Tagged
-from nbinfer.text.chat_format import ChatFormat, adapter_format
 from nbinfer.text.template import CALL_ID, CALLING, ChatTemplate
 from nbinfer.text.tokenizer import Tokenizer
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from nbinfer.protocol import Failure
+from nbinfer.protocol.messages import Failure
 
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _CALLERS_FAULT = ("invalid_request", "invalid_config", "context_length_exceeded")

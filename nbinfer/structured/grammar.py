@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
+from nbinfer.config.response_format import read_format
 from nbinfer.errors import ConfigError
-from nbinfer.structured.formats import read_format
 from nbinfer.structured.json_grammar import JsonGrammar, library_rule, literal
 from nbinfer.structured.schema import prepare
 

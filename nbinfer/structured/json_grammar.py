@@ -10,8 +10,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from nbinfer.config.constraint_limits import referenced
 from nbinfer.structured import numerals
-from nbinfer.structured.limits import referenced
 from nbinfer.structured.schema import ENFORCED, walk
 
 _ORDERED = "x-ordered"

@@ -6,10 +6,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from nbinfer.config.constraint_limits import check_size
 from nbinfer.response import Response
 from nbinfer.structured import checker
 from nbinfer.structured.grammar import Constraint, constraint_of
-from nbinfer.structured.limits import check_size
 
 _WHY_CUT_OFF = {
     "length": "by max_new_tokens or session_len",

@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from nbinfer.config.constraint_limits import check_depth, referenced
+from nbinfer.config.string_formats import NOTES, PATTERNS
 from nbinfer.errors import ConfigError
-from nbinfer.structured.limits import check_depth, referenced
-from nbinfer.structured.string_formats import NOTES, PATTERNS
 
 _BY_TYPE = {
     "object": {"properties", "patternProperties", "additionalProperties", "required", "minProperties", "maxProperties"},

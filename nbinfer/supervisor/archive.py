@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import msgspec
 
-from nbinfer.protocol import Delta, Keep, Submit
+from nbinfer.protocol.messages import Delta, Keep, Submit
 
 _FINISHED_KEPT = 100
 _Job = TypeVar("_Job")

@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 import zmq
 
-from nbinfer.protocol import (
+from nbinfer.protocol.messages import (
     Cancel,
     Crashed,
     Delta,
@@ -31,9 +31,9 @@ from nbinfer.protocol import (
     Submit,
     ToSupervisor,
 )
+from nbinfer.protocol.transport import Hub
 from nbinfer.supervisor.archive import Archive
 from nbinfer.system.processes import is_alive
-from nbinfer.transport import Hub
 
 _LOOK_EVERY = 0.1  # seconds
 _NEWS_KEPT = 100

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 import msgspec
 
 from nbinfer.errors import NbinferError
-from nbinfer.protocol import Delta, Failure, Output, Request, Submit
-from nbinfer.supervisor.intake import Prepared
+from nbinfer.protocol.messages import Delta, Failure, Output, Request, Submit
+from nbinfer.supervisor.preprocessor import Prepared
 from nbinfer.supervisor.prompts import PromptTooLong
 from nbinfer.text.stream import Piece
 

@@ -14,7 +14,7 @@ from typing import NoReturn
 import psutil
 import zmq
 
-from nbinfer.protocol import Open, Status
+from nbinfer.protocol.messages import Open, Status
 from nbinfer.supervisor.clients import Clients
 from nbinfer.supervisor.server import Supervisor
 from nbinfer.system.processes import STOP_SIGNAL, forbid_core_dumps, is_alive

@@ -12,9 +12,9 @@ import msgspec
 from nbinfer.config.chat_template import ChatTemplateConfig
 from nbinfer.errors import PromptError
 from nbinfer.model.adapter import unchanged_files
-from nbinfer.model.files import read_json
+from nbinfer.model.source.files import read_json
 from nbinfer.model.support import Support
-from nbinfer.protocol import Adapter, Request
+from nbinfer.protocol.messages import Adapter, Request
 from nbinfer.text import truncation
 from nbinfer.text.revisions import revised_prompts
 from nbinfer.text.template import ChatTemplate, Rendered

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from nbinfer.crash.diagnosis import explain
-from nbinfer.crash.quarantine import Quarantine
-from nbinfer.crash.report import CrashReport
-from nbinfer.protocol import Cancel, Ready, ReplicaStatus, Request
-from nbinfer.supervisor.engine import Engine
+from nbinfer.crash_report import CrashReport
+from nbinfer.protocol.messages import Cancel, Ready, ReplicaStatus, Request
+from nbinfer.protocol.quarantine import Quarantine
 from nbinfer.supervisor.journal import Entry
-from nbinfer.supervisor.recovery import Recovery, Verdict
+from nbinfer.supervisor.process.engine import Engine
+from nbinfer.supervisor.recovery.policy import Recovery, Verdict
 
 
 class Crash(NamedTuple):

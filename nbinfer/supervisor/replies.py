@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from nbinfer.config.generation import GenerationConfig, is_constrained
+from nbinfer.config.response_format import read_format
 from nbinfer.errors import PromptError
-from nbinfer.protocol import ReplyFormat, Request
+from nbinfer.protocol.messages import ReplyFormat, Request
 from nbinfer.structured import checker
-from nbinfer.structured.formats import read_format
 from nbinfer.structured.grammar import Constraint
 from nbinfer.supervisor.prompts import Prompt
 from nbinfer.text.reply import WHITESPACE

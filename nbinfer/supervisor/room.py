@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from nbinfer.protocol import Message, NeedsRoom, Room
-from nbinfer.supervisor.engine_process import EngineProcess
+from nbinfer.protocol.messages import Message, NeedsRoom, Room
+from nbinfer.supervisor.process.engine_process import EngineProcess
 
 
 class RoomRequests:

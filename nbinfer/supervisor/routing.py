@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 
 from nbinfer.config.engine import EngineConfig
-from nbinfer.protocol import Task
+from nbinfer.protocol.messages import Task
 from nbinfer.supervisor.journal import Entry
 from nbinfer.supervisor.replica import Replica
 

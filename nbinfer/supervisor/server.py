@@ -17,15 +17,27 @@ from msgspec.structs import replace
 from nbinfer.config.checked import changed_fields
 from nbinfer.config.engine import EngineConfig
 from nbinfer.errors import NbinferError
-from nbinfer.model.identity import remember, stamp
-from nbinfer.protocol import Arm, Cancel, Failure, Notice, Open, Restart, Room, Status, Submit, ToSupervisor, Unload
-from nbinfer.supervisor import registry
+from nbinfer.model.source.identity import remember, stamp
+from nbinfer.protocol.messages import (
+    Arm,
+    Cancel,
+    Failure,
+    Notice,
+    Open,
+    Restart,
+    Room,
+    Status,
+    Submit,
+    ToSupervisor,
+    Unload,
+)
+from nbinfer.protocol.transport import wait_for
+from nbinfer.state import registry
 from nbinfer.supervisor.clients import Clients
-from nbinfer.supervisor.fleet import Fleet
-from nbinfer.supervisor.intake import Intake, PendingIntake
 from nbinfer.supervisor.log import log, start_logging
+from nbinfer.supervisor.preprocessor import PendingPreprocessor, Preprocessor
+from nbinfer.supervisor.replica_pool import ReplicaPool
 from nbinfer.system.folders import unwritable_home_notice
-from nbinfer.transport import wait_for
 
 _GAUGES_EVERY = {True: 0.1, False: 1.0}  # seconds between status messages, by whether a model is loading
 _UNCOLLECTED_SECONDS = 7 * 24 * 3600  # how long answers that no client has seen outlast their engine
@@ -35,7 +47,7 @@ class Supervisor:
     def __init__(self, context: zmq.Context[Any], clients: Clients, folder: Path, opening: Open) -> None:
         self._clients, self._folder, self._opening = clients, folder, opening
         self._config = EngineConfig(**opening.config)
-        self._fleet = Fleet(context, folder, opening, clients.send, self._publish)
+        self._fleet = ReplicaPool(context, folder, opening, clients.send, self._publish)
         self._used_at = self._gauged_at = self._looked_at = time.monotonic()
         self._log: Path | None = None
         try:
@@ -43,7 +55,7 @@ class Supervisor:
         except OSError as error:
             clients.send(Notice(unwritable_home_notice(error)))
         log.info("opening %s with %s", opening.model, changed_fields(self._config))
-        self._pending: PendingIntake | None = PendingIntake(opening, folder / "adapters")
+        self._pending: PendingPreprocessor | None = PendingPreprocessor(opening, folder / "adapters")
         self._fleet.start()
 
     def is_needed(self) -> bool:
@@ -58,7 +70,7 @@ class Supervisor:
         for message in self._clients.receive():
             self._obey(message)
         if self._pending and self._pending.future.done():
-            self._adopt_intake(self._pending.future)
+            self._adopt_preprocessor(self._pending.future)
         self._fleet.turn(look)
         if look:
             self._keep_time()
@@ -115,38 +127,40 @@ class Supervisor:
 
     def _restart(self, reopen: bool) -> None:
         """Files that have changed are read anew, unless unfinished requests would then mix two models."""
-        fleet, intake = self._fleet, self._fleet.intake
-        if intake and (reopen or (not fleet.journal and stamp(intake.folder) != intake.stamp)):
-            self._opening.folder, fleet.intake = None if reopen else str(intake.folder), None
+        fleet, preprocessor = self._fleet, self._fleet.preprocessor
+        if preprocessor and (reopen or (not fleet.journal and stamp(preprocessor.folder) != preprocessor.stamp)):
+            self._opening.folder, fleet.preprocessor = None if reopen else str(preprocessor.folder), None
         fleet.start_over()
-        if not (fleet.intake or self._pending):
+        if not (fleet.preprocessor or self._pending):
             for scratch in self._folder.glob("scratch*"):  # it may have the old weights, quantized
                 shutil.rmtree(scratch, ignore_errors=True)
-            self._pending = PendingIntake(replace(self._opening, stamp=""), self._folder / "adapters")
+            self._pending = PendingPreprocessor(replace(self._opening, stamp=""), self._folder / "adapters")
 
-    def _adopt_intake(self, fetched: Future[Intake]) -> None:
+    def _adopt_preprocessor(self, fetched: Future[Preprocessor]) -> None:
         self._pending = None
         try:
-            intake = fetched.result()
+            preprocessor = fetched.result()
         except NbinferError as error:
             return self._fleet.fail(Failure.of(error))
-        for text in intake.notices:
+        for text in preprocessor.notices:
             self._clients.send(Notice(text))
-        self._opening.folder, self._opening.stamp = str(intake.folder), intake.stamp  # for a crash's replay
+        self._opening.folder, self._opening.stamp = str(preprocessor.folder), preprocessor.stamp  # for a crash's replay
         # Now, while the engine is importing: it will find the files in the page cache, and nothing waits for this.
-        threading.Thread(target=remember, args=(intake.folder, intake.stamp), name="manifest", daemon=True).start()
-        self._fleet.adopt(intake)
+        threading.Thread(
+            target=remember, args=(preprocessor.folder, preprocessor.stamp), name="manifest", daemon=True
+        ).start()
+        self._fleet.adopt(preprocessor)
 
     def _publish(self) -> None:
-        status, intake = self._status(), self._fleet.intake
+        status, preprocessor = self._status(), self._fleet.preprocessor
         log.info("%s, engine %s %s", status.state, ", ".join(map(str, status.engine_pids)) or None, status.kernels)
         with suppress(OSError):  # the notice about the log covers this too
             registry.publish(self._opening, os.getpid(), self._folder, status, self._log)
         self._clients.send(status)
-        if intake and status.state == "ready":
+        if preprocessor and status.state == "ready":
             first = next(replica.ready for replica in self._fleet.replicas if replica.ready)
-            config = self._opening.config | first.config | {"session_len": intake.session_len}
-            self._clients.send(intake.describe(config, self._log))
+            config = self._opening.config | first.config | {"session_len": preprocessor.session_len}
+            self._clients.send(preprocessor.describe(config, self._log))
 
     def _status(self) -> Status:
         fleet = self._fleet

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import groupby, zip_longest
 from typing import Any
 
-from nbinfer.vl.constants import IMAGE_TOKEN
+from nbinfer.protocol.messages import IMAGE_TOKEN
 
 CONTENT_PARTS = "content_parts"  # a message's key for the pieces of that text, which a template may join its own way
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from enum import Enum, auto
 from typing import NamedTuple
 
-from nbinfer.protocol import ReplyFormat
+from nbinfer.protocol.messages import ReplyFormat
 
 WHITESPACE = " \t\r\n"
 _NOTHING = slice(0, 0)

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from nbinfer.errors import PromptError
-from nbinfer.model.files import read_json
-from nbinfer.protocol import Opened
-from nbinfer.text.chat_format import token_text
-from nbinfer.vl.pixels import has_deep_pixels
+from nbinfer.model.source.chat_format import token_text
+from nbinfer.model.source.files import read_json
 
 if TYPE_CHECKING:
     from nbinfer.text.template import ChatTemplate
@@ -32,16 +30,3 @@ def revised_prompts(folder: Path, tokenizer: Tokenizer, template: ChatTemplate, 
                 chats = tokenizer.is_respaced or first != start
         chats |= any(known.get(name) != template.tokens.get(name) for name in template.variables if "_token" in name)
     return ["text"] * text + ["messages"] * chats
-
-
-def is_revised(fields: dict[str, Any], model: Opened) -> bool:
-    """`fields` are those of a request that hold its prompt."""
-    if any(kind in fields for kind in model.revised_prompts) or any(map(has_deep_pixels, fields.get("images", ()))):
-        return True
-    if not (messages := fields.get("messages")):
-        return False
-    last = messages[-1]
-    ends_otherwise = last["role"] == "assistant" and (last.get("tool_calls") or last.get("content", "")[-1:].isspace())
-    return bool(ends_otherwise) or any(
-        each.keys() & {"reasoning_content", "thinking", "reasoning"} for each in messages
-    )

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from nbinfer.protocol import ReplyFormat
+from nbinfer.protocol.messages import ReplyFormat
 from nbinfer.text.reply import ReplyState, overlap
 
 _INCOMPLETE = "\ufffd"

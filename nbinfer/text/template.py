@@ -18,11 +18,11 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from nbinfer.config.chat_template import MARKERS, ChatTemplateConfig
 from nbinfer.errors import ConfigError, ModelError, PromptError
-from nbinfer.text.chat_format import TURN_SWITCHES, ChatFormat, read_chat_format
+from nbinfer.model.source.chat_format import TURN_SWITCHES, ChatFormat, read_chat_format
+from nbinfer.protocol.messages import IMAGE_TOKEN
 from nbinfer.text.content import CONTENT_PARTS, joined
 from nbinfer.text.thinking import THOUGHT_KEYS
 from nbinfer.text.tokenizer import Tokenizer
-from nbinfer.vl.constants import IMAGE_TOKEN
 
 Messages = list[dict[str, Any]]
 

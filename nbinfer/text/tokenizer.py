@@ -8,8 +8,8 @@ from typing import Any
 
 import tokenizers
 
-from nbinfer.model.files import read_json
-from nbinfer.text.chat_format import named_tokens, read_tokenizer_config, token_text, tokenizer_kind
+from nbinfer.model.source.chat_format import named_tokens, read_tokenizer_config, token_text, tokenizer_kind
+from nbinfer.model.source.files import read_json
 from nbinfer.text.vocabularies import load_vocabulary
 
 LONGEST_TOKEN = 256  # characters; more than in any known vocabulary

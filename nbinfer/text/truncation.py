@@ -8,9 +8,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from nbinfer.protocol import Request
+from nbinfer.protocol.messages import IMAGE_TOKEN, Request
 from nbinfer.text.tokenizer import LONGEST_TOKEN, Tokenizer
-from nbinfer.vl.constants import IMAGE_TOKEN
 
 Span = tuple[int, int, int]  # a message, and a start and an end in its text
 

@@ -12,7 +12,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from nbinfer.errors import ModelError
-from nbinfer.model.files import read_json
+from nbinfer.model.source.files import read_json
 from nbinfer.system.processes import python_command
 
 # Classes that add nothing to their files. Others may, in code: offsets, prefixes or more tokens.

@@ -1,3 +1,5 @@
 """As in lmdeploy."""
 
-IMAGE_TOKEN = "<IMAGE_TOKEN>"  # marks an image's place in a text
+from nbinfer.protocol.messages import IMAGE_TOKEN
+
+__all__ = ["IMAGE_TOKEN"]

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from nbinfer import EngineConfig
-from nbinfer.crash.last_words import LastWords
-from nbinfer.protocol import Load, Settings, Task
+from nbinfer.crash.flight_recorder import FlightRecorder
+from nbinfer.protocol.messages import Load, SamplingParams, Task
 from nbinfer.system.processes import anonymous_file
 from nbinfer_engine.devices import choose_device, describe_platform
 from nbinfer_engine.injector import Injector
@@ -23,7 +23,7 @@ class LocalEngine:
     def __init__(self, folder, scratch=None, checked=True, without_graphs=False, **fields):
         config = EngineConfig(**{"device": "cpu", "session_len": 256, "cache_max_entry_count": 0.05} | fields)
         with anonymous_file() as file:
-            words = LastWords(file.fileno())
+            words = FlightRecorder(file.fileno())
         self.notices = []
         load = Load(str(folder), asdict(config), str(scratch or folder), calibration=list(range(3, 100)))
         load.without_graphs = without_graphs
@@ -52,7 +52,7 @@ class LocalEngine:
 
 
 def generation(prompt, tokens, output=(), **fields):
-    return Task(next(_ids), prompt, list(output), Settings(fields), seed=11, max_length=len(prompt) + tokens)
+    return Task(next(_ids), prompt, list(output), SamplingParams(fields), seed=11, max_length=len(prompt) + tokens)
 
 
 def random_ids(length, seed=0):

@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 import torch
 
-from nbinfer.crash.last_words import LastWords
+from nbinfer.crash.flight_recorder import FlightRecorder
 from nbinfer.model.spec import read_spec
 from nbinfer.system.processes import anonymous_file
 from nbinfer_engine.failures import BrokenKernel
@@ -62,7 +62,7 @@ def test_half_a_percent_is_caught_in_float16(field):
 
     def check(kernels):
         with anonymous_file() as file:
-            words = LastWords(file.fileno())
+            words = FlightRecorder(file.fileno())
         choice = KernelChoice("cpu", {"own": kernels, "reference": own}, [])
         checked = KernelCheck(kernels, choice, words, torch.device("cpu"), pytest.fail)
         checked.run(read_spec(GPTQ), CacheLayout(4, 2, 64, torch.float16)).linear(

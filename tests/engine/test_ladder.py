@@ -5,9 +5,9 @@ import torch
 
 from nbinfer import EngineConfig
 from nbinfer.crash.environment import new_report
-from nbinfer.crash.last_words import LastWords
-from nbinfer.crash.quarantine import KERNELS, WHOLE_LIBRARY, Quarantine
-from nbinfer.supervisor.recovery import Recovery
+from nbinfer.crash.flight_recorder import FlightRecorder
+from nbinfer.protocol.quarantine import KERNELS, WHOLE_LIBRARY, Quarantine
+from nbinfer.supervisor.recovery.policy import Recovery
 from nbinfer.system.processes import anonymous_file
 from nbinfer_engine.injector import Injector
 from nbinfer_engine.kernel_choice import choose_kernels
@@ -20,7 +20,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 @pytest.fixture
 def words():
     with anonymous_file() as file:
-        return LastWords(file.fileno())
+        return FlightRecorder(file.fileno())
 
 
 def choose(words, quarantines):

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from nbinfer.protocol import Output
+from nbinfer.protocol.messages import Output
 from nbinfer_engine import outbox
 from nbinfer_engine.sequence import Sequence
 from tests.engine.harness import generation

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from nbinfer.protocol import Task
+from nbinfer.protocol.messages import Task
 from tests.engine.harness import LocalEngine, generation, random_ids, tiny_model
 
 

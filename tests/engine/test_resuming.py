@@ -11,10 +11,10 @@ from nbinfer import EngineConfig, GenerationConfig
 from nbinfer.client.ledger import Ledger
 from nbinfer.client.requests import generation_call
 from nbinfer.crash.environment import new_report
-from nbinfer.protocol import Failure, Open, Output, Task
-from nbinfer.supervisor.intake import Intake
+from nbinfer.protocol.messages import Failure, Open, Output, Task
 from nbinfer.supervisor.journal import Journal
-from nbinfer.supervisor.recovery import Recovery
+from nbinfer.supervisor.preprocessor import Preprocessor
+from nbinfer.supervisor.recovery.policy import Recovery
 from nbinfer_engine.blocks import BlockPool
 from nbinfer_engine.scheduler import Scheduler
 from nbinfer_engine.sequence import Sequence
@@ -30,9 +30,9 @@ def copied(task):
 
 
 @torch.inference_mode()
-def answer(runner, intake, prompts, configs, dice=None):
+def answer(runner, preprocessor, prompts, configs, dice=None):
     """With `dice`, steps crash at random, and the supervisor dies with some of them."""
-    options = {"templated": True, "streaming": False, "model": intake.describe({}, None), "notify": pytest.fail}
+    options = {"templated": True, "streaming": False, "model": preprocessor.describe({}, None), "notify": pytest.fail}
     call, ledger = generation_call(prompts, configs, {}, adapters={}, **options), Ledger()
     ledger.add(call)
     journal, recovery = Journal(), Recovery()
@@ -43,7 +43,7 @@ def answer(runner, intake, prompts, configs, dice=None):
         recovery.started()
         entries = recovery.order(journal.active.values())
         while journal:
-            for entry in entries + journal.admit(16, intake.prepare)[0]:
+            for entry in entries + journal.admit(16, preprocessor.prepare)[0]:
                 scheduler.add(Sequence(copied(entry.prepared.task)))
             entries, chunks = [], scheduler.schedule()
             if dice and dice.random() < CHANCE_OF_A_CRASH:
@@ -70,7 +70,7 @@ def answer(runner, intake, prompts, configs, dice=None):
 @pytest.mark.parametrize("seed", range(3))
 def test_random_crashes_change_no_answer_and_convict_nobody(seed):
     dice, runner = random.Random(seed), LocalEngine(GPTQ, quant_policy=4).engine.runner
-    intake = Intake(Open(str(GPTQ), asdict(EngineConfig())), on_progress=pytest.fail)
+    preprocessor = Preprocessor(Open(str(GPTQ), asdict(EngineConfig())), on_progress=pytest.fail)
     stems = [[dice.randrange(500) for _ in range(100)] for _ in range(3)]
     prompts = [[*dice.choice(stems)[: dice.randrange(100)], dice.randrange(500)] for _ in range(100)]
     configs = [
@@ -83,4 +83,4 @@ def test_random_crashes_change_no_answer_and_convict_nobody(seed):
         )
         for _ in prompts
     ]
-    assert answer(runner, intake, prompts, configs, dice) == answer(runner, intake, prompts, configs)
+    assert answer(runner, preprocessor, prompts, configs, dice) == answer(runner, preprocessor, prompts, configs)

@@ -5,10 +5,10 @@ import torch
 
 from nbinfer import ConfigError
 from nbinfer.crash.environment import new_report
-from nbinfer.crash.last_words import LastWords
+from nbinfer.crash.flight_recorder import FlightRecorder
 from nbinfer.model.adapter import digest
-from nbinfer.protocol import Adapter
-from nbinfer.supervisor.recovery import Recovery
+from nbinfer.protocol.messages import Adapter
+from nbinfer.supervisor.recovery.policy import Recovery
 from nbinfer_engine.failures import fatal_kind
 from nbinfer_engine.graphs import DecodeGraphs
 from nbinfer_engine.models.decoder import Decoder
@@ -136,8 +136,8 @@ class TestGraphs:
     def test_that_cannot_be_captured_give_way_to_eager_steps(self, card, monkeypatch):
         embed = Decoder.embed
         monkeypatch.setattr(Decoder, "embed", lambda model, tokens: embed(model, tokens.cpu().to(CARD)))
-        phases, enter = [], LastWords.enter
-        monkeypatch.setattr(LastWords, "enter", lambda words, phase: phases.append(phase) or enter(words, phase))
+        phases, enter = [], FlightRecorder.enter
+        monkeypatch.setattr(FlightRecorder, "enter", lambda words, phase: phases.append(phase) or enter(words, phase))
         with pytest.raises(RuntimeError, match="not permitted when stream is capturing") as caught:
             self.answer()
         recovery = Recovery()

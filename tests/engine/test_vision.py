@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from nbinfer import ModelError
-from nbinfer.protocol import Task
+from nbinfer.protocol.messages import Task
 from nbinfer.text.tokenizer import Tokenizer
 from nbinfer_engine.failures import RowFailed
 from nbinfer_engine.transformers_backend.images import ImageProcessor

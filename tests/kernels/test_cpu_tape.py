@@ -5,7 +5,7 @@ from __future__ import annotations
 import pytest
 import torch
 
-from nbinfer.crash.last_words import LastWords
+from nbinfer.crash.flight_recorder import FlightRecorder
 from nbinfer.faults import Fault
 from nbinfer_kernels import cpu
 from nbinfer_kernels.cpu.library import load
@@ -47,7 +47,7 @@ def test_guessed_tokens_share_a_replayed_step(bits: int, replays: list[bool]) ->
 def test_a_replay_names_its_kernels_and_armed_faults_still_strike(monkeypatch: pytest.MonkeyPatch, replays) -> None:
     named, silu_mul = [], load().nb_silu_mul
     engine = LocalEngine(GPTQ)
-    words: LastWords = engine.engine.monitor._words
+    words: FlightRecorder = engine.engine.monitor._words
     monkeypatch.setattr(load(), "nb_silu_mul", lambda *given: named.append(words.kernel(True)) or silu_mul(*given))
     engine.generate([[5]], 3, ignore_eos=True)
     assert len(replays) == 2 and len(named) == 6 and words.kernel(True) is None

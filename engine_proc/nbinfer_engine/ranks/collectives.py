@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nbinfer.crash.last_words import LastWords, kernel_label
-from nbinfer.crash.report import COLLECTIVE
+from nbinfer.crash.flight_recorder import FlightRecorder, kernel_label
+from nbinfer.crash_report import COLLECTIVE
 from nbinfer.errors import ConfigError
 from nbinfer.system.processes import LOOPBACK_INTERFACE
 from nbinfer_engine.failures import fatal_kind
@@ -40,7 +40,7 @@ class Collectives:
     """Every rank must make the same calls in the same order."""
 
     def __init__(
-        self, path: str, rank: int, ranks: int, device: torch.device, words: LastWords, monitor: KernelMonitor
+        self, path: str, rank: int, ranks: int, device: torch.device, words: FlightRecorder, monitor: KernelMonitor
     ) -> None:
         self._rank, self._ranks, self._words, self._monitor = rank, ranks, words, monitor
         self._on_gpu = device.type == "cuda"

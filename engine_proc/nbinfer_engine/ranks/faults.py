@@ -5,15 +5,15 @@ from __future__ import annotations
 from contextlib import suppress
 from pathlib import Path
 
-from nbinfer.crash.last_words import LastWords
-from nbinfer.protocol import Arm
+from nbinfer.crash.flight_recorder import FlightRecorder
+from nbinfer.protocol.messages import Arm
 from nbinfer_engine.injector import Injector
 
 
 class SharedInjector(Injector):
     """A fault strikes its own rank, and no more often than its `times` in all engines together."""
 
-    def __init__(self, words: LastWords, armed: Arm) -> None:
+    def __init__(self, words: FlightRecorder, armed: Arm) -> None:
         super().__init__(words, armed.faults)
         self._armed = armed
 

@@ -6,15 +6,15 @@ from typing import NoReturn
 
 import torch
 
-from nbinfer.crash.last_words import LastWords
-from nbinfer.protocol import Arm
-from nbinfer.transport import Channel, wait_for
+from nbinfer.crash.flight_recorder import FlightRecorder
+from nbinfer.protocol.messages import Arm
+from nbinfer.protocol.transport import Channel, wait_for
 from nbinfer_engine.engine import Engine
 from nbinfer_engine.native import NativeExecutor
 from nbinfer_engine.ranks.faults import SharedInjector
 
 
-def follow(supervisor: Channel, engine: Engine, words: LastWords, injector: SharedInjector) -> NoReturn:
+def follow(supervisor: Channel, engine: Engine, words: FlightRecorder, injector: SharedInjector) -> NoReturn:
     executor = engine.runner.executor
     assert isinstance(executor, NativeExecutor)
     leader = executor.ranks.from_leader

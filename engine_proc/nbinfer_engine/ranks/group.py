@@ -11,10 +11,10 @@ from msgspec import Struct
 from torch import Tensor
 
 from nbinfer.config.engine import EngineConfig
-from nbinfer.crash.last_words import Activity, LastWords
+from nbinfer.crash.flight_recorder import Activity, FlightRecorder
 from nbinfer.errors import ConfigError
-from nbinfer.protocol import Adapter, Load, Message
-from nbinfer.transport import Channel
+from nbinfer.protocol.messages import Adapter, Load, Message
+from nbinfer.protocol.transport import Channel
 from nbinfer_engine.kernel_monitor import KernelMonitor
 from nbinfer_engine.models.shard import Shard
 from nbinfer_engine.ranks.collectives import Collectives
@@ -58,7 +58,7 @@ class Ranks:
     """Returns when all have come. A lone rank waits for nothing, and opens nothing."""
 
     def __init__(
-        self, load: Load, config: EngineConfig, device: torch.device, words: LastWords, monitor: KernelMonitor
+        self, load: Load, config: EngineConfig, device: torch.device, words: FlightRecorder, monitor: KernelMonitor
     ) -> None:
         self.shard = Shard()
         self.from_leader: Channel | None = None

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from nbinfer.config.engine import EngineConfig
 from nbinfer.model.hardware import first_card
-from nbinfer.protocol import Load
+from nbinfer.protocol.messages import Load
 from nbinfer.system.limits import cpu_threads
 
 

@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from nbinfer.protocol import Task
+from nbinfer.protocol.messages import Task
 from nbinfer_engine.failures import RowFailed
 from nbinfer_engine.scheduler import Chunk
 from nbinfer_engine.sequence import Sequence

@@ -9,7 +9,7 @@ from typing import Any
 
 import transformers
 
-from nbinfer.protocol import Task
+from nbinfer.protocol.messages import Task
 from nbinfer_engine.failures import RowFailed, fatal_kind
 from nbinfer_engine.vision.admission import (
     asked_size,

@@ -18,7 +18,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from nbinfer.config.engine import EngineConfig
 from nbinfer.errors import ModelError
 from nbinfer.model import adapter
-from nbinfer.model.config import language_config, read_config
+from nbinfer.model.source.config import language_config, read_config
 from nbinfer_engine.failures import fatal_kind
 
 _SPELLINGS = (

@@ -12,7 +12,7 @@ import msgspec
 from torch import nn
 
 from nbinfer.errors import ModelError, PromptError
-from nbinfer.protocol import Task
+from nbinfer.protocol.messages import Task
 from nbinfer.vl.pixels import decode
 from nbinfer.vl.sizes import Size
 from nbinfer_engine.failures import RowFailed

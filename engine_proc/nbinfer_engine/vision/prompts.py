@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 
 from nbinfer.config.engine import EngineConfig
-from nbinfer.model.config import read_config
-from nbinfer.model.files import tensor_headers
+from nbinfer.model.source.config import read_config
+from nbinfer.model.source.files import tensor_headers
 from nbinfer.model.spec import ModelSpec
-from nbinfer.protocol import Task
+from nbinfer.model.vision_tower import tower_tensors
+from nbinfer.protocol.messages import Task
 from nbinfer.vl.pixels import decode
 from nbinfer.vl.sizes import Size
-from nbinfer.vl.tower import tower_tensors
 from nbinfer_engine.checkpoints.files import TensorFiles
 from nbinfer_engine.failures import RowFailed
 from nbinfer_engine.sequence import Sequence

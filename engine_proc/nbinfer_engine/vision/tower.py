@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from nbinfer.errors import ModelError
-from nbinfer.model.files import read_json
+from nbinfer.model.source.files import read_json
 from nbinfer.system.limits import cpu_threads
 from nbinfer.vl.sizes import Size
 from nbinfer_engine.vision.admission import mark_layers

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from nbinfer.batch.files.table import BadFile, Table, format_of, lines_of
 from nbinfer.batch.template import Template
-from nbinfer.notebook.wording import count
+from nbinfer.wording import count
 
 _DELIMITERS = ",;\t|"
 _LINES_SEARCHED = 50  # for the header

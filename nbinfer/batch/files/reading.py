@@ -13,7 +13,7 @@ from nbinfer.batch.files.table import ABSENT, BadFile, Table, format_of, lines_o
 from nbinfer.batch.sources import Source, filled
 from nbinfer.batch.template import Template
 from nbinfer.errors import ConfigError
-from nbinfer.notebook.wording import clipped
+from nbinfer.wording import clipped
 
 ROWS_AT_ONCE = 4096
 

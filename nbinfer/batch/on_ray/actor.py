@@ -23,12 +23,12 @@ from nbinfer.client.pipeline import Pipeline
 from nbinfer.client.settings import read_arguments
 from nbinfer.config.chat_template import ChatTemplateConfig
 from nbinfer.config.engine import EngineConfig
-from nbinfer.crash import store
-from nbinfer.crash.report import CrashReport
+from nbinfer.crash_report import CrashReport
 from nbinfer.errors import EngineCrashed, ModelError, NbinferError, NbinferWarning
-from nbinfer.model import identity
-from nbinfer.protocol import Failure
-from nbinfer.supervisor.intake import Intake
+from nbinfer.model.source import identity
+from nbinfer.protocol.messages import Failure
+from nbinfer.state import crash_store
+from nbinfer.supervisor.preprocessor import Preprocessor
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Recipe:
 class Reply(msgspec.Struct):
     rows: list[Finished] = []
     notices: list[str] = []
-    crashes: list[tuple[CrashReport, store.Replay | None]] = []
+    crashes: list[tuple[CrashReport, crash_store.Replay | None]] = []
     failure: Failure | None = None  # that ends the whole batch
 
 
@@ -51,10 +51,10 @@ def look_at(recipe: Recipe, with_digest: bool) -> Model | NbinferError:
     """The driver may have neither the model's files nor a GPU. An error is returned, which keeps it as it is."""
     try:
         opening = read_arguments(recipe.model, recipe.config, recipe.chat_template).message
-        intake = Intake(opening, lambda done, total: None)
+        preprocessor = Preprocessor(opening, lambda done, total: None)
         places = (recipe.config.adapters or {}).items()
         model = Model(
-            intake.describe(opening.config | {"session_len": intake.session_len}, None),
+            preprocessor.describe(opening.config | {"session_len": preprocessor.session_len}, None),
             recipe.config,
             opening.chat_template,
             {name: find_adapter(place, recipe.config.download_dir) for name, place in places},
@@ -127,12 +127,12 @@ class Engine:
             rows += window.finished(WAKE_EVERY)
         window.finished(0)  # raises if the engine was given up
 
-    def _with_replays(self, reports: list[CrashReport]) -> list[tuple[CrashReport, store.Replay | None]]:
-        found: dict[str, store.Replay] = {}
+    def _with_replays(self, reports: list[CrashReport]) -> list[tuple[CrashReport, crash_store.Replay | None]]:
+        found: dict[str, crash_store.Replay] = {}
         for report in reports:
             self._reported.add(report.id)
             with suppress(NbinferError):
-                found[report.id] = store.load_replay(report.id)
+                found[report.id] = crash_store.load_replay(report.id)
         return [(report, found.get(report.id)) for report in reports]
 
     @contextmanager

@@ -13,7 +13,7 @@ from ray._private import node, ray_constants, services
 
 from nbinfer.config.engine import EngineConfig
 from nbinfer.errors import ConfigError, NbinferError
-from nbinfer.notebook.wording import count
+from nbinfer.wording import count
 
 NO_TPU = {"TPU": 0}  # where it finds one, Ray asks the cloud's metadata address about it
 _MOST_THREADS = 64

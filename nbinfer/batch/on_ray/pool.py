@@ -22,12 +22,12 @@ from nbinfer.batch.run import Finished
 from nbinfer.client.latch import WAKE_EVERY
 from nbinfer.client.notices import Notices
 from nbinfer.config.checked import with_fields
-from nbinfer.crash import store
-from nbinfer.crash.report import CrashReport
+from nbinfer.crash_report import CrashReport
+from nbinfer.display.progress import Activity
 from nbinfer.errors import ConfigError, NbinferError
-from nbinfer.notebook.progress import Activity
-from nbinfer.notebook.wording import count
+from nbinfer.state import crash_store
 from nbinfer.system.folders import unwritable_home_notice
+from nbinfer.wording import count
 
 _BLOCK_ROWS = 16  # they come back, and are saved, together
 _ROWS_IN_FLIGHT = {"cpu": 128, "cuda": 512}  # for each engine, unless max_batch_size is given
@@ -144,7 +144,7 @@ class Pool:
         for report, replay in reply.crashes:
             self._crashes[report.id], report.path = report, None
             try:
-                store.save(report, replay)
+                crash_store.save(report, replay)
             except OSError as error:
                 self._notices.add(unwritable_home_notice(error))
         if reply.failure:

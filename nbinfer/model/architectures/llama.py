@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from nbinfer.model.config import NotNative, context_length
+from nbinfer.model.source.config import NotNative, context_length
 from nbinfer.model.spec import ModelSpec
 
 Size = Annotated[int, msgspec.Meta(gt=0)]

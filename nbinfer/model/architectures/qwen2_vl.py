@@ -9,7 +9,7 @@ import msgspec
 
 from nbinfer.model.architectures import qwen2
 from nbinfer.model.architectures.llama import Count
-from nbinfer.model.config import language_config
+from nbinfer.model.source.config import language_config
 from nbinfer.model.spec import ModelSpec, Names
 
 _DEFAULTS = {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "max_window_layers": 80}

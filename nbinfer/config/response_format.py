@@ -1,0 +1,83 @@
+"""The spellings of `response_format`."""
+
+from __future__ import annotations
+
+import inspect
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from nbinfer.config.checked import JSON_OBJECT, Rule
+from nbinfer.config.constraint_limits import check_size
+from nbinfer.errors import ConfigError
+
+_TYPES = ("json_schema", "json_object", "regex_schema", "text")
+_ABOUT_A_SCHEMA = {"name", "description", "strict"}
+
+
+class ClassFormat(dict[str, Any]):
+    """The format of a Pydantic class. It travels and is stored as a plain dict; only the client sees the class."""
+
+    model: Any
+
+
+def read_format(response_format: Mapping[str, Any] | None) -> dict[str, Any] | str | None:
+    """A JSON schema, a regular expression, or None for free text."""
+    if response_format is None:
+        return None
+    # lmdeploy's server fills in the keys of the other types with None.
+    given = {key: value for key, value in response_format.items() if value is not None}
+    kind = given.pop("type", None)
+    if kind not in _TYPES:
+        raise ValueError(kind)
+    if given.keys() != ({kind} if kind.endswith("_schema") else set()):
+        raise ValueError(given)
+    if kind == "json_schema":
+        return _schema_in(given[kind])
+    if kind == "regex_schema":
+        return str.encode(given[kind]).decode()
+    return {"type": "object"} if kind == "json_object" else None
+
+
+def _schema_in(wrapper: Any) -> dict[str, Any]:
+    for key in ("schema", "json_schema"):
+        if isinstance(wrapper, Mapping) and wrapper.keys() - _ABOUT_A_SCHEMA == {key}:
+            wrapper = wrapper[key]
+    return {**(json.loads(wrapper) if isinstance(wrapper, str) else wrapper)}
+
+
+def _schema_of(model: Any) -> Any:
+    if "schema_generator" not in inspect.signature(model.model_json_schema).parameters:
+        return model.model_json_schema()
+    from nbinfer.config.pydantic_schema import EnforcedSchema
+
+    return model.model_json_schema(schema_generator=EnforcedSchema)
+
+
+def _convert(value: Any) -> dict[str, Any]:
+    model = value.model if isinstance(value, ClassFormat) else None
+    if isinstance(value, type) and hasattr(value, "model_json_schema"):
+        model = value
+        try:
+            schema = _schema_of(value)
+        except Exception as error:  # this runs the class's own code
+            raise ConfigError(f"response_format={value.__name__} has no JSON schema: {error}") from error
+        value = {"type": "json_schema", "json_schema": {"name": value.__name__, "schema": schema}}
+    check_size(value, "response_format")
+    plain: dict[str, Any] = JSON_OBJECT.convert(value)
+    try:
+        check_size(read_format(plain), "response_format")  # a schema may be given as a string
+    except RecursionError:
+        raise ConfigError("response_format is nested too deeply. Flatten it.") from None
+    if model is None:
+        return plain
+    made = ClassFormat(plain)
+    made.model = model
+    return made
+
+
+RESPONSE_FORMAT = Rule(
+    "a Pydantic class, {'type': 'json_schema', 'json_schema': {'schema': {...}}}, {'type': 'json_object'}, "
+    "{'type': 'regex_schema', 'regex_schema': '...'} or {'type': 'text'}",
+    _convert,
+)

@@ -1,0 +1,120 @@
+"""What the engine is doing right now, in shared memory: a dying process may never flush its socket."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import struct
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from nbinfer.crash_report import KernelCall, Step
+
+_SIZE = 1 << 18
+_COUNTER = struct.Struct("q")
+_CALL = struct.Struct("qq240s")  # ticks, rows, label
+_LENGTH = struct.Struct("i")
+_STEPS_KEPT = 16
+
+_Value = TypeVar("_Value")
+
+
+class Activity(msgspec.Struct, array_like=True):
+    phase: str = "import"
+    requests: list[int] = []  # the ids in the current step
+    synchronous: bool = True  # each kernel ends before the next one starts
+    steps: list[Step] = []
+
+
+class UserCall(msgspec.Struct, array_like=True):
+    request: int
+    function: str
+
+
+class Platform(msgspec.Struct):
+    key: str  # what a quarantine applies to
+    facts: dict[str, str]
+
+
+class Death(msgspec.Struct):
+    """Why the engine is about to exit of its own accord."""
+
+    kind: str
+    error: str
+    traceback: str
+
+
+def kernel_label(name: str, own: bool, call: str, fallback: str = "") -> bytes:
+    """`call` may hold the word ROWS, which stands for the row count given to `FlightRecorder.mark`."""
+    return f"{name}|{own:d}|{fallback}|{call}".encode()
+
+
+class _Slot(Generic[_Value]):
+    """A value whose length is written last, so that a death mid-write reads as no value."""
+
+    def __init__(self, memory: mmap.mmap, start: int, size: int, kind: Any) -> None:
+        self._memory, self._start, self._room = memory, start, size - _LENGTH.size
+        self._decoder = msgspec.msgpack.Decoder(kind)
+
+    def set(self, value: _Value | None) -> None:
+        _LENGTH.pack_into(self._memory, self._start, 0)
+        if value is not None and len(content := msgspec.msgpack.encode(value)) <= self._room:
+            body = self._start + _LENGTH.size
+            self._memory[body : body + len(content)] = content
+            _LENGTH.pack_into(self._memory, self._start, len(content))
+
+    def get(self) -> _Value | None:
+        (length,) = _LENGTH.unpack_from(self._memory, self._start)
+        body = self._start + _LENGTH.size
+        try:
+            value: _Value = self._decoder.decode(self._memory[body : body + min(length, self._room)])
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            return None
+        return value
+
+
+class FlightRecorder:
+    """The engine writes, and the supervisor reads."""
+
+    def __init__(self, descriptor: int) -> None:
+        os.ftruncate(descriptor, _SIZE)
+        self._memory = memory = mmap.mmap(descriptor, _SIZE)
+        self._ticks = 0
+        self._steps: list[Step] = []
+        self.injected: _Slot[int] = _Slot(memory, 512, 256, int)  # the index of the armed fault that fired
+        self.loaded: _Slot[tuple[int, int]] = _Slot(memory, 768, 256, tuple[int, int])  # bytes read, and in all
+        self.user_call: _Slot[UserCall] = _Slot(memory, 1024, 3072, UserCall)
+        self.platform: _Slot[Platform] = _Slot(memory, 4096, 4096, Platform)
+        self.death: _Slot[Death] = _Slot(memory, 8192, _SIZE // 2 - 8192, Death)
+        self.activity: _Slot[Activity] = _Slot(memory, _SIZE // 2, _SIZE // 2, Activity)
+
+    def mark(self, label: bytes = b"", rows: int = 0) -> None:
+        """Count progress, and name the kernel that starts now; without a label, none is running."""
+        self._ticks += 1
+        _CALL.pack_into(self._memory, 0, self._ticks, rows, label)
+
+    def enter(self, phase: str) -> None:
+        self.injected.set(None)  # the engine has survived it
+        self.activity.set(Activity(phase, steps=self._steps))
+        self.mark()
+
+    def enter_step(self, step: Step, requests: Sequence[int], synchronous: bool) -> None:
+        self._steps = [*self._steps[1 - _STEPS_KEPT :], step]
+        self.activity.set(Activity(step.phase, list(requests), synchronous, self._steps))
+        self.mark()
+
+    def ticks(self) -> int:
+        return int(_COUNTER.unpack_from(self._memory)[0])
+
+    def kernel(self, confirmed: bool) -> KernelCall | None:
+        """The kernel in flight."""
+        _, rows, label = _CALL.unpack_from(self._memory)
+        match label.rstrip(b"\0").decode(errors="replace").split("|"):
+            case [name, own, fallback, call]:
+                return KernelCall(name, call.replace("ROWS", str(rows)), own == "1", confirmed, fallback)
+        return None
+
+    def close(self) -> None:
+        self._memory.close()

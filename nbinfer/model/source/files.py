@@ -1,0 +1,150 @@
+"""The JSON files and tensor headers in a model's folder."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import re
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors import SafetensorError, safe_open
+
+from nbinfer.errors import ModelError
+from nbinfer.model.source.pickled import read_pickled_header
+
+Header = dict[str, tuple[str, tuple[int, ...]]]  # each tensor's dtype and shape
+
+_KINDS = (
+    "adapter",
+    "generation",
+    "hf_quant",
+    "preprocessor",
+    "processor",
+    "quant",
+    "quantize",
+    "video_preprocessor",
+)
+CONFIGS = ("config.json", *(f"{kind}_config.json" for kind in _KINDS))
+_NO_WEIGHTS = re.compile(r"\.|adapter_model|training_args|optimizer|scheduler|rng_state|openvino|ggml|.*/")
+_NUMBERED = re.compile(r"(.*-)(\d+)(-of-0*(\d{1,4})\.\w+)")
+_GGUF = "is a GGUF file, which nbinfer does not read. Use the model's safetensors release, or llama.cpp."
+
+
+class TensorInfo(NamedTuple):
+    file: Path
+    dtype: str  # as safetensors spells it: "F16", "I32", ...
+    shape: tuple[int, ...]
+
+    @property
+    def itemsize(self) -> int:
+        bits = re.search(r"\d+", self.dtype)
+        return max(1, int(bits[0]) // 8) if bits else 1
+
+
+def read_json(path: Path, *, required: bool = False) -> dict[str, Any]:
+    if not required and not path.exists():
+        return {}
+    try:
+        content = json.loads(path.read_bytes())  # from bytes, json works out the encoding and skips a BOM
+    except OSError as error:
+        raise ModelError(f"{path} cannot be read: {error.strerror}. Download the model again.") from None
+    except ValueError as error:
+        raise ModelError(f"{path} is not valid JSON: {error}. Fix it, or download the model again.") from None
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} must hold a JSON object. Download the model again.")
+    return content
+
+
+def refuse_gguf(place: Path) -> None:
+    for file in sorted(place.glob("*.gguf")) if place.is_dir() else [place]:
+        if file.suffix == ".gguf":
+            raise ModelError(f"{file} {_GGUF}")
+
+
+def nearest_folder(path: Path) -> str:
+    """A sentence that suggests a folder of nearly this name, or ""."""
+    with suppress(OSError):
+        names = [entry.name for entry in path.parent.iterdir() if entry.is_dir()]
+        for name in difflib.get_close_matches(path.name, names, n=1):
+            return f" Did you mean {path.parent / name}?"
+    return ""
+
+
+def weight_files(folder: Path, names: Collection[str] | None = None) -> list[Path]:
+    """The files that should hold the weights, of which some may be missing. `names` stands for the folder's listing."""
+    listed = sorted(path.name for path in folder.glob("*")) if names is None else sorted(names)
+    if named := read_json(folder / "config.json").get("transformers_weights"):
+        path = folder / str(named)
+        return indexed_shards(path) if path.suffix == ".json" else [path]
+    # A quantizer may leave the float model's index behind, so one that names no file at hand counts last.
+    stale: list[Path] = []
+    for usual, suffixes in (("model.safetensors", (".safetensors",)), ("pytorch_model.bin", (".bin", ".pt", ".pth"))):
+        if usual in listed:
+            return [folder / usual]
+        indexes = [name for name in listed if name.removesuffix(".index.json").endswith(suffixes) and ".index" in name]
+        indexes = [name for name in indexes if "/" not in name]
+        for index in sorted(indexes, key=lambda name: not name.startswith(usual)):
+            shards = indexed_shards(folder / index)
+            if any(shard.name in listed or shard.exists() for shard in shards):
+                return shards
+            stale = stale or shards
+        found = [name for name in listed if name.endswith(suffixes) and not _NO_WEIGHTS.match(name)]
+        if found := [name for name in found if not name.startswith("consolidated")] or found:
+            stem = read_json(folder / "quantize_config.json").get("model_file_base_name")
+            chosen = [name for name in found if Path(name).stem == stem] or found
+            return [folder / name for name in sorted({sibling for name in chosen for sibling in _siblings(name)})]
+    return stale
+
+
+def tensor_headers(
+    folder: Path, names: Collection[str] | None = None, read: Callable[[Path], Header] | None = None
+) -> dict[str, TensorInfo]:
+    """With `names` and `read`, the weights may be elsewhere than in the folder."""
+    files = weight_files(folder, names)
+    if not files:
+        refuse_gguf(folder)
+        raise ModelError(f"{folder} has no .safetensors or .bin file. Download the model's weights.")
+    tensors: dict[str, TensorInfo] = {}
+    for file in files:
+        for name, (dtype, shape) in (read or _read_header)(file).items():
+            if name in tensors:
+                raise ModelError(f"Both {tensors[name].file} and {file} hold {name}. Remove the one that is not meant.")
+            tensors[name] = TensorInfo(file, dtype, shape)
+    return tensors
+
+
+def indexed_shards(index: Path) -> list[Path]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise ModelError(f"{index} has no weight_map. Download the model again.")
+    return sorted({index.parent / str(name) for name in weight_map.values()})
+
+
+def _siblings(name: str) -> list[str]:
+    """Without an index, only a shard's name tells of the others."""
+    if not (shard := _NUMBERED.fullmatch(name)) or not int(shard[2]):
+        return [name]
+    return [f"{shard[1]}{number:0{len(shard[2])}}{shard[3]}" for number in range(1, int(shard[4]) + 1)]
+
+
+def _read_header(file: Path) -> Header:
+    try:
+        with file.open("rb") as stream:
+            start = stream.read(23)
+            if start == b"version https://git-lfs":
+                raise ModelError(f"{file} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
+            if start.startswith(b"GGUF"):
+                raise ModelError(f"{file} {_GGUF}")
+            if file.suffix != ".safetensors":
+                return read_pickled_header(stream, file)
+        with safe_open(file, framework="numpy") as opened:
+            slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118 (it is no dict)
+            return {name: (part.get_dtype(), tuple(part.get_shape())) for name, part in slices.items()}
+    except OSError as error:
+        raise ModelError(f"{file} cannot be read: {error.strerror or error}. Download the model again.") from None
+    except SafetensorError as error:
+        size = file.stat().st_size
+        raise ModelError(f"{file} is truncated or damaged ({size:,} bytes; {error}). Download it again.") from None

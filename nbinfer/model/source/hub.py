@@ -1,0 +1,257 @@
+"""From what the user calls a model to a folder on disk."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from nbinfer.errors import ModelError
+from nbinfer.model import adapter
+from nbinfer.model.source.files import (
+    CONFIGS,
+    TensorInfo,
+    indexed_shards,
+    nearest_folder,
+    read_json,
+    refuse_gguf,
+    weight_files,
+)
+from nbinfer.model.source.repositories import HuggingFace, OnProgress, Repository, chosen_hub, waiting_once
+from nbinfer.system.folders import home
+
+__all__ = [
+    "OnProgress",
+    "commit_of",
+    "fetch",
+    "fetch_adapter",
+    "fetch_headers",
+    "locate",
+    "login_variables",
+    "waiting_once",
+]
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*")
+_VOCABULARIES = ["tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "*.tiktoken"]
+_RARE_VOCABULARIES = ["*.model", "*vocab*", "tekken.json"]
+_TOKENIZER = [*adapter.TEMPLATE_FILES, "added_tokens.json", "merges.txt", *_VOCABULARIES, *_RARE_VOCABULARIES]
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+# Whole names, since they are tried one by one where the hub lists nothing.
+_READ = [*CONFIGS, *(f"{name}.index.json" for name in _WEIGHTS)]
+_READ += ["*.index.json", "tokenizer.json", "added_tokens.json", *adapter.TEMPLATE_FILES]
+# A checkpoint's keys depend on which files a fresh download brings.
+_SMALL = ["*.json", "*.jinja", "merges.txt", *_VOCABULARIES]
+_RELATIVE_IMPORT = re.compile(r"^\s*(?:from|import)\s+\.(\w+)", re.MULTILINE)
+
+
+def locate(model: object) -> str:
+    """An absolute path or a hub id. It runs in the client, whose working folder a relative path means."""
+    if not isinstance(model, str | os.PathLike) or not os.fspath(model):
+        raise ModelError(f"The model must be a folder or a hub id such as 'Qwen/Qwen2.5-0.5B-Instruct', not {model!r}.")
+    path = Path(os.path.abspath(os.path.expanduser(model)))
+    if os.path.isdir(path):
+        return str(path)
+    if os.path.exists(path):
+        refuse_gguf(path)
+        raise ModelError(f"{path} is a file. Give the folder that holds config.json and the weights.")
+    if isinstance(model, str) and _HUB_ID.fullmatch(model):
+        owner, *rest = model.split("/")
+        if len(rest) < 2 or not os.path.isdir(owner):  # else it is a mistyped path rather than a repository's subfolder
+            return model
+    raise ModelError(f"There is no folder {path}.{nearest_folder(path)} Give a model's folder, or a hub id.")
+
+
+@waiting_once()
+def fetch(
+    model: str,
+    revision: str | None,
+    download_dir: str | None,
+    on_progress: OnProgress = lambda done, total: None,
+    *,
+    remote_code: bool = False,
+    weights: bool = True,
+    notify: Callable[[str], None] = lambda text: None,
+) -> Path:
+    """The folder of a located model, at the hub's latest commit. Without `weights`, it may lack those."""
+    return _Download(download_dir, on_progress, notify, remote_code, weights).model(model, revision)[0]
+
+
+def fetch_adapter(place: str, download_dir: str | None, notify: Callable[[str], None]) -> Path:
+    download = _Download(download_dir, lambda done, total: None, notify, remote_code=False, weights=True)
+    folder, repository = download.small_files(place, None)
+    if repository:
+        download.adapter_weights(repository)
+        repository.finish()
+    return folder
+
+
+def fetch_headers(
+    model: str, revision: str | None, download_dir: str | None, remote_code: bool, notify: Callable[[str], None]
+) -> tuple[Path, dict[str, TensorInfo] | None]:
+    """A folder with a located model's small files and, if its weights are not there, their headers from the hub."""
+    download = _Download(download_dir, lambda done, total: None, notify, remote_code, weights=False)
+    folder, repository = download.model(model, revision)
+    return folder, repository.headers(folder) if repository and repository.names and not _has_weights(folder) else None
+
+
+def commit_of(folder: str) -> str | None:
+    """If it lies in Hugging Face's cache."""
+    found = re.search(r"/models--[^/]+/snapshots/([0-9a-f]{40})(/|$)", folder)
+    return found[1] if found else None
+
+
+def login_variables(model: str) -> dict[str, str]:
+    """For a supervisor's environment: only the kernel itself can read a token among a Colab notebook's secrets."""
+    if os.path.isabs(model) and os.path.exists(os.path.join(model, "config.json")):
+        return {}
+    from huggingface_hub import get_token
+    from huggingface_hub.utils import is_google_colab  # type: ignore[attr-defined]
+
+    return {"HF_TOKEN": token} if is_google_colab() and (token := get_token()) else {}
+
+
+class _Download:
+    def __init__(
+        self,
+        cache: str | None,
+        on_progress: OnProgress,
+        notify: Callable[[str], None],
+        remote_code: bool,
+        weights: bool,
+    ) -> None:
+        self._cache, self._on_progress, self._notify = cache, on_progress, notify
+        self._remote_code, self._weights = remote_code, weights
+
+    def model(self, model: str, revision: str | None) -> tuple[Path, Repository | None]:
+        """With the repository of its weights."""
+        folder, repository = self.small_files(model, revision)
+        settings = read_json(folder / adapter.CONFIG)
+        base, is_whole = settings.get("base_model_name_or_path"), (folder / "config.json").exists()
+        if repository and settings:
+            self.adapter_weights(repository)
+        # As in transformers: only a local folder's own weights count beside an adapter. On a hub they may be merged.
+        if not base or base == model or (is_whole and not repository):
+            self._complete(folder, repository)
+            return folder, repository
+        if repository:
+            repository.finish()
+        try:
+            base_folder, repository = self.small_files(locate(base), None)
+            self._complete(base_folder, repository)
+        except ModelError as error:
+            raise ModelError(
+                f"{model} holds an adapter for {base}. {error}\nOr load a copy of that model, with adapters=."
+            ) from None
+        return _adapter_over(base_folder, folder), repository
+
+    def small_files(self, place: str, revision: str | None) -> tuple[Path, Repository | None]:
+        if os.path.isabs(place):
+            return Path(place), None
+        repository = chosen_hub()(place, revision, self._cache, self._on_progress, self._notify)
+        if repository.names is not None and not {"config.json", adapter.CONFIG} & {*repository.names}:
+            raise _no_config(place, repository.names)
+        repository.get(_READ, also=_SMALL)
+        if not (repository.folder / "tokenizer.json").exists():
+            repository.get(_TOKENIZER)
+        return repository.folder, repository
+
+    def adapter_weights(self, repository: Repository) -> None:
+        for name in (adapter.WEIGHTS, "adapter_model.bin"):
+            repository.get([name])
+            if found := (repository.folder / name).exists():
+                break
+        repository.require(found, adapter.WEIGHTS)
+
+    def _complete(self, folder: Path, repository: Repository | None) -> None:
+        """The weights come last, so that an interrupted download never looks whole."""
+        config = read_json(folder / "config.json")
+        if self._remote_code:
+            self._code(config, folder, repository)
+        if not repository or (repository.names and not self._weights):
+            return
+        repository.require(any(any(folder.glob(name)) for name in _VOCABULARIES + _RARE_VOCABULARIES), "a tokenizer")
+        for usual in _WEIGHTS:
+            index = folder / f"{usual}.index.json"
+            shards = indexed_shards(index) if index.exists() else []
+            names = [os.path.relpath(shard, folder) for shard in shards]
+            names += [usual, str(config.get("transformers_weights") or usual)]
+            every = [f"*{Path(usual).suffix}"]  # a quantizer may give its files any name
+            repository.get(names if {*names} & {*(repository.names or ())} else names + every, also=every)
+            if _has_weights(folder):
+                return repository.finish()
+        repository.require(False, "some of the weights")
+
+    def _code(self, config: dict[str, object], folder: Path, repository: Repository | None) -> None:
+        """A class is named as "module.Class", or as "owner/name--module.Class" if another repository has it."""
+        others = (read_json(folder / f"{name}_config.json") for name in ("tokenizer", "preprocessor", "processor"))
+        text = str([values.get("auto_map") for values in (config, *others)])
+        for other, module in sorted(set(re.findall(r"'(?:([\w./-]+)--)?(\w+)\.\w+'", text))):
+            if other:
+                self._code_from(other, module)
+            elif repository:
+                _get_modules(repository, module, set())
+
+    def _code_from(self, other: str, module: str) -> None:
+        """Into the usual cache, where transformers looks for it. A native architecture may do without."""
+        try:
+            repository = HuggingFace(other, None, None, self._on_progress, self._notify)
+            _get_modules(repository, module, set())
+            repository.get(["config.json"])
+            repository.finish()
+        except ModelError as error:
+            self._notify(f"The model names code in another repository. {error}")
+
+
+def _get_modules(repository: Repository, module: str, seen: set[str]) -> None:
+    seen.add(module)
+    repository.get([f"{module}.py", "*.py"])
+    with suppress(OSError):
+        for imported in set(_RELATIVE_IMPORT.findall((repository.folder / f"{module}.py").read_text(errors="replace"))):
+            if imported not in seen:
+                _get_modules(repository, imported, seen)
+
+
+def _has_weights(folder: Path) -> bool:
+    weights = weight_files(folder)
+    return bool(weights) and all(file.exists() for file in weights)
+
+
+def _no_config(model: str, names: list[str]) -> ModelError:
+    inner = [name.rpartition("/")[0] for name in names if name.endswith(("/config.json", f"/{adapter.CONFIG}"))]
+    if inner:
+        choices = ", ".join(repr(f"{model}/{subfolder}") for subfolder in inner[:10])
+        return ModelError(f"{model} has no config.json at its top. Name one of its subfolders: {choices}.")
+    for name in names:
+        if name.endswith(".gguf"):
+            refuse_gguf(Path(model, name))
+    return ModelError(f"{model} has no config.json. Use a release of the model in transformers' format.")
+
+
+def _adapter_over(base: Path, tuned: Path) -> Path:
+    """A folder of links, in which the adapter lies beside its base's weights. Its name says what it links to."""
+
+    def files(folder: Path, patterns: list[str]) -> dict[str, Path]:
+        return {os.path.relpath(path, folder): path for pattern in patterns for path in folder.glob(pattern)}
+
+    links = {path.name: path for path in base.glob("*") if path.is_file()} | files(base, _TOKENIZER)
+    links = {name: path for name, path in links.items() if not name.startswith("adapter_")}
+    links |= {os.path.relpath(path, base): path for path in weight_files(base) if path.exists()}
+    if adapter.template_digest(tuned):  # the base's template files would overrule one in tokenizer_config.json
+        links = {name: path for name, path in links.items() if "chat_template" not in name}
+    if files(tuned, _VOCABULARIES):  # and its tokenizer.json would overrule another kind of vocabulary
+        links.pop("tokenizer.json", None)
+    links |= files(tuned, [adapter.CONFIG, "adapter_model.*", *_TOKENIZER])
+    folder = home() / "adapted" / hashlib.sha256(repr(sorted(links.items())).encode()).hexdigest()[:24]
+    try:
+        for name, target in links.items():
+            (folder / name).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with suppress(FileExistsError):
+                (folder / name).symlink_to(target)
+    except OSError as error:
+        raise ModelError(
+            f"{folder} cannot be made ({error.strerror}). Set NBINFER_HOME, or load the base model with adapters=."
+        ) from None
+    return folder

@@ -1,0 +1,391 @@
+"""Every message between client, supervisor and engine. All are plain data; only the engine opens `processors`."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from nbinfer.crash_report import CrashReport
+from nbinfer.errors import ConfigError, EngineCrashed, ModelError, NbinferError, PromptError
+from nbinfer.protocol.faults import Fault
+from nbinfer.protocol.quarantine import Quarantine
+
+IMAGE_TOKEN = "<IMAGE_TOKEN>"  # marks an image's place in a text
+RECORDING = "record"  # the phase in which an engine captures its CUDA graphs
+
+
+class Message(Struct, tag=True, omit_defaults=True):
+    pass
+
+
+class Failure(Struct):
+    """Why a request or a start failed. `code` is `Response.error_code`, and picks the exception."""
+
+    code: str
+    message: str
+    report_id: str = ""
+
+    @classmethod
+    def of(cls, error: NbinferError) -> Failure:
+        return cls(next(code for code, kind in _EXCEPTIONS.items() if isinstance(error, kind)), str(error))
+
+    def exception(self, report: CrashReport | None = None) -> NbinferError:
+        if self.code == "engine_crashed":
+            return EngineCrashed(self.message, report)
+        return _EXCEPTIONS.get(self.code, NbinferError)(self.message)
+
+
+_EXCEPTIONS: dict[str, type[NbinferError]] = {
+    "invalid_request": PromptError,
+    "context_length_exceeded": PromptError,
+    "invalid_config": ConfigError,
+    "invalid_model": ModelError,
+    "internal_error": NbinferError,
+}
+
+
+class SamplingParams(Struct):
+    """A `GenerationConfig` in transit."""
+
+    fields: dict[str, Any]  # those that differ from their defaults, except logits_processors
+    processors: bytes = b""  # a cloudpickled list of functions
+    import_path: list[str] = []  # the client's sys.path, to unpickle them
+
+
+class Adapter(Struct, frozen=True):
+    """A LoRA adapter. Each request names its own, and an engine loads it on first use."""
+
+    folder: str
+    digest: str  # of its config and weights, which may be rewritten
+    template: str = ""  # the digest of its own chat template, if it has one
+
+
+class Delta(Struct, array_like=True):
+    """More of a request's answer."""
+
+    id: int
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    text: str = ""
+    tokens: list[int] = []
+    logprobs: list[dict[int, float]] | None = None
+    finish_reason: str | None = None
+    failure: Failure | None = None
+    scores: list[float] | None = None
+    truncated: bool = False  # the prompt was cut to fit
+    reasoning: str = ""
+    image_tokens: int = 0  # those of `prompt_tokens` that the engine added for images
+
+
+# Client to supervisor.
+
+
+class Debugging(Struct):
+    """For replays: the first crash is final and is not stored, launches are synchronous, quarantines are ignored."""
+
+    wrapper: list[str] = []  # a command, such as a debugger, to start the engine under
+
+
+class Open(Message):
+    model: str  # an absolute path or a hub id
+    config: dict[str, Any]  # EngineConfig's fields
+    chat_template: dict[str, Any] | None = None  # ChatTemplateConfig's fields
+    faults: list[Fault] = []
+    debugging: Debugging | None = None
+    folder: str | None = None  # where an earlier supervisor found the model
+    client_pid: int = 0
+    stamp: str = ""  # of the files in `folder` at that time
+
+    def key(self) -> str:
+        """Equal for pipelines of the same model and settings."""
+        return hashlib.sha256(
+            json.dumps([self.model, self.config, self.chat_template], sort_keys=True).encode()
+        ).hexdigest()
+
+
+class Request(Struct, omit_defaults=True):
+    """One sample of one prompt, which is given as exactly one of `text` (used as is), `messages` and `tokens`."""
+
+    id: int
+    text: str | None = None
+    messages: list[dict[str, Any]] | None = None
+    tokens: list[int] | None = None
+    settings: int | None = None  # an index into Submit.settings; None scores the prompt instead
+    seed: int = 0
+    sample: int = 0
+    output: list[int] = []  # tokens that the client already holds
+    images: list[bytes] = []
+    adapter: Adapter | None = None
+    shares_prefix: bool = False  # even without enable_prefix_caching
+    cache_salt: str = ""  # only requests with the same one share a prefix
+    answer: str | None = None  # to be scored as the whole reply to the prompt
+    image_sizes: list[dict[str, int]] = []  # for each image, if any of them asks for a size: see vl.sizes
+    from_server: bool = False  # a caller's, and not the owner's
+    truncate_for: int = 0  # above 0: cut a long prompt, to leave room for so many tokens of answer
+    cuttable: list[tuple[int, int, int]] | None = None  # message, start and end of each; None: what users and tools say
+    image_tokens: int = 0  # as an earlier attempt found, for the cut to leave room for them too
+
+    @property
+    def prompt(self) -> Any:
+        return self.messages or self.tokens or self.text
+
+    def may_be_stored(self, store_prompts: str) -> bool:
+        return store_prompts == "all" or (store_prompts == "own" and not self.from_server)
+
+
+class Submit(Message):
+    requests: list[Request]
+    settings: list[SamplingParams]
+    template_variables: dict[str, Any] = {}
+
+
+class Cancel(Message):
+    """Also sent on to the engine."""
+
+    ids: list[int]
+
+
+class Arm(Message):
+    """Also sent on to the engine."""
+
+    faults: list[Fault]
+    tickets: str = ""  # for an engine: how the paths begin by which processes share out each fault's `times`
+    rank: int = 0
+
+
+class Restart(Message):
+    reopen: bool = False  # only if nothing is unfinished, and with the hub's latest revision
+
+
+class Keep(Message):
+    """A job that outlasts its client. The supervisor runs what is unfinished, and sends it to clients that attach."""
+
+    submit: Submit  # of all its requests
+    answers: list[Delta]  # for each request, all that it has got so far
+    indexes: list[int]  # for each request, its prompt's place in the batch
+    is_batch: bool
+
+
+class Unload(Message):
+    """End the engine if it is idle; the next request starts another."""
+
+
+class Room(Message):
+    """The answer to NeedsRoom. Also sent on to the engine."""
+
+    freed: bool
+
+
+class Detach(Message):
+    pass
+
+
+ToSupervisor = Open | Submit | Keep | Cancel | Arm | Restart | Unload | Room | Detach
+
+
+# Supervisor to client.
+
+
+class Loading(Struct):
+    stage: str  # "downloading", "importing" or "loading"
+    done_bytes: int = 0
+    total_bytes: int = 0  # 0 if it is not known
+
+
+class RankStatus(Struct):
+    """One process of an engine."""
+
+    pid: int
+    device: str = ""  # once it has loaded
+    memory_bytes: int = 0
+
+
+class ReplicaStatus(Struct):
+    state: str
+    restarts: int = 0
+    requests: int = 0  # those that it holds
+    tokens_generated: int = 0
+    ranks: list[RankStatus] = []
+
+
+class Status(Message):
+    """A snapshot of a pipeline. While it is "restarting", other replicas may be at work."""
+
+    state: str = "starting"  # or "ready", "restarting", "unloaded", "failed", "closed"
+    model: str = ""
+    engine_pid: int | None = None  # the first of `engine_pids`
+    engine_pids: list[int] = []  # replica by replica, and rank by rank
+    replicas: list[ReplicaStatus] = []
+    supervisor_pid: int | None = None
+    restarts: int = 0
+    backend: str = "native"
+    kernels: str = ""  # what really runs
+    kv_bytes_per_token: int = 0
+    cache_tokens: int = 0  # how many tokens the replicas' caches can hold
+    tokens_generated: int = 0
+    unfinished: int = 0  # requests, running or waiting
+    memory_bytes: int = 0  # the main memory of all `engine_pids`
+    gpu_bytes: int | None = None  # in use on this machine's cards, by all programs
+    loading: Loading | None = None  # while starting or restarting
+
+    def without_engines(self, state: str) -> Status:
+        replicas = [replace(replica, state=state, requests=0, ranks=[]) for replica in self.replicas]
+        return replace(
+            self, state=state, engine_pid=None, engine_pids=[], replicas=replicas, memory_bytes=0, loading=None
+        )
+
+
+class Opened(Message):
+    """An engine is ready, for the first time or again."""
+
+    folder: str
+    config: dict[str, Any]  # the settings in force
+    vocab_size: int
+    template_variables: list[str]  # those that the chat template reads
+    log: str | None = None
+    sees_images: bool = False
+    revised_prompts: list[str] = []  # "text" or "messages", if checkpoints of version 1 had other tokens for them
+    stamp: str = ""  # of the model's files, when the supervisor first read them
+    thinks: bool = False  # its template or vocabulary has markers for a thought
+
+
+class Failed(Message):
+    """No engine runs, and every unfinished request has failed."""
+
+    failure: Failure
+
+
+class Progress(Message):
+    deltas: list[Delta]
+    tokens_generated: int  # in this supervisor's life
+
+
+class Notice(Message):
+    """Also sent by the engine."""
+
+    text: str
+
+
+class Crashed(Message):
+    report: CrashReport
+    heard: bool = False  # by an earlier client
+
+
+class NeedsRoom(Message):
+    """The engine is short of memory, and waits for Room. Also sent by the engine."""
+
+    device: str
+
+
+ToClient = Status | Opened | Failed | Progress | Notice | Crashed | Keep | NeedsRoom
+
+
+# Supervisor to engine.
+
+
+class EngineArguments(Struct):
+    """The engine's command line. The three files are inherited descriptors."""
+
+    supervisor_pid: int
+    socket: str
+    flight_recorder: int
+    python_stack: int
+    native_stack: int
+    armed: Arm
+
+
+class Load(Message):
+    folder: str
+    config: dict[str, Any]
+    scratch: str  # a folder that outlasts the engine
+    calibration: list[int] = []  # sample text for quantizing on load
+    quarantines: list[Quarantine] = []
+    checked_for: str = ""  # the platform on which an earlier engine passed the start-up check
+    session_len: int = 0  # as an earlier engine settled it
+    memory_pressure: int = 0  # how many times to halve the batch
+    synchronous: bool = False
+    without_graphs: bool = False  # an earlier engine crashed with them
+    adapter_copies: str = ""  # a folder that all engines share
+    replica: int = 0
+    rank: int = 0
+    rendezvous: str = ""  # how the paths begin at which this engine's ranks meet
+    stamp: str = ""  # of the model's files, when the supervisor read them
+
+
+class ReplyFormat(Struct, frozen=True, omit_defaults=True):
+    """What may stand before a reply's answer: a thought, markers and whitespace."""
+
+    opening: str = ""  # with which the model may start a thought
+    closing: str = ""
+    is_open: bool = False  # the prompt has started a thought
+    answer_openings: tuple[str, ...] = ()
+    end_ids: tuple[int, ...] = ()  # stop tokens that hold only after the thought
+    padding: str = ""  # characters that are dropped before the answer
+    max_padding: int = 0
+    keeps_start: bool = False  # a reply that has no thought keeps its padding
+
+
+class Task(Struct, omit_defaults=True):
+    """A request in tokens. Resuming it is submitting it again with more `output`."""
+
+    id: int
+    prompt: list[int]
+    output: list[int] = []
+    settings: SamplingParams | None = None
+    seed: int = 0
+    sample: int = 0
+    max_length: int = 0  # of prompt and output together
+    stop_ids: list[int] = []
+    banned: list[int] = []  # never chosen
+    alone_until: int = 0  # it shares no step while it has fewer output tokens than this
+    images: list[bytes] = []
+    adapter: Adapter | None = None
+    shares_prefix: bool = False
+    cache_salt: str = ""
+    scored_from: int = 1  # without settings: the first token of the prompt that gets a score
+    image_sizes: list[dict[str, int]] = []
+    text: str | None = None  # of a prompt with images, for the model's own processor
+    reply_format: ReplyFormat | None = None  # None if the reply is all answer
+
+
+class Run(Message):
+    tasks: list[Task]  # without their settings
+    settings_keys: list[int | None]  # for each task
+    new_settings: dict[int, SamplingParams]
+    dropped_settings: list[int]
+
+
+ToEngine = Load | Run | Cancel | Arm | Room
+
+
+# Engine to supervisor.
+
+
+class Ready(Message):
+    config: dict[str, Any]  # the settings that the engine resolved
+    platform: str
+    kernels: str
+    kv_bytes_per_token: int
+    cache_tokens: int
+
+
+class Output(Struct, array_like=True):
+    id: int
+    token: int | None = None
+    logprobs: dict[int, float] | None = None
+    cached_tokens: int = 0
+    finish_reason: str | None = None
+    failure: Failure | None = None
+    scores: list[float] | None = None
+    prompt_tokens: int = 0  # as the engine counts them, with each image's
+
+
+class Stepped(Message):
+    outputs: list[Output]
+
+
+FromEngine = Ready | Failed | Stepped | Notice | NeedsRoom

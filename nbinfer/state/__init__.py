@@ -1,0 +1,1 @@
+"""What nbinfer keeps on disk. Later versions must keep reading all of it."""

@@ -1,0 +1,91 @@
+"""The pipelines that are running, for `nbinfer ps` and for names. Each supervisor keeps a file up to date."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from nbinfer._version import __version__
+from nbinfer.protocol.messages import Open, Status
+from nbinfer.system.folders import home, newest_first, write_atomically
+from nbinfer.system.processes import is_alive
+
+
+class Running(msgspec.Struct):
+    name: str
+    model: str
+    owner_pid: int | None  # None for a named pipeline, which has no owner
+    supervisor_pid: int
+    started: float  # the supervisor's creation time, which tells it from a later process with its pid
+    status: Status
+    log: str | None
+    folder: str = ""  # where its socket is
+    key: str = ""  # Open.key
+    version: str = ""
+
+
+def publish(opening: Open, supervisor_pid: int, folder: Path, status: Status, log: Path | None = None) -> None:
+    """Raises OSError if the file cannot be written."""
+    name = opening.config.get("name")
+    entry = Running(
+        name or f"{Path(opening.model).name}-{supervisor_pid}",
+        opening.model,
+        None if name else opening.client_pid,
+        supervisor_pid,
+        psutil.Process(supervisor_pid).create_time(),
+        status,
+        str(log) if log else None,
+        str(folder),
+        opening.key(),
+        __version__,
+    )
+    write_atomically(_path(supervisor_pid), msgspec.json.encode(entry))
+
+
+@contextmanager
+def claiming(name: str) -> Iterator[Running | None]:
+    """The pipeline of this name, if it runs. No other process can claim a name until the block ends."""
+    import fcntl
+
+    lock = _path(0).with_name(f"{_host()}.lock")
+    lock.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with lock.open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield next((entry for entry in running() if entry.name == name and entry.owner_pid is None), None)
+
+
+def withdraw(supervisor_pid: int) -> None:
+    with suppress(OSError):
+        _path(supervisor_pid).unlink()
+
+
+def running() -> list[Running]:
+    """Newest first. Entries of supervisors that have died are removed."""
+    found = []
+    for path in newest_first(_path(0).parent, f"{_host()}-*.json"):
+        with suppress(OSError):
+            with suppress(msgspec.DecodeError, psutil.Error):
+                entry = msgspec.json.decode(path.read_bytes(), type=Running)
+                process = psutil.Process(entry.supervisor_pid)
+                # The slack is for a clock that has been set since.
+                if is_alive(process) and (
+                    abs(process.create_time() - entry.started) < 2 or "nbinfer.supervisor" in process.cmdline()
+                ):
+                    found.append(entry)
+                    continue
+            path.unlink()
+    return sorted(found, key=lambda entry: -entry.started)
+
+
+def _host() -> str:
+    """Lab servers often share one home folder."""
+    return os.uname().nodename
+
+
+def _path(pid: int) -> Path:
+    return home() / "running" / f"{_host()}-{pid}.json"

@@ -1,0 +1,78 @@
+"""An engine: one process for each rank. They live and die as one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from nbinfer.protocol.messages import Arm, FromEngine, Load, Loading, RankStatus
+from nbinfer.supervisor.process.engine_process import EngineProcess, Evidence
+
+
+class Engine:
+    def __init__(self, ranks: list[EngineProcess], rendezvous: Path) -> None:
+        self.ranks, self.leader = ranks, ranks[0]
+        self._rendezvous = rendezvous
+
+    @property
+    def ready(self) -> bool:
+        return all(rank.ready for rank in self.ranks)
+
+    def load(self, load: Load) -> None:
+        for number, rank in enumerate(self.ranks):
+            scratch = f"{load.scratch}-{load.replica}-{number}"
+            rank.channel.send(replace(load, scratch=scratch, rank=number, rendezvous=str(self._rendezvous)))
+
+    def arm(self, armed: Arm) -> None:
+        for number, rank in enumerate(self.ranks):
+            rank.channel.send(replace(armed, rank=number))
+
+    def withhold_output(self) -> None:
+        """For the rest of its life: a library's warning or an exception may quote a prompt, even a finished one."""
+        for rank in self.ranks:
+            rank.withheld = True
+
+    def receive(self) -> Iterator[tuple[EngineProcess, FromEngine]]:
+        return ((rank, message) for rank in self.ranks for message in rank.channel.receive())
+
+    def has_exited(self) -> bool:
+        return any(rank.has_exited() for rank in self.ranks)
+
+    def is_hung(self, has_work: bool) -> bool:
+        """A rank that waits for a slow one makes no progress either, so it takes all of them."""
+        starting = not self.ready
+        busy = has_work or starting or self.leader.activity().phase != "idle"
+        stalled = [rank.is_stalled(busy, starting) for rank in self.ranks]  # each keeps its own clock
+        return all(stalled)
+
+    def loading(self) -> Loading:
+        each = [rank.loading() for rank in self.ranks]
+        stage = "importing" if any(one.stage == "importing" for one in each) else "loading"
+        return Loading(stage, sum(one.done_bytes for one in each), sum(one.total_bytes for one in each))
+
+    def describe(self) -> list[RankStatus]:
+        return [rank.describe() for rank in self.ranks]
+
+    def examine(self) -> Evidence:
+        """What the rank that failed first left behind."""
+        first = max(self.ranks, key=lambda rank: rank.suspicion())
+        # Between two steps, a follower knows nothing of the work under way.
+        activity = own if (own := first.activity()).phase != "idle" else self.leader.activity()
+        evidence = first.examine(activity)
+        evidence.report.rank = self.ranks.index(first) if len(self.ranks) > 1 else None
+        return evidence
+
+    def kill(self) -> None:
+        for rank in self.ranks:
+            rank.kill()
+
+    def close(self) -> None:
+        self.kill()
+        for rank in self.ranks:
+            rank.close()
+        for path in self._rendezvous.parent.glob(f"{self._rendezvous.name}-*"):
+            with suppress(OSError):
+                path.unlink()

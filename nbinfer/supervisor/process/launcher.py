@@ -1,0 +1,84 @@
+"""Starts engines, from standbys that have done their imports where it can, and arms them with the injected faults."""
+
+from __future__ import annotations
+
+from collections import Counter
+from contextlib import ExitStack, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import zmq
+from msgspec.structs import replace
+
+from nbinfer.config.engine import EngineConfig
+from nbinfer.protocol.faults import Fault
+from nbinfer.protocol.messages import Arm, Open
+from nbinfer.supervisor.process.engine import Engine
+from nbinfer.supervisor.process.engine_process import EngineProcess
+from nbinfer.system.limits import available_memory
+
+_ROOM_FOR_STANDBY = 600 << 20
+
+
+class Launcher:
+    """Any standby can become any rank, so one engine's worth of them serves all replicas."""
+
+    def __init__(self, context: zmq.Context[Any], folder: Path, config: EngineConfig, opening: Open) -> None:
+        self.standbys: list[EngineProcess] = []
+        self._context, self._folder, self._config, self._debugging = context, folder, config, opening.debugging
+        self._wants_standbys = False
+        self._serials = count()
+        self.arm(opening.faults)
+
+    def launch(self) -> Engine:
+        """Raises OSError if a process cannot be started."""
+        self.drop_dead_standbys()
+        ranks = []
+        with ExitStack() as on_error:
+            for number in range(self._config.tp):
+                ranks.append(self.standbys.pop() if self.standbys else self._spawn(replace(self.armed, rank=number)))
+                on_error.callback(ranks[-1].close)
+                ranks[-1].note_oom_kills()
+            on_error.pop_all()
+        self._wants_standbys = not self._debugging
+        engine = Engine(ranks, self._folder / f"ranks-{next(self._serials)}")
+        engine.arm(self.armed)
+        return engine
+
+    def warm_standbys(self) -> None:
+        """Once for each launch: where memory is short, others would only be killed again."""
+        wanted, self._wants_standbys = self._wants_standbys, False
+        if wanted:
+            with suppress(OSError):  # they only save time
+                for _ in range(min(self._config.tp - len(self.standbys), available_memory() // _ROOM_FOR_STANDBY)):
+                    self.standbys.append(self._spawn(Arm([])))
+
+    def drop_dead_standbys(self) -> None:
+        for standby in [standby for standby in self.standbys if standby.has_exited()]:
+            standby.close()
+            self.standbys.remove(standby)
+
+    def arm(self, faults: list[Fault]) -> None:
+        """For the engines to come. Running ones need `armed` sent to them."""
+        self.armed = Arm(faults, str(self._folder / f"faults-{next(self._serials)}"))
+        self._fired: Counter[int | None] = Counter()
+
+    def faults_for_replay(self, fired: int | None) -> list[Fault]:
+        """Those that had times left before this crash, which the fault of index `fired` caused."""
+        left = [
+            replace(fault, times=fault.times and fault.times - self._fired[index])
+            for index, fault in enumerate(self.armed.faults)
+            if fault.times is None or fault.times > self._fired[index]
+        ]
+        self._fired[fired] += 1
+        return left
+
+    def close(self) -> None:
+        self._wants_standbys = False
+        while self.standbys:
+            self.standbys.pop().close()
+
+    def _spawn(self, armed: Arm) -> EngineProcess:
+        wrapper = self._debugging.wrapper if self._debugging else []
+        return EngineProcess(self._context, self._folder, armed, wrapper, self._config.hang_timeout)

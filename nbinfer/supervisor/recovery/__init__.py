@@ -1,0 +1,1 @@
+"""Who is to blame for a crash, and what follows from it."""
