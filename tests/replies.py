@@ -10,8 +10,8 @@ from nbinfer.protocol.messages import Open, Output, Request, SamplingParams, Sub
 from nbinfer.response import Response
 from nbinfer.supervisor.journal import Entry, Group
 from nbinfer.supervisor.preprocessor import Preprocessor
-from nbinfer_engine.sequence import Sequence
-from nbinfer_engine.token_masks import TokenMasks
+from nbinfer_engine.sampling.token_masks import TokenMasks
+from nbinfer_engine.scheduling.sequence import Sequence
 from tests.engine.harness import tiny_model
 from tests.support import DATA, GPTQ, edit_json
 

@@ -11,7 +11,7 @@ from nbinfer.client.adapters import find_adapter
 from nbinfer.config.flags import FlagParser, add_flags, read_flags
 from nbinfer.model.adapter import CONFIG, WEIGHTS, read_pairs
 from nbinfer.protocol.messages import Task
-from nbinfer_engine.adapters import Adapters
+from nbinfer_engine.models.adapters import Adapters
 from nbinfer_kernels import reference
 from tests.engine.harness import LocalEngine, generation, random_ids
 from tests.support import DATA, GPTQ, SAMPLED, edit_json, expected_cases, paced, token_ids, wait_until

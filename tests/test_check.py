@@ -52,7 +52,7 @@ def test_a_hub_model_is_checked_without_keeping_its_weights(hub, tmp_path):
 
 @pytest.mark.parametrize("name", ["qwen2-moe-gptq", "llama-fp8", "qwen2-vptq"])
 def test_it_foretells_the_load(name, monkeypatch):
-    for module in ("nbinfer_engine.memory", "nbinfer.model.hardware"):
+    for module in ("nbinfer_engine.loading.memory", "nbinfer.model.hardware"):
         monkeypatch.setattr(f"{module}.available_memory", lambda: 24 << 20)
     settings = {"device": "cpu", "session_len": 4096, "quant_policy": 4, "cache_max_entry_count": 0.01}
     result, engine = nbinfer.check(DATA / name, **settings), LocalEngine(DATA / name, **settings)

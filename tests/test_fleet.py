@@ -36,9 +36,9 @@ from nbinfer.supervisor.preprocessor import Preprocessor
 from nbinfer.supervisor.process.engine_process import Evidence
 from nbinfer.supervisor.replica_pool import ReplicaPool
 from nbinfer.supervisor.room import RoomRequests
-from nbinfer_engine.blocks import BlockPool
-from nbinfer_engine.scheduler import Scheduler
-from nbinfer_engine.sequence import Sequence
+from nbinfer_engine.scheduling.blocks import BlockPool
+from nbinfer_engine.scheduling.scheduler import Scheduler
+from nbinfer_engine.scheduling.sequence import Sequence
 from nbinfer_kernels.paging import CacheLayout
 from tests.support import GPTQ
 

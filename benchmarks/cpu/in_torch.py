@@ -19,7 +19,7 @@ from nbinfer.protocol.messages import Load, SamplingParams, Task
 from nbinfer.system.limits import cpu_threads
 from nbinfer.system.processes import anonymous_file
 from nbinfer.tools.bench import SHORT_PROMPT, random_prompts
-from nbinfer_engine.injector import Injector
+from nbinfer_engine.diagnostics.injector import Injector
 from nbinfer_engine.startup import start
 
 

@@ -17,8 +17,8 @@ from nbinfer.protocol.messages import EngineArguments, ToEngine
 from nbinfer.protocol.transport import Channel
 from nbinfer.system.processes import make_disposable
 from nbinfer.system.scrub import without_secrets
-from nbinfer_engine.failures import fatal_kind
-from nbinfer_engine.ranks.faults import SharedInjector
+from nbinfer_engine.diagnostics.failures import fatal_kind
+from nbinfer_engine.distributed.faults import SharedInjector
 
 
 def main() -> None:

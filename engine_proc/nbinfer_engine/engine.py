@@ -11,12 +11,12 @@ from torch import Tensor
 from nbinfer.crash.flight_recorder import FlightRecorder
 from nbinfer.crash_report import Step
 from nbinfer.protocol.messages import Failure, Output, Ready, SamplingParams, Task
-from nbinfer_engine.draws import take_rows
-from nbinfer_engine.injector import Injector
-from nbinfer_engine.kernel_monitor import KernelMonitor
-from nbinfer_engine.runner import Runner, Sampling
-from nbinfer_engine.scheduler import Chunk, Scheduler
-from nbinfer_engine.sequence import Sequence
+from nbinfer_engine.diagnostics.injector import Injector
+from nbinfer_engine.diagnostics.kernel_monitor import KernelMonitor
+from nbinfer_engine.model_runner import Runner, Sampling
+from nbinfer_engine.sampling.draws import take_rows
+from nbinfer_engine.scheduling.scheduler import Chunk, Scheduler
+from nbinfer_engine.scheduling.sequence import Sequence
 
 
 class Finished(NamedTuple):

@@ -25,13 +25,13 @@ from nbinfer.protocol.messages import (
     Task,
 )
 from nbinfer.protocol.transport import Channel
+from nbinfer_engine.diagnostics.failures import RowFailed
+from nbinfer_engine.distributed.faults import SharedInjector
+from nbinfer_engine.distributed.placement import take_place
 from nbinfer_engine.engine import Engine
-from nbinfer_engine.failures import RowFailed
+from nbinfer_engine.follower import follow
+from nbinfer_engine.model_runner import failed
 from nbinfer_engine.outbox import Outbox
-from nbinfer_engine.ranks.faults import SharedInjector
-from nbinfer_engine.ranks.follower import follow
-from nbinfer_engine.ranks.placement import take_place
-from nbinfer_engine.runner import failed
 from nbinfer_engine.startup import start
 
 Expected = TypeVar("Expected")

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from nbinfer.protocol.messages import Output, Stepped
-from nbinfer_engine.sequence import Sequence
+from nbinfer_engine.scheduling.sequence import Sequence
 
 _LONGEST_WAIT = 0.08  # seconds; a stream still looks smooth
 _MOST_STEPS = 5

@@ -15,18 +15,18 @@ from nbinfer.model.support import native_spec
 from nbinfer.protocol.messages import Load, Ready
 from nbinfer.system.limits import cpu_threads
 from nbinfer.system.processes import reusing_freed_memory
-from nbinfer_engine.backend import Setup
+from nbinfer_engine.backends.interface import Setup
+from nbinfer_engine.backends.native.start import start_native
+from nbinfer_engine.backends.transformers.start import start_transformers
 from nbinfer_engine.devices import choose_device, describe_platform
+from nbinfer_engine.diagnostics.injector import Injector
+from nbinfer_engine.diagnostics.kernel_monitor import KernelMonitor
 from nbinfer_engine.engine import Engine
-from nbinfer_engine.injector import Injector
-from nbinfer_engine.kernel_monitor import KernelMonitor
-from nbinfer_engine.logit_rules import LogitRules
-from nbinfer_engine.native_start import start_native
-from nbinfer_engine.processors import Processors
-from nbinfer_engine.runner import Runner
-from nbinfer_engine.scheduler import Scheduler
-from nbinfer_engine.token_masks import TokenMasks
-from nbinfer_engine.transformers_backend.start import start_transformers
+from nbinfer_engine.model_runner import Runner
+from nbinfer_engine.sampling.logit_rules import LogitRules
+from nbinfer_engine.sampling.processors import Processors
+from nbinfer_engine.sampling.token_masks import TokenMasks
+from nbinfer_engine.scheduling.scheduler import Scheduler
 
 
 def start(

@@ -153,7 +153,7 @@ def _run_trials(config: EngineConfig, kernels: list[str]) -> Iterator[Prepared |
     with open(reading, "rb", buffering=0) as pipe, anonymous_file() as output:
         try:
             process = subprocess.Popen(
-                python_command("nbinfer_engine.doctor", msgspec.json.encode(order).decode()),
+                python_command("nbinfer_engine.diagnostics.doctor", msgspec.json.encode(order).decode()),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

@@ -12,7 +12,7 @@ from nbinfer.crash.flight_recorder import FlightRecorder
 from nbinfer.protocol.messages import Load, SamplingParams, Task
 from nbinfer.system.processes import anonymous_file
 from nbinfer_engine.devices import choose_device, describe_platform
-from nbinfer_engine.injector import Injector
+from nbinfer_engine.diagnostics.injector import Injector
 from nbinfer_engine.startup import start
 from tests.support import GPTQ
 

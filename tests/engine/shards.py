@@ -9,7 +9,7 @@ import torch
 
 from nbinfer import EngineConfig
 from nbinfer.model.spec import read_spec
-from nbinfer_engine.checkpoints.load import cache_layout, load_model
+from nbinfer_engine.loading.load import cache_layout, load_model
 from nbinfer_engine.models.shard import Shard
 from nbinfer_kernels import cpu
 from nbinfer_kernels.paging import PAGE, Batch, Span

@@ -4,7 +4,7 @@ import os
 import pytest
 
 from nbinfer_engine.devices import ensure_triton_cache
-from nbinfer_engine.failures import BrokenKernel, fatal_kind
+from nbinfer_engine.diagnostics.failures import BrokenKernel, fatal_kind
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from nbinfer import ModelError
 from nbinfer.model.packing import Tensors
-from nbinfer_engine.checkpoints.on_load import quantize
+from nbinfer_engine.loading.on_load import quantize
 from nbinfer_kernels.weights import FloatWeight
 from tests.engine import packers
 from tests.engine.harness import LocalEngine, generation, random_ids, tiny_model, transformers_scores
@@ -70,7 +70,9 @@ def test_each_kernel_family_in_tritons_interpreter(name, monkeypatch):
     pytest.importorskip("triton")
     if torch.cuda.is_available():
         pytest.skip("the GPU runs these kernels themselves")
-    monkeypatch.setattr("nbinfer_engine.kernel_check.KernelCheck._compare", lambda *arguments: None)  # for speed
+    monkeypatch.setattr(
+        "nbinfer_engine.diagnostics.kernel_check.KernelCheck._compare", lambda *arguments: None
+    )  # for speed
     engine, case = LocalEngine(DATA / name, dtype="float32", kernels="triton"), expected_cases(DATA / name)[0]
     assert engine.engine.ready.kernels == "Triton kernels (interpreter)"
     assert engine.score(case["input_ids"]) == pytest.approx(case["logprobs"], abs=0.002)

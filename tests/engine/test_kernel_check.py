@@ -9,9 +9,9 @@ import torch
 from nbinfer.crash.flight_recorder import FlightRecorder
 from nbinfer.model.spec import read_spec
 from nbinfer.system.processes import anonymous_file
-from nbinfer_engine.failures import BrokenKernel
-from nbinfer_engine.kernel_check import KernelCheck
-from nbinfer_engine.kernel_choice import KernelChoice
+from nbinfer_engine.diagnostics.failures import BrokenKernel
+from nbinfer_engine.diagnostics.kernel_check import KernelCheck
+from nbinfer_engine.diagnostics.kernel_choice import KernelChoice
 from nbinfer_kernels import cpu, plain
 from nbinfer_kernels.paging import CacheLayout
 from nbinfer_kernels.trials import Trials

@@ -9,9 +9,9 @@ from nbinfer.crash.flight_recorder import FlightRecorder
 from nbinfer.protocol.quarantine import KERNELS, WHOLE_LIBRARY, Quarantine
 from nbinfer.supervisor.recovery.policy import Recovery
 from nbinfer.system.processes import anonymous_file
-from nbinfer_engine.injector import Injector
-from nbinfer_engine.kernel_choice import choose_kernels
-from nbinfer_engine.kernel_monitor import KernelMonitor, label_of
+from nbinfer_engine.diagnostics.injector import Injector
+from nbinfer_engine.diagnostics.kernel_choice import choose_kernels
+from nbinfer_engine.diagnostics.kernel_monitor import KernelMonitor, label_of
 
 pytest.importorskip("triton")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

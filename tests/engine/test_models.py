@@ -120,7 +120,7 @@ def test_a_tied_model_saved_with_only_its_head_loads(model_copy):
 
 
 def test_weights_that_do_not_fit_are_refused_before_loading(model_copy, monkeypatch):
-    monkeypatch.setattr("nbinfer_engine.memory.available_memory", lambda: 100_000)
+    monkeypatch.setattr("nbinfer_engine.loading.memory.available_memory", lambda: 100_000)
     with pytest.raises(ModelError, match=r"The weights need .* is free on cpu"):
         LocalEngine(model_copy)
 

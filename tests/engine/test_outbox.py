@@ -4,7 +4,7 @@ import pytest
 
 from nbinfer.protocol.messages import Output
 from nbinfer_engine import outbox
-from nbinfer_engine.sequence import Sequence
+from nbinfer_engine.scheduling.sequence import Sequence
 from tests.engine.harness import generation
 
 

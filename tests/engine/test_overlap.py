@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
-from nbinfer_engine.blocks import BlockPool
-from nbinfer_engine.scheduler import Scheduler
+from nbinfer_engine.scheduling.blocks import BlockPool
+from nbinfer_engine.scheduling.scheduler import Scheduler
 from nbinfer_kernels.paging import CacheLayout
 from tests.engine.harness import LocalEngine, generation, random_ids
 from tests.support import GPTQ

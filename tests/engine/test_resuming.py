@@ -15,9 +15,9 @@ from nbinfer.protocol.messages import Failure, Open, Output, Task
 from nbinfer.supervisor.journal import Journal
 from nbinfer.supervisor.preprocessor import Preprocessor
 from nbinfer.supervisor.recovery.policy import Recovery
-from nbinfer_engine.blocks import BlockPool
-from nbinfer_engine.scheduler import Scheduler
-from nbinfer_engine.sequence import Sequence
+from nbinfer_engine.scheduling.blocks import BlockPool
+from nbinfer_engine.scheduling.scheduler import Scheduler
+from nbinfer_engine.scheduling.sequence import Sequence
 from nbinfer_kernels.paging import CacheLayout
 from tests.engine.harness import LocalEngine
 from tests.support import GPTQ

@@ -5,10 +5,10 @@ import random
 import pytest
 import torch
 
-from nbinfer_engine.blocks import BlockPool
-from nbinfer_engine.inputs import pack, unpack
-from nbinfer_engine.scheduler import Scheduler
-from nbinfer_engine.sequence import Sequence
+from nbinfer_engine.backends.native.inputs import pack, unpack
+from nbinfer_engine.scheduling.blocks import BlockPool
+from nbinfer_engine.scheduling.scheduler import Scheduler
+from nbinfer_engine.scheduling.sequence import Sequence
 from nbinfer_kernels.paging import PAGE, CacheLayout, Span
 from tests.engine.harness import generation
 

@@ -9,8 +9,8 @@ from nbinfer.crash.flight_recorder import FlightRecorder
 from nbinfer.model.adapter import digest
 from nbinfer.protocol.messages import Adapter
 from nbinfer.supervisor.recovery.policy import Recovery
-from nbinfer_engine.failures import fatal_kind
-from nbinfer_engine.graphs import DecodeGraphs
+from nbinfer_engine.backends.native.graphs import DecodeGraphs
+from nbinfer_engine.diagnostics.failures import fatal_kind
 from nbinfer_engine.models.decoder import Decoder
 from tests.engine.harness import LocalEngine, generation, random_ids, tiny_model
 from tests.engine.simulated_card import CARD, SimulatedCard

@@ -5,10 +5,10 @@ import random
 import pytest
 import torch
 
-from nbinfer_engine.blocks import BlockPool
-from nbinfer_engine.drafts import Drafter
-from nbinfer_engine.graphs import DecodeGraphs
-from nbinfer_engine.scheduler import Scheduler
+from nbinfer_engine.backends.native.graphs import DecodeGraphs
+from nbinfer_engine.scheduling.blocks import BlockPool
+from nbinfer_engine.scheduling.drafts import Drafter
+from nbinfer_engine.scheduling.scheduler import Scheduler
 from nbinfer_kernels.paging import CacheLayout
 from tests.engine.harness import LocalEngine, generation, random_ids
 from tests.support import GPTQ

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from nbinfer import ModelError
-from nbinfer_engine.blocks import BlockPool
-from nbinfer_engine.failures import RowFailed
+from nbinfer_engine.diagnostics.failures import RowFailed
+from nbinfer_engine.scheduling.blocks import BlockPool
 from nbinfer_kernels.paging import CacheLayout
 from tests.engine.harness import LocalEngine, generation, random_ids, tiny_model, transformers_scores
 from tests.support import edit_json

@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from nbinfer import ModelError
 from nbinfer.protocol.messages import Task
 from nbinfer.text.tokenizer import Tokenizer
-from nbinfer_engine.failures import RowFailed
-from nbinfer_engine.transformers_backend.images import ImageProcessor
+from nbinfer_engine.backends.transformers.images import ImageProcessor
+from nbinfer_engine.diagnostics.failures import RowFailed
 from nbinfer_engine.vision.scaling import scaled
 from nbinfer_engine.vision.tower import Tower
 from tests.engine.harness import LocalEngine, generation, random_ids

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from nbinfer.model.plan import LayerPlan
-from nbinfer_engine.checkpoints.reader import Checkpoint
-from nbinfer_engine.models.mlp import Loader, load_mlp
-from nbinfer_engine.models.rope import rotation_table
+from nbinfer_engine.loading.reader import Checkpoint
+from nbinfer_engine.models.layers.mlp import Loader, load_mlp
+from nbinfer_engine.models.layers.rope import rotation_table
 from nbinfer_engine.models.shard import Shard
 from nbinfer_kernels.interface import Best, KernelSet
 from nbinfer_kernels.paging import Batch, CacheLayout

@@ -15,7 +15,7 @@ from nbinfer.errors import ModelError, PromptError
 from nbinfer.protocol.messages import Task
 from nbinfer.vl.pixels import decode
 from nbinfer.vl.sizes import Size
-from nbinfer_engine.failures import RowFailed
+from nbinfer_engine.diagnostics.failures import RowFailed
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -22,9 +22,9 @@ from nbinfer.model.vision_tower import tower_tensors
 from nbinfer.protocol.messages import Task
 from nbinfer.vl.pixels import decode
 from nbinfer.vl.sizes import Size
-from nbinfer_engine.checkpoints.files import TensorFiles
-from nbinfer_engine.failures import RowFailed
-from nbinfer_engine.sequence import Sequence
+from nbinfer_engine.diagnostics.failures import RowFailed
+from nbinfer_engine.loading.files import TensorFiles
+from nbinfer_engine.scheduling.sequence import Sequence
 from nbinfer_engine.vision.admission import (
     asked_size,
     lengthened,

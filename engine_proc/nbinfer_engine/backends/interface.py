@@ -1,0 +1,87 @@
+"""What a backend is given to load a model, and what it hands back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from nbinfer.config.engine import EngineConfig
+from nbinfer.crash.flight_recorder import FlightRecorder
+from nbinfer.protocol.messages import Load, Task
+from nbinfer_engine.diagnostics.injector import Injector
+from nbinfer_engine.diagnostics.kernel_monitor import KernelMonitor
+from nbinfer_engine.scheduling.blocks import BlockPool
+from nbinfer_engine.scheduling.scheduler import Chunk
+from nbinfer_engine.scheduling.sequence import Sequence
+from nbinfer_kernels.interface import Best
+
+
+@dataclass
+class Setup:
+    load: Load
+    config: EngineConfig
+    device: torch.device
+    platform: str
+    words: FlightRecorder
+    injector: Injector
+    monitor: KernelMonitor
+    notify: Callable[[str], None]
+    ask_for_room: Callable[[torch.device], bool]
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.load.folder)
+
+    def wanted_length(self, trained_length: int) -> int:
+        return self.load.session_len or self.config.session_len or trained_length
+
+    def fitting_length(self, wanted: int, pool: BlockPool, other_way: str = "") -> int:
+        """Only the first engine may cut it: the supervisor has since accepted prompts of that length."""
+        if pool.longest_sequence >= wanted or self.load.session_len:
+            return wanted
+        self.notify(
+            f"The cache has room for {pool.longest_sequence} tokens, so session_len is cut to that. For more, raise "
+            f"cache_max_entry_count{other_way}."
+        )
+        return pool.longest_sequence
+
+    def note_read(self, done: int, total: int) -> None:
+        self.words.loaded.set((min(done, total), total))
+        self.words.mark()
+
+
+class Executor(Protocol):
+    @property
+    def best(self) -> Best | None:
+        """The largest logits of hidden rows, where those are quicker to find than all."""
+
+    def admit(self, task: Task) -> Sequence:
+        """The sequence may have a longer prompt than the task, as images take many tokens. Raises RowFailed."""
+
+    def forward(self, chunks: list[Chunk], eager: bool, tokens: Tensor | None = None) -> Tensor:
+        """The hidden rows that the chunks want, in order. Chunks of one token come first.
+
+        A step that runs ahead, which only the native backend is asked to, gets each chunk's token in `tokens`.
+        """
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """float32, `[rows, vocabulary]`."""
+
+
+@dataclass
+class Backend:
+    executor: Executor
+    pool: BlockPool
+    sequences: int  # at most, in a step
+    prefill_tokens: int  # likewise
+    session_len: int
+    vocab_size: int
+    dtype: torch.dtype
+    token_bytes: int  # of the cache
+    description: str  # of what really runs
+    resolved: dict[str, str]  # the settings that only this backend settles

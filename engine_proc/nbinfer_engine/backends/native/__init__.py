@@ -1,0 +1,1 @@
+"""nbinfer's own model code, on its own kernels."""

@@ -1,0 +1,155 @@
+"""Loads a model on the native backend."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from nbinfer.model.spec import ModelSpec
+from nbinfer.protocol.messages import RECORDING
+from nbinfer_engine.backends.interface import Backend, Setup
+from nbinfer_engine.backends.native.executor import NativeExecutor
+from nbinfer_engine.backends.native.graphs import (
+    LARGEST_TAPE,
+    DecodeGraphs,
+    Recorder,
+    cuda_recorder,
+    tape_recorder,
+    without_graphs_notice,
+)
+from nbinfer_engine.devices import choose_dtype, ensure_triton_cache
+from nbinfer_engine.diagnostics.kernel_check import KernelCheck
+from nbinfer_engine.diagnostics.kernel_choice import KernelChoice, choose_kernels
+from nbinfer_engine.distributed.group import Ranks
+from nbinfer_engine.loading.load import cache_layout, load_model
+from nbinfer_engine.loading.memory import MemoryPlan
+from nbinfer_engine.models.adapters import Adapters
+from nbinfer_engine.scheduling.scheduler import MOST_GUESSES
+from nbinfer_engine.vision.prompts import ImagePrompts
+from nbinfer_kernels.paging import PAGE, CacheLayout
+
+_GRAPH_TOLERANCE = 0.05  # where cuBLAS may choose other kernels under capture
+
+
+def start_native(setup: Setup, spec: ModelSpec) -> Backend:
+    load, config, device, words, notify = setup.load, setup.config, setup.device, setup.words, setup.notify
+    config.session_len = setup.wanted_length(spec.trained_length)
+    dtype = choose_dtype(config, spec, device, notify)
+    ranks = Ranks(load, config, device, words, setup.monitor)
+    layout = cache_layout(spec, dtype, config.quant_policy, ranks.shard)
+    choice = _agree_on_kernels(setup, ranks, dtype)
+    kernels = setup.monitor.watch(choice)
+    adapters = Adapters(kernels, device, Path(load.adapter_copies) if load.adapter_copies else None)
+    # An earlier engine of this pipeline has checked these very kernels, and a restart should be quick.
+    if load.checked_for != setup.platform:
+        kernels = KernelCheck(kernels, choice, words, device, notify).run(spec, layout)
+
+    images = None
+    if spec.sees_images and not ranks.shard.rank:
+        images = ImagePrompts(setup.folder, spec, config, device, kernels.dtype, words.mark, notify)
+    memory = MemoryPlan(spec, layout, device, kernels.dtype, config, load.memory_pressure)
+    # On a CPU, all that load now draw on the same memory. Replicas do so together only at the first start.
+    sharers = config.tp * (1 if load.session_len else config.dp) if device.type == "cpu" else 1
+    model = load_model(
+        setup.folder,
+        spec,
+        config,
+        kernels,
+        device,
+        dtype,
+        ranks.shard,
+        calibration=load.calibration,
+        scratch=Path(load.scratch),
+        notify=notify,
+        make_room=lambda size: memory.make_room(size * sharers, setup.ask_for_room),
+        on_read=setup.note_read,
+        wrap=adapters.wrap,
+    )
+    setup.monitor.synchronize = False
+    for text in [*choice.notices, *_speed_notices(setup, spec, choice)]:
+        notify(text)
+
+    cache, pool = memory.allocate_cache(ranks.least, images.reserved_bytes if images else 0)
+    session_len = setup.fitting_length(config.session_len, pool, " or set quant_policy=8 or 4")
+    executor = NativeExecutor(model, cache, adapters, ranks)
+    if images:
+        executor.admit_images = partial(images.admit, model.rotations, session_len)
+    if recorder := _recorder(setup, spec, choice):
+        executor.graphs = _record_steps(setup, executor, recorder, layout, memory.sequences, session_len)
+    if all(map(choice.is_own, ("quant_linear", "float_linear"))):
+        torch.set_num_threads(1)  # torch's idle threads spin, and would take the cores from the kernels' pool
+    return Backend(
+        executor,
+        pool,
+        memory.sequences,
+        memory.prefill_tokens,
+        session_len,
+        spec.vocab_size,
+        dtype,
+        cache[:, 0].nbytes // PAGE,
+        choice.description,
+        {"backend": "native", "kernels": choice.family},
+    )
+
+
+def _agree_on_kernels(setup: Setup, ranks: Ranks, dtype: torch.dtype) -> KernelChoice:
+    if setup.device.type == "cuda":
+        ensure_triton_cache(Path(setup.load.scratch))
+    platforms = ranks.gather(setup.platform)
+    quarantines = [record for record in setup.load.quarantines if record.platform in platforms]
+    choice = choose_kernels(setup.config, setup.device, dtype, quarantines, setup.monitor, setup.notify)
+    ranks.require_alike(dtype, choice.family)
+    return choice
+
+
+def _speed_notices(setup: Setup, spec: ModelSpec, choice: KernelChoice) -> Iterator[str]:
+    config, device = setup.config, setup.device
+    is_quantized = (spec.format != "hf" or config.quantization) and choice.rung("quant_linear") == "own"
+    is_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+    if is_old and is_quantized and config.deterministic and config.dtype != "float32":
+        yield (
+            f"On the {torch.cuda.get_device_name(device)}, a lone request is multiplied as a whole batch would be, so "
+            "that its tokens are always the same. For chat, deterministic=False should be much faster."
+        )
+
+
+def _record_steps(
+    setup: Setup,
+    executor: NativeExecutor,
+    recorder: Recorder,
+    layout: CacheLayout,
+    sequences: int,
+    session_len: int,
+) -> DecodeGraphs:
+    step, config, device = executor.plain_step, setup.config, setup.device
+    if device.type != "cuda":
+        return DecodeGraphs(step, layout, LARGEST_TAPE, session_len, device, recorder, padded=False)
+    rows = sequences + min(sequences * config.speculative_tokens, MOST_GUESSES)
+    tolerance = 0 if config.deterministic else _GRAPH_TOLERANCE
+    # A capture that fails leaves torch's allocator unsound, so it ends this engine, and the next does without graphs.
+    setup.words.enter(RECORDING)
+    graphs = DecodeGraphs(step, layout, rows, session_len, device, recorder, True, tolerance, setup.notify)
+    torch.cuda.synchronize()
+    setup.words.enter("load")
+    return graphs
+
+
+def _recorder(setup: Setup, spec: ModelSpec, choice: KernelChoice) -> Recorder | None:
+    # torch's versions of these read their tables on the host, which a recording cannot do.
+    needed = {"attention", "grouped_linear"} if spec.experts else {"attention"}
+    if not all(map(choice.is_own, needed)) or setup.config.eager_mode or setup.load.synchronous:
+        return None
+    if setup.config.tp == 1 and choice.family == "cpu":
+        return tape_recorder(setup.injector)
+    if setup.device.type != "cuda":
+        return None
+    if setup.load.without_graphs:
+        setup.notify(without_graphs_notice("The engine crashed with them; pipe.restart() tries them again."))
+        return None
+    if setup.config.tp > 1:
+        setup.notify("With tp, steps run without CUDA graphs, which slows small batches. eager_mode=True accepts that.")
+        return None
+    return cuda_recorder()

@@ -1,0 +1,70 @@
+"""Finding out, on a few tokens, how far a model can be batched: some ignore padding, or keep state outside a cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from nbinfer_engine.backends.transformers import caches
+from nbinfer_engine.backends.transformers.cohort import Cohort
+from nbinfer_engine.backends.transformers.loading import cannot
+from nbinfer_engine.diagnostics.failures import fatal_kind
+
+_PROMPTS = ([11, 5, 17, 8, 13, 6, 9], [7, 12, 10], [14, 16, 15, 18, 4])
+_NEXT = 19
+_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}  # of the logits' spread
+
+
+class Abilities(NamedTuple):
+    batches: bool  # prompts that start together can run together
+    joins: bool  # and later ones can join them
+    vocab_size: int
+    token_bytes: int
+
+
+def try_out(model: Any) -> Abilities:
+    expected = []
+    try:
+        for prompt in _PROMPTS:
+            cohort = Cohort(model, [prompt])
+            cohort.prefill()
+            expected.append(cohort.advance([_NEXT])[0].float())
+    except Exception as error:  # a model's own code can raise anything
+        if fatal_kind(error):
+            raise
+        raise cannot("generate with this model", error) from None
+
+    def agrees(run: Callable[[Any], Tensor], rows: list[int]) -> bool:
+        wanted = torch.stack(expected)[rows].clamp(min=-1e4)  # some models mask tokens with the lowest float
+        try:
+            difference = run(model).float().clamp(min=-1e4) - wanted
+        except Exception as error:
+            if fatal_kind(error):
+                raise
+            return False
+        return bool((difference.std(dim=1) <= _TOLERANCES[model.dtype] * wanted.std(dim=1)).all())
+
+    batches = agrees(_padded_and_interrupted, [1, 2])
+    joins = batches and cohort.is_joinable and agrees(_joined, [1, 2, 0])
+    return Abilities(batches, joins, len(expected[0]), caches.token_bytes(cohort.cache))
+
+
+def _padded_and_interrupted(model: Any) -> Tensor:
+    cohort = Cohort(model, list(_PROMPTS))
+    cohort.prefill()
+    Cohort(model, [_PROMPTS[0][::-1]] * 2).prefill()
+    cohort.keep([1, 2])
+    return cohort.advance([_NEXT] * 2)
+
+
+def _joined(model: Any) -> Tensor:
+    first, second = Cohort(model, list(_PROMPTS)), Cohort(model, [_PROMPTS[0]])
+    first.prefill()
+    second.prefill()
+    first.keep([1, 2])
+    first.join([])
+    first.join([second])
+    return first.advance([_NEXT] * 3)

@@ -1,0 +1,1 @@
+"""Choosing, checking and watching kernels, and injecting faults."""

@@ -1,0 +1,118 @@
+"""Carries out `nbinfer.faults`. The faults are real: nothing here pretends to the supervisor."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import platform
+import signal
+import tempfile
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from nbinfer.crash.flight_recorder import FlightRecorder
+from nbinfer.protocol.faults import Fault
+
+
+class Injector:
+    def __init__(self, words: FlightRecorder, faults: list[Fault]) -> None:
+        self._words = words
+        self.device = "cpu"
+        self.settings: dict[str, Any] = {}
+        self.prompts: Sequence[list[int]] = ()  # those of the current step
+        self.arm(faults)
+
+    def arm(self, faults: list[Fault]) -> None:
+        self.faults = faults
+        self._occasions: Counter[int] = Counter()
+
+    def reach(self, place: str) -> bool:
+        """Cause any fault that is due here. True asks the caller to spoil its result with NaN."""
+        for index, fault in enumerate(self.faults):
+            if fault.at == place and self._applies(fault):
+                self._occasions[index] += 1
+                fired = self._occasions[index] - fault.after
+                if fired > 0 and (fault.times is None or fired <= fault.times) and self.may_fire(index):
+                    self._words.injected.set(index)
+                    if fault.kind == "nan":
+                        return True
+                    _CAUSES[fault.kind](self.device)
+        return False
+
+    def may_fire(self, index: int) -> bool:
+        """Asked when a fault is due."""
+        return True
+
+    def _applies(self, fault: Fault) -> bool:
+        has_token = fault.token is None or any(fault.token in prompt for prompt in self.prompts)
+        return has_token and all(self.settings.get(name) == value for name, value in fault.settings.items())
+
+
+def _read_truncated_mapping(device: str) -> None:
+    with tempfile.TemporaryFile() as file:
+        file.truncate(mmap.PAGESIZE)
+        mapping = mmap.mmap(file.fileno(), mmap.PAGESIZE)
+        file.truncate(0)
+        mapping.read(1)
+
+
+def _run_illegal_instruction(device: str) -> None:
+    code = mmap.mmap(-1, mmap.PAGESIZE, prot=mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
+    code.write(b"\x0f\x0b" if platform.machine() == "x86_64" else bytes(4))  # ud2; Arm's udf is all zeros
+    ctypes.CFUNCTYPE(None)(ctypes.addressof(ctypes.c_char.from_buffer(code)))()
+
+
+def _divide_by_zero(device: str) -> None:
+    ctypes.CDLL(None).div(1, 0)
+    signal.raise_signal(signal.SIGFPE)  # Arm does not trap
+
+
+def _deadlock_holding_the_gil(device: str) -> None:
+    mutex, libc = ctypes.create_string_buffer(128), ctypes.PyDLL(None)
+    libc.pthread_mutex_init(mutex, None)
+    libc.pthread_mutex_lock(mutex)
+    libc.pthread_mutex_lock(mutex)
+
+
+def _allocate_too_much(device: str) -> None:
+    import torch
+
+    torch.empty(1 << 58, dtype=torch.uint8, device=device)
+
+
+def _store_out_of_bounds(device: str) -> None:
+    if device == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"  # the interpreter really writes to the address, too
+    from nbinfer_engine.diagnostics.wild_store import store_out_of_bounds
+
+    store_out_of_bounds(device)
+
+
+def _index_out_of_range(device: str) -> None:
+    import torch
+
+    torch.zeros(1, device=device)[torch.tensor([7], device=device)].cpu()
+
+
+def _raise(device: str) -> None:
+    raise RuntimeError("an injected exception")
+
+
+_CAUSES: dict[str, Any] = {
+    "segfault": lambda device: ctypes.string_at(0),
+    "abort": lambda device: os.abort(),
+    "bus_error": _read_truncated_mapping,
+    "illegal_instruction": _run_illegal_instruction,
+    "arithmetic": _divide_by_zero,
+    "exit": lambda device: os._exit(3),
+    "kill": lambda device: os.kill(os.getpid(), signal.SIGKILL),
+    "exception": _raise,
+    "hang": lambda device: threading.Event().wait(),
+    "native_hang": _deadlock_holding_the_gil,
+    "out_of_memory": _allocate_too_much,
+    "out_of_bounds_store": _store_out_of_bounds,
+    "device_assert": _index_out_of_range,
+}

@@ -1,0 +1,109 @@
+"""The ranks that share one model. Rank 0 leads: it alone schedules and samples, and the others follow its steps."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import zmq
+from msgspec import Struct
+from torch import Tensor
+
+from nbinfer.config.engine import EngineConfig
+from nbinfer.crash.flight_recorder import Activity, FlightRecorder
+from nbinfer.errors import ConfigError
+from nbinfer.protocol.messages import Adapter, Load, Message
+from nbinfer.protocol.transport import Channel
+from nbinfer_engine.diagnostics.kernel_monitor import KernelMonitor
+from nbinfer_engine.distributed.collectives import Collectives
+from nbinfer_engine.models.shard import Shard
+from nbinfer_kernels.paging import Batch
+
+AdaptedRows = list[tuple[Adapter, list[int]]]
+
+
+class LayerInputs(NamedTuple):
+    x: Tensor
+    rotation: Tensor
+    batch: Batch
+    adapted: AdaptedRows
+
+
+class _Outline(Struct, array_like=True):
+    shape: list[int]
+    dtype: str
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> _Outline:
+        return cls(list(tensor.shape), str(tensor.dtype).removeprefix("torch."))
+
+    def empty(self, device: torch.device) -> Tensor:
+        return torch.empty(self.shape, dtype=getattr(torch, self.dtype), device=device)
+
+
+class Order(Message):
+    """A step. It comes by a socket, on which an idle rank can wait at no cost; x and rotation follow as broadcasts."""
+
+    activity: Activity
+    x: _Outline
+    rotation: _Outline
+    spans: list[list[int]]
+    blocks: list[int]
+    decodes: int
+    adapted: AdaptedRows
+
+
+class Ranks:
+    """Returns when all have come. A lone rank waits for nothing, and opens nothing."""
+
+    def __init__(
+        self, load: Load, config: EngineConfig, device: torch.device, words: FlightRecorder, monitor: KernelMonitor
+    ) -> None:
+        self.shard = Shard()
+        self.from_leader: Channel | None = None
+        self._device, self._words = device, words
+        self._followers: list[Channel] = []
+        if config.tp == 1:
+            return
+        context, paths = zmq.Context[zmq.Socket[bytes]](), [Path(f"{load.rendezvous}-{n}") for n in range(config.tp)]
+        if load.rank:
+            self.from_leader = Channel(context, paths[load.rank], Order, bind=True)
+        else:
+            self._followers = [Channel(context, path, Order, bind=False) for path in paths[1:]]
+        self._collectives = both = Collectives(f"{load.rendezvous}-store", load.rank, config.tp, device, words, monitor)
+        in_order = config.tp > 2 and (device.type == "cpu" or config.deterministic)
+        self.shard = Shard(load.rank, config.tp, both.sum_in_order if in_order else both.sum)
+
+    def gather(self, text: str) -> list[str]:
+        return self._collectives.gather(text) if self.shard.ranks > 1 else [text]
+
+    def least(self, number: int) -> int:
+        return min(map(int, self.gather(str(number))))
+
+    def require_alike(self, dtype: torch.dtype, kernels: str) -> None:
+        choices = self.gather(f"{str(dtype).removeprefix('torch.')} on the {kernels} kernels")
+        if len(set(choices)) > 1:
+            raise ConfigError(
+                f"The ranks must compute alike, but their cards would run {' and '.join(dict.fromkeys(choices))}. Set "
+                "dtype and kernels to what all of them can do, or pick like cards with CUDA_VISIBLE_DEVICES."
+            )
+
+    def lead(self, inputs: LayerInputs) -> None:
+        """Have the followers, if there are any, run their shards of the layers on these inputs too."""
+        if not self._followers:
+            return
+        x, rotation, batch, adapted = inputs
+        tables = batch.spans.tolist(), batch.blocks.tolist(), batch.decodes
+        order = Order(self._words.activity.get() or Activity(), _Outline.of(x), _Outline.of(rotation), *tables, adapted)
+        for follower in self._followers:
+            follower.send(order)
+        for tensor in (x, rotation):
+            self._collectives.broadcast(tensor.contiguous())
+
+    def follow(self, order: Order) -> LayerInputs:
+        x, rotation = order.x.empty(self._device), order.rotation.empty(self._device)
+        spans, blocks = (torch.tensor(t, dtype=torch.int32, device=self._device) for t in (order.spans, order.blocks))
+        for tensor in (x, rotation):
+            self._collectives.broadcast(tensor)
+        return LayerInputs(x, rotation, Batch(spans, blocks, order.decodes), order.adapted)

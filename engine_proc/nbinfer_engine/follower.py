@@ -1,0 +1,35 @@
+"""The life of every rank but the first: run its shard of the layers for each step that the first one announces."""
+
+from __future__ import annotations
+
+from typing import NoReturn
+
+import torch
+
+from nbinfer.crash.flight_recorder import FlightRecorder
+from nbinfer.protocol.messages import Arm
+from nbinfer.protocol.transport import Channel, wait_for
+from nbinfer_engine.backends.native.executor import NativeExecutor
+from nbinfer_engine.distributed.faults import SharedInjector
+from nbinfer_engine.engine import Engine
+
+
+def follow(supervisor: Channel, engine: Engine, words: FlightRecorder, injector: SharedInjector) -> NoReturn:
+    executor = engine.runner.executor
+    assert isinstance(executor, NativeExecutor)
+    leader = executor.ranks.from_leader
+    assert leader
+    while True:
+        injector.reach("idle")
+        wait_for([supervisor.socket, leader.socket], None)
+        for message in supervisor.receive():
+            if isinstance(message, Arm):
+                injector.obey(message)
+        for order in leader.receive():
+            activity = order.activity
+            engine.monitor.synchronize = activity.synchronous
+            words.enter_step(activity.steps[-1], activity.requests, activity.synchronous)
+            injector.reach(activity.phase)
+            if executor.layers(executor.ranks.follow(order)).is_cuda:
+                torch.cuda.synchronize()  # or this rank would never learn of a fault on its card
+            words.enter("idle")

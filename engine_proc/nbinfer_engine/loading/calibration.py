@@ -1,0 +1,71 @@
+"""How large each linear layer's inputs are on a short sample text, which tells rounding where to be careful."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from nbinfer.model.projection import Projection
+from nbinfer_engine.loading.reader import Checkpoint
+from nbinfer_engine.models.decoder import Decoder
+from nbinfer_engine.models.shard import Shard
+from nbinfer_kernels import reference
+from nbinfer_kernels.interface import Grouped, Linear
+from nbinfer_kernels.paging import PAGE, Batch, CacheLayout, Span
+
+
+class _Observer:
+    """Reads each weight only when it is applied, so that one at a time is in memory."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.squares: dict[str, Tensor] = {}
+        self._checkpoint = checkpoint
+
+    def plain(self, *projections: Projection) -> Linear:
+        read = self._checkpoint.float_weight
+        return lambda x: torch.cat([reference.linear(read(projection))(x) for projection in projections], dim=1)
+
+    def linear(self, *projections: Projection) -> Linear:
+        def apply(x: Tensor) -> Tensor:
+            self._note(projections, x[1:])  # the first token is an attention sink, whose activations are huge
+            return self.plain(*projections)(x)
+
+        return apply
+
+    def grouped(self, experts: Sequence[Sequence[Projection]]) -> Grouped:
+        def apply(x: Tensor, choice: Tensor) -> Tensor:
+            chosen, repeats = choice.flatten(), choice.numel() // len(x)
+            x = x.repeat_interleave(repeats, dim=0)
+            y = x.new_empty(len(x), sum(projection.outputs for projection in experts[0]))
+            for expert, projections in enumerate(experts):
+                if (results := chosen == expert).any():
+                    y[results] = self.plain(*projections)(x[results])
+                # An expert sees too few of the tokens to judge by, so only the input that all of them share counts.
+                if len(projections) > 1:
+                    self._note(projections, x[repeats::repeats])
+            return y
+
+        return apply
+
+    def _note(self, projections: Sequence[Projection], x: Tensor) -> None:
+        self.squares |= dict.fromkeys((projection.name for projection in projections), x.square().mean(dim=0))
+
+
+def measure_inputs(checkpoint: Checkpoint, tokens: list[int]) -> dict[str, Tensor]:
+    """The mean square of each input, by projection.
+
+    Every rank runs the whole model on the reference kernels in float32, so that the rounded model is the same
+    whichever kernels, dtype and number of ranks then run it.
+    """
+    spec, device, observer = checkpoint.spec, checkpoint.device, _Observer(checkpoint)
+    layout = CacheLayout(spec.heads, spec.kv_heads, spec.head_size, torch.float32)
+    starts = range(0, len(tokens), PAGE)
+    spans = [Span(start, min(PAGE, len(tokens) - start), start, 0, page, 0) for page, start in enumerate(starts)]
+    batch = Batch(torch.tensor(spans, dtype=torch.int32), torch.arange(len(spans), dtype=torch.int32, device=device), 0)
+    # There is no later step, so the layers can all write to one cache.
+    cache = torch.empty(len(spans), layout.kv_heads, layout.block_bytes, dtype=torch.uint8, device=device)
+    model = Decoder(checkpoint, reference.kernel_set(), observer, layout, len(tokens), Shard())
+    model.layers(model.embed(torch.tensor(tokens, device=device)), model.rotations, batch, [cache] * spec.layers)
+    return observer.squares

@@ -1,0 +1,89 @@
+"""A checkpoint's norms and projections, as tensors and weights on a device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from nbinfer.model.packing import Tensors
+from nbinfer.model.parts import Part
+from nbinfer.model.plan import MlpPlan
+from nbinfer.model.projection import Projection
+from nbinfer.model.stored import Located, StoredModel
+from nbinfer_engine.loading.files import TensorFiles
+from nbinfer_kernels.weights import FloatWeight
+
+
+class Checkpoint:
+    """`on_read` gets the size in the files of each projection as it is read."""
+
+    def __init__(
+        self,
+        stored: StoredModel,
+        device: torch.device,
+        dtype: torch.dtype,
+        activation_dtype: torch.dtype,
+        on_read: Callable[[int], None],
+    ) -> None:
+        self.stored, self.spec, self.device = stored, stored.spec, device
+        self._dtype, self._activation_dtype, self._on_read = dtype, activation_dtype, on_read
+        self._files = TensorFiles()
+
+    def norm(self, module: str) -> Tensor:
+        return self._tensors(module).read("weight", dtype=torch.float32)
+
+    def parts(self, projection: Projection) -> list[Part]:
+        if self.stored.format is None or self.stored.is_float(projection.name):
+            return [Part(self.float_weight(projection))]
+        self.count_as_read(projection)
+        first, *others = self.stored.format.read(projection, self._tensors(projection.name))
+        if (bias := self.bias(projection)) is not None and first.rows is not None:
+            bias = bias.new_zeros(first.weight.shape[0]).index_copy_(0, first.rows, bias)
+        return [first._replace(weight=replace(first.weight, bias=bias)), *others]
+
+    def float_weight(self, projection: Projection) -> FloatWeight:
+        """Kernels that compute in float32 widen 16-bit weights as they read them."""
+        self.count_as_read(projection)
+        is_narrow = self.stored.tensors(projection.name)["weight"].info.itemsize == 2
+        dtype = None if is_narrow and self._activation_dtype == torch.float32 else self._dtype
+        values = self._tensors(projection.name).read("weight", projection.rows, projection.columns, dtype=dtype)
+        return FloatWeight(values, self.bias(projection))
+
+    def bias(self, projection: Projection) -> Tensor | None:
+        tensors = self._tensors(projection.name)
+        if "bias" not in tensors or not projection.adds_bias:
+            return None
+        bias = tensors.read("bias", projection.rows, dtype=torch.float32)
+        return bias if projection.biased or bias.any() else None  # auto-gptq gives every layer a bias, of zeros
+
+    def in_group_order(self, mlp: MlpPlan) -> MlpPlan:
+        """Under act-order, have gate and up give their results in the order of down's groups.
+
+        Down then needs no shuffled copy of them, and each rank holds whole groups.
+        """
+        down, reader = mlp.down, self.stored.format
+        if reader is None or self.stored.is_float(down.name):
+            return mlp
+        groups = reader.input_groups(down, self._tensors(down.name))
+        if groups is None or (groups.diff() >= 0).all():
+            return mlp
+        order = groups.argsort(stable=True).tolist()
+        return mlp.with_channels([order[place] for place in down.columns])
+
+    def count_as_read(self, projection: Projection) -> None:
+        self._on_read(self.stored_bytes(projection))
+
+    def stored_bytes(self, projection: Projection) -> int:
+        return sum(math.prod(info.shape) * info.itemsize for info, *_ in self.stored.tensors(projection.name).values())
+
+    def _tensors(self, module: str) -> Tensors:
+        views = {name: partial(self._view, found) for name, found in self.stored.tensors(module).items()}
+        return Tensors(views, self.device)
+
+    def _view(self, found: Located) -> Tensor:
+        return self._files.read(found.info.file, found.key, found.within)

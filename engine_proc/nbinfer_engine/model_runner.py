@@ -1,0 +1,121 @@
+"""From a step's hidden rows to its outputs: tokens, or scores."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from nbinfer.protocol.messages import Failure, Output
+from nbinfer_engine.backends.interface import Executor
+from nbinfer_engine.diagnostics.failures import RowFailed
+from nbinfer_engine.sampling.draws import Due, FullDraws, ScreenedDraws
+from nbinfer_engine.sampling.logit_rules import LogitRules, require_usable
+from nbinfer_engine.sampling.sampler import log_softmax
+from nbinfer_engine.scheduling.scheduler import Chunk
+from nbinfer_engine.scheduling.sequence import Sequence
+from nbinfer_kernels.interface import MOST_BEST
+from nbinfer_kernels.transfers import Download, upload
+
+_SCORED_AT_ONCE = 64  # rows; bounds the logits' memory
+
+
+@dataclass
+class Sampling:
+    """Work that has been launched, and whose results the host has not yet seen."""
+
+    chunks: dict[Sequence, Chunk]
+    scores: Download
+    scored: list[Chunk]
+    draws: list[tuple[FullDraws | ScreenedDraws, Due]] = field(default_factory=list)
+
+    def tokens_on_device(self) -> tuple[list[Sequence], Tensor] | None:
+        """The sequences that draw a token, and those tokens, if they are all in one tensor."""
+        match self.draws:
+            case [(FullDraws() as draws, due)]:
+                return list(due), draws.tokens
+        return None
+
+
+class Runner:
+    def __init__(self, executor: Executor, rules: LogitRules, vocab_size: int) -> None:
+        self.executor, self._rules, self._most_candidates = executor, rules, min(MOST_BEST, vocab_size)
+
+    def sample(self, chunks: list[Chunk], hidden: Tensor, running: Container[Sequence]) -> Sampling:
+        """`hidden` holds the rows that the chunks want. Those of sequences that are no longer `running` are left."""
+        full, screened, scores, first = Due(), Due(), {}, 0
+        for chunk in chunks:
+            sequence, rows, first = chunk.sequence, range(first, first + chunk.wanted), first + chunk.wanted
+            if not rows or sequence not in running:
+                continue
+            if sequence.scoring:
+                scores[chunk] = self._scores(chunk, hidden[rows.start : rows.stop])
+            else:
+                (screened if self._may_screen(sequence) else full)[sequence] = rows
+        sampling = Sampling({chunk.sequence: chunk for chunk in chunks}, Download(list(scores.values())), list(scores))
+        if full:
+            sampling.draws.append((FullDraws(self.executor.logits, self._rules, hidden, full), full))
+        if screened and self.executor.best:
+            sampling.draws.append((ScreenedDraws(self.executor.best, self._rules, hidden), screened))
+        for draws, due in sampling.draws:
+            draws.start(due)
+        return sampling
+
+    def finish(self, sampling: Sampling) -> list[Output]:
+        outputs = [output for draws, due in sampling.draws for output in self._generate(draws, due, sampling.chunks)]
+        for chunk, scores in zip(sampling.scored, sampling.scores.wait(), strict=True):
+            outputs += _record_scores(chunk, scores)
+        return outputs
+
+    def _may_screen(self, sequence: Sequence) -> bool:
+        if not self.executor.best or sequence.config.logprobs is not None or self._rules.rescores(sequence):
+            return False
+        return 0 < ScreenedDraws.candidates(sequence) <= self._most_candidates
+
+    def _generate(self, draws: FullDraws | ScreenedDraws, due: Due, chunks: dict[Sequence, Chunk]) -> list[Output]:
+        """Each sequence draws from its rows in turn, for as long as it draws what was guessed."""
+        outputs = []
+        while due:
+            confirmed = Due()
+            for sequence, drawn in draws.finish().items():
+                if isinstance(drawn, RowFailed):
+                    outputs.append(failed(sequence.task.id, drawn))
+                    continue
+                finish_reason, ahead = sequence.append(drawn.token), due[sequence][1:]
+                finish_reason = "stop" if self._rules.masks.closes(sequence) else finish_reason
+                outputs.append(_output(sequence, finish_reason, *drawn))
+                if ahead and not finish_reason and chunks[sequence].draft[-len(ahead)] == drawn.token:
+                    confirmed[sequence] = ahead
+            if due := {sequence: confirmed[sequence] for sequence in due if sequence in confirmed}:
+                draws.start(due)
+        return outputs
+
+    def _scores(self, chunk: Chunk, hidden: Tensor) -> Tensor:
+        end = chunk.start + chunk.tokens + 1
+        targets = upload(chunk.sequence.task.prompt[end - len(hidden) : end], hidden.device)
+        parts = zip(hidden.split(_SCORED_AT_ONCE), targets[:, None].split(_SCORED_AT_ONCE), strict=True)
+        return torch.cat([log_softmax(self.executor.logits(rows)).gather(1, ids) for rows, ids in parts])[:, 0]
+
+
+def _record_scores(chunk: Chunk, scores: list[float]) -> list[Output]:
+    sequence, first = chunk.sequence, chunk.start + chunk.tokens + 1 - len(scores)
+    try:
+        require_usable(sum(scores))
+    except RowFailed as error:
+        return [failed(sequence.task.id, error)]
+    sequence.scores[first - sequence.task.scored_from :] = scores  # later ones are left from before a preemption
+    return [] if sequence.pending else [_output(sequence, "stop")]
+
+
+def failed(task_id: int, error: RowFailed) -> Output:
+    failure = Failure(error.code, str(error))
+    return Output(task_id, finish_reason="error", failure=failure, prompt_tokens=error.prompt_tokens)
+
+
+def _output(
+    sequence: Sequence, finish_reason: str | None, token: int | None = None, logprobs: dict[int, float] | None = None
+) -> Output:
+    task, scores = sequence.task, sequence.scores if sequence.scoring else None
+    return Output(task.id, token, logprobs, sequence.cached_tokens or 0, finish_reason, None, scores, len(task.prompt))

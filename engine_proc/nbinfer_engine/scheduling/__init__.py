@@ -1,0 +1,1 @@
+"""Which tokens run next, and where their cache lives. No tensors here."""

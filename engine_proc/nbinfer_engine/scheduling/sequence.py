@@ -1,0 +1,78 @@
+"""A task as the engine holds it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from nbinfer.config.generation import GenerationConfig
+from nbinfer.protocol.messages import Task
+from nbinfer_engine.scheduling.blocks import BlockTable
+from nbinfer_engine.scheduling.drafts import Drafter
+
+
+class PromptPatch(Protocol):
+    """For a prompt whose rows do not follow from its tokens and their positions alone, as with images."""
+
+    @property
+    def key(self) -> bytes:
+        """Equal only for equal patches."""
+
+    @property
+    def shift(self) -> int:
+        """What to add to each output token's position to find its rotation."""
+
+    def apply(self, start: int, x: Tensor, rotation: Tensor) -> None:
+        """Overwrite the embeddings and rotations of the prompt's rows from `start` on."""
+
+
+class Sequence:
+    """All of its state follows from the task's prompt and output, so it can be rebuilt at any token."""
+
+    def __init__(self, task: Task, patch: PromptPatch | None = None) -> None:
+        self.task, self.patch = task, patch
+        self.scoring = task.settings is None
+        self.config = GenerationConfig(**task.settings.fields) if task.settings else GenerationConfig()
+        self.tokens = task.prompt[:-1] if self.scoring else list(task.prompt)
+        salts = task.cache_salt, task.adapter and task.adapter.digest, patch and patch.key
+        self.table = BlockTable(repr(salts).encode())
+        self.drafter = Drafter()
+        self.cached_tokens: int | None = None
+        self.scores: list[float] = []
+        self.processors: list[Callable[[Any, Any], Any]] | None = None  # unpickled on first use
+        self.generated = 0
+        self._ngrams: Counter[tuple[int, ...]] = Counter()
+        for token in task.output:
+            self.append(token)
+
+    @property
+    def alone(self) -> bool:
+        return self.generated < self.task.alone_until
+
+    @property
+    def pending(self) -> int:
+        """Tokens that are not in the cache yet."""
+        return len(self.tokens) - self.table.length
+
+    @property
+    def may_stop(self) -> bool:
+        return self.generated >= (self.config.min_new_tokens or 0)
+
+    def append(self, token: int) -> str | None:
+        """Add an output token; returns the finish reason if it is the last."""
+        self.tokens.append(token)
+        self.generated += 1
+        if token in self.task.stop_ids or (self._repeats_itself() and self.may_stop):
+            return "stop"
+        return "length" if len(self.tokens) >= self.task.max_length else None
+
+    def _repeats_itself(self) -> bool:
+        size, threshold = self.config.repetition_ngram_size, self.config.repetition_ngram_threshold
+        if not (size and threshold and self.generated >= size):
+            return False
+        latest = tuple(self.tokens[-size:])
+        self._ngrams[latest] += 1
+        return self._ngrams[latest] >= threshold
