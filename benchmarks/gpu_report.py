@@ -58,7 +58,7 @@ def plan(has_gpu: bool, workers: int) -> list[Part]:
         options = ["--rounds", "3", "--folder", "checkpoints", "--json", "rows.json", *["--tiny"] * (not has_gpu)]
         return Part(f"benchmark: {words}", seconds, ["-m", "benchmarks.gpu", words, *options])
 
-    linear, attention = "tests/kernels/test_triton_linear.py", "tests/kernels/test_triton_attention.py"
+    linear, attention = "tests/kernels/cuda/test_linear.py", "tests/kernels/cuda/test_attention.py"
     kernels = [
         f"{linear}::test_every_way_of_multiplying",
         f"{attention}::test_prefill_and_decode",
@@ -66,27 +66,33 @@ def plan(has_gpu: bool, workers: int) -> list[Part]:
         f"{linear}::test_a_row_does_not_depend_on_its_batch",
         f"{attention}::test_a_row_depends_on_neither_batch_nor_chunks",
         "tests/kernels/test_plain.py",
-        "tests/kernels/test_triton_rowwise.py",
+        "tests/kernels/cuda/test_rowwise.py",
         f"{linear}::test_experts",
     ]
-    matches = "tests/engine/test_formats.py::test_real_checkpoints_match_their_references"
+    matches = "tests/engine/loading/test_formats.py::test_real_checkpoints_match_their_references"
     build = Part("build", 120, ["setup.py", "--quiet", "build_ext", "--inplace"])
     first = tests("kernels", 100, "float16 and not bfloat16 and not sm_75", *kernels)
     if not has_gpu:
-        faults = tests("faults", 120, "segfault or memory", "tests/test_recovery.py")
+        faults = tests("faults", 120, "segfault or memory", "tests/supervisor/test_recovery.py")
         return [build, first, tests("model", 120, "qwen2-gptq", matches), faults, benchmark("streams", 120)]
     return [
         first,
-        tests("model", 70, "qwen2-gptq", "tests/test_triton_engine.py"),  # alone, since its cache takes the card
+        # Alone, since its cache takes the whole GPU.
+        tests("model", 70, "qwen2-gptq", "tests/engine/backends/test_triton_engine.py"),
         tests("same tokens", 60, "qwen2-gptq or 0-cuda or (graphs and 0)", matches, "tests/engine/test_invariance.py"),
-        tests("faults", 80, "", "tests/test_recovery.py"),
+        tests("faults", 80, "", "tests/supervisor/test_recovery.py"),
         benchmark("matmul 8b", 50),
         benchmark("transformers 8b", 150),
         benchmark("streams 8b", 60),
         benchmark("attention 8b", 40),
         benchmark("determinism 8b", 90),
         tests(
-            "all other GPU tests", 600, "", "tests/kernels", "tests/engine/test_formats.py", "tests/test_adapters.py"
+            "all other GPU tests",
+            600,
+            "",
+            "tests/kernels",
+            "tests/engine/loading/test_formats.py",
+            "tests/client/test_adapters.py",
         ),
     ]
 

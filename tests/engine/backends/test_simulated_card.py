@@ -1,0 +1,158 @@
+"""The engine's GPU path on a simulated card: where tensors are, when the host waits, and graphs."""
+
+import pytest
+import torch
+
+from nbinfer import ConfigError
+from nbinfer.crash.environment import new_report
+from nbinfer.crash.flight_recorder import FlightRecorder
+from nbinfer.model.adapter import digest
+from nbinfer.protocol.messages import Adapter
+from nbinfer.supervisor.recovery.policy import Recovery
+from nbinfer_engine.backends.native.graphs import DecodeGraphs
+from nbinfer_engine.diagnostics.failures import fatal_kind
+from nbinfer_engine.models.decoder import Decoder
+from tests.engine.backends.test_overlap import SETTINGS
+from tests.engine.harness import LocalEngine, generation, random_ids, tiny_model
+from tests.engine.loading.test_formats import CHECKPOINTS
+from tests.engine.simulated_card import CARD, SimulatedCard
+from tests.engine.vision.test_vision import ONE, answers, seeing
+from tests.support import DATA, GPTQ, expected_cases
+from tests.vision_models import tiny_qwen
+
+pytest.importorskip("tests.kernels.cuda.targets")
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the card itself is tested")
+
+PROMPT = [3, 9, 27]
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}
+    tiny_model(folder := tmp_path_factory.mktemp("small"), "llama", num_hidden_layers=1, **sizes)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    tiny_qwen(folder := tmp_path_factory.mktemp("qwen"))
+    return folder
+
+
+@pytest.fixture
+def card():
+    with SimulatedCard().installed() as card:
+        yield card
+
+
+def on_card(folder=GPTQ, **fields):
+    return LocalEngine(folder, **{"device": "cuda", "kernels": "torch", "dtype": "float16"} | fields)
+
+
+def test_the_simulation_notices_what_a_card_would(card):
+    x = torch.ones(3, device=CARD)
+    with pytest.raises(AssertionError, match="both the card and the host"):
+        x + torch.ones(3)
+    with pytest.raises(AssertionError, match="before it has been waited for"):
+        x.to("cpu", non_blocking=True).tolist()
+    for read in (x.tolist, x.nonzero, x.cpu, lambda: x[[0]], lambda: x[x > 0], lambda: torch.tensor([1], device=CARD)):
+        card.waits.clear()
+        read()
+        assert len(card.waits) == 1
+
+
+@pytest.mark.parametrize("folder", CHECKPOINTS, ids=lambda path: path.name)
+def test_each_checkpoint_loads_and_answers(card, folder):
+    engine, case = on_card(folder, checked=folder.name == "mixtral-awq"), expected_cases(folder)[1]
+    assert engine.score(case["input_ids"]) == pytest.approx(case["logprobs"], abs=0.15)
+    assert engine.generate([case["input_ids"]], 4) == [case["greedy"][:4]]
+    assert 0.5 < card.allowed_share < 1
+
+
+def test_a_card_that_torch_was_not_built_for(small, card):
+    card.capability = (6, 0)
+    engine = LocalEngine(small, device="auto")
+    assert engine.engine.ready.config["device"] == "cpu" and "no code for the simulated card" in engine.notices[0]
+    with pytest.raises(ConfigError, match="no code for"):
+        LocalEngine(small, device="cuda")
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_a_t4_says_what_the_same_tokens_cost(card, deterministic):
+    card.capability = (7, 5)
+    engine = on_card(kernels="auto", eager_mode=True, checked=False, deterministic=deterministic)
+    assert ["deterministic=False" in notice for notice in engine.notices] == [True] * deterministic
+
+
+def test_quantizing_on_load(small, card):
+    expected = LocalEngine(small, quantization="int4", dtype="float32").score(PROMPT)
+    engine = on_card(small, quantization="int4", dtype="float32", checked=False)
+    assert engine.score(PROMPT) == pytest.approx(expected, abs=1e-3)
+
+
+def test_images(qwen, card):
+    expected = answers(LocalEngine(qwen, dtype="float32"), seeing(*ONE))[0]
+    tokens, logprobs = answers(on_card(qwen, dtype="float32", checked=False), seeing(*ONE))[0]
+    assert (tokens, logprobs) == (expected[0], pytest.approx(expected[1], abs=1e-3))
+
+
+@pytest.mark.parametrize("bits", [0, 4])
+def test_the_host_waits_once_a_step(card, bits):
+    engine, folder = on_card(quant_policy=bits, checked=False).engine, DATA / "qwen2-lora-r8-qv"
+    tasks = [generation(random_ids(30, row), 4, **SETTINGS[row % len(SETTINGS)]) for row in range(64)]
+    is_ahead = []
+    tasks[5].adapter = Adapter(str(folder), digest(folder))
+    with torch.inference_mode():
+        for task in tasks:
+            engine.add(task)
+        while engine.scheduler:
+            card.waits.clear()
+            assert len(engine.step().outputs) == 64
+            assert card.waits == ["transfers.py: wait"]
+            is_ahead.append(all(sequence.pending == 0 for sequence in engine.scheduler.running))
+    assert is_ahead == [True] * 4  # each next step was launched before that wait
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # of NumPy, on padding rows
+class TestGraphs:
+    """With the Triton kernels, in the interpreter."""
+
+    @pytest.fixture(autouse=True)
+    def _model(self, small):
+        self.folder, self.expected = small, LocalEngine(small).generate([PROMPT], 4)
+
+    def answer(self, **fields):
+        engine = on_card(self.folder, kernels="auto", max_batch_size=1, checked=False, **fields)
+        assert engine.generate([PROMPT], 4) == self.expected
+        return engine
+
+    def test_are_replayed_with_one_wait_a_step_after_the_first(self, card):
+        engine = self.answer()
+        assert (engine.notices, card.replays) == ([], 3)
+        card.waits.clear()
+        engine.generate([[5]], 3)
+        assert card.waits == ["transfers.py: wait"] * 3
+
+    def test_that_cannot_be_captured_give_way_to_eager_steps(self, card, monkeypatch):
+        embed = Decoder.embed
+        monkeypatch.setattr(Decoder, "embed", lambda model, tokens: embed(model, tokens.cpu().to(CARD)))
+        phases, enter = [], FlightRecorder.enter
+        monkeypatch.setattr(FlightRecorder, "enter", lambda words, phase: phases.append(phase) or enter(words, phase))
+        with pytest.raises(RuntimeError, match="not permitted when stream is capturing") as caught:
+            self.answer()
+        recovery = Recovery()
+        verdict = recovery.judge(new_report(fatal_kind(caught.value), phase=phases[-1]), "here", [], None, False)
+        assert (verdict.quarantined, verdict.give_up) == ([], False)
+        [notice] = self.answer(without_graphs=recovery.without_graphs).notices
+        assert "without CUDA graphs" in notice
+
+    def test_that_differ_from_the_eager_step_are_given_up(self, card, monkeypatch):
+        build = DecodeGraphs.__init__
+
+        def forgetful(graphs, *args):
+            build(graphs, *args)
+            graphs._replays = {size: replay().clone for size, replay in graphs._replays.items()}
+
+        monkeypatch.setattr(DecodeGraphs, "__init__", forgetful)
+        [notice] = self.answer().notices
+        assert "another result than the eager step" in notice

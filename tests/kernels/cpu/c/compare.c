@@ -1,0 +1,273 @@
+/* For builds that Python cannot load, such as another architecture's. Each instruction set must agree with the portable
+ * kernels, which test_kernels.py holds to the reference, and to the bit with itself on one row and one thread at a time.
+ * Prints the name of each set that passes. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "common.h"
+
+enum { ROWS = 75, PAGES = 3, MOST_RAW_BLOCKS = 8 };
+
+typedef struct {
+    nb_context context;
+    int64_t step_rows;
+} setting;
+
+typedef struct {
+    const char *name;
+    /* Returns ROWS rows of `width` results. */
+    float *(*run)(setting, const int *options, int64_t *width);
+    int options[6];
+    double error; /* allowed beyond float32's, where one set may round a tie to int8 the other way */
+} trial;
+
+static uint64_t random_state;
+static void *allocations[16];
+static int allocation_count;
+
+static float uniform(void) {
+    random_state = random_state * 6364136223846793005u + 1442695040888963407u;
+    return (float)(random_state >> 40) * 0x1p-23f - 1;
+}
+
+/* Exact sizes, so that a sanitizer sees any overrun. All bits set is NaN, so a read of unwritten bytes shows. */
+static void *allocate(size_t bytes) { return allocations[allocation_count++] = memset(malloc(bytes), 255, bytes); }
+
+static float *random_floats(int64_t count) {
+    float *values = allocate(count * sizeof(float));
+    for (int64_t i = 0; i < count; i++) values[i] = 2 * uniform();
+    return values;
+}
+
+/* Of either sign, and between 1/8 and 2 as float16. */
+static uint16_t *random_halves(int64_t count) {
+    uint16_t *values = allocate(count * sizeof(uint16_t));
+    for (int64_t i = 0; i < count; i++) values[i] = (uint16_t)(0x3800 + 0x800 * uniform()) | (uniform() < 0) << 15;
+    return values;
+}
+
+static void check(nb_status status) {
+    if (status == NB_OK) return;
+    fprintf(stderr, "status %d\n", status);
+    exit(1);
+}
+
+#define EACH_STEP(how) for (int64_t row = 0, rows; (rows = smaller((how).step_rows, ROWS - row)) > 0; row += rows)
+
+static float *multiply(setting how, const nb_weight *weight, int64_t *width) {
+    float *x = random_floats(ROWS * weight->inputs), *y = random_floats(ROWS * weight->outputs);
+    EACH_STEP(how) check(nb_linear(&how.context, weight, x + row * weight->inputs, y + row * weight->outputs, rows));
+    *width = weight->outputs;
+    return y;
+}
+
+static float *float_linear(setting how, const int *options, int64_t *width) {
+    nb_weight weight = {NULL, random_floats(23), 23, options[0], NB_FLOAT, options[1]};
+    int64_t count = weight.outputs * weight.inputs;
+    weight.data = weight.dtype == NB_FLOAT32 ? (void *)random_floats(count) : random_halves(count);
+    return multiply(how, &weight, width);
+}
+
+static nb_weight packed(setting how, nb_weight weight, const void *codes, const void *scales, const void *zeros) {
+    weight.data = allocate(nb_packed_bytes(&how.context, &weight));
+    check(nb_pack(&how.context, &weight, codes, scales, zeros));
+    return weight;
+}
+
+static nb_weight quant_weight(setting how, int bits, int group_size) {
+    nb_weight weight = {NULL, random_floats(45), 45, 160, NB_QUANT, 0, bits, group_size};
+    int64_t count = weight.outputs * weight.inputs;
+    int64_t groups = weight.outputs * divide_up(weight.inputs, weight.group_size);
+    uint8_t *codes = allocate(count);
+    for (int64_t i = 0; i < count; i++) codes[i] = (uint8_t)((uniform() + 1) * 128) >> (8 - weight.bits);
+    uint16_t *scales = random_halves(groups), *zeros = random_halves(groups);
+    return packed(how, weight, codes, scales, zeros);
+}
+
+static float *quant_linear(setting how, const int *options, int64_t *width) {
+    how.context.exact = options[2];
+    nb_weight weight = quant_weight(how, options[0], options[1]);
+    return multiply(how, &weight, width);
+}
+
+static float *fp8_linear(setting how, const int *options, int64_t *width) {
+    nb_weight weight = {NULL, random_floats(45), 45, 160, NB_FP8, 0, 8, options[0]};
+    uint8_t *values = allocate(45 * 160);
+    for (int i = 0; i < 45 * 160; i++) values[i] = (uint8_t)((uniform() + 1) * 63) | (uniform() < 0) << 7;
+    weight = packed(how, weight, values, random_floats(45 * divide_up(160, options[0])), NULL);
+    return multiply(how, &weight, width);
+}
+
+static float *codebook_linear(setting how, const int *options, int64_t *width) {
+    const int length = options[0], count = divide_up(45, length) * 131;
+    nb_weight weight = {NULL, NULL, 45, 131, NB_CODEBOOK, NB_FLOAT16, options[1] + options[2], length, options[1]};
+    weight.centroids = random_halves((length << options[1]) + NB_BOOK_SLACK);
+    if (options[2]) weight.residuals = random_halves((length << options[2]) + NB_BOOK_SLACK);
+    weight.input_scales = random_floats(131), weight.input_offsets = random_floats(131);
+    uint32_t *codes = allocate(count * sizeof *codes);
+    for (int i = 0; i < count; i++) codes[i] = (uint32_t)((uniform() + 1) * (1 << 23)) >> (24 - weight.bits);
+    weight = packed(how, weight, codes, NULL, NULL);
+    return multiply(how, &weight, width);
+}
+
+static float *grouped(setting how, const int *options, int64_t *width) {
+    nb_weight weights[2] = {quant_weight(how, 4, 64)};
+    weights[1] = quant_weight(how, 4, 64);
+    float *x = random_floats(ROWS * 160), *y = random_floats(ROWS * (*width = 45));
+    int32_t choice[ROWS];
+    for (int i = 0; i < ROWS; i++) choice[i] = uniform() < 0;
+    const nb_experts experts = {weights, 2, NULL};
+    EACH_STEP(how)
+        check(nb_grouped(&how.context, &experts, x + row * 160, rows, 160, choice + row, y + row * 45, rows));
+    return y;
+}
+
+static float *best(setting how, const int *options, int64_t *width) {
+    const int64_t k = *width = options[0];
+    const nb_weight weight = {random_halves(203 * 71), NULL, 203, 71, NB_FLOAT, NB_FLOAT16};
+    const nb_screen screen = {&weight, allocate(nb_screen_bytes(&how.context, &weight))};
+    check(nb_build_screen(&how.context, &screen));
+    float *x = random_floats(ROWS * 71), *y = random_floats(ROWS * k);
+    int64_t *indexes = allocate(ROWS * k * sizeof *indexes);
+    EACH_STEP(how) check(nb_best(&how.context, &screen, x + row * 71, NULL, y + row * k, indexes, rows, k));
+    return y;
+}
+
+static float *add_norm(setting how, const int *options, int64_t *width) {
+    const int64_t n = *width = options[0];
+    float *x = random_floats(ROWS * n), *residual = random_floats(ROWS * n), *weight = random_floats(n);
+    float *y = random_floats(ROWS * n);
+    EACH_STEP(how)
+        check(nb_add_norm(&how.context, x + row * n, residual + row * n, weight, y + row * n, rows, n, 1e-6f));
+    return y;
+}
+
+static float *silu_mul(setting how, const int *options, int64_t *width) {
+    const int64_t n = *width = options[0];
+    float *x = random_floats(ROWS * 2 * n), *y = random_floats(ROWS * n);
+    EACH_STEP(how) check(nb_silu_mul(&how.context, x + row * 2 * n, y + row * n, rows, n));
+    return y;
+}
+
+static float *rope(setting how, const int *options, int64_t *width) {
+    const nb_layout layout = {.heads = 3, .kv_heads = 1, .head_size = options[0]};
+    const int64_t n = *width = qkv_width(&layout), size = layout.head_size;
+    float *qkv = random_floats(ROWS * n), *rotation = random_floats(ROWS * size);
+    float *norm = options[1] ? random_floats(4 * size) : NULL;
+    EACH_STEP(how) check(nb_rope(&how.context, &layout, qkv + row * n, rotation + row * size, norm, rows, 1e-6f));
+    return qkv;
+}
+
+static float *attention(setting how, const int *options, int64_t *width) {
+    how.context.exact = !options[5];
+    const int64_t size = options[1], bits = options[3], item = dtype_bytes(options[2]);
+    const int64_t raw_tokens = bits ? PAGE * bits / (8 * item) : PAGE;
+    const int64_t block_bytes = bits ? 2 * PAGE * size * bits / 8 + 4 * size + 4 * PAGE : 2 * PAGE * size * item;
+    const nb_layout layout = {2 * options[0], 2, size, raw_tokens, block_bytes, options[2], bits};
+    const int64_t n = *width = layout.heads * size, count = bits ? PAGES + PAGES * PAGE / raw_tokens : PAGES;
+    float *qkv = random_floats(ROWS * qkv_width(&layout)), *y = random_floats(ROWS * n);
+    uint8_t *cache = allocate(count * layout.kv_heads * block_bytes);
+    int32_t blocks[PAGES + PAGES * MOST_RAW_BLOCKS];
+    for (int i = 0; i < count; i++) blocks[i] = count - 1 - i;
+
+    EACH_STEP(how) {
+        nb_span spans[PAGES];
+        nb_step step = {qkv + row * qkv_width(&layout), rows, cache, count, spans, 0, blocks, count};
+        for (int64_t at = row, taken; at < row + rows; at += taken) {
+            taken = smaller(row + rows - at, PAGE - at % PAGE);
+            int64_t raw = bits ? PAGES + at / PAGE * (PAGE / raw_tokens) : at / PAGE;
+            spans[step.span_count++] = (nb_span){at - row, taken, at, 0, raw, bits ? blocks[PAGES] : 0};
+        }
+        check(nb_cache_write(&how.context, &layout, &step));
+        check(nb_attention(&how.context, &layout, &step, y + row * n, options[4]));
+    }
+    return y;
+}
+
+static const trial trials[] = {
+    /* inputs, dtype */
+    {"float linear", float_linear, {128, NB_FLOAT16}},
+    {"float linear", float_linear, {71, NB_BFLOAT16}},
+    {"float linear", float_linear, {35, NB_FLOAT32}},
+    /* bits, group size, exact */
+    {"quant linear", quant_linear, {4, 32, false}},
+    {"quant linear", quant_linear, {4, 128, false}},
+    {"quant linear", quant_linear, {8, 64, false}},
+    {"quant linear", quant_linear, {4, 128, true}},
+    {"quant linear", quant_linear, {8, 32, true}},
+    /* group size */
+    {"FP8 linear", fp8_linear, {64}},
+    /* vector length, centroid bits, residual bits */
+    {"codebook linear", codebook_linear, {8, 9, 4}},
+    {"codebook linear", codebook_linear, {6, 7, 0}},
+    {"codebook linear", codebook_linear, {19, 3, 2}},
+    {"grouped", grouped},
+    /* k */
+    {"best", best, {5}},
+    /* width */
+    {"add_norm", add_norm, {451}},
+    {"silu_mul", silu_mul, {227}},
+    /* head size, normed */
+    {"rope", rope, {64, false}},
+    {"rope", rope, {80, true}},
+    /* heads in a group, head size, dtype, bits, window, in integers */
+    {"attention", attention, {7, 64, NB_FLOAT16, 0, 0}},
+    {"attention", attention, {3, 80, NB_FLOAT16, 4, 0}},
+    {"attention", attention, {1, 256, NB_FLOAT16, 8, 0}},
+    {"attention", attention, {5, 32, NB_BFLOAT16, 0, 40}},
+    {"attention", attention, {2, 96, NB_BFLOAT16, 4, 9}},
+    {"attention", attention, {1, 128, NB_FLOAT32, 0, 0}},
+    {"attention", attention, {4, 16, NB_FLOAT32, 4, 0}},
+    {"attention", attention, {1, 48, NB_FLOAT32, 8, 0}},
+    {"attention", attention, {7, 64, NB_FLOAT16, 4, 0, true}, 2e-3},
+    {"attention", attention, {2, 16, NB_FLOAT16, 4, 38, true}, 2e-3},
+};
+
+/* The caller frees the result. */
+static float *run(const trial *t, int isa, int threads, int64_t step_rows, int64_t *width) {
+    random_state = 1;
+    const float *y = t->run((setting){{isa, threads, false}, step_rows}, t->options, width);
+    float *kept = memcpy(malloc(ROWS * *width * sizeof(float)), y, ROWS * *width * sizeof(float));
+    while (allocation_count) free(allocations[--allocation_count]);
+    return kept;
+}
+
+static bool rows_are_close(const float *actual, const float *expected, int64_t width, double error) {
+    for (int64_t row = 0; row < ROWS; row++) {
+        double distance = 0, length = 0;
+        for (int64_t i = row * width; i < (row + 1) * width; i++) {
+            distance += (double)(actual[i] - expected[i]) * (actual[i] - expected[i]);
+            length += (double)expected[i] * expected[i];
+        }
+        if (!(sqrt(distance / length) < 5e-6 + error)) return false;
+    }
+    return true;
+}
+
+static bool passes(const trial *t, int isa, int portable) {
+    int64_t width;
+    float *expected = run(t, portable, 1, ROWS, &width), *alone = run(t, isa, 1, 1, &width);
+    const char *fault = rows_are_close(alone, expected, width, t->error) ? NULL : "differs from the portable kernels";
+    const int64_t step_rows[] = {ROWS, 17};
+    for (int i = 0; i < 2; i++) {
+        float *together = run(t, isa, 3 + 2 * i, step_rows[i], &width);
+        if (memcmp(together, alone, ROWS * width * sizeof(float))) fault = "depends on the batch or the threads";
+        free(together);
+    }
+    if (fault) fprintf(stderr, "%s: trial %d (%s) %s\n", nb_instruction_set(isa), (int)(t - trials), t->name, fault);
+    free(expected);
+    free(alone);
+    return !fault;
+}
+
+int main(void) {
+    int count = 0, passed = 0;
+    while (nb_instruction_set(count)) count++;
+    for (int isa = 0; isa < count; isa++) {
+        bool sound = true;
+        for (size_t i = 0; i < sizeof trials / sizeof *trials; i++) sound &= passes(trials + i, isa, count - 1);
+        if (sound) puts(nb_instruction_set(isa));
+        passed += sound;
+    }
+    return passed != count;
+}

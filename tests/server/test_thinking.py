@@ -1,0 +1,89 @@
+"""A thinking model behind the server."""
+
+import json
+
+import pytest
+
+from nbinfer import Pipeline
+from nbinfer.text.tokenizer import Tokenizer
+from tests.server.serving import HI, QUIET_CLIENT, client_of, scripted, steer
+from tests.text.replies import END, byte_level, chatml, save_model
+
+pytestmark = [QUIET_CLIENT, pytest.mark.filterwarnings("ignore::nbinfer.NbinferWarning")]
+
+TURNS = (
+    "{{ tools | tojson if tools }}{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}<|im_end|>\n"
+    "{% endfor %}"
+)
+TOOLS = [{"type": "function", "function": {"name": name}} for name in ("erase", "look")]
+DRAFT = 'Maybe <tool_call>{"name": "erase"}</tool_call>? No.'
+
+
+@pytest.fixture(scope="module")
+def thinker(tmp_path_factory):
+    folder = save_model(tmp_path_factory.mktemp("thinker"), byte_level(), chatml(turns=TURNS), ["<think>", "</think>"])
+    with Pipeline(folder, device="cpu", session_len=512) as made:
+        yield made, Tokenizer(folder)
+
+
+@pytest.fixture
+def answering(thinker, monkeypatch):
+    """Returns the client of a model that would write this."""
+
+    def script(text):
+        pipe, tokenizer = thinker
+        steer(monkeypatch, pipe, scripted(tokenizer.encode(text + END)))
+        return client_of(pipe.serve(port=0, model_name="m", tool_call_parser="hermes"))
+
+    return script
+
+
+def both_ways(client, **fields):
+    asked = {"model": "m", "messages": HI, "temperature": 0, "max_tokens": 150} | fields
+    with client.chat.completions.stream(**asked) as stream:
+        streamed = stream.get_final_completion()
+    return [reply.choices[0].message for reply in (client.chat.completions.create(**asked), streamed)]
+
+
+def test_a_thought_comes_apart_and_is_taken_back(answering):
+    client = answering("<think>Let me see.</think>Yes.")
+    for message in both_ways(client):
+        assert (message.reasoning_content, message.content) == ("Let me see.", "Yes.")
+        kept, dropped = (
+            client.chat.completions.create(model="m", messages=[*HI, each, *HI], max_tokens=1).usage.prompt_tokens
+            for each in (message, {"role": "assistant", "content": "Yes."})
+        )
+        assert kept > dropped + 2
+    (raw,) = client.completions.create(model="m", prompt="Hi\n", max_tokens=50).choices
+    assert raw.text == "<think>Let me see.</think>Yes."
+
+
+def test_max_thinking_tokens_closes_the_thought(answering, thinker):
+    thought = "one two three four five"
+    client, tokenizer = answering(f"<think>{thought}</think>"), thinker[1]
+    extra = {"max_thinking_tokens": 3, "response_format": {"type": "regex_schema", "regex_schema": "yes"}}
+    for message in both_ways(client, extra_body=extra):
+        assert message.reasoning_content == tokenizer.decode(tokenizer.encode(thought)[:3], skip_special_tokens=True)
+        assert message.content.strip() == "yes"
+
+
+@pytest.mark.parametrize(
+    ("answer", "fields"),
+    [
+        ('<tool_call>{"name": "look"}</tool_call>', {}),
+        ('<tool_call>{"name": "look"}</tool_call>', {"parallel_tool_calls": False}),
+        ('{"name": "look", "arguments": {}}', {"tool_choice": "required"}),
+    ],
+)
+def test_only_a_call_after_the_thought_is_a_call(answering, answer, fields):
+    for message in both_ways(answering(f"<think>{DRAFT}</think>{answer}"), tools=TOOLS, **fields):
+        assert [call.function.name for call in message.tool_calls] == ["look"]
+        assert message.reasoning_content == DRAFT and not message.content
+
+
+def test_a_schema_holds_for_the_answer_alone(answering):
+    schema = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"], "additionalProperties": False}
+    shaped = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
+    for message in both_ways(answering('<think>Easy.</think>{"a": 1}'), response_format=shaped):
+        assert (message.reasoning_content, json.loads(message.content)) == ("Easy.", {"a": 1})
