@@ -16,11 +16,12 @@ from typing import Any
 
 import msgspec
 
-from nbinfer.batch import earlier, functions, results
-from nbinfer.batch.earlier import is_revised
-from nbinfer.batch.room import Room
+from nbinfer.batch import functions, results
+from nbinfer.batch import old_checkpoints as earlier
+from nbinfer.batch.old_checkpoints import is_revised
 from nbinfer.batch.sources import Source
 from nbinfer.batch.template import value_spans
+from nbinfer.batch.truncation import Room
 from nbinfer.client.adapters import choose_adapters
 from nbinfer.client.prompts import ImageReader, encode, image_reader
 from nbinfer.client.requests import checked_config, in_transit, take_image_size, take_template_variables

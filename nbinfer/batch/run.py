@@ -13,8 +13,8 @@ import msgspec
 
 from nbinfer.batch.plan import Item, Plan
 from nbinfer.batch.sources import Source
+from nbinfer.client.event import WAKE_EVERY
 from nbinfer.client.job import ran_out_thinking
-from nbinfer.client.latch import WAKE_EVERY
 from nbinfer.client.notices import Notices
 from nbinfer.display import progress
 from nbinfer.errors import EngineCrashed, NbinferError, PromptError

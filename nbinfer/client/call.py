@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from nbinfer.client.latch import Latch
+from nbinfer.client.event import Latch
 from nbinfer.crash_report import CrashReport
 from nbinfer.errors import NbinferError
 from nbinfer.protocol.messages import Delta, Failure, Keep, Request, SamplingParams, Submit

@@ -13,12 +13,12 @@ from queue import SimpleQueue
 import zmq
 from msgspec.structs import replace
 
-from nbinfer.client import residents
+from nbinfer.client import eviction as residents
 from nbinfer.client.call import Call
-from nbinfer.client.latch import Latch
-from nbinfer.client.ledger import Ledger
+from nbinfer.client.event import Latch
 from nbinfer.client.notices import Notices
 from nbinfer.client.supervisor_process import SupervisorProcess, find_or_start
+from nbinfer.client.tracker import Ledger
 from nbinfer.config.checked import changed_fields
 from nbinfer.config.engine import EngineConfig
 from nbinfer.crash.diagnosis import explain

@@ -11,7 +11,7 @@ from typing import Any
 
 from nbinfer.client.call import Call
 from nbinfer.client.connection import Connection
-from nbinfer.client.latch import WAKE_EVERY
+from nbinfer.client.event import WAKE_EVERY
 from nbinfer.display import progress, tracebacks
 from nbinfer.errors import EngineCrashed
 from nbinfer.response import Batch, Response

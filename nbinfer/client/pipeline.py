@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from nbinfer import upward
-from nbinfer.client import residents
+from nbinfer.client import eviction as residents
 from nbinfer.client.adapters import choose_adapters, find_adapter
 from nbinfer.client.call import Call
 from nbinfer.client.classify import Classifications, classify
 from nbinfer.client.connection import Connection
+from nbinfer.client.event import Latch
 from nbinfer.client.job import Job, Stream
-from nbinfer.client.latch import Latch
 from nbinfer.client.prompts import split_batch
 from nbinfer.client.requests import GenerationConfigs, generation_call, scoring_call
 from nbinfer.client.session import Session

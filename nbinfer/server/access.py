@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 
 from nbinfer.server.config import ServerConfig
-from nbinfer.server.refusal import Refusal
+from nbinfer.server.errors import Refusal
 
 
 def is_loopback(host: str) -> bool:

@@ -15,13 +15,13 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from nbinfer.server import orders
+from nbinfer.server import requests as orders
 from nbinfer.server.access import Access
+from nbinfer.server.completions import Completions, Reader, json_response, log
 from nbinfer.server.config import ServerConfig
-from nbinfer.server.exchange import Completions, Reader, json_response, log
+from nbinfer.server.errors import Refusal, unavailable
 from nbinfer.server.metrics import Metrics
 from nbinfer.server.model import ServedModel
-from nbinfer.server.refusal import Refusal, unavailable
 
 _READERS: dict[str, Reader] = {"/v1/chat/completions": orders.chat, "/v1/completions": orders.completion}
 _DISCONNECTED = 499

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from nbinfer.server.refusal import Refusal
+from nbinfer.server.errors import Refusal
 
 _MOST_DEPTH = 64
 _MOST_QUOTES = 4  # for each value: its key's and its own

@@ -6,9 +6,9 @@ from typing import Any
 
 from nbinfer.config.checked import TEXT, WORD, integer, one_of, satisfying
 from nbinfer.server.bodies import JsonDecoder
+from nbinfer.server.errors import Refusal
 from nbinfer.server.fields import ANYTHING, LIST, OBJECT, only, read
 from nbinfer.server.media import Media
-from nbinfer.server.refusal import Refusal
 from nbinfer.vl.sizes import DETAILS, SIZE_FIELDS, least_pixels, read_processor_size, read_size
 
 _MOST_ITEMS = 8192  # of tool calls and parts; each takes a chat template as long as a message does

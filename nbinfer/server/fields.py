@@ -12,7 +12,7 @@ import msgspec
 
 from nbinfer.config.checked import JSON_OBJECT, TEXT, WORD, Rule, integer, list_of, one_of, satisfying
 from nbinfer.config.generation import GenerationConfig
-from nbinfer.server.refusal import Refusal
+from nbinfer.server.errors import Refusal
 
 _MOST_STOPS, _LONGEST_STOP = 32, 512  # the supervisor looks for each, after each token
 _MOST_MESSAGES, _MOST_TOOLS = 2048, 512  # the supervisor runs the chat template over them, and serves nobody meanwhile

@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 from nbinfer.errors import PromptError
 from nbinfer.server.config import ServerConfig
-from nbinfer.server.refusal import Refusal
+from nbinfer.server.errors import Refusal
 from nbinfer.vl.pixels import count_pixels
 from nbinfer.vl.sources import download, is_data_url, read_image
 

@@ -17,8 +17,8 @@ from nbinfer.model.source.chat_format import ChatFormat, adapter_format
 from nbinfer.model.source.files import read_json
 from nbinfer.protocol.messages import Adapter, Opened
 from nbinfer.server.config import ServerConfig
+from nbinfer.server.errors import Refusal, unavailable
 from nbinfer.server.fields import SAMPLING, read
-from nbinfer.server.refusal import Refusal, unavailable
 from nbinfer.server.tool_calls import PARSERS, Bare, Parser, Tagged
 from nbinfer.text.template import CALL_ID, CALLING, ChatTemplate
 from nbinfer.text.tokenizer import Tokenizer

@@ -13,7 +13,7 @@ from jsonschema import Draft202012Validator, ValidationError, validators  # type
 from referencing import Registry
 
 from nbinfer.response import Response
-from nbinfer.server.refusal import Refusal
+from nbinfer.server.errors import Refusal
 from nbinfer.structured.reader import Reader
 
 _SECONDS = 10.0  # for all checks of a request: a small schema can take exponential time

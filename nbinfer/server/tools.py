@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from nbinfer.config.checked import JSON_OBJECT, TEXT, WORD, one_of
+from nbinfer.server.errors import Refusal
 from nbinfer.server.fields import BOOLEAN, OBJECT, read
 from nbinfer.server.model import ServedModel
-from nbinfer.server.refusal import Refusal
 from nbinfer.server.strict import StrictChecks, schema_format
 from nbinfer.server.tool_calls import OPEN, Bare, Parser, Tagged
 from nbinfer.structured.reader import Reader

@@ -105,7 +105,7 @@ def tight_memory(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_an_idle_engine_gives_way_and_loads_again_on_its_next_use(home, tight_memory, monkeypatch):
-    monkeypatch.setattr("nbinfer.client.residents._connections", [])
+    monkeypatch.setattr("nbinfer.client.eviction._connections", [])
     with Pipeline(GPTQ, device="cpu") as first:
         expected, old_engine = first("Hi", max_new_tokens=5, **SAMPLED), first.status().engine_pid
         with pytest.warns(NbinferWarning, match=f"unloaded the idle pipeline of {GPTQ}"):

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from nbinfer import EngineConfig, GenerationConfig
-from nbinfer.client.ledger import Ledger
 from nbinfer.client.requests import generation_call
+from nbinfer.client.tracker import Ledger
 from nbinfer.crash.environment import new_report
 from nbinfer.protocol.messages import Failure, Open, Output, Task
 from nbinfer.supervisor.journal import Journal

@@ -15,8 +15,8 @@ from nbinfer import ConfigError, Pipeline
 from nbinfer.server.bodies import JsonDecoder
 from nbinfer.server.config import ServerConfig
 from nbinfer.server.conversation import Conversation
+from nbinfer.server.errors import Refusal
 from nbinfer.server.media import Media
-from nbinfer.server.refusal import Refusal
 from tests.server.serving import LONG, QUIET_CLIENT, client_of, connect, request
 from tests.vision_models import file_of, picture, tiny_qwen
 

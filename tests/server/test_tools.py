@@ -17,7 +17,7 @@ from nbinfer import Pipeline
 from nbinfer.cli import main
 from nbinfer.model.source.chat_format import ChatFormat
 from nbinfer.server import strict
-from nbinfer.server.refusal import Refusal
+from nbinfer.server.errors import Refusal
 from nbinfer.server.tool_calls import Bare, Tagged, ToolCall
 from nbinfer.text.tokenizer import Tokenizer
 from tests.server.serving import HI, LONG, QUIET_CLIENT, client_of, metric, request, scripted, steer

@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 
 from nbinfer import EngineConfig, NbinferWarning, PromptError
 from nbinfer.batch import sources
-from nbinfer.batch.earlier import is_revised
+from nbinfer.batch.old_checkpoints import is_revised
 from nbinfer.client.adapters import find_adapter
 from nbinfer.client.plain import plain_tools
 from nbinfer.client.prompts import encode, split_batch

@@ -5,7 +5,7 @@ import pytest
 
 import nbinfer
 from nbinfer import ConfigError, EngineConfig, Pipeline, PromptError
-from nbinfer.client import residents
+from nbinfer.client import eviction as residents
 from nbinfer.notebook.arguments import nbinfer_parser
 from nbinfer.tools import compare as comparison
 from tests.support import DATA, GPTQ

@@ -18,7 +18,7 @@ from nbinfer.batch.local import Window
 from nbinfer.batch.plan import Item, Model, Order
 from nbinfer.batch.run import Finished
 from nbinfer.client.adapters import find_adapter
-from nbinfer.client.latch import WAKE_EVERY
+from nbinfer.client.event import WAKE_EVERY
 from nbinfer.client.pipeline import Pipeline
 from nbinfer.client.settings import read_arguments
 from nbinfer.config.chat_template import ChatTemplateConfig

@@ -19,7 +19,7 @@ from nbinfer.batch.on_ray import actor
 from nbinfer.batch.on_ray.cluster import Placement, place, room_for
 from nbinfer.batch.plan import Item, Model, Order
 from nbinfer.batch.run import Finished
-from nbinfer.client.latch import WAKE_EVERY
+from nbinfer.client.event import WAKE_EVERY
 from nbinfer.client.notices import Notices
 from nbinfer.config.checked import with_fields
 from nbinfer.crash_report import CrashReport

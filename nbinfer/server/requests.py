@@ -9,11 +9,11 @@ from nbinfer.config.checked import JSON_OBJECT, TEXT, one_of
 from nbinfer.server.bodies import JsonDecoder
 from nbinfer.server.config import ServerConfig
 from nbinfer.server.conversation import Conversation
+from nbinfer.server.errors import Refusal
 from nbinfer.server.fields import BOOLEAN, CHAT, COMPLETION, OBJECT, SAMPLING, STREAM_OPTIONS, read
 from nbinfer.server.media import Media
 from nbinfer.server.model import ServedModel
-from nbinfer.server.refusal import Refusal
-from nbinfer.server.replies import ChatReply, Reply, TextReply
+from nbinfer.server.responses import ChatReply, Reply, TextReply
 from nbinfer.server.tools import read_tools
 
 _COMPLETION_TOKENS = 16  # OpenAI's default

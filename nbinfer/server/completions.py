@@ -23,11 +23,11 @@ from nbinfer.errors import ConfigError, NbinferError, PromptError
 from nbinfer.response import Response
 from nbinfer.server.access import bearer_key
 from nbinfer.server.config import ServerConfig
+from nbinfer.server.errors import Refusal, unavailable
 from nbinfer.server.metrics import Metrics
 from nbinfer.server.model import ServedModel
-from nbinfer.server.orders import Order
-from nbinfer.server.refusal import Refusal, unavailable
-from nbinfer.server.replies import Json, usage
+from nbinfer.server.requests import Order
+from nbinfer.server.responses import Json, usage
 
 log = logging.getLogger("nbinfer.server")
 
