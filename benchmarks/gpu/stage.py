@@ -16,7 +16,7 @@ from benchmarks.gpu.results import OURS, Row, Target
 from nbinfer.tools.bench import interleaved
 from nbinfer_kernels import cuda
 from nbinfer_kernels.cuda.card import find_card
-from nbinfer_kernels.trials import Trials, relative_error
+from nbinfer_kernels.trials import KernelHarness, relative_error
 
 Calls = Sequence[Callable[[], object]]
 """The same work on several copies of its data, so that none of them is still in the L2 cache at its next turn."""
@@ -37,7 +37,7 @@ class Stage:
         self.device = torch.device("cuda:0" if self.on_gpu else "cpu")
         self.card = find_card(self.device)
         self.kernels = cuda.kernel_set(dtype=DTYPE, device=self.device, deterministic=True)
-        self.trials = Trials(self.kernels, self.device)
+        self.trials = KernelHarness(self.kernels, self.device)
 
     @cached_property
     def bandwidth(self) -> float:

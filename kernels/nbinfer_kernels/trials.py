@@ -26,7 +26,7 @@ def relative_error(actual: Tensor, expected: Tensor, least_length: float = 0) ->
     return float(error.nan_to_num(torch.inf).max())
 
 
-class Trials:
+class KernelHarness:
     """Two instances with one seed draw the same inputs."""
 
     def __init__(self, kernels: KernelSet, device: torch.device | str = "cpu", seed: int = 0) -> None:
@@ -85,7 +85,12 @@ class Trials:
         return self.normal(rows, experts).topk(k).indices.int()
 
     def grouped(
-        self, draw_weight: Callable[[Trials], Weight], experts: int, row_counts: Sequence[int], k: int, width: int = 0
+        self,
+        draw_weight: Callable[[KernelHarness], Weight],
+        experts: int,
+        row_counts: Sequence[int],
+        k: int,
+        width: int = 0,
     ) -> Tensor:
         """With `x` shared by a row's `k` results, and not. With a `width`, inputs are picked from so many columns."""
         weights = [draw_weight(self) for _ in range(experts)]

@@ -26,7 +26,7 @@ from nbinfer_engine.diagnostics.kernel_monitor import KernelMonitor
 from nbinfer_kernels import reference
 from nbinfer_kernels.interface import KernelSet
 from nbinfer_kernels.paging import CacheLayout
-from nbinfer_kernels.trials import Trials, relative_error
+from nbinfer_kernels.trials import KernelHarness, relative_error
 
 _WIDTH = 256
 _ROW_COUNTS = (1, 5, 40)  # one row, a few and many are multiplied in different ways
@@ -88,8 +88,8 @@ def _try_kernel(name: str, sets: dict[torch.dtype, KernelSet], device: torch.dev
             case = ", ".join(filter(None, [str(dtype).removeprefix("torch."), variant]))
             yield Trying(name, case)
             try:
-                actual = trial(Trials(kernels, device))
-                errors.append(relative_error(actual, trial(Trials(reference.kernel_set(kernels.dtype), device))))
+                actual = trial(KernelHarness(kernels, device))
+                errors.append(relative_error(actual, trial(KernelHarness(reference.kernel_set(kernels.dtype), device))))
             except Exception as error:
                 cause = str(error) if isinstance(error, BrokenKernel) else f"{type(error).__name__}: {error}"
                 yield KernelResult(name, "error", f"{cause.splitlines()[0]} ({case})")
@@ -104,11 +104,11 @@ def _layout(dtype: torch.dtype, bits: int) -> CacheLayout:
     return CacheLayout(4, 2, 64, torch.float16 if bits and dtype == torch.float32 else dtype, bits)
 
 
-def _trials(name: str, dtype: torch.dtype) -> dict[str, Callable[[Trials], Tensor]]:
-    def multiply(draw: str, *form: object) -> Callable[[Trials], Tensor]:
+def _trials(name: str, dtype: torch.dtype) -> dict[str, Callable[[KernelHarness], Tensor]]:
+    def multiply(draw: str, *form: object) -> Callable[[KernelHarness], Tensor]:
         return lambda trials: trials.linear(getattr(trials, draw)(_WIDTH, _WIDTH, *form, bias=True), _ROW_COUNTS)
 
-    by_kernel: dict[str, dict[str, Callable[[Trials], Tensor]]] = {
+    by_kernel: dict[str, dict[str, Callable[[KernelHarness], Tensor]]] = {
         "quant_linear": {f"int{bits} weights": multiply("quant_weight", bits, 128) for bits in (4, 8)},
         "float_linear": {"": multiply("float_weight", dtype)},
         "fp8_linear": {"": multiply("fp8_weight", 128)},

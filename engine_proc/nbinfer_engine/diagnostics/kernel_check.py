@@ -18,7 +18,7 @@ from nbinfer_engine.diagnostics.kernel_monitor import label_of
 from nbinfer_kernels import reference
 from nbinfer_kernels.interface import Best, Grouped, KernelSet, Linear
 from nbinfer_kernels.paging import CacheLayout
-from nbinfer_kernels.trials import Trials, relative_error
+from nbinfer_kernels.trials import KernelHarness, relative_error
 from nbinfer_kernels.weights import FloatWeight, Weight, part_multiple
 
 # Two to four times what rounding to the type gives.
@@ -30,7 +30,7 @@ _MORE_ON_A_GPU = 384  # tokens, for five: merging takes four at a time
 _UNSEEN = 42  # of those tokens, so that a window hides some
 _END_OUTPUTS = 256  # compared at each end of a weight; a CPU's reference would take seconds over whole ones
 
-Batched = Callable[[Trials], list[Tensor]]
+Batched = Callable[[KernelHarness], list[Tensor]]
 """Gives the results of some rows in batches of several sizes, the largest first. All batches end with the same row."""
 
 
@@ -67,16 +67,16 @@ class KernelCheck:
         return replace(self._kernels, linear=self._checked_linear, grouped=self._checked_grouped, best=best)
 
     def _check_rowwise(self, spec: ModelSpec, layout: CacheLayout) -> None:
-        def add_norm(trials: Trials) -> list[Tensor]:
+        def add_norm(trials: KernelHarness) -> list[Tensor]:
             gain, batches = trials.normal(spec.hidden_size), self._batches("add_norm", trials, spec.hidden_size)
             return [trials.add_norm_of(x, x.roll(1, dims=1).float() / 3, gain) for x in batches]
 
-        def rope(trials: Trials) -> list[Tensor]:
+        def rope(trials: KernelHarness) -> list[Tensor]:
             norm = trials.head_norms(layout) if spec.head_norms else None
             batches = self._batches("rope", trials, layout.qkv_width)
             return [trials.rope_of(qkv, qkv[:, : layout.head_size // 2].float(), layout, norm) for qkv in batches]
 
-        def silu_mul(trials: Trials) -> list[Tensor]:
+        def silu_mul(trials: KernelHarness) -> list[Tensor]:
             return list(map(trials.kernels.silu_mul, self._batches("silu_mul", trials, 2 * spec.intermediate_size)))
 
         for trial in (add_norm, rope, silu_mul):
@@ -89,7 +89,7 @@ class KernelCheck:
         window = min(window, lengths[0] - _UNSEEN)
         crowd = 1024 if self._on_gpu else 4  # so many decodes fill any card, and are not split
 
-        def attend(trials: Trials) -> list[Tensor]:
+        def attend(trials: KernelHarness) -> list[Tensor]:
             sequences = [trials.activations(length, layout.qkv_width) for length in lengths]
             ways: list[tuple[Sequence[Sequence[int]], int]] = [([lengths], 0), (in_steps, 0), (in_steps, crowd)]
             ways = ways[:1] if trials.kernels is self._reference or self._interpreted else ways
@@ -100,7 +100,7 @@ class KernelCheck:
     def _checked_linear(self, weight: Weight) -> Linear:
         linear, ends = self._kernels.linear(weight), self._ends(weight)
 
-        def multiply(trials: Trials) -> list[Tensor]:
+        def multiply(trials: KernelHarness) -> list[Tensor]:
             batches = self._batches(weight.kernel, trials, weight.shape[1])
             if trials.kernels is self._reference:
                 return [torch.cat([reference.linear(weight.part(*end))(batches[0]) for end in ends], dim=1)]
@@ -113,7 +113,7 @@ class KernelCheck:
     def _checked_grouped(self, weights: Sequence[Weight], columns: Tensor | None) -> Grouped:
         grouped, first, ends = self._kernels.grouped(weights, columns), weights[0], self._ends(weights[0])
 
-        def multiply(choices: int, trials: Trials) -> list[Tensor]:
+        def multiply(choices: int, trials: KernelHarness) -> list[Tensor]:
             # Two experts are enough to show a wrong stride, and the reference packs only those.
             two = torch.tensor([0, len(weights) - 1], dtype=torch.int32, device=self._device)
             width = first.shape[1] if columns is None else int(columns.max()) + 1
@@ -142,7 +142,7 @@ class KernelCheck:
         self._checked_weights.add(traits)
         return new
 
-    def _batches(self, name: str, trials: Trials, width: int) -> list[Tensor]:
+    def _batches(self, name: str, trials: KernelHarness, width: int) -> list[Tensor]:
         counts = self._choice.set_of(name).row_counts[::-1]
         x = trials.exact_activations(counts[0], width)
         return [x[-count:].clone() for count in counts]
@@ -157,10 +157,10 @@ class KernelCheck:
         if not self._choice.fallback(name):
             return
         self._words.enter("check")
-        kernels, expected = self._choice.set_of(name), trial(Trials(self._reference, self._device))[0]
+        kernels, expected = self._choice.set_of(name), trial(KernelHarness(self._reference, self._device))[0]
         # Weights that hold NaN are no fault of the kernel's; they fail each request with a message of their own.
         if expected.isfinite().all():
-            results = trial(Trials(self._kernels, self._device))
+            results = trial(KernelHarness(self._kernels, self._device))
             typical = float(expected.float().norm(dim=1).mean())  # a row of few outputs may be near zero by chance
             error = max(relative_error(result, expected[-len(result) :], typical) for result in results)
             if error > (limit := error_limit(kernels, layout)):
@@ -171,7 +171,7 @@ class KernelCheck:
 
     def _require_same_bits(self, name: str, trial: Batched, results: list[Tensor]) -> None:
         for _ in range(3 if self._on_gpu else 1):
-            if not all(map(torch.equal, results, trial(Trials(self._kernels, self._device)))):
+            if not all(map(torch.equal, results, trial(KernelHarness(self._kernels, self._device)))):
                 self._fail(name, "gives different results for the same input", results[0])
         if not self._choice.set_of(name).deterministic or all(y.equal(results[0][-len(y) :]) for y in results):
             return

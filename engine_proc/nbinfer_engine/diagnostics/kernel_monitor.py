@@ -15,7 +15,7 @@ from nbinfer.protocol.quarantine import WHOLE_LIBRARY
 from nbinfer_engine.diagnostics.failures import BrokenKernel, fatal_kind
 from nbinfer_engine.diagnostics.injector import Injector
 from nbinfer_engine.diagnostics.kernel_choice import FIELDS, KernelChoice
-from nbinfer_kernels.cpu.tape import Tape
+from nbinfer_kernels.cpu.recorded_step import RecordedStep
 from nbinfer_kernels.interface import Best, Grouped, KernelSet, KernelsUnavailable, Linear
 from nbinfer_kernels.paging import CacheLayout
 from nbinfer_kernels.weights import FloatWeight, Weight
@@ -88,7 +88,7 @@ class KernelMonitor:
             # Within one model, only the number of rows changes between calls.
             label = label or label_of(choice, name, f"{call}({_describe_arguments(x, rest)})")
             mark(label, x.shape[0])
-            if tape := Tape.recording:
+            if tape := RecordedStep.recording:
                 tape.note(mark, label, x.shape[0])
             try:
                 spoil = own and injector.faults and injector.reach(name)

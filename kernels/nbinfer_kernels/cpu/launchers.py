@@ -12,7 +12,7 @@ from torch import Tensor, float32, int32, int64, uint8
 from nbinfer_kernels.cpu.checks import address, dtype_code
 from nbinfer_kernels.cpu.library import CContext, CExperts, CLayout, CScreen, CStep, CWeight, failure, load
 from nbinfer_kernels.cpu.packing import streamed_bytes, take_over
-from nbinfer_kernels.cpu.tape import Tape
+from nbinfer_kernels.cpu.recorded_step import RecordedStep
 from nbinfer_kernels.interface import MOST_BEST, Best, Grouped, Linear
 from nbinfer_kernels.paging import HEAD_SIZE_MULTIPLE, MAX_HEAD_SIZE, Batch, CacheLayout, Span
 from nbinfer_kernels.weights import FloatWeight, Weight
@@ -135,12 +135,12 @@ class Launchers:
 def _launch(function: Callable[..., int], *arguments: object) -> None:
     if status := function(*arguments):
         raise failure(status)
-    if Tape.recording:
-        Tape.recording.add(function, *arguments)
+    if RecordedStep.recording:
+        RecordedStep.recording.add(function, *arguments)
 
 
 def _new_output(x: Tensor, rows: int, width: int) -> Tensor:
-    return Tape.recording.new_output(rows, width) if Tape.recording else x.new_empty(rows, width)
+    return RecordedStep.recording.new_output(rows, width) if RecordedStep.recording else x.new_empty(rows, width)
 
 
 @cache

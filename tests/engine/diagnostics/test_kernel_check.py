@@ -14,7 +14,7 @@ from nbinfer_engine.diagnostics.kernel_check import KernelCheck
 from nbinfer_engine.diagnostics.kernel_choice import KernelChoice
 from nbinfer_kernels import cpu, plain
 from nbinfer_kernels.paging import CacheLayout
-from nbinfer_kernels.trials import Trials
+from nbinfer_kernels.trials import KernelHarness
 from nbinfer_kernels.weights import CodebookWeight, FloatWeight, Fp8Weight, QuantWeight
 from tests.engine.harness import LocalEngine
 from tests.support import DATA, GPTQ
@@ -66,7 +66,7 @@ def test_half_a_percent_is_caught_in_float16(field):
         choice = KernelChoice("cpu", {"own": kernels, "reference": own}, [])
         checked = KernelCheck(kernels, choice, words, torch.device("cpu"), pytest.fail)
         checked.run(read_spec(GPTQ), CacheLayout(4, 2, 64, torch.float16)).linear(
-            Trials(own).quant_weight(600, 256, 4, 128)
+            KernelHarness(own).quant_weight(600, 256, 4, 128)
         )
 
     check(own)

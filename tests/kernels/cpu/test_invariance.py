@@ -12,7 +12,7 @@ from torch import Tensor, bfloat16, float16, float32
 from nbinfer_kernels import cpu
 from nbinfer_kernels.interface import KernelSet
 from nbinfer_kernels.paging import CacheLayout
-from nbinfer_kernels.trials import EPS, Trials
+from nbinfer_kernels.trials import EPS, KernelHarness
 from nbinfer_kernels.weights import Weight
 
 ROWS = 53
@@ -20,8 +20,8 @@ ROWS = 53
 pytestmark = [pytest.mark.parametrize("isa", cpu.instruction_sets()), pytest.mark.parametrize("seed", range(3))]
 
 
-def trials(isa: str, seed: int, threads: int = 1, exact: bool = True) -> Trials:
-    return Trials(cpu.kernel_set(exact=exact, threads=threads, isa=isa), seed=seed)
+def trials(isa: str, seed: int, threads: int = 1, exact: bool = True) -> KernelHarness:
+    return KernelHarness(cpu.kernel_set(exact=exact, threads=threads, isa=isa), seed=seed)
 
 
 def assert_rows_are_independent(

@@ -11,7 +11,7 @@ from torch import Tensor, bfloat16, float16, float32
 from nbinfer_kernels import cpu, reference
 from nbinfer_kernels.interface import KernelSet
 from nbinfer_kernels.paging import PAGE, CacheLayout
-from nbinfer_kernels.trials import Trials, relative_error
+from nbinfer_kernels.trials import KernelHarness, relative_error
 from nbinfer_kernels.weights import FloatWeight, QuantWeight
 
 FLOAT32_ERROR = 5e-6
@@ -23,15 +23,15 @@ STEPS = [[70, 1, 31], [1, 40, 1], [1, 1, 1], [27, 0, 64]]
 pytestmark = pytest.mark.parametrize("isa", cpu.instruction_sets())
 
 
-def error(isa: str, trial: Callable[[Trials], Tensor], exact: bool = True) -> float:
+def error(isa: str, trial: Callable[[KernelHarness], Tensor], exact: bool = True) -> float:
     kernels = cpu.kernel_set(exact=exact, threads=2, isa=isa)
-    return relative_error(trial(Trials(kernels)), trial(Trials(reference.kernel_set())))
+    return relative_error(trial(KernelHarness(kernels)), trial(KernelHarness(reference.kernel_set())))
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 130, 896), (7, 33, 100), (5, 19, 3), (61, 47, 4864)])
 def test_float_linear(isa: str, dtype: torch.dtype, rows: int, outputs: int, inputs: int) -> None:
-    def trial(t: Trials) -> Tensor:
+    def trial(t: KernelHarness) -> Tensor:
         return t.kernels.linear(t.float_weight(outputs, inputs, dtype, bias=rows > 1))(t.activations(rows, inputs))
 
     assert error(isa, trial, exact=False) < FLOAT32_ERROR
@@ -51,7 +51,7 @@ def test_every_16_bit_weight_widens_exactly(isa: str, dtype: torch.dtype) -> Non
     [(1, 128, 896, 128), (6, 77, 576, 32), (3, 41, 160, 64), (9, 50, 96, 128), (61, 47, 4864, 128)],
 )
 def test_quant_linear(isa: str, exact: bool, bits: int, rows: int, outputs: int, inputs: int, group_size: int) -> None:
-    def trial(t: Trials) -> Tensor:
+    def trial(t: KernelHarness) -> Tensor:
         weight = t.quant_weight(outputs, inputs, bits, group_size, bias=rows % 2 == 0)
         return t.kernels.linear(weight)(t.activations(rows, inputs))
 
@@ -60,7 +60,7 @@ def test_quant_linear(isa: str, exact: bool, bits: int, rows: int, outputs: int,
 
 @pytest.mark.parametrize("bits", [4, 8])
 def test_int8_mode_only_rounds_the_activations(isa: str, bits: int) -> None:
-    def trial(t: Trials) -> Tensor:
+    def trial(t: KernelHarness) -> Tensor:
         whole = (t.normal(5, 8, 32) * 40).round().clamp(-127, 127)
         whole[..., 0] = 127
         x = whole * 2 ** (t.normal(5, 8, 1) * 3).round()
@@ -119,7 +119,7 @@ def test_attention_cache_types_and_windows(isa: str, window: int, dtype: torch.d
 @pytest.mark.parametrize(("heads", "head_size"), [(13, 16), (7, 64), (3, 80), (1, 256)])
 def test_integer_attention_adds_little_to_what_4_bits_lose(isa: str, heads: int, head_size: int, window: int) -> None:
     def attended(kernels: KernelSet, bits: int) -> Tensor:
-        t, layout = Trials(kernels), CacheLayout(heads, 1, head_size, float16, bits)
+        t, layout = KernelHarness(kernels), CacheLayout(heads, 1, head_size, float16, bits)
         qkv = t.activations(200, layout.qkv_width)
         qkv[:, heads * head_size + 3] += 200  # as Qwen2's key biases do
         return t.attend(layout, [qkv], [[150], [1], [49]], window)[0]
@@ -138,7 +138,7 @@ def test_awkward_values_are_stored_as_the_reference_does(
     """Values near float16's limit, among its subnormals, constant, and so close that `low` rounds past them."""
     layout = CacheLayout(1, 1, 32, dtype, bits)
 
-    def trial(t: Trials) -> Tensor:
+    def trial(t: KernelHarness) -> Tensor:
         qkv = t.normal(2 * PAGE + 5, layout.qkv_width) * spread + offset
         qkv[:, :32] = t.normal(len(qkv), 32) / (spread + offset)
         return t.attend(layout, [qkv], [[len(qkv)]])[0]
@@ -150,7 +150,7 @@ def test_awkward_values_are_stored_as_the_reference_does(
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
 def test_a_poisoned_row_stays_poisoned_and_alone(isa: str, poison: float, exact: bool) -> None:
     kernels: KernelSet = cpu.kernel_set(exact=exact, threads=2, isa=isa)
-    t = Trials(kernels)
+    t = KernelHarness(kernels)
     weights = t.float_weight(40, 128, float16), t.quant_weight(40, 128, 4, 64), t.quant_weight(40, 128, 8, 32)
     for column in (0, 45, 127):
         x = t.activations(5, 128)
@@ -166,7 +166,7 @@ def test_a_poisoned_row_stays_poisoned_and_alone(isa: str, poison: float, exact:
 @pytest.mark.parametrize("part", ["query", "key", "value"])
 def test_nan_reaches_only_the_rows_that_see_it(isa: str, part: str, dtype: torch.dtype, bits: int) -> None:
     layout = CacheLayout(1, 1, 32, dtype, bits)
-    t = Trials(cpu.kernel_set(exact=dtype == float32, threads=2, isa=isa))
+    t = KernelHarness(cpu.kernel_set(exact=dtype == float32, threads=2, isa=isa))
     sick, well = t.activations(80, layout.qkv_width), t.activations(80, layout.qkv_width)
     sick[40, 32 * ["query", "key", "value"].index(part) + 3] = torch.nan
     from_sick, from_well = t.attend(layout, [sick, well], [[80, 80]])

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from nbinfer_kernels import cuda, reference
 from nbinfer_kernels.cuda.card import find_card
-from nbinfer_kernels.trials import Trials, relative_error
+from nbinfer_kernels.trials import KernelHarness, relative_error
 
 triton = pytest.importorskip("triton")
 
@@ -42,21 +42,25 @@ class Target:
     dtype: torch.dtype
     as_sm_75: bool = False  # take the paths of a card whose tensor cores Triton cannot use
 
-    def trials(self, deterministic: bool = False, spare: bool = False) -> Trials:
+    def trials(self, deterministic: bool = False, spare: bool = False) -> KernelHarness:
         if triton.knobs.runtime.interpret != (self.device == "cpu"):
             pytest.skip("a process runs Triton either in the interpreter or on the GPU")
         card = find_card(torch.device(self.device))
         if self.dtype == torch.bfloat16 and not card.has_bfloat16:
             pytest.skip(f"{card.name} has no bfloat16")
         card = replace(card, capability=75) if self.as_sm_75 else card
-        return Trials(cuda.kernel_set_for(card, self.dtype, deterministic, spare), self.device)
+        return KernelHarness(cuda.kernel_set_for(card, self.dtype, deterministic, spare), self.device)
 
     def check(
-        self, trial: Callable[[Trials], Tensor], deterministic: bool = False, floor: float = 0, spare: bool = False
+        self,
+        trial: Callable[[KernelHarness], Tensor],
+        deterministic: bool = False,
+        floor: float = 0,
+        spare: bool = False,
     ) -> None:
         """The reference runs on the CPU: on a GPU torch divides by multiplying, which moves some cache codes."""
         actual = trial(self.trials(deterministic, spare)).cpu()
-        expected = trial(Trials(reference.kernel_set(self.dtype)))
+        expected = trial(KernelHarness(reference.kernel_set(self.dtype)))
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
         error = relative_error(actual, expected)
         assert error < max(TOLERANCES[self.dtype], floor), f"relative error {error:.2g}"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nbinfer_kernels.paging import PAGE, Batch, CacheLayout, Span
-from nbinfer_kernels.trials import Trials
+from nbinfer_kernels.trials import KernelHarness
 from tests.kernels.cuda.targets import Target, on_both_types, on_every_target, on_gpu, on_main_targets, ordered_dots
 
 # Pages are sealed by a whole prefill span, by the rest of a begun page and by a decode; decodes ride with prefills.
@@ -15,7 +15,7 @@ MIXED_STEPS = [[63, 5], [1, 28], [1, 1]]
 ONE_SEALED_PAGE = [[34], [1]]
 
 
-def int32(trials: Trials, values: object) -> Tensor:
+def int32(trials: KernelHarness, values: object) -> Tensor:
     return torch.tensor(values, dtype=torch.int32, device=trials.device)
 
 
@@ -49,7 +49,7 @@ def test_decode_in_splits(target: Target, bits: int) -> None:
 def test_outlying_and_constant_channels(target: Target, bits: int) -> None:
     layout = CacheLayout(2, 1, 32, target.dtype, bits)
 
-    def trial(trials: Trials) -> Tensor:
+    def trial(trials: KernelHarness) -> Tensor:
         qkv = trials.activations(66, layout.qkv_width)
         queries, keys, values = qkv.split([64, 32, 32], dim=1)
         queries[:, 3] += 8
@@ -79,7 +79,7 @@ def test_what_a_float16_cache_cannot_hold_becomes_nan(target: Target, bits: int,
 def test_a_sealed_page_holds_the_limits_of_float16(target: Target, bits: int) -> None:
     layout, limit = CacheLayout(1, 1, 32, target.dtype, bits), torch.finfo(torch.float16).max
 
-    def trial(trials: Trials) -> Tensor:
+    def trial(trials: KernelHarness) -> Tensor:
         qkv = trials.activations(34, layout.qkv_width)
         queries, keys, values = qkv.split(32, dim=1)
         queries[:, 0] = 1  # so later rows attend to token 20 alone

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from nbinfer_kernels.cuda.card import Card
-from nbinfer_kernels.trials import Trials
+from nbinfer_kernels.trials import KernelHarness
 from nbinfer_kernels.weights import Fp8Weight, QuantWeight, Weight
 from tests.kernels.cuda.targets import Target, on_both_types, on_every_target, on_gpu, on_main_targets, ordered_dots
 
-FORMATS: dict[str, Callable[[Trials, int, int], Weight]] = {
+FORMATS: dict[str, Callable[[KernelHarness, int, int], Weight]] = {
     "float": lambda t, outputs, inputs: t.float_weight(outputs, inputs, t.kernels.dtype, bias=True),
     "int4": lambda t, outputs, inputs: t.quant_weight(outputs, inputs, 4, 128, bias=True),
     "int8": lambda t, outputs, inputs: t.quant_weight(outputs, inputs, 8, 32),
@@ -133,7 +133,7 @@ def test_experts_in_splits(target: Target) -> None:
 def test_many_rows_crowd_on_few_experts(target: Target) -> None:
     """More choices than the routing takes at once, for more tiles than a band. The first and last experts are idle."""
 
-    def trial(trials: Trials) -> torch.Tensor:
+    def trial(trials: KernelHarness) -> torch.Tensor:
         experts = trials.kernels.grouped([FORMATS["float"](trials, 20, 16) for _ in range(5)], None)
         return experts(trials.activations(600, 16), trials.integers(8, 600, 2).clamp(1, 3))
 

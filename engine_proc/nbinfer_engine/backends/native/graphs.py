@@ -11,7 +11,7 @@ from torch import Tensor
 from nbinfer_engine.backends.native.inputs import Inputs, Shape, pack, unpack
 from nbinfer_engine.diagnostics.injector import Injector
 from nbinfer_engine.scheduling.scheduler import Chunk
-from nbinfer_kernels.cpu.tape import Tape
+from nbinfer_kernels.cpu.recorded_step import RecordedStep
 from nbinfer_kernels.paging import PAGE, CacheLayout
 from nbinfer_kernels.transfers import upload
 from nbinfer_kernels.trials import relative_error
@@ -45,14 +45,14 @@ def tape_recorder(injector: Injector) -> Recorder:
     """Recording costs a whole step, so it waits for the first real one."""
 
     def record(step: Step) -> Step:
-        tape: Tape | None = None
+        tape: RecordedStep | None = None
 
         def replay() -> Tensor:
             nonlocal tape
             if injector.faults:  # they strike from the monitor's code, which a tape leaves out
                 return step()
             if tape is None:
-                tape = Tape(step)
+                tape = RecordedStep(step)
                 return tape.result
             # A step can be run twice, and then reports its failure in the usual way.
             return tape.result if tape.replayable and tape.replay() else step()

@@ -22,10 +22,10 @@ _CONSTANT = frozenset({"__get__", "__len__", "data_ptr", "dim", "is_contiguous",
 _MOST_KEPT_BYTES = 32 << 20
 
 
-class Tape(TorchFunctionMode):
+class RecordedStep(TorchFunctionMode):
     """As under a CUDA graph, the step must take its inputs from fixed tensors, and do all its work through tensors."""
 
-    recording: ClassVar[Tape | None] = None
+    recording: ClassVar[RecordedStep | None] = None
 
     def __init__(self, step: Callable[[], Tensor]) -> None:
         """Runs the step once."""
@@ -36,12 +36,12 @@ class Tape(TorchFunctionMode):
         self._blocks: list[Tensor] = []
         self._free: dict[int, list[int]] = defaultdict(list)  # addresses, by their number of floats
         self._allocating = False
-        Tape.recording = self
+        RecordedStep.recording = self
         try:
             with self:
                 self.result = step()
         finally:
-            Tape.recording = None
+            RecordedStep.recording = None
 
     def replay(self) -> bool:
         """Renew `result`. False if a call has failed."""

@@ -9,16 +9,16 @@ from nbinfer.crash.flight_recorder import FlightRecorder
 from nbinfer.faults import Fault
 from nbinfer_kernels import cpu
 from nbinfer_kernels.cpu.library import load
-from nbinfer_kernels.cpu.tape import Tape
-from nbinfer_kernels.trials import Trials
+from nbinfer_kernels.cpu.recorded_step import RecordedStep
+from nbinfer_kernels.trials import KernelHarness
 from tests.engine.harness import LocalEngine, generation, random_ids
 from tests.support import DATA, GPTQ
 
 
 @pytest.fixture
 def replays(monkeypatch: pytest.MonkeyPatch) -> list[bool]:
-    outcomes, replay = [], Tape.replay
-    monkeypatch.setattr(Tape, "replay", lambda tape: outcomes.append(replay(tape)) or outcomes[-1])
+    outcomes, replay = [], RecordedStep.replay
+    monkeypatch.setattr(RecordedStep, "replay", lambda tape: outcomes.append(replay(tape)) or outcomes[-1])
     return outcomes
 
 
@@ -58,7 +58,7 @@ def test_a_replay_names_its_kernels_and_armed_faults_still_strike(monkeypatch: p
 
 
 def test_outputs_share_memory_only_once_they_are_dead() -> None:
-    t = Trials(cpu.kernel_set(exact=False, threads=1))
+    t = KernelHarness(cpu.kernel_set(exact=False, threads=1))
     linear, x, addresses = t.kernels.linear(t.float_weight(64, 64, torch.float16)), t.activations(2, 64), set()
 
     def step() -> torch.Tensor:
@@ -67,7 +67,7 @@ def test_outputs_share_memory_only_once_they_are_dead() -> None:
             addresses.add((y := linear(y)).data_ptr())
         return y + kept
 
-    tape = Tape(step)
+    tape = RecordedStep(step)
     assert len(addresses) == 2
     x.normal_()
     assert tape.replay() and torch.equal(tape.result, step())
@@ -75,11 +75,11 @@ def test_outputs_share_memory_only_once_they_are_dead() -> None:
 
 def test_a_step_that_reads_a_tensor_on_the_host_is_not_replayed() -> None:
     x = torch.ones(2)
-    assert Tape(lambda: x * len(x)).replayable
-    assert not Tape(lambda: x * x.tolist()[0]).replayable
-    assert not Tape(lambda: x if x[0] > 0 else -x).replayable
+    assert RecordedStep(lambda: x * len(x)).replayable
+    assert not RecordedStep(lambda: x * x.tolist()[0]).replayable
+    assert not RecordedStep(lambda: x if x[0] > 0 else -x).replayable
 
 
 def test_nor_is_one_that_would_keep_much_memory() -> None:
     x = torch.ones(1 << 20)
-    assert not Tape(lambda: sum((x + n)[:1] for n in range(20))).replayable
+    assert not RecordedStep(lambda: sum((x + n)[:1] for n in range(20))).replayable
