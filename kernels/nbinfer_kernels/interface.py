@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,9 +28,22 @@ class KernelsUnavailable(Exception):
     """A kernel set cannot run on this machine. The message gives the cause and the way out."""
 
 
+class _Signatures:
+    """The types of the functions that a model calls by a fixed name."""
+
+    linear: Callable[[Weight], Linear]
+    grouped: Callable[[Sequence[Weight], Tensor | None], Grouped]
+    add_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
+    rope: Callable[[Tensor, Tensor, CacheLayout, Tensor | None, float], None]
+    cache_write: Callable[[Tensor, Tensor, CacheLayout, Batch], None]
+    attention: Callable[[Tensor, Tensor, CacheLayout, Batch, int], Tensor]
+
+
 @dataclass(frozen=True)
-class KernelSet:
-    """Activations are contiguous `[rows, width]` tensors of `dtype`; the residual stream is float32.
+class KernelSet(_Signatures):
+    """One implementation of the table in `operations`. Each of its `functions` is also an attribute.
+
+    Activations are contiguous `[rows, width]` tensors of `dtype`; the residual stream is float32.
 
     In a `deterministic` set a row's result is the same to the bit whatever other rows the step holds, wherever the row
     stands among them and however its sequence was cut into steps. NaN stays NaN, and reaches no other sequence.
@@ -37,14 +51,20 @@ class KernelSet:
 
     name: str
     dtype: torch.dtype
-    linear: Callable[[Weight], Linear]
-    add_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
-    rope: Callable[[Tensor, Tensor, CacheLayout, Tensor | None, float], None]
-    silu_mul: Callable[[Tensor], Tensor]
-    cache_write: Callable[[Tensor, Tensor, CacheLayout, Batch], None]
-    attention: Callable[[Tensor, Tensor, CacheLayout, Batch, int], Tensor]
-    grouped: Callable[[Sequence[Weight], Tensor | None], Grouped]
-    best: Callable[[FloatWeight], Best] | None = None  # where that is quicker than computing every output
+    functions: Mapping[str, Callable[..., Any]]
     row_counts: tuple[int, ...] = (1, 5)  # ascending; together they reach every way of multiplying
     deterministic: bool = False
     rounds_to_int8: bool = False  # what a quantized weight or a 4-bit cache is multiplied by
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name not in vars(self).get("functions", ()):
+            raise AttributeError(f"This kernel set has no {name!r}.")
+        return self.functions[name]
+
+    @property
+    def best(self) -> Callable[[FloatWeight], Best] | None:
+        """A set has this only where it is quicker than computing every output."""
+        return self.functions.get("best")
+
+    def with_functions(self, **functions: Callable[..., Any]) -> KernelSet:
+        return replace(self, functions={**self.functions, **functions})

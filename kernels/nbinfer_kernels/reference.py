@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from nbinfer_kernels.interface import Grouped, KernelSet, Linear
+from nbinfer_kernels.operations import ACTIVATIONS
 from nbinfer_kernels.pages import keys_and_values, pack_codes, raw_view, seal, unpack_codes, unseal
 from nbinfer_kernels.paging import PAGE, Batch, CacheLayout, Span
 from nbinfer_kernels.weights import CodebookWeight, QuantWeight, Weight, part_multiple
@@ -18,8 +21,10 @@ _WIDENED_AT_ONCE = 1 << 22  # weights; bounds the float32 copy of an output head
 
 
 def kernel_set(dtype: torch.dtype = torch.float32) -> KernelSet:
-    name = "reference (plain torch)"
-    return KernelSet(name, dtype, linear, add_norm, rope, silu_mul, cache_write, attention, grouped)
+    functions: dict[str, Callable[..., Any]] = {
+        function.__name__: function for function in (linear, grouped, add_norm, rope, cache_write, attention)
+    }
+    return KernelSet("reference (plain torch)", dtype, functions | {op: partial(activate, op) for op in ACTIVATIONS})
 
 
 def linear(weight: Weight) -> Linear:
@@ -97,10 +102,11 @@ def rope(
     heads.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
 
 
-def silu_mul(gate_up: Tensor) -> Tensor:
-    """`silu(gate) * up`, of the two halves of each row."""
-    gate, up = gate_up.float().chunk(2, dim=-1)
-    return (F.silu(gate) * up).to(gate_up.dtype)
+def activate(name: str, gate_up: Tensor, computed_in: torch.dtype = torch.float32) -> Tensor:
+    """The gated activation `name`: its function of the first half of each row, times the second half."""
+    function, options = ACTIVATIONS[name]
+    gate, up = gate_up.to(computed_in).chunk(2, dim=-1)
+    return (getattr(F, function)(gate, **options) * up).to(gate_up.dtype)
 
 
 def cache_write(qkv: Tensor, cache: Tensor, layout: CacheLayout, batch: Batch) -> None:

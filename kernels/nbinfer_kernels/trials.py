@@ -1,4 +1,4 @@
-"""Seeded inputs for each kernel, shared by the start-up check and the tests.
+"""Runs kernels on seeded inputs, for the start-up check, `nbinfer doctor` and the tests.
 
 A trial runs one operation of a kernel set and returns all that it produced, so two sets can be compared.
 """
@@ -6,6 +6,7 @@ A trial runs one operation of a kernel set and returns all that it produced, so 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import count
 
 import torch
@@ -13,10 +14,13 @@ from torch import Tensor
 
 from nbinfer_kernels import reference
 from nbinfer_kernels.interface import KernelSet
+from nbinfer_kernels.operations import OPERATIONS, Trial
 from nbinfer_kernels.paging import PAGE, Batch, CacheLayout, Span
 from nbinfer_kernels.weights import CodebookWeight, FloatWeight, Fp8Weight, QuantWeight, Weight
 
 EPS = 1e-6
+_ERROR_LIMITS = {torch.float32: 2e-4, torch.float16: 2.5e-3, torch.bfloat16: 2e-2}  # 2 to 4 times the type's rounding
+_INTEGER_ATTENTION_LIMIT = 4e-2  # the C kernels round the queries and weights of a 4-bit cache to int8
 
 
 def relative_error(actual: Tensor, expected: Tensor, least_length: float = 0) -> float:
@@ -26,13 +30,85 @@ def relative_error(actual: Tensor, expected: Tensor, least_length: float = 0) ->
     return float(error.nan_to_num(torch.inf).max())
 
 
-class KernelHarness:
-    """Two instances with one seed draw the same inputs."""
+def largest_error(results: Sequence[Tensor], expected: Tensor) -> float:
+    """Of the results of `KernelHarness.run`, against the reference's first."""
+    typical = float(expected.float().norm(dim=1).mean())  # a row of few outputs may be near zero by chance
+    return max(relative_error(result, expected[-len(result) :], typical) for result in results)
 
-    def __init__(self, kernels: KernelSet, device: torch.device | str = "cpu", seed: int = 0) -> None:
-        self.kernels = kernels
-        self.device = device
-        self._random = torch.Generator().manual_seed(seed)
+
+def error_limit(kernels: KernelSet, trial: Trial) -> float:
+    has_4_bit_cache = trial.operation == "attention" and trial.layout and trial.layout.bits == 4
+    return _INTEGER_ATTENTION_LIMIT if has_4_bit_cache and kernels.rounds_to_int8 else _ERROR_LIMITS[kernels.dtype]
+
+
+@dataclass
+class KernelHarness:
+    """A kernel set, and a source of inputs for it. Two harnesses with one seed draw the same inputs."""
+
+    kernels: KernelSet
+    device: torch.device | str = "cpu"
+    seed: int = 0
+    row_counts: Sequence[int] = (1, 5, 40)  # ascending; one row, a few and many are multiplied in different ways
+    thorough: bool = True  # also try attention cut into steps, which is slow in the reference and the interpreter
+
+    def __post_init__(self) -> None:
+        self._random = torch.Generator().manual_seed(self.seed)
+
+    def run(self, trial: Trial) -> list[Tensor]:
+        """The results of some rows in batches of several sizes, the largest first. All end with the same row."""
+        return getattr(self, OPERATIONS[trial.operation].trial)(trial)
+
+    def try_linear(self, trial: Trial) -> list[Tensor]:
+        shape = trial.width, trial.width
+        draw: dict[str, Callable[[], Weight]] = {
+            "quant_linear": lambda: self.quant_weight(*shape, trial.bits, 128, bias=True),
+            "float_linear": lambda: self.float_weight(*shape, self.kernels.dtype, bias=True),
+            "fp8_linear": lambda: self.fp8_weight(*shape, 128, bias=True),
+            "codebook_linear": lambda: self.codebook_weight(*shape, 8, 256, 16, bias=True),
+        }
+        return list(map(self.kernels.linear(draw[trial.operation]()), self.batches(trial.width)))
+
+    def try_grouped(self, trial: Trial) -> list[Tensor]:
+        return [self.grouped(lambda harness: harness.quant_weight(64, trial.width, 4, 128), 4, self.row_counts, 2)]
+
+    def try_best(self, trial: Trial) -> list[Tensor]:
+        return [self.best(self.float_weight(2048, trial.width, self.kernels.dtype), 3, 4)]
+
+    def try_add_norm(self, trial: Trial) -> list[Tensor]:
+        gain = self.normal(trial.width)
+        return [self.add_norm_of(x, x.roll(1, dims=1).float() / 3, gain) for x in self.batches(trial.width)]
+
+    def try_rope(self, trial: Trial) -> list[Tensor]:
+        layout = trial.layout
+        assert layout
+        norm = self.head_norms(layout) if trial.normed else None
+        batches = self.batches(layout.qkv_width)
+        return [self.rope_of(qkv, qkv[:, : layout.head_size // 2].float(), layout, norm) for qkv in batches]
+
+    def try_activation(self, trial: Trial) -> list[Tensor]:
+        return list(map(self.kernels.functions[trial.operation], self.batches(2 * trial.width)))
+
+    def try_attention(self, trial: Trial) -> list[Tensor]:
+        """Two sequences: whole, then in steps, then in steps among a crowd of decodes."""
+        layout = trial.layout
+        assert layout
+        on_gpu = torch.device(self.device).type == "cuda"
+        # A prefill, a mixed step, then decoding that fills a page. The first sequence has pages for two segments, or
+        # on a GPU for five, since merging takes four at a time.
+        in_steps = [(574 if on_gpu else 190, 3), (1, 30), (1, 1), (1, 1)]
+        lengths = [sum(counts) for counts in zip(*in_steps, strict=True)]
+        window = min(trial.window, lengths[0] - 42)  # so that it hides some tokens
+        crowd = 1024 if on_gpu else 4  # so many decodes fill any GPU, and are not split
+        ways: list[tuple[Sequence[Sequence[int]], int]] = [([lengths], 0)]
+        if self.thorough:
+            ways += [(in_steps, 0), (in_steps, crowd)]
+        sequences = [self.activations(length, layout.qkv_width) for length in lengths]
+        return [torch.cat(self.attend(layout, sequences, steps, window, padding)) for steps, padding in ways]
+
+    def batches(self, width: int) -> list[Tensor]:
+        """One for each of `row_counts`, the largest first. All end with the same row."""
+        x = self.exact_activations(self.row_counts[-1], width)
+        return [x[-rows:].clone() for rows in reversed(self.row_counts)]
 
     def normal(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.randn(shape, generator=self._random).to(self.device, dtype)
@@ -104,7 +180,7 @@ class KernelHarness:
     def best(self, weight: FloatWeight, rows: int, k: int) -> Tensor:
         """The best scores, then the true outputs at their indexes. A set without `best` has nothing to get wrong."""
         x = self.activations(rows, weight.shape[1])
-        y = reference.linear(weight)(x)  # so that a fault of the linear kernel is not laid at this one's door
+        y = reference.linear(weight)(x)  # so that this kernel is not blamed for a fault of the linear one
         values, indexes = self.kernels.best(weight)(x, k, None) if self.kernels.best else reference.best_of(y, k)
         return torch.cat([values, y.gather(1, indexes)])
 
@@ -129,8 +205,8 @@ class KernelHarness:
         self.kernels.rope(qkv, torch.cat([angles.cos(), angles.sin()], dim=1).float(), layout, norm, EPS)
         return qkv
 
-    def silu_mul(self, rows: int, width: int) -> Tensor:
-        return self.kernels.silu_mul(self.activations(rows, 2 * width) * 3)
+    def activate(self, name: str, rows: int, width: int) -> Tensor:
+        return self.kernels.functions[name](self.activations(rows, 2 * width) * 3)
 
     def attention(self, layout: CacheLayout, steps: Sequence[Sequence[int]], window: int = 0) -> Tensor:
         """Write and attend; `steps[i][s]` is the number of tokens that sequence `s` brings to step `i`."""

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import msgspec
 
+from nbinfer_kernels.operations import OPERATIONS
+
 FORMAT_VERSION = 1
-# `attention` includes the cache write, with which it shares the cache's byte order.
-KERNELS = (
-    *("quant_linear", "float_linear", "fp8_linear", "codebook_linear", "grouped_linear", "best_outputs"),
-    *("add_norm", "rope", "silu_mul", "attention"),
-)
+KERNELS = tuple(OPERATIONS)
 WHOLE_LIBRARY = "all"
 FALLBACKS = {"spare": "the spare tile", "torch": "plain torch", "reference": "the reference"}
-RUNGS = ("own", *FALLBACKS)  # the ladder, from the top
+IMPLEMENTATIONS = ("own", *FALLBACKS)  # of a kernel, in the order in which it falls back
 
 
 class Quarantine(msgspec.Struct, frozen=True):
@@ -21,7 +19,7 @@ class Quarantine(msgspec.Struct, frozen=True):
     reason: str
     report_id: str
     format_version: int = FORMAT_VERSION
-    fallback: str = "torch"  # the highest rung that is left
+    fallback: str = "torch"  # the first of FALLBACKS that may still run
 
     def notice(self) -> str:
         what = "All of nbinfer's kernels are" if self.kernel == WHOLE_LIBRARY else f"The {self.kernel} kernel is"

@@ -1,11 +1,13 @@
 """The plain torch kernels against the reference. They are the same code on a CPU and on a GPU."""
 
 from dataclasses import replace
+from operator import methodcaller
 
 import pytest
 import torch
 
 from nbinfer_kernels import plain, reference
+from nbinfer_kernels.operations import ACTIVATIONS
 from nbinfer_kernels.paging import CacheLayout
 from nbinfer_kernels.trials import KernelHarness, relative_error
 
@@ -57,7 +59,8 @@ def test_experts(kernels, device, kind, width):
 
 def test_rowwise(kernels, device):
     check(kernels, device, lambda t: t.add_norm(5, 100))
-    check(kernels, device, lambda t: t.silu_mul(5, 100))
+    for name in ACTIVATIONS:
+        check(kernels, device, methodcaller("activate", name, 5, 100))
     check(kernels, device, lambda t: t.rope(5, CacheLayout(6, 2, 80, kernels.dtype), normed=True))
 
 

@@ -6,11 +6,9 @@ import faulthandler
 import os
 import sys
 from collections.abc import Callable, Iterator
-from operator import methodcaller
 
 import msgspec
 import torch
-from torch import Tensor
 
 from nbinfer.config.engine import EngineConfig
 from nbinfer.crash.flight_recorder import FlightRecorder
@@ -20,16 +18,13 @@ from nbinfer.tools.doctor import Event, KernelResult, Prepared, TrialOrder, Tryi
 from nbinfer_engine.devices import choose_device, describe_platform, kernel_family
 from nbinfer_engine.diagnostics.failures import BrokenKernel
 from nbinfer_engine.diagnostics.injector import Injector
-from nbinfer_engine.diagnostics.kernel_check import ATTENTION_STEPS, error_limit
 from nbinfer_engine.diagnostics.kernel_choice import choose_kernels
 from nbinfer_engine.diagnostics.kernel_monitor import KernelMonitor
 from nbinfer_kernels import reference
 from nbinfer_kernels.interface import KernelSet
+from nbinfer_kernels.operations import OPERATIONS, Trial
 from nbinfer_kernels.paging import CacheLayout
-from nbinfer_kernels.trials import KernelHarness, relative_error
-
-_WIDTH = 256
-_ROW_COUNTS = (1, 5, 40)  # one row, a few and many are multiplied in different ways
+from nbinfer_kernels.trials import KernelHarness, error_limit, largest_error
 
 
 def main() -> None:
@@ -68,11 +63,11 @@ def _load_kernels(
     device = choose_device(config, notify)
     config.kernels = kernel_family(config, device)  # "auto" would fall back on plain torch, and pass
     with anonymous_file() as file:
-        words = FlightRecorder(file.fileno())
-    injector = Injector(words, order.faults)
+        flight_recorder = FlightRecorder(file.fileno())
+    injector = Injector(flight_recorder, order.faults)
     injector.device = str(device)
     injector.reach("load")
-    monitor = KernelMonitor(words, injector, device)
+    monitor = KernelMonitor(flight_recorder, injector, device)
     dtypes = [torch.float16, torch.float32]
     if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0):
         dtypes.append(torch.bfloat16)
@@ -83,13 +78,15 @@ def _load_kernels(
 def _try_kernel(name: str, sets: dict[torch.dtype, KernelSet], device: torch.device) -> Iterator[Event]:
     errors = []
     for dtype, kernels in sets.items():
-        for variant, trial in _trials(name, dtype).items():
-            limit = error_limit(kernels, _layout(dtype, 4) if variant == "quant_policy=4" else None)
+        for variant, bits in OPERATIONS[name].variants.items():
+            trial = _sample_trial(name, dtype, bits)
+            limit = error_limit(kernels, trial)
             case = ", ".join(filter(None, [str(dtype).removeprefix("torch."), variant]))
             yield Trying(name, case)
             try:
-                actual = trial(KernelHarness(kernels, device))
-                errors.append(relative_error(actual, trial(KernelHarness(reference.kernel_set(kernels.dtype), device))))
+                results = KernelHarness(kernels, device).run(trial)
+                expected = KernelHarness(reference.kernel_set(kernels.dtype), device, thorough=False).run(trial)[0]
+                errors.append(largest_error(results, expected))
             except Exception as error:
                 cause = str(error) if isinstance(error, BrokenKernel) else f"{type(error).__name__}: {error}"
                 yield KernelResult(name, "error", f"{cause.splitlines()[0]} ({case})")
@@ -100,32 +97,10 @@ def _try_kernel(name: str, sets: dict[torch.dtype, KernelSet], device: torch.dev
     yield KernelResult(name, "ok", f"{len(errors)} trials, largest relative error {max(errors):.1e}")
 
 
-def _layout(dtype: torch.dtype, bits: int) -> CacheLayout:
-    return CacheLayout(4, 2, 64, torch.float16 if bits and dtype == torch.float32 else dtype, bits)
-
-
-def _trials(name: str, dtype: torch.dtype) -> dict[str, Callable[[KernelHarness], Tensor]]:
-    def multiply(draw: str, *form: object) -> Callable[[KernelHarness], Tensor]:
-        return lambda trials: trials.linear(getattr(trials, draw)(_WIDTH, _WIDTH, *form, bias=True), _ROW_COUNTS)
-
-    by_kernel: dict[str, dict[str, Callable[[KernelHarness], Tensor]]] = {
-        "quant_linear": {f"int{bits} weights": multiply("quant_weight", bits, 128) for bits in (4, 8)},
-        "float_linear": {"": multiply("float_weight", dtype)},
-        "fp8_linear": {"": multiply("fp8_weight", 128)},
-        "codebook_linear": {"": multiply("codebook_weight", 8, 256, 16)},
-        "grouped_linear": {
-            "": methodcaller("grouped", methodcaller("quant_weight", 64, _WIDTH, 4, 128), 4, _ROW_COUNTS, 2)
-        },
-        "best_outputs": {"": lambda trials: trials.best(trials.float_weight(2048, _WIDTH, dtype), 3, 4)},
-        "add_norm": {"": methodcaller("add_norm", 3, _WIDTH)},
-        "rope": {"": methodcaller("rope", 3, _layout(dtype, 0), normed=True)},
-        "silu_mul": {"": methodcaller("silu_mul", 3, _WIDTH)},
-        "attention": {
-            f"quant_policy={bits}": methodcaller("attention", _layout(dtype, bits), ATTENTION_STEPS)
-            for bits in (0, 8, 4)
-        },
-    }
-    return by_kernel[name]
+def _sample_trial(name: str, dtype: torch.dtype, bits: int) -> Trial:
+    """No model is at hand, so the shapes are made up."""
+    layout = CacheLayout(4, 2, 64, torch.float16 if bits and dtype == torch.float32 else dtype, bits)
+    return Trial(name, width=256, layout=layout, normed=True, bits=bits)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,8 @@ import signal
 import tempfile
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from nbinfer.crash.flight_recorder import FlightRecorder
@@ -18,11 +19,12 @@ from nbinfer.protocol.faults import Fault
 
 
 class Injector:
-    def __init__(self, words: FlightRecorder, faults: list[Fault]) -> None:
-        self._words = words
+    def __init__(self, flight_recorder: FlightRecorder, faults: list[Fault]) -> None:
+        self._flight_recorder = flight_recorder
         self.device = "cpu"
         self.settings: dict[str, Any] = {}
         self.prompts: Sequence[list[int]] = ()  # those of the current step
+        self._counted: Counter[str] | None = None
         self.arm(faults)
 
     def arm(self, faults: list[Fault]) -> None:
@@ -31,20 +33,46 @@ class Injector:
 
     def reach(self, place: str) -> bool:
         """Cause any fault that is due here. True asks the caller to spoil its result with NaN."""
+        if self._counted is not None:
+            self._counted[place] += 1
+            return False
         for index, fault in enumerate(self.faults):
             if fault.at == place and self._applies(fault):
+                is_due = self._is_due(index, 1)
                 self._occasions[index] += 1
-                fired = self._occasions[index] - fault.after
-                if fired > 0 and (fault.times is None or fired <= fault.times) and self.may_fire(index):
-                    self._words.injected.set(index)
+                if is_due and self.may_fire(index):
+                    self._flight_recorder.injected.set(index)
                     if fault.kind == "nan":
                         return True
                     _CAUSES[fault.kind](self.device)
         return False
 
+    @contextmanager
+    def only_counting(self) -> Iterator[Counter[str]]:
+        """Count how often each place is reached, and cause no fault: a recording would repeat it for ever."""
+        self._counted = Counter()
+        try:
+            yield self._counted
+        finally:
+            self._counted = None
+
+    def pass_over(self, places: Counter[str]) -> bool:
+        """Count the places that a replayed step has passed. If a fault is due at one, count none and return False."""
+        passed = {index: places[fault.at] for index, fault in enumerate(self.faults) if self._applies(fault)}
+        if any(self._is_due(index, count) for index, count in passed.items()):
+            return False
+        self._occasions.update(passed)
+        return True
+
     def may_fire(self, index: int) -> bool:
         """Asked when a fault is due."""
         return True
+
+    def _is_due(self, index: int, count: int) -> bool:
+        """On any of its next `count` occasions."""
+        fault, seen = self.faults[index], self._occasions[index]
+        first = max(seen, fault.after)
+        return first < seen + count and (fault.times is None or first < fault.after + fault.times)
 
     def _applies(self, fault: Fault) -> bool:
         has_token = fault.token is None or any(fault.token in prompt for prompt in self.prompts)

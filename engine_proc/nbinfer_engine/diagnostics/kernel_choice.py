@@ -1,4 +1,4 @@
-"""Which kernels run. Each takes the highest rung of the ladder that has it and that no quarantine bars."""
+"""Which kernels run. Each operation takes the first implementation that has it and that no quarantine bars."""
 
 from __future__ import annotations
 
@@ -10,73 +10,92 @@ from typing import TYPE_CHECKING
 import torch
 
 from nbinfer.config.engine import EngineConfig
+from nbinfer.crash.flight_recorder import kernel_label
 from nbinfer.errors import ConfigError
 from nbinfer.model.hardware import slower_kernels_notice
-from nbinfer.protocol.quarantine import FALLBACKS, KERNELS, RUNGS, WHOLE_LIBRARY, Quarantine
+from nbinfer.protocol.quarantine import FALLBACKS, IMPLEMENTATIONS, WHOLE_LIBRARY, Quarantine
 from nbinfer.system.limits import cpu_threads
 from nbinfer_engine.devices import kernel_family
 from nbinfer_kernels import cpu, cuda, plain, reference
 from nbinfer_kernels.interface import KernelSet, KernelsUnavailable
+from nbinfer_kernels.operations import FUNCTIONS, OPERATIONS, Operation
 
 if TYPE_CHECKING:
     from nbinfer_engine.diagnostics.kernel_monitor import KernelMonitor
 
-# The fields of a kernel set that each name stands for. `linear` goes by the name that its weight gives.
-FIELDS = {
-    "grouped_linear": ("grouped",),
-    "best_outputs": ("best",),
-    "add_norm": ("add_norm",),
-    "rope": ("rope",),
-    "silu_mul": ("silu_mul",),
-    "attention": ("cache_write", "attention"),
-}
-_UNTILED = ("best_outputs", "add_norm", "rope", "silu_mul")
-_OWN_RUNGS = ("own", "spare")
+_OWN_IMPLEMENTATIONS = ("own", "spare")
 
 
 @dataclass(frozen=True)
 class KernelChoice:
+    """Methods take the `name` of an operation."""
+
     family: str  # "triton", "cpu", "torch" or "reference"
-    sets: dict[str, KernelSet]  # by rung, the highest first
+    sets: dict[str, KernelSet]  # by implementation, the preferred one first
     quarantines: list[Quarantine]
 
-    def rung(self, name: str) -> str:
-        return self._rungs(name)[0]
+    def implementation(self, name: str) -> str:
+        return self._candidates(name)[0]
 
     def fallback(self, name: str) -> str:
-        """The rung below the kernel's own; empty under the last."""
-        return [*self._rungs(name), ""][1]
+        """The implementation that would run if the chosen one failed; empty if there is none."""
+        return [*self._candidates(name), ""][1]
 
     def set_of(self, name: str) -> KernelSet:
-        return self.sets[self.rung(name)]
+        return self.sets[self.implementation(name)]
 
     def is_own(self, name: str) -> bool:
-        return self.rung(name) in _OWN_RUNGS
+        return self.implementation(name) in _OWN_IMPLEMENTATIONS
+
+    def label(self, name: str, call: str) -> bytes:
+        """For the flight recorder."""
+        return kernel_label(name, self.is_own(name), call, self.fallback(name))
 
     @property
     def kernels(self) -> KernelSet:
-        fields = {field: getattr(self.set_of(name), field) for name, names in FIELDS.items() for field in names}
-        if self.rung("float_linear") != self.rung("best_outputs"):  # they must agree to the bit
-            fields["best"] = None
-        first = next(iter(self.sets.values()))
-        return replace(first, linear=lambda weight: self.set_of(weight.kernel).linear(weight), **fields)
+        functions = {
+            function: chosen
+            for function, operation in FUNCTIONS.items()
+            if (chosen := self.set_of(operation.name).functions.get(function))
+        }
+        functions["linear"] = lambda weight: self.set_of(weight.kernel).linear(weight)
+        if self.implementation("float_linear") != self.implementation("best_outputs"):  # they must agree to the bit
+            functions.pop("best", None)
+        return replace(self._preferred, functions=functions)
 
     @property
     def description(self) -> str:
-        first, *lower = self.sets
-        replaced = {rung: [name for name in KERNELS if self.rung(name) == rung] for rung in lower}
-        exceptions = [f"{FALLBACKS[rung]} for {', '.join(names)}" for rung, names in replaced.items() if names]
-        return "; ".join([self.sets[first].name, *exceptions])
+        parts, barred = [self._preferred.name], {record.kernel for record in self.quarantines}
+        for fallback in list(self.sets)[1:]:
+            if names := [name for name in OPERATIONS if name in barred and self.implementation(name) == fallback]:
+                parts.append(f"{FALLBACKS[fallback]} for {', '.join(names)}")
+        return "; ".join(parts)
 
     @property
     def notices(self) -> list[str]:
-        """One for each kernel in quarantine, however many rungs it has fallen. One on trial has no reason yet."""
-        ranked = sorted(self.quarantines, key=lambda record: RUNGS.index(record.fallback))
+        """One for each kernel in quarantine, however often it has fallen back. One on trial has no reason yet."""
+        ranked = sorted(self.quarantines, key=lambda record: IMPLEMENTATIONS.index(record.fallback))
         return [record.notice() for record in {record.kernel: record for record in ranked if record.reason}.values()]
 
-    def _rungs(self, name: str) -> list[str]:
-        fallen = max((RUNGS.index(record.fallback) for record in self.quarantines if record.kernel == name), default=0)
-        return [rung for rung in RUNGS[fallen:] if rung in self.sets and not (rung == "spare" and name in _UNTILED)]
+    def missing_notice(self, name: str) -> str | None:
+        if _provides(self._preferred, OPERATIONS[name]):
+            return None
+        fallback = FALLBACKS[self.implementation(name)]
+        return f"The {self._preferred.name} have no {name}, so {fallback}, which is slower, runs it."
+
+    @property
+    def _preferred(self) -> KernelSet:
+        return next(iter(self.sets.values()))
+
+    def _candidates(self, name: str) -> list[str]:
+        operation = OPERATIONS[name]
+        starts = [IMPLEMENTATIONS.index(record.fallback) for record in self.quarantines if record.kernel == name]
+        allowed = [each for each in IMPLEMENTATIONS[max(starts, default=0) :] if each != "spare" or operation.tiled]
+        return [each for each in allowed if each in self.sets and _provides(self.sets[each], operation)]
+
+
+def _provides(kernels: KernelSet, operation: Operation) -> bool:
+    return operation.optional or all(function in kernels.functions for function in operation.functions)
 
 
 def choose_kernels(
@@ -122,6 +141,6 @@ def _own_kernels(
         os.environ["TRITON_INTERPRET"] = "1"
         notify("Without a GPU, kernels='triton' runs in Triton's interpreter, which is only fit for tiny test models.")
     return {
-        rung: cuda.kernel_set(dtype=dtype, device=device, deterministic=config.deterministic, spare=rung == "spare")
-        for rung in _OWN_RUNGS
+        each: cuda.kernel_set(dtype=dtype, device=device, deterministic=config.deterministic, spare=each == "spare")
+        for each in _OWN_IMPLEMENTATIONS
     }

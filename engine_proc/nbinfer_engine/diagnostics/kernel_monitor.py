@@ -1,10 +1,9 @@
-"""Names each kernel in the engine's last words while it runs."""
+"""Names each kernel in the flight recorder while it runs, and lets injected faults strike it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,17 +13,20 @@ from nbinfer.crash.flight_recorder import FlightRecorder, kernel_label
 from nbinfer.protocol.quarantine import WHOLE_LIBRARY
 from nbinfer_engine.diagnostics.failures import BrokenKernel, fatal_kind
 from nbinfer_engine.diagnostics.injector import Injector
-from nbinfer_engine.diagnostics.kernel_choice import FIELDS, KernelChoice
+from nbinfer_engine.diagnostics.kernel_choice import KernelChoice
 from nbinfer_kernels.cpu.recorded_step import RecordedStep
-from nbinfer_kernels.interface import Best, Grouped, KernelSet, KernelsUnavailable, Linear
+from nbinfer_kernels.interface import KernelSet, KernelsUnavailable
+from nbinfer_kernels.operations import FUNCTIONS
 from nbinfer_kernels.paging import CacheLayout
-from nbinfer_kernels.weights import FloatWeight, Weight
+from nbinfer_kernels.weights import Weight
+
+_Function = Callable[..., Any]
 
 
 class KernelMonitor:
-    def __init__(self, words: FlightRecorder, injector: Injector, device: torch.device) -> None:
+    def __init__(self, flight_recorder: FlightRecorder, injector: Injector, device: torch.device) -> None:
         self.synchronize = True  # wait for the GPU after each kernel
-        self._words, self._injector = words, injector
+        self._flight_recorder, self._injector = flight_recorder, injector
         self._asynchronous = device.type == "cuda"
 
     @property
@@ -33,65 +35,49 @@ class KernelMonitor:
 
     @contextmanager
     def loading_library(self) -> Iterator[None]:
-        self._words.mark(kernel_label(WHOLE_LIBRARY, own=True, call="loading the library", fallback="torch"))
+        self._flight_recorder.mark(kernel_label(WHOLE_LIBRARY, True, "loading the library", fallback="torch"))
         try:
             yield
         except KernelsUnavailable as error:
             if isinstance(error.__cause__, OSError):  # it is installed, but cannot be read or built
                 raise BrokenKernel(str(error)) from error.__cause__
-            self._words.mark()
+            self._flight_recorder.mark()
             raise
-        self._words.mark()
+        self._flight_recorder.mark()
 
     def watch(self, choice: KernelChoice) -> KernelSet:
-        kernels = choice.kernels
+        """The chosen kernels, each wrapped in its flight recorder marks and its fault hook."""
+        kernels, watched = choice.kernels, {}
+        for call, function in kernels.functions.items():
+            wrap = self._watch_packing if FUNCTIONS[call].takes_weight else self._watch
+            watched[call] = wrap(function, choice, FUNCTIONS[call].name, call)
+        return kernels.with_functions(**watched)
 
-        def prepared(name: str, call: str, described: str, prepare: Callable[..., Any], *arguments: Any) -> Any:
-            with self._running(label_of(choice, name, f"packing {described}")):
-                apply = prepare(*arguments)
-            return self._watch(apply, choice, name, f"{call} with {described}")
+    def _watch_packing(self, pack: _Function, choice: KernelChoice, name: str, call: str) -> _Function:
+        def run(weight: Weight | Sequence[Weight], *rest: Any) -> _Function:
+            operation = weight.kernel if call == "linear" and not isinstance(weight, Sequence) else name
+            described = _describe_weight(weight)
+            self._flight_recorder.mark(choice.label(operation, f"packing {described}"))
+            kernel = pack(weight, *rest)
+            self._flight_recorder.mark()
+            return self._watch(kernel, choice, operation, f"{call} with {described}")
 
-        def linear(weight: Weight) -> Linear:
-            apply: Linear = prepared(weight.kernel, "linear", _describe_weight(weight), kernels.linear, weight)
-            return apply
+        return run
 
-        def grouped(weights: Sequence[Weight], columns: Tensor | None) -> Grouped:
-            described = f"{len(weights)} of {_describe_weight(weights[0])}"
-            apply: Grouped = prepared("grouped_linear", "grouped", described, kernels.grouped, weights, columns)
-            return apply
-
-        def best(weight: FloatWeight) -> Best:
-            assert kernels.best
-            apply: Best = prepared("best_outputs", "best", _describe_weight(weight), kernels.best, weight)
-            return apply
-
-        fields: dict[str, Any] = {
-            field: self._watch(getattr(kernels, field), choice, name, field)
-            for name, names in FIELDS.items()
-            for field in names
-        }
-        fields.update(linear=linear, grouped=grouped, best=kernels.best and best)  # these return the kernels
-        return replace(kernels, **fields)
-
-    @contextmanager
-    def _running(self, label: bytes) -> Iterator[None]:
-        self._words.mark(label)
-        yield
-        self._words.mark()
-
-    def _watch(self, function: Callable[..., Any], choice: KernelChoice, name: str, call: str) -> Callable[..., Any]:
-        mark, injector = self._words.mark, self._injector
-        label, own, has_fallback = b"", choice.is_own(name), bool(choice.fallback(name))
+    def _watch(self, function: _Function, choice: KernelChoice, name: str, call: str) -> _Function:
+        mark, injector = self._flight_recorder.mark, self._injector
+        own, has_fallback = choice.is_own(name), bool(choice.fallback(name))
+        labels: dict[int, bytes] = {}  # by the input's width, which may differ between layers
 
         def run(x: Tensor, *rest: Any) -> Any:
-            nonlocal label
-            # Within one model, only the number of rows changes between calls.
-            label = label or label_of(choice, name, f"{call}({_describe_arguments(x, rest)})")
-            mark(label, x.shape[0])
-            if tape := RecordedStep.recording:
-                tape.note(mark, label, x.shape[0])
+            rows, width = x.shape
+            if not (label := labels.get(width)):
+                label = labels[width] = choice.label(name, f"{call}({_describe_arguments(x, rest)})")
+            mark(label, rows)
+            if recording := RecordedStep.recording:
+                recording.note(mark, label, rows)
             try:
-                spoil = own and injector.faults and injector.reach(name)
+                spoil = own and injector.reach(name)
                 result = function(x, *rest)
             except Exception as error:
                 if has_fallback and not fatal_kind(error):
@@ -102,18 +88,16 @@ class KernelMonitor:
             if self._asynchronous and self.synchronize:
                 torch.cuda.synchronize()
             mark()
-            if tape:
-                tape.note(mark)
+            if recording:
+                recording.note(mark)
             return result
 
         return run
 
 
-def label_of(choice: KernelChoice, name: str, call: str) -> bytes:
-    return kernel_label(name, choice.is_own(name), call, choice.fallback(name))
-
-
-def _describe_weight(weight: Weight) -> str:
+def _describe_weight(weight: Weight | Sequence[Weight]) -> str:
+    if isinstance(weight, Sequence):
+        return f"{len(weight)} of {_describe_weight(weight[0])}"
     kind, *details = weight.form.split()
     return " ".join([kind, "weight", str(list(weight.shape)), *details])
 

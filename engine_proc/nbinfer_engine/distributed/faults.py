@@ -13,8 +13,8 @@ from nbinfer_engine.diagnostics.injector import Injector
 class SharedInjector(Injector):
     """A fault strikes its own rank, and no more often than its `times` in all engines together."""
 
-    def __init__(self, words: FlightRecorder, armed: Arm) -> None:
-        super().__init__(words, armed.faults)
+    def __init__(self, flight_recorder: FlightRecorder, armed: Arm) -> None:
+        super().__init__(flight_recorder, armed.faults)
         self._armed = armed
 
     def obey(self, armed: Arm) -> None:

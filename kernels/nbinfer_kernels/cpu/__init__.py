@@ -23,19 +23,8 @@ def kernel_set(*, exact: bool, threads: int, isa: str | None = None) -> KernelSe
         isa = runnable[0]
     if isa not in runnable:
         raise KernelsUnavailable(f"This processor cannot run the {isa!r} kernels. Choose from: {', '.join(runnable)}.")
-    run = Launchers(CContext(runnable.index(isa), threads, exact))
+    functions = Launchers(CContext(runnable.index(isa), threads, exact)).functions()
+    if exact:
+        del functions["best"]  # it screens the outputs in int8
     name = f"C kernels ({isa}, {'float32' if exact else 'int8'} activations, {threads} thread{'s' * (threads > 1)})"
-    return KernelSet(
-        name,
-        torch.float32,
-        run.linear,
-        run.add_norm,
-        run.rope,
-        run.silu_mul,
-        run.cache_write,
-        run.attention,
-        run.grouped,
-        None if exact else run.best,
-        deterministic=True,
-        rounds_to_int8=not exact,
-    )
+    return KernelSet(name, torch.float32, functions, deterministic=True, rounds_to_int8=not exact)

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor, float32, int32, int64, uint8
 
 from nbinfer_kernels.cpu.checks import address, dtype_code
-from nbinfer_kernels.cpu.library import CContext, CExperts, CLayout, CScreen, CStep, CWeight, failure, load
+from nbinfer_kernels.cpu.library import CContext, CExperts, CLayout, CScreen, CStep, CWeight, activations, failure, load
 from nbinfer_kernels.cpu.packing import streamed_bytes, take_over
 from nbinfer_kernels.cpu.recorded_step import RecordedStep
 from nbinfer_kernels.interface import MOST_BEST, Best, Grouped, Linear
+from nbinfer_kernels.operations import FUNCTIONS
 from nbinfer_kernels.paging import HEAD_SIZE_MULTIPLE, MAX_HEAD_SIZE, Batch, CacheLayout, Span
 from nbinfer_kernels.weights import FloatWeight, Weight
 
@@ -26,6 +28,11 @@ class Launchers:
     def __init__(self, context: CContext) -> None:
         self._library = load()
         self._context = context
+
+    def functions(self) -> dict[str, Callable[..., Any]]:
+        """Those of the table that are methods here, and each activation that the library exports."""
+        methods = {name: getattr(self, name) for name in FUNCTIONS if hasattr(self, name)}
+        return methods | {name: partial(self._activate, kernel) for name, kernel in activations().items()}
 
     def linear(self, weight: Weight) -> Linear:
         (outputs, inputs), described = weight.shape, take_over(weight, self._context)
@@ -111,12 +118,12 @@ class Launchers:
             eps,
         )
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
+    def _activate(self, kernel: Callable[..., int], gate_up: Tensor) -> Tensor:
         rows, both = gate_up.shape
         width = both // 2
         source = address("gate_up", gate_up, float32, rows, 2 * width)
         y = _new_output(gate_up, rows, width)
-        _launch(self._library.nb_silu_mul, self._context, source, y.data_ptr(), rows, width)
+        _launch(kernel, self._context, source, y.data_ptr(), rows, width)
         return y
 
     def cache_write(self, qkv: Tensor, cache: Tensor, layout: CacheLayout, batch: Batch) -> None:

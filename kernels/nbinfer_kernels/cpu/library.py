@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_float, c_int, c_int32, c_int64, c_void_p
 from functools import cache
 from importlib.util import find_spec
@@ -11,6 +12,7 @@ from itertools import count, takewhile
 import torch
 
 from nbinfer_kernels.interface import KernelsUnavailable
+from nbinfer_kernels.operations import ACTIVATIONS
 
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 FLOAT, QUANT, FP8, CODEBOOK = range(4)
@@ -90,7 +92,6 @@ _SIGNATURES: dict[str, tuple[type, list[type]]] = {
     "nb_best": (c_int, [_CONTEXT, POINTER(CScreen), c_void_p, c_void_p, c_void_p, c_void_p, c_int64, c_int64]),
     "nb_add_norm": (c_int, [_CONTEXT, c_void_p, c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_float]),
     "nb_rope": (c_int, [_CONTEXT, _LAYOUT, c_void_p, c_void_p, c_void_p, c_int64, c_float]),
-    "nb_silu_mul": (c_int, [_CONTEXT, c_void_p, c_void_p, c_int64, c_int64]),
     "nb_cache_write": (c_int, [_CONTEXT, _LAYOUT, _STEP]),
     "nb_attention": (c_int, [_CONTEXT, _LAYOUT, _STEP, c_void_p, c_int64]),
 }
@@ -110,6 +111,14 @@ def load() -> ctypes.CDLL:
     except (OSError, AttributeError) as error:
         raise KernelsUnavailable(f"The C kernels will not load ({error}). {_WAY_OUT}") from error
     return library
+
+
+def activations() -> dict[str, Callable[..., int]]:
+    """The entry points of `csrc/activations.h`, by operation."""
+    found = {name: kernel for name in ACTIVATIONS if (kernel := getattr(load(), f"nb_{name}", None))}
+    for kernel in found.values():
+        kernel.restype, kernel.argtypes = c_int, [_CONTEXT, c_void_p, c_void_p, c_int64, c_int64]
+    return found
 
 
 def instruction_sets() -> list[str]:

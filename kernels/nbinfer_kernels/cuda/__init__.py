@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -32,23 +33,21 @@ def kernel_set_for(card: Card, dtype: torch.dtype, deterministic: bool, spare: b
         lacking = "Triton's interpreter" if card.interpreted else f"This GPU ({card.name})"
         raise KernelsUnavailable(f'{lacking} cannot compute in bfloat16. Use dtype="float16" or dtype="float32".')
 
-    from nbinfer_kernels.cuda import attention, cache_write, grouped, linear, rowwise
+    from nbinfer_kernels.cuda import activations, attention, cache_write, grouped, linear, rowwise
 
     # From sm_90 on, Triton would give wide tiles asynchronous products. With those, Triton 3.6 overwrites registers of
     # widened weights that a product still reads; and tiles of different widths would add in different orders.
     os.environ.update(DISABLE_MMA_V3="1", DISABLE_MMA_V5="1")
     keep_full_precision()
     options: dict[str, Any] = {"card": card, "dtype": dtype, "deterministic": deterministic or spare, "spare": spare}
-    return KernelSet(
-        f"Triton kernels ({card.name}{'' if deterministic else ', not deterministic'})",
-        dtype,
-        partial(linear.linear, **options),
-        rowwise.add_norm,
-        rowwise.rope,
-        rowwise.silu_mul,
-        cache_write.cache_write,
-        partial(attention.attention, card=card, spare=spare),
-        partial(grouped.TritonGrouped, **options),
-        row_counts=(1, 33) if spare else WARM_UP_ROWS,
-        deterministic=deterministic,
-    )
+    functions: dict[str, Callable[..., Any]] = {
+        "linear": partial(linear.linear, **options),
+        "grouped": partial(grouped.TritonGrouped, **options),
+        "add_norm": rowwise.add_norm,
+        "rope": rowwise.rope,
+        "cache_write": cache_write.cache_write,
+        "attention": partial(attention.attention, card=card, spare=spare),
+        **{name: partial(activations.activate, name) for name in activations.GATE_FUNCTIONS},
+    }
+    name = f"Triton kernels ({card.name}{'' if deterministic else ', not deterministic'})"
+    return KernelSet(name, dtype, functions, (1, 33) if spare else WARM_UP_ROWS, deterministic)

@@ -11,7 +11,6 @@ from nbinfer_kernels.cuda.checks import require
 from nbinfer_kernels.paging import CacheLayout
 
 _ROPE_HEADS = 16
-_SILU_COLUMNS = 1024
 
 
 @triton.jit
@@ -90,22 +89,3 @@ def rope(qkv: Tensor, rotation: Tensor, layout: CacheLayout, norm: Tensor | None
         _ROPE_HEADS,
         enable_fp_fusion=True,
     )
-
-
-@triton.jit
-def _silu_mul_kernel(gate_up, out, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
-    row = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    inside = column < WIDTH
-    at = gate_up + row * (2 * WIDTH) + column
-    gate = tl.load(at, inside, 0.0).to(tl.float32)
-    up = tl.load(at + WIDTH, inside, 0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + column, gate / (1 + tl.exp(-gate)) * up, inside)
-
-
-def silu_mul(gate_up: Tensor) -> Tensor:
-    rows, width = len(gate_up), gate_up.shape[-1] // 2
-    require("gate_up", gate_up, (rows, 2 * width), gate_up.dtype)
-    out = gate_up.new_empty(rows, width)
-    _silu_mul_kernel[rows, triton.cdiv(width, _SILU_COLUMNS)](gate_up, out, width, _SILU_COLUMNS, enable_fp_fusion=True)
-    return out

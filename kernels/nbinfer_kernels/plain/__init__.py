@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +12,7 @@ from torch import Tensor
 
 from nbinfer_kernels import reference
 from nbinfer_kernels.interface import KernelSet
+from nbinfer_kernels.operations import ACTIVATIONS
 from nbinfer_kernels.plain import attention, linear
 
 _TENSOR_CORE_ROWS, _PLAIN_ROWS = 128, 16  # about as many as can be multiplied while the weights are read
@@ -21,19 +24,16 @@ def kernel_set(*, dtype: torch.dtype, device: torch.device, deterministic: bool)
     has_tensor_cores = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
     block = block_rows(dtype, has_tensor_cores)
     multiply = partial(linear.linear, dtype=dtype, block=block if deterministic else 0)
-    return KernelSet(
-        "plain torch kernels",
-        dtype,
-        multiply,
-        _add_norm,
-        _rope,
-        _silu_mul,
-        attention.cache_write,
-        partial(attention.attention, deterministic=deterministic),
-        partial(linear.grouped, linear=multiply),
-        row_counts=(1, 5, block + 1),
-        deterministic=deterministic,
-    )
+    functions: dict[str, Callable[..., Any]] = {
+        "linear": multiply,
+        "grouped": partial(linear.grouped, linear=multiply),
+        "add_norm": _add_norm,
+        "rope": partial(reference.rope, rms_norm=_rms_norm),
+        "cache_write": attention.cache_write,
+        "attention": partial(attention.attention, deterministic=deterministic),
+        **{name: partial(_activate, name) for name in ACTIVATIONS},
+    }
+    return KernelSet("plain torch kernels", dtype, functions, (1, 5, block + 1), deterministic)
 
 
 def keep_full_precision() -> None:
@@ -56,10 +56,6 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], eps=eps) * weight
 
 
-_rope = partial(reference.rope, rms_norm=_rms_norm)
-
-
-def _silu_mul(gate_up: Tensor) -> Tensor:
+def _activate(name: str, gate_up: Tensor) -> Tensor:
     # A CPU's vector code and its scalar tails round differently. In float64 that does not reach the result.
-    gate, up = (gate_up if gate_up.is_cuda else gate_up.double()).chunk(2, dim=-1)
-    return (F.silu(gate) * up).to(gate_up.dtype)
+    return reference.activate(name, gate_up, gate_up.dtype if gate_up.is_cuda else torch.float64)

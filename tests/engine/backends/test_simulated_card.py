@@ -6,6 +6,7 @@ import torch
 from nbinfer import ConfigError
 from nbinfer.crash.environment import new_report
 from nbinfer.crash.flight_recorder import FlightRecorder
+from nbinfer.faults import Fault
 from nbinfer.model.adapter import digest
 from nbinfer.protocol.messages import Adapter
 from nbinfer.supervisor.recovery.policy import Recovery
@@ -132,6 +133,15 @@ class TestGraphs:
         card.waits.clear()
         engine.generate([[5]], 3)
         assert card.waits == ["transfers.py: wait"] * 3
+
+    def test_stay_on_around_a_kernels_fault(self, card):
+        engine = self.answer()
+        engine.engine.injector.arm([Fault("nan", at="silu_mul", after=2)])
+        [outputs] = engine.run([generation([5], 4, ignore_eos=True)])
+        assert [output.finish_reason for output in outputs] == [None, None, "error"]
+        before = card.replays
+        assert engine.generate([PROMPT], 4) == self.expected
+        assert (engine.notices, before >= 6, card.replays - before) == ([], True, 3)
 
     def test_that_cannot_be_captured_give_way_to_eager_steps(self, card, monkeypatch):
         embed = Decoder.embed

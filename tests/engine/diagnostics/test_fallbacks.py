@@ -1,4 +1,4 @@
-"""How a kernel that keeps failing goes down the ladder: the spare tile, plain torch, the reference."""
+"""How a kernel that keeps failing falls back: the spare tile, plain torch, the reference."""
 
 import pytest
 import torch
@@ -11,49 +11,49 @@ from nbinfer.supervisor.recovery.policy import Recovery
 from nbinfer.system.processes import anonymous_file
 from nbinfer_engine.diagnostics.injector import Injector
 from nbinfer_engine.diagnostics.kernel_choice import choose_kernels
-from nbinfer_engine.diagnostics.kernel_monitor import KernelMonitor, label_of
+from nbinfer_engine.diagnostics.kernel_monitor import KernelMonitor
 
 pytest.importorskip("triton")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 @pytest.fixture
-def words():
+def flight_recorder():
     with anonymous_file() as file:
         return FlightRecorder(file.fileno())
 
 
-def choose(words, quarantines):
-    monitor = KernelMonitor(words, Injector(words, []), DEVICE)
+def choose(flight_recorder, quarantines):
+    monitor = KernelMonitor(flight_recorder, Injector(flight_recorder, []), DEVICE)
     return choose_kernels(EngineConfig(kernels="triton"), DEVICE, torch.float16, quarantines, monitor, len)
 
 
 @pytest.mark.parametrize("kind", ["kernel_check", "segfault"])
-def test_every_kernel_may_fall_all_the_way_with_one_notice_each(words, kind):
-    recovery, quarantines, rungs = Recovery(), [], {name: [] for name in KERNELS}
+def test_every_kernel_may_fall_all_the_way_with_one_notice_each(flight_recorder, kind):
+    recovery, quarantines, tried = Recovery(), [], {name: [] for name in KERNELS}
     for name in KERNELS:
-        while (choice := choose(words, quarantines)).fallback(name):
-            rungs[name].append(choice.rung(name))
-            words.mark(label_of(choice, name, "a call"))
-            report = new_report(kind, kernel=words.kernel(confirmed=True), summary="It failed.")
+        while (choice := choose(flight_recorder, quarantines)).fallback(name):
+            tried[name].append(choice.implementation(name))
+            flight_recorder.mark(choice.label(name, "a call"))
+            report = new_report(kind, kernel=flight_recorder.kernel(confirmed=True), summary="It failed.")
             verdict = recovery.judge(report, "here", [], None, False)
             assert not verdict.give_up
             quarantines += verdict.quarantined
-    assert list(dict.fromkeys(rungs["attention"])) == ["own", "spare", "torch"]
-    assert list(dict.fromkeys(rungs["rope"])) == ["own", "torch"]
+    assert list(dict.fromkeys(tried["attention"])) == ["own", "spare", "torch"]
+    assert list(dict.fromkeys(tried["rope"])) == ["own", "torch"]
     assert choice.description.endswith(f"; the reference for {', '.join(KERNELS)}")
     assert ["the reference, which is slower" in notice for notice in choice.notices] == [True] * len(KERNELS)
 
 
-def test_a_quarantine_that_never_takes_hold_ends_the_tries(words):
+def test_a_quarantine_that_never_takes_hold_ends_the_tries(flight_recorder):
     recovery = Recovery()
-    words.mark(label_of(choose(words, []), "rope", "a call"))
-    report = new_report("kernel_check", kernel=words.kernel(confirmed=True))
+    flight_recorder.mark(choose(flight_recorder, []).label("rope", "a call"))
+    report = new_report("kernel_check", kernel=flight_recorder.kernel(confirmed=True))
     assert any(recovery.judge(report, "here", [], None, False).give_up for _ in range(20))
 
 
-def test_a_library_that_is_barred_leaves_plain_torch(words):
-    choice = choose(words, [Quarantine(WHOLE_LIBRARY, "here", "It would not load.", "1")])
+def test_a_library_that_is_barred_leaves_plain_torch(flight_recorder):
+    choice = choose(flight_recorder, [Quarantine(WHOLE_LIBRARY, "here", "It would not load.", "1")])
     assert (choice.family, choice.description, len(choice.notices)) == ("torch", "plain torch kernels", 1)
 
 

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from nbinfer.crash.flight_recorder import FlightRecorder
-from nbinfer.model.spec import read_spec
 from nbinfer.system.processes import anonymous_file
 from nbinfer_engine.diagnostics.failures import BrokenKernel
 from nbinfer_engine.diagnostics.kernel_check import KernelCheck
 from nbinfer_engine.diagnostics.kernel_choice import KernelChoice
 from nbinfer_kernels import cpu, plain
+from nbinfer_kernels.operations import ACTIVATIONS, Trial
 from nbinfer_kernels.paging import CacheLayout
 from nbinfer_kernels.trials import KernelHarness
 from nbinfer_kernels.weights import CodebookWeight, FloatWeight, Fp8Weight, QuantWeight
@@ -41,7 +41,7 @@ MODELS = {"fp8_linear": "llama-fp8", "codebook_linear": "qwen2-vptq", "grouped_l
 
 def start_with(monkeypatch, changes, model=GPTQ, **fields):
     own = cpu.kernel_set(exact=False, threads=1)
-    monkeypatch.setattr(cpu, "kernel_set", lambda **options: replace(own, **changes(own)))
+    monkeypatch.setattr(cpu, "kernel_set", lambda **options: own.with_functions(**changes(own)))
     return LocalEngine(model, **fields)
 
 
@@ -55,23 +55,22 @@ def spoiled(own, field, spoil):
     return {field: (lambda weight: wrapped(function(weight))) if field == "linear" else wrapped(function)}
 
 
-@pytest.mark.parametrize("field", ["linear", "add_norm", "silu_mul", "attention"])
+@pytest.mark.parametrize("field", ["linear", "add_norm", *ACTIVATIONS, "attention"])
 def test_half_a_percent_is_caught_in_float16(field):
     """A CPU computes in float32, so the limit of a card's type is tried on the kernels that can run in it here."""
     own = plain.kernel_set(dtype=torch.float16, device=torch.device("cpu"), deterministic=True)
 
     def check(kernels):
         with anonymous_file() as file:
-            words = FlightRecorder(file.fileno())
+            flight_recorder = FlightRecorder(file.fileno())
         choice = KernelChoice("cpu", {"own": kernels, "reference": own}, [])
-        checked = KernelCheck(kernels, choice, words, torch.device("cpu"), pytest.fail)
-        checked.run(read_spec(GPTQ), CacheLayout(4, 2, 64, torch.float16)).linear(
-            KernelHarness(own).quant_weight(600, 256, 4, 128)
-        )
+        checked = KernelCheck(kernels, choice, flight_recorder, torch.device("cpu"), pytest.fail)
+        trials = [Trial(name, 256, CacheLayout(4, 2, 64, torch.float16)) for name in {field} - {"linear"}]
+        checked.run(trials).linear(KernelHarness(own).quant_weight(600, 256, 4, 128))
 
     check(own)
     with pytest.raises(BrokenKernel, match=r"is off by 0\.00[45]"):
-        check(replace(own, **spoiled(own, field, lambda y, *_: y * 1.005)))
+        check(own.with_functions(**spoiled(own, field, lambda y, *_: y * 1.005)))
 
 
 CALLS = count()
@@ -96,10 +95,20 @@ def test_flaws_of_long_contexts_single_tiles_repeats_and_batches(monkeypatch, me
 
 
 def test_a_fallback_that_depends_on_its_batch_stays_with_a_notice(monkeypatch):
-    silu_mul = plain._silu_mul
-    monkeypatch.setattr(plain, "_silu_mul", lambda x: silu_mul(x) * (1 + 1e-6 * len(x)))
+    torchs = plain.kernel_set(dtype=torch.float32, device=torch.device("cpu"), deterministic=True)
+    flawed = torchs.with_functions(**spoiled(torchs, "silu_mul", lambda y, x: y * (1 + 1e-6 * len(x))))
+    monkeypatch.setattr(plain, "kernel_set", lambda **options: flawed)
     [notice] = LocalEngine(GPTQ, kernels="torch").notices
     assert "silu_mul differently in different batches" in notice
+
+
+def test_a_set_that_lacks_an_operation_falls_back_with_a_notice(monkeypatch):
+    own, expected = cpu.kernel_set(exact=False, threads=1), LocalEngine(GPTQ).generate([[5, 6]], 4)
+    lacking = replace(own, functions={name: each for name, each in own.functions.items() if name != "silu_mul"})
+    monkeypatch.setattr(cpu, "kernel_set", lambda **options: lacking)
+    engine = LocalEngine(GPTQ)
+    assert engine.notices == [f"The {own.name} have no silu_mul, so plain torch, which is slower, runs it."]
+    assert engine.generate([[5, 6]], 4) == expected
 
 
 @pytest.mark.parametrize("kernel", MISTAKES)

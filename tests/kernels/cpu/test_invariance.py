@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable
+from operator import attrgetter
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, bfloat16, float16, float32
 
 from nbinfer_kernels import cpu
 from nbinfer_kernels.interface import KernelSet
+from nbinfer_kernels.operations import ACTIVATIONS
 from nbinfer_kernels.paging import CacheLayout
 from nbinfer_kernels.trials import EPS, KernelHarness
 from nbinfer_kernels.weights import Weight
@@ -80,7 +82,8 @@ def test_row_kernels(isa: str, seed: int) -> None:
 
     assert_rows_are_independent(isa, seed, lambda kernels: lambda rows: add_norm(kernels, rows), x)
     assert_rows_are_independent(isa, seed, lambda kernels: lambda rows: rope(kernels, rows), x)
-    assert_rows_are_independent(isa, seed, lambda kernels: kernels.silu_mul, x)
+    for name in ACTIVATIONS:
+        assert_rows_are_independent(isa, seed, attrgetter(name), x)
 
 
 def random_steps(lengths: list[int], draw: random.Random) -> list[list[int]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from operator import methodcaller
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, bfloat16, float16, float32
 
 from nbinfer_kernels import cpu, reference
 from nbinfer_kernels.interface import KernelSet
+from nbinfer_kernels.operations import ACTIVATIONS
 from nbinfer_kernels.paging import PAGE, CacheLayout
 from nbinfer_kernels.trials import KernelHarness, relative_error
 from nbinfer_kernels.weights import FloatWeight, QuantWeight
@@ -79,16 +81,25 @@ def test_extreme_blocks_do_not_overflow(isa: str, bits: int) -> None:
 
 
 @pytest.mark.parametrize(("rows", "width"), [(1, 896), (3, 37), (70, 576)])
-def test_add_norm_and_silu_mul(isa: str, rows: int, width: int) -> None:
+def test_add_norm_and_activations(isa: str, rows: int, width: int) -> None:
     assert error(isa, lambda t: t.add_norm(rows, width)) < FLOAT32_ERROR
-    assert error(isa, lambda t: t.silu_mul(rows, width)) < FLOAT32_ERROR
+    for name in ACTIVATIONS:
+        assert error(isa, methodcaller("activate", name, rows, width)) < FLOAT32_ERROR
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_an_activation_is_right_for_small_and_huge_gates(isa: str, name: str) -> None:
+    gates = torch.cat([torch.linspace(-30, 30, 4001), torch.tensor([-3e38, 3e38, -1e9, 1e9])])
+    gate_up = torch.cat([gates, torch.ones_like(gates)])[None]
+    y = cpu.kernel_set(exact=True, threads=1, isa=isa).functions[name](gate_up)
+    torch.testing.assert_close(y, reference.activate(name, gate_up, torch.float64), rtol=1e-5, atol=1e-12)
 
 
 def test_silu_is_accurate_over_its_whole_range(isa: str) -> None:
     gates = torch.cat([torch.linspace(-120, 120, 4001), torch.tensor([-3e38, 3e38, -1e9, 1e9])])
     gate_up = torch.cat([gates, torch.ones_like(gates)])[None]
     y = cpu.kernel_set(exact=True, threads=1, isa=isa).silu_mul(gate_up)
-    torch.testing.assert_close(y, reference.silu_mul(gate_up), rtol=1e-6, atol=1e-24)
+    torch.testing.assert_close(y, reference.activate("silu_mul", gate_up), rtol=1e-6, atol=1e-24)
 
 
 @pytest.mark.parametrize("normed", [False, True])
@@ -157,7 +168,8 @@ def test_a_poisoned_row_stays_poisoned_and_alone(isa: str, poison: float, exact:
         x[2, column] = poison
         for weight in weights:
             assert kernels.linear(weight)(x).isfinite().sum(dim=1).tolist() == [40, 40, 0, 40, 40]
-        for y in kernels.silu_mul(x), kernels.add_norm(x, torch.zeros_like(x), torch.ones(128), 1e-6):
+        normed = kernels.add_norm(x, torch.zeros_like(x), torch.ones(128), 1e-6)
+        for y in normed, *(kernels.functions[name](x) for name in ACTIVATIONS):
             assert y.isfinite().all(dim=1).tolist() == [True, True, False, True, True]
 
 

@@ -89,7 +89,7 @@ def test_a_float_weight_is_used_in_place_and_kept_alive(trials: KernelHarness) -
 
 def test_no_rows_give_no_rows(trials: KernelHarness) -> None:
     assert trials.kernels.linear(trials.quant_weight(5, 32, 4, 32))(torch.empty(0, 32)).shape == (0, 5)
-    assert trials.add_norm(0, 8).shape == trials.silu_mul(0, 8).shape == (0, 8)
+    assert trials.add_norm(0, 8).shape == trials.activate("silu_mul", 0, 8).shape == (0, 8)
 
 
 def test_callers_on_several_threads_take_turns(trials: KernelHarness) -> None:
@@ -106,7 +106,7 @@ def test_callers_on_several_threads_take_turns(trials: KernelHarness) -> None:
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads thread states from /proc")
 def test_idle_workers_sleep(trials: KernelHarness) -> None:
-    trials.silu_mul(64, 1024)
+    trials.activate("silu_mul", 64, 1024)
 
     def running_threads() -> int:
         stats = [path.read_text() for path in Path("/proc/self/task").glob("*/stat")]

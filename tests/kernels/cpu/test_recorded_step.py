@@ -7,10 +7,12 @@ import torch
 
 from nbinfer.crash.flight_recorder import FlightRecorder
 from nbinfer.faults import Fault
+from nbinfer.system.processes import anonymous_file
 from nbinfer_kernels import cpu
-from nbinfer_kernels.cpu.library import load
+from nbinfer_kernels.cpu.library import activations, load
 from nbinfer_kernels.cpu.recorded_step import RecordedStep
 from nbinfer_kernels.trials import KernelHarness
+from tests.engine import harness
 from tests.engine.harness import LocalEngine, generation, random_ids
 from tests.support import DATA, GPTQ
 
@@ -18,7 +20,7 @@ from tests.support import DATA, GPTQ
 @pytest.fixture
 def replays(monkeypatch: pytest.MonkeyPatch) -> list[bool]:
     outcomes, replay = [], RecordedStep.replay
-    monkeypatch.setattr(RecordedStep, "replay", lambda tape: outcomes.append(replay(tape)) or outcomes[-1])
+    monkeypatch.setattr(RecordedStep, "replay", lambda step: outcomes.append(replay(step)) or outcomes[-1])
     return outcomes
 
 
@@ -44,17 +46,40 @@ def test_guessed_tokens_share_a_replayed_step(bits: int, replays: list[bool]) ->
     assert replays and all(replays)
 
 
-def test_a_replay_names_its_kernels_and_armed_faults_still_strike(monkeypatch: pytest.MonkeyPatch, replays) -> None:
-    named, silu_mul = [], load().nb_silu_mul
-    engine = LocalEngine(GPTQ)
-    words: FlightRecorder = engine.engine.monitor._words
-    monkeypatch.setattr(load(), "nb_silu_mul", lambda *given: named.append(words.kernel(True)) or silu_mul(*given))
+def test_a_replay_names_its_kernels(monkeypatch: pytest.MonkeyPatch, replays) -> None:
+    named, silu_mul = [], activations()["silu_mul"]
+    with anonymous_file() as file:
+        recorder = FlightRecorder(file.fileno())
+    monkeypatch.setattr(harness, "FlightRecorder", lambda descriptor: recorder)
+    monkeypatch.setattr(load(), "nb_silu_mul", lambda *given: named.append(recorder.kernel(True)) or silu_mul(*given))
+    engine = LocalEngine(GPTQ, checked=False)
     engine.generate([[5]], 3, ignore_eos=True)
-    assert len(replays) == 2 and len(named) == 6 and words.kernel(True) is None
+    assert len(replays) == 2 and len(named) == 6 and recorder.kernel(True) is None
     assert all(call == named[0] and call.name == "silu_mul" for call in named)
 
-    engine.engine.monitor._injector.arm([Fault("nan", at="silu_mul", after=3)])
-    assert engine.run([generation([5], 3, ignore_eos=True)])[0][-1].finish_reason == "error"
+
+@pytest.mark.parametrize("step", [0, 3], ids=["while recording", "between replays"])
+def test_a_kernels_fault_strikes_its_own_step_and_the_others_are_replayed(step: int, replays: list[bool]) -> None:
+    engine = LocalEngine(GPTQ)
+    engine.engine.injector.arm([Fault("nan", at="silu_mul", after=2 * step + 1)])  # in the second of two layers
+    [outputs] = engine.run([generation([5], 8, ignore_eos=True)])
+    assert [output.finish_reason for output in outputs] == [None] * step + ["error"]
+    assert replays == [True] * step
+    assert engine.generate([[5]], 8, ignore_eos=True) == LocalEngine(GPTQ, eager_mode=True).generate(
+        [[5]], 8, ignore_eos=True
+    )
+    assert replays == [True] * (step + 8)
+
+
+def test_a_fault_at_a_phase_leaves_steps_replayed(replays: list[bool]) -> None:
+    engine = LocalEngine(GPTQ)
+    engine.engine.injector.arm([Fault("exception", at="decode", after=3)])
+    with pytest.raises(RuntimeError, match="injected"):
+        engine.generate([[5]], 8, ignore_eos=True)
+    assert replays == [True] * 3
+    engine.engine.scheduler.remove({sequence.task.id for sequence in engine.engine.scheduler.running})
+    engine.generate([[5]], 2, ignore_eos=True)
+    assert replays == [True] * 5
 
 
 def test_outputs_share_memory_only_once_they_are_dead() -> None:
@@ -67,10 +92,10 @@ def test_outputs_share_memory_only_once_they_are_dead() -> None:
             addresses.add((y := linear(y)).data_ptr())
         return y + kept
 
-    tape = RecordedStep(step)
+    recorded = RecordedStep(step)
     assert len(addresses) == 2
     x.normal_()
-    assert tape.replay() and torch.equal(tape.result, step())
+    assert recorded.replay() and torch.equal(recorded.result, step())
 
 
 def test_a_step_that_reads_a_tensor_on_the_host_is_not_replayed() -> None:

@@ -27,6 +27,7 @@ from triton.backends.compiler import GPUTarget
 from nbinfer_kernels.cuda import WARM_UP_ROWS, kernel_set_for
 from nbinfer_kernels.cuda.card import Card
 from nbinfer_kernels.interface import KernelSet
+from nbinfer_kernels.operations import ACTIVATIONS
 from nbinfer_kernels.paging import Batch, CacheLayout
 from nbinfer_kernels.weights import CodebookWeight, FloatWeight, Fp8Weight, QuantWeight, Weight
 
@@ -101,7 +102,8 @@ def rowwise(kernels: KernelSet) -> Run:
 
     def run(rows: int) -> None:
         kernels.add_norm(empty(rows, 8192, dtype=kernels.dtype), empty(rows, 8192), empty(8192), 1e-6)
-        kernels.silu_mul(empty(rows, 2 * 14336, dtype=kernels.dtype))
+        for name in ACTIVATIONS.keys() & kernels.functions.keys():
+            kernels.functions[name](empty(rows, 2 * 14336, dtype=kernels.dtype))
         kernels.rope(empty(rows, layout.qkv_width, dtype=kernels.dtype), empty(rows, 128), layout, empty(40, 128), 1e-6)
 
     return run

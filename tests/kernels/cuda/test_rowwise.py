@@ -3,6 +3,7 @@ from __future__ import annotations
 import pytest
 import torch
 
+from nbinfer_kernels.operations import ACTIVATIONS
 from nbinfer_kernels.paging import CacheLayout
 from tests.kernels.cuda.targets import Target, on_both_types
 
@@ -22,12 +23,14 @@ def test_rope(target: Target, heads: int, kv_heads: int, head_size: int, normed:
 
 @on_both_types
 @pytest.mark.parametrize("width", [50, 4864])
-def test_silu_mul(target: Target, width: int) -> None:
-    target.check(lambda t: t.silu_mul(3, width))
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activation(target: Target, name: str, width: int) -> None:
+    target.check(lambda t: t.activate(name, 3, width))
 
 
 @on_both_types
 @pytest.mark.filterwarnings("ignore:overflow encountered")
-def test_silu_mul_survives_extreme_gates(target: Target) -> None:
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_an_activation_survives_extreme_gates(target: Target, name: str) -> None:
     gate_up = torch.tensor([[-1024.0, 1024.0, 2.0, 2.0]], dtype=target.dtype, device=target.device)
-    assert target.trials().kernels.silu_mul(gate_up).tolist() == [[0, 2048]]
+    assert target.trials().kernels.functions[name](gate_up).tolist() == [[0, 2048]]

@@ -1,9 +1,11 @@
-"""Decode steps that are recorded once and then replayed: as CUDA graphs, or on the CPU as tapes."""
+"""Decode steps that are recorded once and then replayed: as CUDA graphs, or on the CPU as a `RecordedStep`."""
 
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -20,7 +22,7 @@ Step = Callable[[], Tensor]
 Recorder = Callable[[Step], Step]
 
 _LARGEST_BATCH = 256  # beyond this, launches are a small part of a step
-LARGEST_TAPE = 16  # the same for the CPU, where padding is not free either
+LARGEST_CPU_BATCH = 16  # the same for the CPU, where padding is not free either
 
 
 def cuda_recorder() -> Recorder:
@@ -41,25 +43,19 @@ def cuda_recorder() -> Recorder:
     return record
 
 
-def tape_recorder(injector: Injector) -> Recorder:
+def record_on_cpu(step: Step) -> Step:
     """Recording costs a whole step, so it waits for the first real one."""
+    recorded: RecordedStep | None = None
 
-    def record(step: Step) -> Step:
-        tape: RecordedStep | None = None
+    def replay() -> Tensor:
+        nonlocal recorded
+        if recorded is None:
+            recorded = RecordedStep(step)
+            return recorded.result
+        # A step can be run twice, and then reports its failure in the usual way.
+        return recorded.result if recorded.replayable and recorded.replay() else step()
 
-        def replay() -> Tensor:
-            nonlocal tape
-            if injector.faults:  # they strike from the monitor's code, which a tape leaves out
-                return step()
-            if tape is None:
-                tape = RecordedStep(step)
-                return tape.result
-            # A step can be run twice, and then reports its failure in the usual way.
-            return tape.result if tape.replayable and tape.replay() else step()
-
-        return replay
-
-    return record
+    return replay
 
 
 class DecodeGraphs:
@@ -77,6 +73,7 @@ class DecodeGraphs:
         max_length: int,
         device: torch.device,
         record: Recorder,
+        injector: Injector,
         padded: bool = True,
         tolerance: float | None = None,
         notify: Callable[[str], None] = lambda text: None,
@@ -88,15 +85,12 @@ class DecodeGraphs:
         entries = largest * (-(-max_length // PAGE) + PAGE // layout.raw_tokens)
         # All zeros is a step of nothing but padding, so recording leaves the cache alone.
         self._buffer = torch.zeros(Shape(*[largest] * 3).offsets()[-1] + entries, dtype=torch.int32, device=device)
-
-        def step(size: int) -> Step:
-            inputs = unpack(self._buffer, Shape(size, size, size))
-            return lambda: forward(inputs)
-
+        self._forward, self._injector, self._tolerance, self._notify = forward, injector, tolerance, notify
+        self._inputs = {size: unpack(self._buffer, Shape(size, size, size)) for size in self._sizes}
+        self._launches: Counter[str] = Counter()  # of each kernel in a step, which is the same for every size
+        self._unverified = set() if tolerance is None else set(self._sizes)
         # The largest first, so that the others fit in its memory.
-        steps = {size: step(size) for size in reversed(self._sizes)}
-        self._replays = {size: record(eager) for size, eager in steps.items()}
-        self._unverified, self._tolerance, self._notify = {} if tolerance is None else steps, tolerance, notify
+        self._replays = {size: record(partial(self._step_without_faults, size)) for size in reversed(self._sizes)}
 
     def covers(self, chunks: list[Chunk]) -> bool:
         fits = bool(self._sizes) and sum(chunk.tokens for chunk in chunks) <= self._sizes[-1]
@@ -111,11 +105,22 @@ class DecodeGraphs:
         if tokens is not None:
             self._buffer[:rows].copy_(tokens)
         result = self._replays[size]()[:rows]
-        if not (eager := self._unverified.pop(size, None)):
-            return result
-        # The graph runs first, so that the eager step's cache writes cannot stand in for any that it lacks.
-        expected = eager()[:rows]
-        if relative_error(result.nan_to_num(), expected.nan_to_num()) > (self._tolerance or 0):
+        if size in self._unverified:
+            result = self._verify(size, result)
+        # A replay has no fault hooks, so the one step in which a kernel's fault is due runs again, eagerly.
+        if self._injector.faults and not self._injector.pass_over(self._launches):
+            return self._forward(self._inputs[size])[:rows]
+        return result
+
+    def _step_without_faults(self, size: int) -> Tensor:
+        with self._injector.only_counting() as self._launches:
+            return self._forward(self._inputs[size])
+
+    def _verify(self, size: int, replayed: Tensor) -> Tensor:
+        """The graph has run first, so that the eager step's cache writes cannot stand in for any that it lacks."""
+        self._unverified.remove(size)
+        expected = self._step_without_faults(size)[: len(replayed)]
+        if relative_error(replayed.nan_to_num(), expected.nan_to_num()) > (self._tolerance or 0):
             self._sizes = []
             self._notify(without_graphs_notice(f"The one for {size} rows gave another result than the eager step."))
         return expected

@@ -25,10 +25,12 @@ nb_status nb_rope(const nb_context *context, const nb_layout *layout, float *qkv
     return run(thread_count(context, rows * qkv_width(layout)), runnable_kernels(context->isa)->rope, &job, rows);
 }
 
-nb_status nb_silu_mul(const nb_context *context, const float *gate_up, float *y, int64_t rows, int64_t width) {
-    silu_job job = {gate_up, y, width};
-    return run(thread_count(context, rows * width * 2), runnable_kernels(context->isa)->silu_mul, &job, rows);
-}
+#define EXPORT_ACTIVATION(name, value)                                                                                 \
+    nb_status nb_##name(const nb_context *context, const float *gate_up, float *y, int64_t rows, int64_t width) {      \
+        activation_job job = {gate_up, y, width};                                                                      \
+        return run(thread_count(context, rows * width * 2), runnable_kernels(context->isa)->name, &job, rows);         \
+    }
+EACH_ACTIVATION(EXPORT_ACTIVATION)
 
 static bool entries_exist(const nb_step *step, int64_t first, int64_t end) {
     for (int64_t entry = first; entry < end; entry++) {

@@ -4,6 +4,8 @@
 
 #include <stdint.h>
 
+#include "activations.h"
+
 #define NB_EXPORT __attribute__((visibility("default")))
 
 typedef enum { NB_OK, NB_NO_MEMORY, NB_BAD_SPAN, NB_BAD_INDEX } nb_status;
@@ -84,7 +86,10 @@ NB_EXPORT nb_status nb_add_norm(const nb_context *context, const float *x, float
                                 float *normed, int64_t rows, int64_t width, float eps);
 NB_EXPORT nb_status nb_rope(const nb_context *context, const nb_layout *layout, float *qkv, const float *rotation,
                             const float *norm, int64_t rows, float eps);
-NB_EXPORT nb_status nb_silu_mul(const nb_context *context, const float *gate_up, float *y, int64_t rows, int64_t width);
+#define DECLARE_ACTIVATION(name, value)                                                                                \
+    NB_EXPORT nb_status nb_##name(const nb_context *context, const float *gate_up, float *y, int64_t rows,             \
+                                  int64_t width);
+EACH_ACTIVATION(DECLARE_ACTIVATION)
 NB_EXPORT nb_status nb_cache_write(const nb_context *context, const nb_layout *layout, const nb_step *step);
 NB_EXPORT nb_status nb_attention(const nb_context *context, const nb_layout *layout, const nb_step *step, float *y,
                                  int64_t window);

@@ -118,7 +118,7 @@ typedef struct {
     const float *gate_up;
     float *y;
     int64_t width;
-} silu_job;
+} activation_job;
 
 typedef struct {
     const nb_layout *layout;
@@ -131,15 +131,17 @@ typedef struct {
     bool exact;
 } cache_job;
 
+#define ACTIVATION_FIELD(name, value) pool_task *name;
 typedef struct {
     const char *name;
     int lanes;
     pool_task *float_linear, *exact_linear, *int8_linear, *widened_linear; /* a task for each band and panel */
-    pool_task *round_row, *add_norm, *rope, *silu_mul;                     /* for each row */
+    pool_task *round_row, *add_norm, *rope;                                /* for each row */
     pool_task *survey_columns, *coarsen_panel;                             /* for each block; for each panel */
     pool_task *prepare_screening, *set_bar, *rescore, *rank;               /* for each row; rescore, and section */
     pool_task *store_tokens, *seal_page;                                   /* for each span and KV head */
     pool_task *attention;                                                  /* for each span, KV head and part */
+    EACH_ACTIVATION(ACTIVATION_FIELD)                                      /* for each row */
 } kernel_table;
 
 /* NULL past the last of those that this processor can run. */

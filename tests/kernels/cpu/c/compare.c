@@ -142,12 +142,15 @@ static float *add_norm(setting how, const int *options, int64_t *width) {
     return y;
 }
 
-static float *silu_mul(setting how, const int *options, int64_t *width) {
-    const int64_t n = *width = options[0];
-    float *x = random_floats(ROWS * 2 * n), *y = random_floats(ROWS * n);
-    EACH_STEP(how) check(nb_silu_mul(&how.context, x + row * 2 * n, y + row * n, rows, n));
-    return y;
-}
+#define TRY_ACTIVATION(name, value)                                                                                    \
+    static float *name(setting how, const int *options, int64_t *width) {                                              \
+        const int64_t n = *width = options[0];                                                                         \
+        float *x = random_floats(ROWS * 2 * n), *y = random_floats(ROWS * n);                                          \
+        EACH_STEP(how) check(nb_##name(&how.context, x + row * 2 * n, y + row * n, rows, n));                          \
+        return y;                                                                                                      \
+    }
+EACH_ACTIVATION(TRY_ACTIVATION)
+#define ACTIVATION_CASE(name, value) {#name, name, {227}},
 
 static float *rope(setting how, const int *options, int64_t *width) {
     const nb_layout layout = {.heads = 3, .kv_heads = 1, .head_size = options[0]};
@@ -206,7 +209,7 @@ static const trial trials[] = {
     {"best", best, {5}},
     /* width */
     {"add_norm", add_norm, {451}},
-    {"silu_mul", silu_mul, {227}},
+    EACH_ACTIVATION(ACTIVATION_CASE)
     /* head size, normed */
     {"rope", rope, {64, false}},
     {"rope", rope, {80, true}},

@@ -38,14 +38,21 @@ static void rope(const void *untyped, int64_t row, int worker) {
     }
 }
 
-static void silu_mul(const void *untyped, int64_t row, int worker) {
-    const silu_job *job = untyped;
-    const int64_t width = job->width;
-    const float *gates = job->gate_up + row * 2 * width, *ups = gates + width;
-    float *y = job->y + row * width;
-    for (int64_t i = 0; i < width; i += LANES) {
-        vf gate = load_some(gates + i, width - i), decay = exp_negative(-magnitude(gate));
-        vf silu = choose(gate < 0.0f, gate * decay, gate) / (decay + 1.0f);
-        store_some(y + i, silu * load_some(ups + i, width - i), width - i);
-    }
+/* x * sigmoid(z), with an exponential that cannot overflow. */
+INLINE vf times_sigmoid(vf x, vf z) {
+    vf decay = exp_negative(-magnitude(z));
+    return choose(z < 0.0f, x * decay, x) / (decay + 1.0f);
 }
+
+#define DEFINE_ACTIVATION(name, value)                                                                                 \
+    static void name(const void *untyped, int64_t row, int worker) {                                                   \
+        const activation_job *job = untyped;                                                                           \
+        const int64_t width = job->width;                                                                              \
+        const float *gates = job->gate_up + row * 2 * width, *ups = gates + width;                                     \
+        float *y = job->y + row * width;                                                                               \
+        for (int64_t i = 0; i < width; i += LANES) {                                                                   \
+            vf gate = load_some(gates + i, width - i), activated = value;                                              \
+            store_some(y + i, activated * load_some(ups + i, width - i), width - i);                                   \
+        }                                                                                                              \
+    }
+EACH_ACTIVATION(DEFINE_ACTIVATION)

@@ -1,0 +1,72 @@
+"""The table of operations. The client reads it too, so this module imports no torch.
+
+To add an operation, add a row here, its definition in `reference.py` and its trial in `trials.py`. A gated activation
+needs only the row. Then write it for each kernel set that should have it; the others use their next fallback.
+
+The engine does the rest from the row: it chooses the kernel, checks it at start-up and in `nbinfer doctor`, names it in
+the flight recorder, hooks injected faults to it, and quarantines it if it fails.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbinfer_kernels.paging import CacheLayout
+
+
+@dataclass(frozen=True)
+class Operation:
+    name: str  # stored in quarantine records and in `Fault.at`, so it must never change
+    functions: tuple[str, ...]  # in a kernel set; `reference` defines their results. They fall back together
+    trial: str  # the method of `KernelHarness` that runs a `Trial` of it
+    variants: dict[str, int] = field(default_factory=lambda: {"": 0})  # `Trial.bits` for the doctor, by description
+    takes_weight: bool = False  # its function packs a weight, and returns the kernel that multiplies by it
+    tiled: bool = False  # Triton has a simple spare tile for it, which is its first fallback
+    optional: bool = False  # only a shortcut, so a set that lacks it needs no fallback
+    activation: tuple[str, dict[str, Any]] | None = None  # a function of `torch.nn.functional`, and its options
+
+
+@dataclass(frozen=True)
+class Trial:
+    """An operation with the shapes and parameters that a model gives it. Each reads only the fields that it needs."""
+
+    operation: str
+    width: int = 0  # of the result of `add_norm` or an activation; of a drawn weight
+    layout: CacheLayout | None = None  # for `rope` and `attention`
+    normed: bool = False  # `rope` norms each head first
+    window: int = 0  # for `attention`
+    bits: int = 0  # of a drawn weight
+
+
+def _linear(name: str, **fields: Any) -> Operation:
+    """All kinds of weight share the function `linear`. A weight's `kernel` names its operation."""
+    return Operation(name, ("linear",), "try_linear", takes_weight=True, tiled=True, **fields)
+
+
+def _gated_activation(name: str, function: str, **options: Any) -> Operation:
+    """`gate_up -> function(gate, **options) * up`, of the two halves of each row."""
+    return Operation(name, (name,), "try_activation", activation=(function, options))
+
+
+_ROWS = (
+    _linear("quant_linear", variants={f"int{bits} weights": bits for bits in (4, 8)}),
+    _linear("float_linear"),
+    _linear("fp8_linear"),
+    _linear("codebook_linear"),
+    Operation("grouped_linear", ("grouped",), "try_grouped", takes_weight=True, tiled=True),
+    Operation("best_outputs", ("best",), "try_best", takes_weight=True, optional=True),
+    Operation("add_norm", ("add_norm",), "try_add_norm"),
+    Operation("rope", ("rope",), "try_rope"),
+    _gated_activation("silu_mul", "silu"),
+    Operation(
+        "attention",
+        ("cache_write", "attention"),  # they share the order of bytes in the cache
+        "try_attention",
+        variants={f"quant_policy={bits}": bits for bits in (0, 8, 4)},
+        tiled=True,
+    ),
+)
+OPERATIONS = {operation.name: operation for operation in _ROWS}
+ACTIVATIONS = {operation.name: operation.activation for operation in _ROWS if operation.activation}
+FUNCTIONS = {function: operation for operation in _ROWS for function in operation.functions}
