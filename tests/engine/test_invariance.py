@@ -59,7 +59,9 @@ def test_not_on_the_padding_and_fixed_buffers_of_graphs(bits):
         return lambda: replays.append(1) or step()
 
     with torch.inference_mode():
-        executor.graphs = DecodeGraphs(executor.plain_step, layout_of(bits), 12, 256, torch.device("cpu"), record)
+        executor.graphs = DecodeGraphs(
+            executor.plain_step, layout_of(bits), 12, 256, torch.device("cpu"), record, engine.engine.injector
+        )
     assert answers(engine, PROMPTS) == expected
     assert len(replays) == 44
 

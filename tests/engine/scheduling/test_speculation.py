@@ -48,7 +48,9 @@ def test_right_and_wrong_guesses_give_the_same_tokens(bits, monkeypatch):
         engine.engine.scheduler = Scheduler(pool, sequences, 512, speculative_tokens=8)
         if graphs:
             with torch.inference_mode():
-                executor.graphs = DecodeGraphs(executor.plain_step, layout, 20, 256, torch.device("cpu"), lambda f: f)
+                executor.graphs = DecodeGraphs(
+                    executor.plain_step, layout, 20, 256, torch.device("cpu"), lambda f: f, engine.engine.injector
+                )
         assert answers(engine) == expected
         assert pool.available == blocks
     assert {(8, 8), (8, 3), (8, 0)} <= set(results)

@@ -13,11 +13,11 @@ from nbinfer.protocol.messages import RECORDING
 from nbinfer_engine.backends.interface import Backend, Setup
 from nbinfer_engine.backends.native.executor import NativeExecutor
 from nbinfer_engine.backends.native.graphs import (
-    LARGEST_TAPE,
+    LARGEST_CPU_BATCH,
     DecodeGraphs,
     Recorder,
     cuda_recorder,
-    tape_recorder,
+    record_on_cpu,
     without_graphs_notice,
 )
 from nbinfer_engine.devices import choose_dtype, ensure_triton_cache
@@ -29,6 +29,7 @@ from nbinfer_engine.loading.memory import MemoryPlan
 from nbinfer_engine.models.adapters import Adapters
 from nbinfer_engine.scheduling.scheduler import MOST_GUESSES
 from nbinfer_engine.vision.prompts import ImagePrompts
+from nbinfer_kernels.operations import Trial
 from nbinfer_kernels.paging import PAGE, CacheLayout
 
 _GRAPH_TOLERANCE = 0.05  # where cuBLAS may choose other kernels under capture
@@ -45,7 +46,7 @@ def start_native(setup: Setup, spec: ModelSpec) -> Backend:
     adapters = Adapters(kernels, device, Path(load.adapter_copies) if load.adapter_copies else None)
     # An earlier engine of this pipeline has checked these very kernels, and a restart should be quick.
     if load.checked_for != setup.platform:
-        kernels = KernelCheck(kernels, choice, words, device, notify).run(spec, layout)
+        kernels = KernelCheck(kernels, choice, words, device, notify).run(_kernel_trials(spec, layout))
 
     images = None
     if spec.sees_images and not ranks.shard.rank:
@@ -95,6 +96,15 @@ def start_native(setup: Setup, spec: ModelSpec) -> Backend:
     )
 
 
+def _kernel_trials(spec: ModelSpec, layout: CacheLayout) -> list[Trial]:
+    return [
+        Trial("add_norm", width=spec.hidden_size),
+        Trial("rope", layout=layout, normed=bool(spec.head_norms)),
+        Trial("silu_mul", width=spec.intermediate_size),
+        *(Trial("attention", layout=layout, window=window) for window in spec.windows),
+    ]
+
+
 def _agree_on_kernels(setup: Setup, ranks: Ranks, dtype: torch.dtype) -> KernelChoice:
     if setup.device.type == "cuda":
         ensure_triton_cache(Path(setup.load.scratch))
@@ -107,7 +117,7 @@ def _agree_on_kernels(setup: Setup, ranks: Ranks, dtype: torch.dtype) -> KernelC
 
 def _speed_notices(setup: Setup, spec: ModelSpec, choice: KernelChoice) -> Iterator[str]:
     config, device = setup.config, setup.device
-    is_quantized = (spec.format != "hf" or config.quantization) and choice.rung("quant_linear") == "own"
+    is_quantized = (spec.format != "hf" or config.quantization) and choice.implementation("quant_linear") == "own"
     is_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
     if is_old and is_quantized and config.deterministic and config.dtype != "float32":
         yield (
@@ -126,12 +136,16 @@ def _record_steps(
 ) -> DecodeGraphs:
     step, config, device = executor.plain_step, setup.config, setup.device
     if device.type != "cuda":
-        return DecodeGraphs(step, layout, LARGEST_TAPE, session_len, device, recorder, padded=False)
+        return DecodeGraphs(
+            step, layout, LARGEST_CPU_BATCH, session_len, device, recorder, setup.injector, padded=False
+        )
     rows = sequences + min(sequences * config.speculative_tokens, MOST_GUESSES)
     tolerance = 0 if config.deterministic else _GRAPH_TOLERANCE
     # A capture that fails leaves torch's allocator unsound, so it ends this engine, and the next does without graphs.
     setup.words.enter(RECORDING)
-    graphs = DecodeGraphs(step, layout, rows, session_len, device, recorder, True, tolerance, setup.notify)
+    graphs = DecodeGraphs(
+        step, layout, rows, session_len, device, recorder, setup.injector, True, tolerance, setup.notify
+    )
     torch.cuda.synchronize()
     setup.words.enter("load")
     return graphs
@@ -143,7 +157,7 @@ def _recorder(setup: Setup, spec: ModelSpec, choice: KernelChoice) -> Recorder |
     if not all(map(choice.is_own, needed)) or setup.config.eager_mode or setup.load.synchronous:
         return None
     if setup.config.tp == 1 and choice.family == "cpu":
-        return tape_recorder(setup.injector)
+        return record_on_cpu
     if setup.device.type != "cuda":
         return None
     if setup.load.without_graphs:
