@@ -50,20 +50,10 @@ class Engine:
 
     def step(self, before_prefill: Callable[[], None] = lambda: None) -> Finished:
         """The scheduler must have work."""
-        chunks, hidden = self._ahead or (sorted(self.scheduler.schedule(), key=lambda chunk: chunk.tokens > 1), None)
-        sequences, phase = [chunk.sequence for chunk in chunks], self._begin(chunks, before_prefill)
-        if hidden is None:
-            hidden = self.runner.executor.forward(chunks, eager=self.monitor.synchronize)
-        sampling = self.runner.sample(chunks, hidden, self.scheduler.running)
-        self._ahead = self._launch_ahead(sampling) if self.overlaps and not self.monitor.synchronize else None
-        outputs = self.runner.finish(sampling) + self.outgrown(sequences)
-        finished = {output.id for output in outputs if output.finish_reason}
-        spoiled = {output.id for output in outputs if output.failure and output.failure.code == "invalid_logits"}
-        self.scheduler.complete(chunks, finished, spoiled)
-        if not self.scheduler:
-            self._ahead = None
-        self.words.enter("idle")
-        return Finished(outputs, sequences, phase)
+        chunks = self._ahead[0] if self._ahead else self._schedule()
+        phase = self._begin(chunks, before_prefill)
+        outputs = self._finish(chunks, self._launch(chunks))
+        return Finished(outputs, [chunk.sequence for chunk in chunks], phase)
 
     def outgrown(self, sequences: Iterable[Sequence]) -> list[Output]:
         """The supervisor checks lengths against the first engine's cache, and this one may have found less memory."""
@@ -74,6 +64,10 @@ class Engine:
         )
         ids = [sequence.task.id for sequence in sequences if len(sequence.tokens) > longest]
         return [Output(number, finish_reason="error", failure=Failure("out_of_memory", message)) for number in ids]
+
+    def _schedule(self) -> list[Chunk]:
+        """The kernels want the chunks of one token first."""
+        return sorted(self.scheduler.schedule(), key=lambda chunk: chunk.tokens > 1)
 
     def _begin(self, chunks: list[Chunk], before_prefill: Callable[[], None]) -> str:
         """Record the step for a crash report. Returns its phase."""
@@ -89,6 +83,25 @@ class Engine:
         self.injector.prompts = [sequence.task.prompt for sequence in sequences]
         self.injector.reach(phase)
         return phase
+
+    def _launch(self, chunks: list[Chunk]) -> Sampling:
+        """Start the model and the sampler. On a GPU nothing waits for them, and the next step may start too."""
+        eager = self.monitor.synchronize
+        hidden = self._ahead[1] if self._ahead else self.runner.executor.forward(chunks, eager)
+        sampling = self.runner.sample(chunks, hidden, self.scheduler.running)
+        self._ahead = self._launch_ahead(sampling) if self.overlaps and not eager else None
+        return sampling
+
+    def _finish(self, chunks: list[Chunk], sampling: Sampling) -> list[Output]:
+        """Wait for the tokens, and let go of the sequences that have ended."""
+        outputs = self.runner.finish(sampling) + self.outgrown(chunk.sequence for chunk in chunks)
+        finished = {output.id for output in outputs if output.finish_reason}
+        spoiled = {output.id for output in outputs if output.failure and output.failure.code == "invalid_logits"}
+        self.scheduler.complete(chunks, finished, spoiled)
+        if not self.scheduler:
+            self._ahead = None
+        self.words.enter("idle")
+        return outputs
 
     def _launch_ahead(self, sampling: Sampling) -> tuple[list[Chunk], Tensor] | None:
         """Only the model runs ahead. Its rows are drawn from in the next step, when grammars know the last token."""

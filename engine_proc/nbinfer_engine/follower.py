@@ -25,11 +25,11 @@ def follow(supervisor: Channel, engine: Engine, words: FlightRecorder, injector:
         for message in supervisor.receive():
             if isinstance(message, Arm):
                 injector.obey(message)
-        for order in leader.receive():
-            activity = order.activity
+        for step in leader.receive():
+            activity = step.activity
             engine.monitor.synchronize = activity.synchronous
             words.enter_step(activity.steps[-1], activity.requests, activity.synchronous)
             injector.reach(activity.phase)
-            if executor.layers(executor.ranks.follow(order)).is_cuda:
+            if executor.layers(executor.ranks.follow(step)).is_cuda:
                 torch.cuda.synchronize()  # or this rank would never learn of a fault on its card
             words.enter("idle")

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from nbinfer.config.engine import EngineConfig
 from nbinfer.errors import ModelError
+from nbinfer.model.layers.scope import Scope
 from nbinfer.model.spec import ModelSpec
-from nbinfer_kernels.paging import PAGE, CacheLayout
+from nbinfer_kernels.paging import PAGE
 
 _DEFAULT_SEQUENCES = {"cpu": 64, "cuda": 128}
 _SHORT_PREFILL = 512  # tokens; on a CPU a longer step is no faster, but takes memory and delays a cancel
@@ -20,16 +21,17 @@ class Budget:
     def __init__(
         self,
         spec: ModelSpec,
-        layout: CacheLayout,
+        scope: Scope,
         device: str,
         activation_bytes: int,
         config: EngineConfig,
         pressure: int = 0,
     ) -> None:
-        self._spec, self._layout, self._device, self._activation_bytes = spec, layout, device, activation_bytes
+        self._layouts = layouts = spec.cache_layouts(scope)
+        self._spec, self._scope, self._device, self._activation_bytes = spec, scope, device, activation_bytes
         self._config, self._pressure = config, pressure
-        self.block_bytes = spec.layers * layout.kv_heads * layout.block_bytes
-        self._longest_blocks = (config.session_len or spec.trained_length) // PAGE + 2 + PAGE // layout.raw_tokens
+        self.block_bytes = sum(layout.kv_heads * layout.block_bytes for layout in layouts)
+        self._longest_blocks = (config.session_len or spec.trained_length) // PAGE + 2 + PAGE // layouts[0].raw_tokens
         kind, tokens = device.partition(":")[0], config.max_prefill_token_num
         tokens = tokens if kind == "cuda" else min(tokens, _SHORT_PREFILL)
         self.prefill_tokens = max(min(tokens, PAGE), tokens >> pressure)
@@ -57,18 +59,16 @@ class Budget:
         return blocks
 
     def longest_sequence(self, blocks: int) -> int:
-        return (blocks - self._layout.open_page_blocks) * PAGE
+        return (blocks - self._layouts[0].open_page_blocks) * PAGE
 
     def working_bytes(self) -> int:
-        """An estimate for the largest step: activations, logits, the sampler's copies, and one widened weight."""
-        spec, ranks = self._spec, self._config.tp
-        inner, results = spec.intermediate_size, 0
-        if experts := spec.experts:
-            inner, results = max(inner, experts.active * experts.size + experts.shared_size), 3 * experts.active
-        row = 3 * inner // ranks + (6 + results) * spec.hidden_size + 2 * self._layout.qkv_width
+        """An estimate for the largest step: activations, logits, the sampler's copies, and one dequantized weight."""
+        spec, scope = self._spec, self._scope
+        widths = [[block.part.working_width(scope) for block in layer] for layer in spec.layers]
+        row = 6 * spec.hidden_size + max(map(sum, widths))
         logits = (self.sequences * 18 + min(self.sequences, DRAWN_AT_ONCE) * 64) * spec.vocab_size
-        widened = min(2 * spec.intermediate_size * spec.hidden_size, 1 << 25)
-        return ((self.prefill_tokens + self.sequences) * row + widened) * self._activation_bytes + logits
+        dequantized = min(max(map(max, widths)) * spec.hidden_size, 1 << 25)
+        return ((self.prefill_tokens + self.sequences) * row + dequantized) * self._activation_bytes + logits
 
 
 def require_room(weight_bytes: int, free: int, device: str, config: EngineConfig, spec: ModelSpec | None) -> None:

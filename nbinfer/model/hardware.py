@@ -7,7 +7,6 @@ import re
 import subprocess
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from importlib import metadata
 from importlib.machinery import EXTENSION_SUFFIXES
 from importlib.util import find_spec
@@ -131,7 +130,5 @@ def _obstacle(family: str, device: Device) -> str | None:
 
 
 def _torch_has_cuda() -> bool:
-    with suppress(OSError):
-        if (spec := find_spec("torch")) and spec.origin:
-            return not re.search(r"^cuda\b.*= None", Path(spec.origin).with_name("version.py").read_text(), re.M)
-    return True
+    """As far as its version tells. The engine has the last word, and announces a fallback to the CPU."""
+    return not any(found.version.endswith("+cpu") for found in metadata.distributions(name="torch"))

@@ -5,21 +5,23 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from nbinfer.errors import ModelError
 from nbinfer.model import formats
 from nbinfer.model.formats import FLOATS, Expected, Format
+from nbinfer.model.layers.mlp import Experts
+from nbinfer.model.layers.scope import Declared, Parameter, Scope, Spelling
 from nbinfer.model.parts import padded
-from nbinfer.model.plan import LayerPlan, plan_layer
 from nbinfer.model.plugins import find_module, module_names
 from nbinfer.model.projection import Projection
 from nbinfer.model.source.files import TensorInfo, tensor_headers
-from nbinfer.model.spec import ModelSpec, Names
+from nbinfer.model.spec import ModelSpec
 
 _OTHER_RUNTIMES = {"mlx": "MLX, for Apple's own runtime", "modelopt": "NVIDIA's ModelOpt, for TensorRT-LLM and vLLM"}
+_ENDS = ("model.embed_tokens", "lm_head")
 _FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(\w*)")
 
 
@@ -50,41 +52,46 @@ class StoredModel:
     def __init__(self, folder: Path, spec: ModelSpec, headers: dict[str, TensorInfo] | None = None) -> None:
         self.folder, self.spec, self.format = folder, spec, _open_format(folder, spec)
         headers = headers or tensor_headers(folder)
-        self._modules: dict[str, dict[str, Located]] = {}  # what has been matched, by module and end of name
+        self._matched: dict[str, dict[str, Located]] = {}  # by the declared name, and the rest of the tensor's
         self._expected: dict[str, dict[str, Expected]] = {}
         self._tensors = {name: Located(info, name) for name, info in headers.items()}
-        self.names = max(spec.spellings, key=self._modules_present)
+        self._modules = {name.rpartition(".")[0] for name in headers}
+        self._spelling = max(spec.spellings, key=self._modules_present)
+        self._root = self.spelt(spec.scope())
         self._split_fused_experts()
         if "embed_tokens.weight" in headers:
             raise ModelError(
                 f"{folder} holds a model without its head, as one for embeddings does, and nbinfer runs only language "
                 "models. If its head is tied to its embedding, backend='transformers' runs it."
             )
-
-        def outer(name: str) -> Projection:
-            return Projection.whole(name, spec.vocab_size, spec.hidden_size, delicate=True)
-
-        stored = {name for name in (self.names.embedding, self.names.head) if self._has_module(name)}
-        # Of two tied tensors, some writers keep only the head.
-        only_head = spec.tied_embeddings and stored == {self.names.head}
-        self.embedding = outer(self.names.head if only_head else self.names.embedding)
-        self.head = self.embedding if spec.tied_embeddings and len(stored) < 2 else outer(self.names.head)
-        self._match_all()
-        used = {found.key for module in self._modules.values() for found in module.values()}
+        self.embedding, self.head = self._ends()
+        self.final_norm = self._root.norm("model.norm")
+        self._match(self.embedding.name, {"weight": Expected((spec.vocab_size, spec.hidden_size), FLOATS)})
+        for declared in (*[self.head] * (self.head != self.embedding), *self.layer_tensors(), self.final_norm):
+            self._match_declared(declared)
+        used = {found.key for module in self._matched.values() for found in module.values()}
         self.unused = sorted(name for name in headers if name not in used and not self._is_spare(name))
         self._tower = [info for name, info in headers.items() if name.startswith(spec.tower)]
 
-    def layers(self, rank: int = 0, ranks: int = 1) -> Iterator[LayerPlan]:
-        return (plan_layer(self.spec, self.names, index, rank, ranks) for index in range(self.spec.layers))
+    def spelt(self, scope: Scope) -> Scope:
+        """With this checkpoint's names."""
+        return replace(scope, spelling=self._spelling)
+
+    def layer_tensors(self, rank: int = 0, ranks: int = 1) -> Iterator[Declared]:
+        for block, scope in self.spec.blocks(self.spelt(self.spec.scope(rank, ranks))):
+            yield from block.tensors(scope)
 
     def projections(self, rank: int = 0, ranks: int = 1) -> list[Projection]:
         """Those that a rank holds, the embedding among them."""
         ends = dict.fromkeys((self.embedding, self.head) if rank == 0 else ())
-        return [*ends, *(projection for layer in self.layers(rank, ranks) for projection in layer.projections())]
+        return [*ends, *(each for each in self.layer_tensors(rank, ranks) if isinstance(each, Projection))]
+
+    def parameter(self, name: str) -> Located:
+        return self._tensors[name]
 
     def tensors(self, module: str) -> dict[str, Located]:
         """By the ends of their names."""
-        return self._modules[module]
+        return self._matched[module]
 
     def is_float(self, module: str) -> bool:
         """Quantizers leave some modules in float, and do not always say which."""
@@ -113,37 +120,35 @@ class StoredModel:
                 bits = int(quantization.removeprefix("int")) + 1
                 total += len(projection.rows) * padded(len(projection.columns)) * bits / 8
                 continue
-            for name, (info, *_) in self._modules[projection.name].items():
+            for name, (info, *_) in self._matched[projection.name].items():
                 expected = self._expected[projection.name][name]
                 size = min(info.itemsize, float_bytes) if info.dtype in FLOATS else info.itemsize
                 total += math.prod(info.shape) * size * expected.growth * (1 if expected.shared else projection.share)
         return int(total)
 
-    def _match_all(self) -> None:
-        spec = self.spec
-        self._match(self.embedding.name, {"weight": Expected((spec.vocab_size, spec.hidden_size), FLOATS)})
-        if self.head != self.embedding:
-            self._match_projection(self.head)
-        for layer in self.layers():
-            norms = dict.fromkeys((layer.attention_norm, layer.mlp_norm), spec.hidden_size)
-            for name, size in (norms | dict.fromkeys(layer.head_norms, spec.head_size)).items():
-                self._match(name, {"weight": Expected((size,), FLOATS)})
-            for projection in layer.projections():
-                self._match_projection(projection)
-        self._match(self.names.final_norm, {"weight": Expected((spec.hidden_size,), FLOATS)})
+    def _ends(self) -> tuple[Projection, Projection]:
+        """The embedding and the head. Of two tied tensors, a writer may keep either one, or both."""
+        embedding, head = (self._root.replicated(name, self.spec.vocab_size) for name in _ENDS)
+        stored = [end for end in (embedding, head) if end.name in self._modules]
+        if self.spec.tied_embeddings and len(stored) < 2:
+            embedding = head = stored[0] if stored else embedding
+        return embedding, head
 
-    def _match_projection(self, projection: Projection) -> None:
-        name = projection.name
+    def _match_declared(self, declared: Declared) -> None:
+        if isinstance(declared, Parameter):
+            module, _, ending = declared.name.rpartition(".")
+            return self._match(module, {ending: Expected(declared.shape, FLOATS)})
+        name = declared.name
         if self.format and not self.is_float(name):
-            expected = self.format.expects(projection, _Endings(self._tensors, name))
+            expected = self.format.expects(declared, _Endings(self._tensors, name))
         else:
-            expected = {"weight": Expected((projection.outputs, projection.inputs), FLOATS)}
-        if projection.biased or self.format:  # a quantizer may add a bias that the architecture lacks
-            expected |= {"bias": Expected((projection.outputs,), FLOATS, not projection.biased)}
+            expected = {"weight": Expected((declared.outputs, declared.inputs), FLOATS)}
+        if declared.biased or self.format:  # a quantizer may add a bias that the architecture lacks
+            expected |= {"bias": Expected((declared.outputs,), FLOATS, not declared.biased)}
         self._match(name, expected)
 
     def _match(self, module: str, tensors: dict[str, Expected]) -> None:
-        self._expected[module], self._modules[module] = tensors, {}
+        self._expected[module] = tensors
         for ending, expected in tensors.items():
             name = f"{module}.{ending}"
             if (found := self._tensors.get(name)) is None:
@@ -159,21 +164,22 @@ class StoredModel:
                     f"implies {' or '.join(expected.dtypes)} {list(expected.shape)}. Check that the config belongs to "
                     "these weights."
                 )
-            self._modules[module][ending] = found
+            self._matched.setdefault(module, {})[ending] = found
 
-    def _has_module(self, module: str) -> bool:
-        return any(name.startswith(f"{module}.") for name in self._tensors)
-
-    def _modules_present(self, names: Names) -> int:
-        return sum(map(self._has_module, (names.embedding, names.final_norm, f"{names.layers}.0.{names.router}")))
+    def _modules_present(self, spelling: Spelling) -> int:
+        """Among the ends of the model and its first layer."""
+        scope = replace(self.spec.scope(), spelling=spelling)
+        first = (each for block in self.spec.layers[0] for each in block.tensors(scope.within("model.layers.0")))
+        return len(self._modules & {*map(scope.name, (*_ENDS, "model.norm")), *(each.name for each in first)})
 
     def _split_fused_experts(self) -> None:
         """transformers 5 can keep a layer's experts in one tensor, with each one's gate above its up."""
-        gate, up, down = self.names.gate_up_down
+        gate, up, down = (self._root.name(f"{name}_proj") for name in ("gate", "up", "down"))
+        counts = {part.total for part in self.spec.parts if isinstance(part, Experts)}
         for key, (info, *_) in list(self._tensors.items()):
             if not (fused := _FUSED_EXPERTS.fullmatch(key)) or len(info.shape) != 3:
                 continue
-            if self.spec.experts and info.shape[0] != self.spec.experts.total:
+            if counts and info.shape[0] not in counts:
                 raise ModelError(f"{key} in {info.file} holds {info.shape[0]} experts, unlike what config.json says.")
             modules = (gate, up) if fused[2] == "gate_up" else (down,)
             rows = -(-info.shape[1] // len(modules))
@@ -204,7 +210,7 @@ def _open_format(folder: Path, spec: ModelSpec) -> Format | None:
         return None
     if not (module := find_module(formats, spec.format)):
         raise UnknownMethod(folder, spec.format)
-    return module.Reader(spec.quantization)
+    return module.FORMAT(spec.quantization)
 
 
 def _fits(info: TensorInfo, expected: Expected) -> bool:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import math
 import re
+import subprocess
+import sys
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,14 +20,15 @@ from nbinfer.model.budget import require_room
 from nbinfer.model.formats import FLOATS
 from nbinfer.model.hardware import Device, Notify, choose_devices, choose_dtype, visible_cards, wants_cpu
 from nbinfer.model.heads import require_language_head
-from nbinfer.model.plan import heads_of
 from nbinfer.model.plugins import find_module
+from nbinfer.model.projection import Projection
 from nbinfer.model.source.config import NotNative, context_length, language_config, quantization_method, read_config
 from nbinfer.model.source.files import TensorInfo, read_json, tensor_headers
 from nbinfer.model.spec import ModelSpec, read_spec
 from nbinfer.model.stored import StoredModel, UnknownMethod
 from nbinfer.model.vision_tower import tower_tensors
 from nbinfer.protocol.messages import Adapter
+from nbinfer.system.processes import child_environment
 
 _NATIVE_ONLY = ("quant_policy", "quantization", "tp", "kernels", "adapters", "speculative_tokens")
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length", "n_ctx")
@@ -106,7 +110,7 @@ def choose_backend(folder: Path, config: EngineConfig, headers: dict[str, Tensor
         if config.backend == "native":
             raise ModelError(f"{error} Use backend='auto' or 'transformers'.") from None
         return _on_transformers(folder, config, values, headers, f"{error} ")
-    heads_of(spec, 0, config.tp)
+    spec.cache_layouts(spec.scope(0, config.tp))  # refuses more ranks than heads
     stored = StoredModel(folder, spec, headers)
     if spec.sees_images:
         tower_tensors(folder, values, headers, spec.hidden_size)
@@ -119,7 +123,7 @@ def choose_backend(folder: Path, config: EngineConfig, headers: dict[str, Tensor
 
 
 def require_fit(stored: StoredModel, adapter_folder: Path) -> None:
-    projections = [one for layer in stored.layers() for one in layer._replace(experts=()).projections()]
+    projections = (one for one in stored.layer_tensors() if isinstance(one, Projection) and ".experts." not in one.name)
     modules = {adapter.module_key(one.name): (one.outputs, one.inputs) for one in projections}
     adapter.require_fit(adapter_folder, adapter.read_pairs(adapter_folder), modules)
 
@@ -252,21 +256,27 @@ def _on_transformers(
 
 
 def _require_code(path: Path, config: EngineConfig, values: dict[str, Any], reason: str) -> None:
-    """transformers' table of model types is read as text, since importing it would import torch."""
-    package = find_spec("transformers")
-    if not package or not package.origin:
+    if not find_spec("transformers"):
         raise ModelError(f"{reason}The transformers backend is missing: run `pip install 'nbinfer[transformers]'`.")
     kind = str(values.get("model_type"))
-    with suppress(OSError):
-        table = (Path(package.origin).parent / "models" / "auto" / "modeling_auto.py").read_text(encoding="utf-8")
-        if f'"{kind}"' in table or (values.get("auto_map") and config.trust_remote_code):
-            return
-        if values.get("auto_map"):
-            raise ModelError(
-                f"{path} has model_type={kind!r}, which only the code in the model's own repository can run. Read "
-                "that code, and if you trust it, pass trust_remote_code=True."
-            )
+    if (values.get("auto_map") and config.trust_remote_code) or _transformers_knows(kind):
+        return
+    if values.get("auto_map"):
         raise ModelError(
-            f"{path} has model_type={kind!r}, which neither nbinfer nor the installed transformers knows. Check the "
-            "config, or upgrade transformers."
+            f"{path} has model_type={kind!r}, which only the code in the model's own repository can run. Read that "
+            "code, and if you trust it, pass trust_remote_code=True."
         )
+    raise ModelError(
+        f"{path} has model_type={kind!r}, which neither nbinfer nor the installed transformers knows. Check the "
+        "config, or upgrade transformers."
+    )
+
+
+def _transformers_knows(kind: str) -> bool:
+    """Most types have a package of their name. For the others a child process asks, since that imports torch."""
+    folders = [f"{folder}/models" for folder in getattr(find_spec("transformers"), "submodule_search_locations", ())]
+    if PathFinder.find_spec(kind, folders):
+        return True
+    question = "import sys, transformers; print(sys.argv[1] in transformers.CONFIG_MAPPING)"
+    answer = subprocess.run([sys.executable, "-P", "-c", question, kind], capture_output=True, env=child_environment())
+    return answer.stdout.split()[-1:] != [b"False"]  # if transformers is broken, the engine will say how

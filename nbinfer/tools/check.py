@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy
 
@@ -19,7 +19,6 @@ from nbinfer.errors import ConfigError, ModelError
 from nbinfer.model import hardware
 from nbinfer.model.budget import Budget, in_units, require_room
 from nbinfer.model.hardware import Device
-from nbinfer.model.plan import heads_of
 from nbinfer.model.source.hub import fetch_adapter, fetch_headers, locate
 from nbinfer.model.spec import ModelSpec
 from nbinfer.model.support import Support, choose_backend, require_fit
@@ -27,7 +26,7 @@ from nbinfer.protocol.messages import Open
 from nbinfer.text.template import ChatTemplate
 from nbinfer.text.tokenizer import Tokenizer
 from nbinfer.wording import printable
-from nbinfer_kernels.paging import PAGE, CacheLayout
+from nbinfer_kernels.paging import PAGE
 
 _KERNELS = {
     "cpu": "C kernels",
@@ -96,12 +95,13 @@ class Preflight:
             f"{in_units(rank.free_bytes)} free{cache}"
         )
 
-    @contextmanager
-    def _collecting(self) -> Iterator[None]:
-        try:
-            yield
-        except (ModelError, ConfigError) as error:
-            self.problems += [] if str(error) in self.problems else [str(error)]
+
+@contextmanager
+def _noting_problems(result: Preflight) -> Iterator[None]:
+    try:
+        yield
+    except (ModelError, ConfigError) as error:
+        result.problems += [] if str(error) in result.problems else [str(error)]
 
 
 def check(model: str | os.PathLike[str], backend_config: EngineConfig | None = None, **engine_fields: Any) -> Preflight:
@@ -116,16 +116,16 @@ def check(model: str | os.PathLike[str], backend_config: EngineConfig | None = N
         result.problems.append(str(error))
         return result
     config, result.notices = opening.config, list(opening.notices)
-    with result._collecting():
+    with _noting_problems(result):
         folder, headers = fetch_headers(
             opening.message.model, config.revision, config.download_dir, config.trust_remote_code, result.notices.append
         )
         support = choose_backend(folder, config, headers)
         result.backend, result.architecture, result.format = support.backend, support.architecture, support.format
         result.notices += support.notices + (support.stored.notices() if support.stored else [])
-        with result._collecting():
+        with _noting_problems(result):
             result.notices += _check_text(folder, config, opening.message)
-        with result._collecting():
+        with _noting_problems(result):
             _check_adapters(support, config, result.notices.append)
         _place(result, support, config)
     result.ok = not result.problems
@@ -166,7 +166,7 @@ def _place(result: Preflight, support: Support, config: EngineConfig) -> None:
         budget = budgets[entry.rank]
         if budget:
             entry.needed_bytes = budget.wanted_bytes(entry.weight_bytes)
-        with result._collecting():
+        with _noting_problems(result):
             require_room(on_device[device.name], device.free_bytes, device.name, config, spec)
             if budget:
                 blocks = budget.cache_blocks(device.free_bytes - on_device[device.name]) // devices.count(device)
@@ -179,10 +179,9 @@ def _place(result: Preflight, support: Support, config: EngineConfig) -> None:
 
 
 def _budget(spec: ModelSpec, config: EngineConfig, device: Device, float_bytes: int, rank: int) -> Budget:
-    queries, keys = heads_of(spec, rank, config.tp)
     cached = numpy.dtype(f"f{2 if config.quant_policy else float_bytes}")  # a layout asks its type only for a size
-    layout = CacheLayout(len(queries), len(keys), spec.head_size, cast(Any, cached), config.quant_policy)
-    return Budget(spec, layout, device.name, float_bytes if device.capability else 4, config)
+    scope = spec.scope(rank, config.tp, cached, config.quant_policy)
+    return Budget(spec, scope, device.name, float_bytes if device.capability else 4, config)
 
 
 def _fit_context(result: Preflight, wanted: int, trained: int) -> None:

@@ -2,17 +2,17 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import fields, replace
+from dataclasses import fields
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from nbinfer import EngineConfig
 from nbinfer.model.spec import read_spec
-from nbinfer_engine.loading.load import cache_layout, load_model
-from nbinfer_engine.models.shard import Shard
+from nbinfer.model.stored import StoredModel
+from nbinfer_engine.loading.load import load_model
 from nbinfer_kernels import cpu
-from nbinfer_kernels.paging import PAGE, Batch, Span
 
 
 class Ranks:
@@ -24,24 +24,16 @@ class Ranks:
         options = {"calibration": list(range(3, 100)), "notify": lambda text: None}
         self._models = []
         for rank in range(ranks):
-            shard = Shard(rank, ranks, lambda x, rank=rank: self._sum(rank, x))
-            place = self._kernels(rank), torch.device("cpu"), torch.float32, shard
-            self._models.append(
-                load_model(folder, self._spec, config, *place, scratch=Path(f"{scratch or folder}-{rank}"), **options)
-            )
-            assert self._models[-1].layout == cache_layout(self._spec, torch.float32, 0, shard)
+            stored, scope = StoredModel(folder, self._spec), self._spec.scope(rank, ranks, torch.float32)
+            options |= {"all_reduce": partial(self._sum, rank), "scratch": Path(f"{scratch or folder}-{rank}")}
+            place = self._kernels(rank), torch.device("cpu"), torch.float32
+            self._models.append(load_model(stored, scope, config, *place, **options))
 
     def score(self, ids):
-        starts, first = range(0, len(ids), PAGE), self._models[0]
-        spans = [Span(start, min(PAGE, len(ids) - start), start, 0, page, 0) for page, start in enumerate(starts)]
-        batch = Batch(torch.tensor(spans, dtype=torch.int32), torch.arange(len(spans), dtype=torch.int32), 0)
-        ids = torch.tensor(ids)
+        ids, first = torch.tensor(ids), self._models[0]
 
         def run(model):
-            shape = (self._spec.layers, len(spans), model.layout.kv_heads, model.layout.block_bytes)
-            return model.layers(
-                first.embed(ids), first.rotations[: len(ids)], batch, torch.empty(shape, dtype=torch.uint8)
-            )
+            return model.forward(first.embed(ids), model.lone_prompt(len(ids)))
 
         with ThreadPoolExecutor(len(self._models)) as threads:
             hidden, *others = threads.map(run, self._models)
@@ -66,8 +58,7 @@ class Ranks:
                 self.held[rank] += sum(part.nbytes for part in parts if isinstance(part, torch.Tensor))
             return weight
 
-        return replace(
-            kernels,
+        return kernels.with_functions(
             linear=lambda weight: kernels.linear(counted(weight)),
             grouped=lambda weights, columns: kernels.grouped(list(map(counted, weights)), columns),
         )

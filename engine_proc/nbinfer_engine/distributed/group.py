@@ -17,7 +17,7 @@ from nbinfer.protocol.messages import Adapter, Load, Message
 from nbinfer.protocol.transport import Channel
 from nbinfer_engine.diagnostics.kernel_monitor import KernelMonitor
 from nbinfer_engine.distributed.collectives import Collectives
-from nbinfer_engine.models.shard import Shard
+from nbinfer_engine.models.builder import AllReduce
 from nbinfer_kernels.paging import Batch
 
 AdaptedRows = list[tuple[Adapter, list[int]]]
@@ -25,29 +25,28 @@ AdaptedRows = list[tuple[Adapter, list[int]]]
 
 class LayerInputs(NamedTuple):
     x: Tensor
-    rotation: Tensor
+    rotations: list[Tensor]
     batch: Batch
     adapted: AdaptedRows
 
 
-class _Outline(Struct, array_like=True):
+class TensorMetadata(Struct, array_like=True):
     shape: list[int]
     dtype: str
 
     @classmethod
-    def of(cls, tensor: Tensor) -> _Outline:
+    def of(cls, tensor: Tensor) -> TensorMetadata:
         return cls(list(tensor.shape), str(tensor.dtype).removeprefix("torch."))
 
     def empty(self, device: torch.device) -> Tensor:
         return torch.empty(self.shape, dtype=getattr(torch, self.dtype), device=device)
 
 
-class Order(Message):
-    """A step. It comes by a socket, on which an idle rank can wait at no cost; x and rotation follow as broadcasts."""
+class StepMessage(Message):
+    """A step. It comes by a socket, on which an idle rank can wait at no cost; its tensors follow as broadcasts."""
 
     activity: Activity
-    x: _Outline
-    rotation: _Outline
+    tensors: list[TensorMetadata]  # x, and the rotations
     spans: list[list[int]]
     blocks: list[int]
     decodes: int
@@ -60,7 +59,8 @@ class Ranks:
     def __init__(
         self, load: Load, config: EngineConfig, device: torch.device, words: FlightRecorder, monitor: KernelMonitor
     ) -> None:
-        self.shard = Shard()
+        self.rank, self.count = load.rank, config.tp
+        self.all_reduce: AllReduce = lambda x: x
         self.from_leader: Channel | None = None
         self._device, self._words = device, words
         self._followers: list[Channel] = []
@@ -68,15 +68,15 @@ class Ranks:
             return
         context, paths = zmq.Context[zmq.Socket[bytes]](), [Path(f"{load.rendezvous}-{n}") for n in range(config.tp)]
         if load.rank:
-            self.from_leader = Channel(context, paths[load.rank], Order, bind=True)
+            self.from_leader = Channel(context, paths[load.rank], StepMessage, bind=True)
         else:
-            self._followers = [Channel(context, path, Order, bind=False) for path in paths[1:]]
+            self._followers = [Channel(context, path, StepMessage, bind=False) for path in paths[1:]]
         self._collectives = both = Collectives(f"{load.rendezvous}-store", load.rank, config.tp, device, words, monitor)
         in_order = config.tp > 2 and (device.type == "cpu" or config.deterministic)
-        self.shard = Shard(load.rank, config.tp, both.sum_in_order if in_order else both.sum)
+        self.all_reduce = both.sum_in_order if in_order else both.sum
 
     def gather(self, text: str) -> list[str]:
-        return self._collectives.gather(text) if self.shard.ranks > 1 else [text]
+        return self._collectives.gather(text) if self.count > 1 else [text]
 
     def least(self, number: int) -> int:
         return min(map(int, self.gather(str(number))))
@@ -93,17 +93,18 @@ class Ranks:
         """Have the followers, if there are any, run their shards of the layers on these inputs too."""
         if not self._followers:
             return
-        x, rotation, batch, adapted = inputs
+        batch, tensors = inputs.batch, [inputs.x, *inputs.rotations]
+        activity, metadata = self._words.activity.get() or Activity(), list(map(TensorMetadata.of, tensors))
         tables = batch.spans.tolist(), batch.blocks.tolist(), batch.decodes
-        order = Order(self._words.activity.get() or Activity(), _Outline.of(x), _Outline.of(rotation), *tables, adapted)
+        step = StepMessage(activity, metadata, *tables, inputs.adapted)
         for follower in self._followers:
-            follower.send(order)
-        for tensor in (x, rotation):
+            follower.send(step)
+        for tensor in tensors:
             self._collectives.broadcast(tensor.contiguous())
 
-    def follow(self, order: Order) -> LayerInputs:
-        x, rotation = order.x.empty(self._device), order.rotation.empty(self._device)
-        spans, blocks = (torch.tensor(t, dtype=torch.int32, device=self._device) for t in (order.spans, order.blocks))
-        for tensor in (x, rotation):
+    def follow(self, step: StepMessage) -> LayerInputs:
+        x, *rotations = (each.empty(self._device) for each in step.tensors)
+        spans, blocks = (torch.tensor(t, dtype=torch.int32, device=self._device) for t in (step.spans, step.blocks))
+        for tensor in (x, *rotations):
             self._collectives.broadcast(tensor)
-        return LayerInputs(x, rotation, Batch(spans, blocks, order.decodes), order.adapted)
+        return LayerInputs(x, rotations, Batch(spans, blocks, step.decodes), step.adapted)

@@ -8,18 +8,17 @@ import torch
 from torch import Tensor
 
 from nbinfer.model.projection import Projection
-from nbinfer_engine.loading.reader import Checkpoint
+from nbinfer_engine.loading.reader import CheckpointReader
+from nbinfer_engine.models.builder import Builder
 from nbinfer_engine.models.decoder import Decoder
-from nbinfer_engine.models.shard import Shard
 from nbinfer_kernels import reference
 from nbinfer_kernels.interface import Grouped, Linear
-from nbinfer_kernels.paging import PAGE, Batch, CacheLayout, Span
 
 
 class _Observer:
     """Reads each weight only when it is applied, so that one at a time is in memory."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: CheckpointReader) -> None:
         self.squares: dict[str, Tensor] = {}
         self._checkpoint = checkpoint
 
@@ -53,19 +52,14 @@ class _Observer:
         self.squares |= dict.fromkeys((projection.name for projection in projections), x.square().mean(dim=0))
 
 
-def measure_inputs(checkpoint: Checkpoint, tokens: list[int]) -> dict[str, Tensor]:
+def measure_inputs(checkpoint: CheckpointReader, tokens: list[int]) -> dict[str, Tensor]:
     """The mean square of each input, by projection.
 
     Every rank runs the whole model on the reference kernels in float32, so that the rounded model is the same
     whichever kernels, dtype and number of ranks then run it.
     """
-    spec, device, observer = checkpoint.spec, checkpoint.device, _Observer(checkpoint)
-    layout = CacheLayout(spec.heads, spec.kv_heads, spec.head_size, torch.float32)
-    starts = range(0, len(tokens), PAGE)
-    spans = [Span(start, min(PAGE, len(tokens) - start), start, 0, page, 0) for page, start in enumerate(starts)]
-    batch = Batch(torch.tensor(spans, dtype=torch.int32), torch.arange(len(spans), dtype=torch.int32, device=device), 0)
-    # There is no later step, so the layers can all write to one cache.
-    cache = torch.empty(len(spans), layout.kv_heads, layout.block_bytes, dtype=torch.uint8, device=device)
-    model = Decoder(checkpoint, reference.kernel_set(), observer, layout, len(tokens), Shard())
-    model.layers(model.embed(torch.tensor(tokens, device=device)), model.rotations, batch, [cache] * spec.layers)
+    device, observer = checkpoint.device, _Observer(checkpoint)
+    scope = checkpoint.stored.spec.scope(cache_dtype=torch.float32)
+    model = Decoder(Builder(checkpoint, observer, reference.kernel_set()), scope, len(tokens))
+    model.forward(model.embed(torch.tensor(tokens, device=device)), model.lone_prompt(len(tokens)))
     return observer.squares

@@ -20,8 +20,6 @@ _Sum = list[Part]
 
 
 class LinearLoader:
-    """Projections that share an input make one function, in which their outputs lie side by side."""
-
     def __init__(self, kernels: KernelSet, read: Callable[[Projection], _Sum], wrap: Wrap) -> None:
         self._kernels, self._read, self._wrap = kernels, read, wrap
 

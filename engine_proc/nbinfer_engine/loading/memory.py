@@ -12,10 +12,10 @@ from torch import Tensor
 
 from nbinfer.config.engine import EngineConfig
 from nbinfer.model.budget import Budget, require_room
+from nbinfer.model.layers.scope import Scope
 from nbinfer.model.spec import ModelSpec
 from nbinfer.system.limits import available_memory
 from nbinfer_engine.scheduling.blocks import BlockPool
-from nbinfer_kernels.paging import CacheLayout
 
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 _LEFT_TO_THE_DRIVER = 256 << 20  # for kernels' code and graphs, which torch does not count
@@ -25,13 +25,13 @@ class MemoryPlan(Budget):
     def __init__(
         self,
         spec: ModelSpec,
-        layout: CacheLayout,
+        scope: Scope,
         device: torch.device,
         activations: torch.dtype,
         config: EngineConfig,
         pressure: int,
     ) -> None:
-        super().__init__(spec, layout, str(device), activations.itemsize, config, pressure)
+        super().__init__(spec, scope, str(device), activations.itemsize, config, pressure)
         self._torch_device = device
 
     def make_room(self, weight_bytes: int, ask_for_room: Callable[[torch.device], bool]) -> None:
@@ -42,27 +42,26 @@ class MemoryPlan(Budget):
             pass
         require_room(weight_bytes, free, self._device, self._config, self._spec)
 
-    def allocate_cache(
-        self, least: Callable[[int], int] = lambda own: own, reserved: int = 0
-    ) -> tuple[Tensor, BlockPool]:
-        """The cache, `[layers, blocks, kv_heads, block_bytes]`, and the pool that hands out its blocks.
+    def allocate_cache(self, least: Callable[[int], int], reserved: int) -> tuple[list[Tensor], BlockPool]:
+        """Each layer's cache, `[blocks, kv_heads, block_bytes]`, and the pool that hands out their blocks.
 
         `least` gives the smallest of all ranks' numbers. `reserved` bytes are kept for something that loads later.
         """
-        blocks, layout, on_gpu = (
-            least(self.cache_blocks(max(0, free_memory(self._torch_device) - reserved))),
-            self._layout,
-            self._device != "cpu",
-        )
+        blocks = least(self.cache_blocks(max(0, free_memory(self._torch_device) - reserved)))
         self.prefill_tokens = least(self.prefill_tokens)
         # A CPU's memory is shared with the notebook, so most of it is not given to prefixes that nobody uses.
-        pool = BlockPool(blocks, layout, blocks if on_gpu else min(blocks, max(blocks // 4, self._longest_blocks)))
-        shape = (self._spec.layers, blocks, layout.kv_heads, layout.block_bytes)
-        if on_gpu:
-            return torch.empty(shape, dtype=torch.uint8, device=self._torch_device), pool
+        reusable = min(blocks, max(blocks // 4, self._longest_blocks)) if self._device == "cpu" else blocks
+        shapes = [(blocks, layout.kv_heads, layout.block_bytes) for layout in self._layouts]
+        parts = self._allocate(blocks * self.block_bytes).split([math.prod(shape) for shape in shapes])
+        caches = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+        return caches, BlockPool(blocks, self._layouts[0], reusable)
+
+    def _allocate(self, size: int) -> Tensor:
+        if self._device != "cpu":
+            return torch.empty(size, dtype=torch.uint8, device=self._torch_device)
         # The system backs each page of this mapping only when it is first written.
-        mapping = mmap.mmap(-1, math.prod(shape), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
-        return torch.frombuffer(mapping, dtype=torch.uint8).view(shape), pool
+        mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+        return torch.frombuffer(mapping, dtype=torch.uint8)
 
 
 def free_memory(device: torch.device) -> int:

@@ -16,7 +16,7 @@ from nbinfer.model.parts import Part, padded
 from nbinfer.model.projection import Projection
 from nbinfer.system.folders import write_atomically
 from nbinfer_engine.loading.calibration import measure_inputs
-from nbinfer_engine.loading.reader import Checkpoint
+from nbinfer_engine.loading.reader import CheckpointReader
 from nbinfer_kernels.weights import FloatWeight, QuantWeight
 
 _GROUP_SIZE = 32
@@ -27,7 +27,7 @@ _ROUNDED_AT_ONCE = {"cpu": 1 << 17, "cuda": 1 << 24}  # weights; on a CPU the te
 class QuantizeOnLoad:
     """Keeps its results in `scratch`, if there is one, so that a restart need not round again."""
 
-    def __init__(self, checkpoint: Checkpoint, bits: int, calibration: list[int], scratch: Path | None) -> None:
+    def __init__(self, checkpoint: CheckpointReader, bits: int, calibration: list[int], scratch: Path | None) -> None:
         self._checkpoint, self._bits, self._calibration = checkpoint, bits, calibration
         self._scratch = scratch
 

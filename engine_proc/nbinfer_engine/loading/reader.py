@@ -10,16 +10,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from nbinfer.model.layers.scope import Parameter
 from nbinfer.model.packing import Tensors
 from nbinfer.model.parts import Part
-from nbinfer.model.plan import MlpPlan
 from nbinfer.model.projection import Projection
 from nbinfer.model.stored import Located, StoredModel
 from nbinfer_engine.loading.files import TensorFiles
 from nbinfer_kernels.weights import FloatWeight
 
 
-class Checkpoint:
+class CheckpointReader:
     """`on_read` gets the size in the files of each projection as it is read."""
 
     def __init__(
@@ -30,12 +30,13 @@ class Checkpoint:
         activation_dtype: torch.dtype,
         on_read: Callable[[int], None],
     ) -> None:
-        self.stored, self.spec, self.device = stored, stored.spec, device
+        self.stored, self.device = stored, device
         self._dtype, self._activation_dtype, self._on_read = dtype, activation_dtype, on_read
         self._files = TensorFiles()
 
-    def norm(self, module: str) -> Tensor:
-        return self._tensors(module).read("weight", dtype=torch.float32)
+    def parameter(self, parameter: Parameter) -> Tensor:
+        values = self._view(self.stored.parameter(parameter.name)).to(self.device, torch.float32, copy=True)
+        return values.view(parameter.shape).add_(parameter.offset)
 
     def parts(self, projection: Projection) -> list[Part]:
         if self.stored.format is None or self.stored.is_float(projection.name):
@@ -47,7 +48,7 @@ class Checkpoint:
         return [first._replace(weight=replace(first.weight, bias=bias)), *others]
 
     def float_weight(self, projection: Projection) -> FloatWeight:
-        """Kernels that compute in float32 widen 16-bit weights as they read them."""
+        """Kernels that compute in float32 convert 16-bit weights as they read them."""
         self.count_as_read(projection)
         is_narrow = self.stored.tensors(projection.name)["weight"].info.itemsize == 2
         dtype = None if is_narrow and self._activation_dtype == torch.float32 else self._dtype
@@ -61,19 +62,18 @@ class Checkpoint:
         bias = tensors.read("bias", projection.rows, dtype=torch.float32)
         return bias if projection.biased or bias.any() else None  # auto-gptq gives every layer a bias, of zeros
 
-    def in_group_order(self, mlp: MlpPlan) -> MlpPlan:
-        """Under act-order, have gate and up give their results in the order of down's groups.
+    def in_group_order(self, projection: Projection) -> Projection:
+        """Under act-order, a row-parallel projection takes its inputs in the order of their groups.
 
-        Down then needs no shuffled copy of them, and each rank holds whole groups.
+        The layer before it then gives them in that order, so no shuffled copy is needed, and ranks hold whole groups.
         """
-        down, reader = mlp.down, self.stored.format
-        if reader is None or self.stored.is_float(down.name):
-            return mlp
-        groups = reader.input_groups(down, self._tensors(down.name))
+        if self.stored.format is None or self.stored.is_float(projection.name):
+            return projection
+        groups = self.stored.format.input_groups(projection, self._tensors(projection.name))
         if groups is None or (groups.diff() >= 0).all():
-            return mlp
+            return projection
         order = groups.argsort(stable=True).tolist()
-        return mlp.with_channels([order[place] for place in down.columns])
+        return projection._replace(columns=[order[place] for place in projection.columns])
 
     def count_as_read(self, projection: Projection) -> None:
         self._on_read(self.stored_bytes(projection))

@@ -1,97 +1,98 @@
-"""The one decoder that every native architecture describes itself to, or one rank's part of it."""
+"""The one decoder, which runs any list of layer descriptions, or one rank's share of it."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from itertools import count
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from nbinfer.model.plan import LayerPlan
-from nbinfer_engine.loading.reader import Checkpoint
-from nbinfer_engine.models.layers.mlp import Loader, load_mlp
-from nbinfer_engine.models.layers.rope import rotation_table
-from nbinfer_engine.models.shard import Shard
-from nbinfer_kernels.interface import Best, KernelSet
-from nbinfer_kernels.paging import Batch, CacheLayout
+from nbinfer.model.layers.attention import Attention
+from nbinfer.model.layers.mlp import Experts, Mlp
+from nbinfer.model.layers.scope import Scope
+from nbinfer.model.spec import Part
+from nbinfer_engine.models.builder import Builder, ForwardContext, Module
+from nbinfer_engine.models.layers.attention import PagedAttention
+from nbinfer_engine.models.layers.mlp import GatedMlp, MixtureOfExperts
+from nbinfer_engine.models.layers.rope import RotaryEmbedding
+from nbinfer_kernels.interface import Best
+from nbinfer_kernels.paging import PAGE, Batch, Span
 
 
-class Layer:
-    def __init__(
-        self, checkpoint: Checkpoint, kernels: KernelSet, loader: Loader, layout: CacheLayout, plan: LayerPlan
-    ) -> None:
-        self.attention_norm = checkpoint.norm(plan.attention_norm)
-        self.qkv = loader.linear(*plan.qkv)
-        self.head_norm = None
-        if plan.head_norms:
-            norms = zip(plan.head_norms, (layout.heads, layout.kv_heads), strict=True)
-            self.head_norm = torch.cat([checkpoint.norm(name).expand(heads, -1) for name, heads in norms])
-        self.output = loader.linear(plan.output)
-        self.mlp_norm = checkpoint.norm(plan.mlp_norm)
-        self.mlp = load_mlp(checkpoint, kernels, loader, plan)
+class LoadedBlock(NamedTuple):
+    norm: Tensor
+    module: Module
 
 
 class Decoder:
     """Only rank 0 has the embedding and the head."""
 
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        kernels: KernelSet,
-        loader: Loader,
-        layout: CacheLayout,
-        max_length: int,
-        shard: Shard,
-    ) -> None:
-        stored = checkpoint.stored
-        self.layout, self._kernels, self._spec, self._sum_across = layout, kernels, stored.spec, shard.sum_across
-        self.rotations = rotation_table(stored.spec, max_length).to(checkpoint.device)
-        self._last_prompt = self.rotations[:0]  # each chunk of a prompt asks again
+    def __init__(self, builder: Builder, scope: Scope, max_length: int) -> None:
+        tensors, stored = builder.tensors, builder.tensors.stored
+        self._kernels, self._spec, self._all_reduce = builder.kernels, stored.spec, builder.all_reduce
+        self.layouts = stored.spec.cache_layouts(scope)
+        self.ropes = [RotaryEmbedding(rope, max_length, tensors.device) for rope in stored.spec.ropes]
         self.best: Best | None = None
         # The largest tensors load first, while there is the most room for their temporary copies.
-        if shard.rank == 0:
-            self._load_ends(checkpoint, loader)
-        plans = stored.layers(shard.rank, shard.ranks)
-        self._layers = [Layer(checkpoint, kernels, loader, layout, plan) for plan in plans]
-        self._final_norm = checkpoint.norm(stored.names.final_norm)
+        if scope.rank == 0:
+            self._load_ends(builder)
+        self._blocks, caches = list[LoadedBlock](), count()
+        for block, within in stored.spec.blocks(stored.spelt(scope)):
+            norm = tensors.parameter(within.norm(block.norm))
+            self._blocks.append(LoadedBlock(norm, _build(block.part, within, builder, caches)))
+        self._final_norm = tensors.parameter(stored.final_norm)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return self._embedding.index_select(0, tokens).to(self._kernels.dtype)
+        x = self._embedding.index_select(0, tokens).to(self._kernels.dtype)
+        return x if self._spec.embedding_scale == 1 else x * self._spec.embedding_scale
 
-    def prompt_rotations(self, length: int) -> Tensor | None:
-        """Those of a whole prompt, where dynamic rope makes them differ from `rotations`."""
-        if self._spec.rope["rope_type"] != "dynamic" or length <= self._spec.trained_length:
-            return None
-        if len(self._last_prompt) != length:
-            self._last_prompt = rotation_table(self._spec, length, at_once=True).to(self.rotations.device)
-        return self._last_prompt
+    def rotations(self, positions: Tensor) -> list[Tensor]:
+        return [rope.table.index_select(0, positions) for rope in self.ropes]
 
-    def layers(self, x: Tensor, rotation: Tensor, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
-        """The normed hidden state of each row: `[rows, hidden_size]`."""
-        kernels, layout, eps, sum_across = self._kernels, self.layout, self._spec.norm_eps, self._sum_across
+    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
+        """From embeddings to the normed hidden state of each row: `[rows, hidden_size]`."""
+        add_norm, eps = self._kernels.add_norm, self._spec.norm_eps
         residual = torch.zeros_like(x, dtype=torch.float32)
-        for layer, cache, window in zip(self._layers, caches, self._spec.windows, strict=True):
-            qkv = layer.qkv(kernels.add_norm(x, residual, layer.attention_norm, eps))
-            kernels.rope(qkv, rotation, layout, layer.head_norm, eps)
-            kernels.cache_write(qkv, cache, layout, batch)
-            x = sum_across(layer.output(kernels.attention(qkv, cache, layout, batch, window)))
-            x = sum_across(layer.mlp(kernels.add_norm(x, residual, layer.mlp_norm, eps)))
-        return kernels.add_norm(x, residual, self._final_norm, eps)
+        for norm, module in self._blocks:
+            x = self._all_reduce(module(add_norm(x, residual, norm, eps), context))
+        return add_norm(x, residual, self._final_norm, eps)
+
+    def lone_prompt(self, length: int) -> ForwardContext:
+        """For a step that holds one whole prompt, in a plain cache of its own."""
+        device, starts = self._final_norm.device, range(0, length, PAGE)
+        spans = [Span(start, min(PAGE, length - start), start, 0, page, 0) for page, start in enumerate(starts)]
+        pages = torch.arange(len(spans), dtype=torch.int32, device=device)
+        shapes = ((len(spans), layout.kv_heads, layout.block_bytes) for layout in self.layouts)
+        caches = [pages.new_empty(shape, dtype=torch.uint8) for shape in shapes]
+        batch = Batch(torch.tensor(spans, dtype=torch.int32), pages, 0)
+        return ForwardContext(batch, [rope.table[:length] for rope in self.ropes], caches)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(hidden).float()
 
-    def _load_ends(self, checkpoint: Checkpoint, loader: Loader) -> None:
-        stored, kernels = checkpoint.stored, self._kernels
-        head = embedding = checkpoint.float_weight(stored.embedding)
+    def _load_ends(self, builder: Builder) -> None:
+        tensors, stored, kernels = builder.tensors, builder.tensors.stored, self._kernels
+        head = embedding = tensors.float_weight(stored.embedding)
         self._embedding = embedding.values
         if not stored.is_float(stored.head.name):
-            self._head = loader.plain(stored.head)
+            self._head = builder.linears.plain(stored.head)
             return
         if stored.head != stored.embedding:
-            head = checkpoint.float_weight(stored.head)
+            head = tensors.float_weight(stored.head)
             # Quantizers often save a copy of a tied head, and a fine-tune may have trained it apart.
             if self._spec.tied_embeddings and head.bias is None and head.values.equal(embedding.values):
                 head = embedding
         self._head = kernels.linear(head)
         self.best = kernels.best(head) if kernels.best else None
+
+
+def _build(part: Part, scope: Scope, builder: Builder, caches: Iterator[int]) -> Module:
+    match part:
+        case Attention():
+            return PagedAttention(part, scope, builder, next(caches))
+        case Mlp():
+            return GatedMlp(part, scope, builder)
+        case Experts():
+            return MixtureOfExperts(part, scope, builder)

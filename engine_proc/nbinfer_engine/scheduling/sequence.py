@@ -25,7 +25,7 @@ class PromptPatch(Protocol):
     def shift(self) -> int:
         """What to add to each output token's position to find its rotation."""
 
-    def apply(self, start: int, x: Tensor, rotation: Tensor) -> None:
+    def apply(self, start: int, x: Tensor, rotations: list[Tensor]) -> None:
         """Overwrite the embeddings and rotations of the prompt's rows from `start` on."""
 
 

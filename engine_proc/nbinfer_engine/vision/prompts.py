@@ -64,9 +64,9 @@ class ImagePatch:
     def key(self) -> bytes:
         return b"".join(image.digest for image in self.images)
 
-    def apply(self, start: int, x: Tensor, rotation: Tensor) -> None:
+    def apply(self, start: int, x: Tensor, rotations: list[Tensor]) -> None:
         end = start + len(x)
-        rotation.copy_(self.table.gather(0, self.positions[start:end, self.axes].to(self.table.device)))
+        rotations[0].copy_(self.table.gather(0, self.positions[start:end, self.axes].to(self.table.device)))
         for image in self.images:
             first, last = max(start, image.start), min(end, image.start + image.tokens)
             if first < last:
@@ -92,7 +92,7 @@ class ImagePrompts:
         if unused:
             notify(f"The vision tower has no use for {len(unused)} of its tensors, such as {unused[0]}.")
         self._image_token = self._config.get("image_token_id", _USUAL_IMAGE_TOKEN)
-        sections = spec.rope["mrope_section"]
+        sections = spec.ropes[0].parameters["mrope_section"]
         self._axes = torch.tensor([place % 3 for place, size in enumerate(sections) for _ in range(size)] * 2)
         self._recent: OrderedDict[bytes, Tensor] = OrderedDict()
         shapes = {name: self._headers[stored].shape for name, stored in self._stored.items()}

@@ -7,30 +7,33 @@ from typing import Any
 
 import msgspec
 
-from nbinfer.model.architectures import llama
-from nbinfer.model.spec import ModelSpec, Names
+from nbinfer.model.decoder_config import DecoderConfig, pre_norm_layer
+from nbinfer.model.layers.attention import Attention
+from nbinfer.model.spec import ModelSpec
 
-_NAMES = Names(
-    embedding="model.tok_embeddings",
-    head="output",
-    attention_norm="attention_norm",
-    qkv=("attention.wqkv",),
-    output="attention.wo",
-    mlp_norm="ffn_norm",
-    mlp="feed_forward",
-    gate_up_down=("w1", "w3", "w2"),
-)
+_SPELLING = {
+    "embed_tokens": "tok_embeddings",
+    "lm_head": "output",
+    "input_layernorm": "attention_norm",
+    "self_attn.qkv_proj": "attention.wqkv",
+    "self_attn.o_proj": "attention.wo",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp.gate_proj": "feed_forward.w1",
+    "mlp.up_proj": "feed_forward.w3",
+    "mlp.down_proj": "feed_forward.w2",
+}
 
 
 def describe(values: dict[str, Any]) -> ModelSpec:
-    spec = llama.plain_spec(msgspec.convert(values, llama.Config))
-    biased = ("qkv", "output") if values.get("bias", True) else ()
-    return replace(spec, biased=biased, spellings=(_NAMES,), fused_heads=_interleaved)
+    config, bias = msgspec.convert(values, DecoderConfig), bool(values.get("bias", True))
+    attention = config.attention(qkv_bias=bias, output_bias=bias)
+    layer = pre_norm_layer(replace(attention, fused=_interleaved(attention)), config.mlp())
+    return config.model([layer] * config.num_hidden_layers, spellings=(_SPELLING,))
 
 
-def _interleaved(spec: ModelSpec) -> list[int]:
+def _interleaved(attention: Attention) -> tuple[int, ...]:
     """Each KV head has its queries, then its key, then its value."""
-    queries = spec.heads // spec.kv_heads
-    starts = range(0, spec.heads + 2 * spec.kv_heads, queries + 2)
+    queries = attention.heads // attention.kv_heads
+    starts = range(0, attention.heads + 2 * attention.kv_heads, queries + 2)
     kinds = (range(queries), [queries], [queries + 1])
-    return [start + place for places in kinds for start in starts for place in places]
+    return tuple(start + place for places in kinds for start in starts for place in places)

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import msgspec
 
-from nbinfer.model.architectures import llama
+from nbinfer.model.decoder_config import Count, DecoderConfig, Size, pre_norm_layer
 from nbinfer.model.spec import ModelSpec
 
-_DEFAULTS = {"num_key_value_heads": 8, "sliding_window": 4096, "max_position_embeddings": 131072}
+
+class Config(DecoderConfig, kw_only=True):
+    num_key_value_heads: Size | None = 8
+    sliding_window: Count | None = 4096
+    max_position_embeddings: Size = 131072
 
 
 def describe(values: dict[str, Any]) -> ModelSpec:
-    config = msgspec.convert(_DEFAULTS | values, llama.Config)
-    window = config.sliding_window or 0
-    windows = llama.listed_windows(config, window) if config.layer_types else (window,) * config.num_hidden_layers
-    return replace(llama.plain_spec(config), windows=windows)
+    config = msgspec.convert(values, Config)
+    windows = [(config.sliding_window or 0) * slides for slides in config.sliding([True] * config.num_hidden_layers)]
+    return config.model(pre_norm_layer(config.attention(window=window), config.mlp()) for window in windows)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import msgspec
 
-from nbinfer.model.architectures import llama, qwen2
-from nbinfer.model.architectures.llama import Count, Size
-from nbinfer.model.spec import Experts, ModelSpec
+from nbinfer.model.architectures import qwen2
+from nbinfer.model.decoder_config import Count, Size, pre_norm_layer
+from nbinfer.model.layers.mlp import Experts, Mlp
+from nbinfer.model.spec import ModelSpec
 
 
 class Config(qwen2.Config, kw_only=True):
@@ -23,28 +23,18 @@ class Config(qwen2.Config, kw_only=True):
     decoder_sparse_step: Size = 1
     mlp_only_layers: list[int] | None = None
 
+    def slides_by_default(self, layer: int) -> bool:
+        return layer % 2 == 0 and layer < (self.max_window_layers or 0)
+
+    def feed_forward(self, layer: int) -> Mlp | Experts:
+        if not self.num_experts or (layer + 1) % self.decoder_sparse_step or layer in (self.mlp_only_layers or ()):
+            return self.mlp()
+        expert, shared = self.mlp(self.moe_intermediate_size), self.shared_expert_intermediate_size
+        counts = self.num_experts, self.num_experts_per_tok
+        return Experts(expert, *counts, self.norm_topk_prob, self.mlp(shared) if shared else None)
+
 
 def describe(values: dict[str, Any]) -> ModelSpec:
     config = msgspec.convert(values, Config)
-    sliding = [layer % 2 == 0 and layer < (config.max_window_layers or 0) for layer in range(config.num_hidden_layers)]
-    return replace(
-        llama.plain_spec(config),
-        biased=("qkv",) * config.qkv_bias,
-        windows=qwen2.windows(config, sliding),
-        experts=experts(config),
-    )
-
-
-def experts(config: Config) -> Experts | None:
-    step = config.decoder_sparse_step
-    layers = frozenset(range(step - 1, config.num_hidden_layers, step)) - set(config.mlp_only_layers or ())
-    if not layers or not config.num_experts:
-        return None
-    return Experts(
-        config.num_experts,
-        config.num_experts_per_tok,
-        config.moe_intermediate_size,
-        config.norm_topk_prob,
-        layers,
-        config.shared_expert_intermediate_size,
-    )
+    attentions = enumerate(config.attentions(qkv_bias=config.qkv_bias))
+    return config.model(pre_norm_layer(attention, config.feed_forward(layer)) for layer, attention in attentions)

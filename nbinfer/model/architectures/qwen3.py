@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
+import msgspec
+
 from nbinfer.model.architectures import qwen2
+from nbinfer.model.decoder_config import pre_norm_layer
 from nbinfer.model.spec import ModelSpec
 
 
 def describe(values: dict[str, Any]) -> ModelSpec:
-    biased = ("qkv", "output") if values.get("attention_bias") else ()
-    return replace(qwen2.describe({"head_dim": 128} | values), biased=biased, head_norms=True)
+    config = msgspec.convert({"head_dim": 128} | values, qwen2.Config)
+    attentions = config.attentions(head_norms=True, qkv_bias=config.attention_bias, output_bias=config.attention_bias)
+    return config.model(pre_norm_layer(attention, config.mlp()) for attention in attentions)

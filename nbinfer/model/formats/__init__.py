@@ -1,4 +1,4 @@
-"""A file for each `quant_method`, whose class `Reader` is a `Format`. Importing one does not import torch."""
+"""A file for each `quant_method`, whose `FORMAT` is a subclass of `Format`. Importing one does not import torch."""
 
 from __future__ import annotations
 

@@ -33,7 +33,7 @@ class _Settings(msgspec.Struct):
     format: str | None = None
 
 
-class Reader(Format):
+class Awq(Format):
     def __init__(self, settings: dict[str, Any]) -> None:
         super().__init__(settings)
         parsed = parse(settings, _Settings)
@@ -62,3 +62,6 @@ def _by_output(words: Tensor) -> Tensor:
     """`[rows, outputs / 8]` words as `[outputs, rows]` codes. A word's nibbles hold outputs 0, 2, 4, 6, 1, 3, 5, 7."""
     nibbles = unpack(words.T, 4).view(words.shape[1], words.shape[0], 2, 4)
     return nibbles.permute(0, 3, 2, 1).reshape(-1, words.shape[0])
+
+
+FORMAT = Awq

@@ -61,7 +61,7 @@ class _Settings(msgspec.Struct):
     transform_config: Any = None
 
 
-class Reader(Format):
+class CompressedTensors(Format):
     spare = re.compile(r"\.(input|output|k|v)_(scale|zero_point)$")
 
     def __init__(self, settings: dict[str, Any]) -> None:
@@ -151,3 +151,6 @@ def _tile(weights: _Weights, projection: Projection) -> tuple[int, int]:
     if weights.strategy == "tensor" or weights.group_size is None:
         return projection.outputs, projection.inputs
     return 1, group_width(weights.group_size, projection)
+
+
+FORMAT = CompressedTensors

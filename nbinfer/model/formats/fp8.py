@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Container
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
@@ -23,15 +23,12 @@ from nbinfer.model.packing import Tensors
 from nbinfer.model.parts import Part, fp8_part
 from nbinfer.model.projection import Projection
 
-if TYPE_CHECKING:
-    pass
-
 
 class _Settings(msgspec.Struct):
     weight_block_size: tuple[Size, Size] | None = None
 
 
-class Reader(Format):
+class Fp8(Format):
     spare = re.compile(r"\.(input|output|activation|k|v|kv)_scale$")
 
     def __init__(self, settings: dict[str, Any]) -> None:
@@ -57,3 +54,6 @@ class Reader(Format):
 def _scale_name(present: Container[str]) -> str:
     """Whatever the second name says, both multiply."""
     return "weight_scale" if "weight_scale" in present else "weight_scale_inv"
+
+
+FORMAT = Fp8

@@ -44,7 +44,7 @@ class _Settings(msgspec.Struct):
     meta: Any = None
 
 
-class Reader(Format):
+class Gptq(Format):
     def __init__(self, settings: dict[str, Any]) -> None:
         super().__init__(settings)
         common = self._common = parse(settings, _Settings)
@@ -135,3 +135,6 @@ def _fit(zeros: Tensor, mean_codes: Tensor, bits: int) -> bool:
     gaps = mean_codes - zeros
     follows = bits <= 4 and gaps.numel() > 1 and gaps.mean().abs() < 0.25 and gaps.var() < 0.7 * zeros.var()
     return bool(follows or (zeros == 2 ** (bits - 1)).all())
+
+
+FORMAT = Gptq

@@ -65,7 +65,7 @@ class _Settings(msgspec.Struct):
     shared_layer_config: dict[str, _Layer] = {}  # by the last part of a module's name
 
 
-class Reader(Format):
+class Vptq(Format):
     def __init__(self, settings: dict[str, Any]) -> None:
         super().__init__(settings)
         self._settings = parse(settings, _Settings)
@@ -168,3 +168,6 @@ def _unsigned(values: Tensor) -> Tensor:
     import torch
 
     return values.view(torch.int16).long() & 0xFFFF if values.element_size() == 2 else values.long()
+
+
+FORMAT = Vptq

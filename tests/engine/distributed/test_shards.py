@@ -1,12 +1,11 @@
 """Each rank holds its part of every layer, and together they compute the whole. test_formats has odd sizes."""
 
-from types import SimpleNamespace
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nbinfer.model.plan import channels_of, heads_of
+from nbinfer.model.layers.attention import heads_of
+from nbinfer.model.layers.mlp import channels_of
 from nbinfer.model.spec import read_spec
 from tests.engine.harness import random_ids, tiny_model, transformers_scores
 from tests.engine.loading.test_formats import CHECKPOINTS
@@ -17,7 +16,7 @@ from tests.support import expected_cases
 @pytest.mark.parametrize("folder", CHECKPOINTS, ids=lambda path: path.name)
 def test_real_checkpoints_match_their_references_in_about_equal_shares(folder):
     case, whole = expected_cases(folder)[2], Ranks(folder, 1).held[0]
-    for count in range(2, min(3, read_spec(folder).heads) + 1):
+    for count in range(2, min(3, read_spec(folder).attentions[0].heads) + 1):
         ranks = Ranks(folder, count)
         assert ranks.score(case["input_ids"]) == pytest.approx(case["logprobs"], abs=0.002)
         assert max(ranks.held) < {2: 0.6, 3: 0.52}[count] * whole  # such small layers cannot be cut in three evenly
@@ -45,10 +44,9 @@ def test_rounding_on_load_gives_the_same_model_on_any_number_of_ranks(tmp_path, 
 @settings(derandomize=True, deadline=None, database=None)
 @given(kv_heads=st.integers(1, 8), group=st.integers(1, 8), size=st.integers(64, 30000), data=st.data())
 def test_every_head_and_channel_belongs_to_one_rank(kv_heads, group, size, data):
-    spec = SimpleNamespace(heads=kv_heads * group, kv_heads=kv_heads)
-    ranks = data.draw(st.integers(1, spec.heads))
-    heads = [heads_of(spec, rank, ranks) for rank in range(ranks)]
-    assert [head for queries, _ in heads for head in queries] == list(range(spec.heads))
+    ranks = data.draw(st.integers(1, kv_heads * group))
+    heads = [heads_of(kv_heads * group, kv_heads, rank, ranks) for rank in range(ranks)]
+    assert [head for queries, _ in heads for head in queries] == list(range(kv_heads * group))
     for queries, keys in heads:  # as the attention kernels pair them
         assert [head // group for head in queries] == [key for key in keys for _ in range(len(queries) // len(keys))]
     channels = [channels_of(size, rank, ranks) for rank in range(ranks)]

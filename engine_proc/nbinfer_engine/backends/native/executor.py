@@ -17,6 +17,7 @@ from nbinfer_engine.backends.native.inputs import Inputs, pack, unpack
 from nbinfer_engine.diagnostics.failures import RowFailed
 from nbinfer_engine.distributed.group import LayerInputs, Ranks
 from nbinfer_engine.models.adapters import Adapters, LoadedAdapter
+from nbinfer_engine.models.builder import ForwardContext
 from nbinfer_engine.models.decoder import Decoder
 from nbinfer_engine.sampling.draws import take_rows
 from nbinfer_engine.scheduling.scheduler import Chunk
@@ -35,26 +36,25 @@ class StretchedRope(NamedTuple):
     def key(self) -> bytes:
         return str(self.length).encode()
 
-    def apply(self, start: int, x: Tensor, rotation: Tensor) -> None:
-        rotations = self.model.prompt_rotations(self.length)
-        assert rotations is not None
-        rotation.copy_(rotations[start : start + len(rotation)])
+    def apply(self, start: int, x: Tensor, rotations: list[Tensor]) -> None:
+        for rope, rotation in zip(self.model.ropes, rotations, strict=True):
+            rotation.copy_(rope.for_prompt(self.length)[start : start + len(rotation)])
 
 
 class NativeExecutor:
-    def __init__(self, model: Decoder, cache: Tensor, adapters: Adapters, ranks: Ranks) -> None:
+    def __init__(self, model: Decoder, caches: list[Tensor], adapters: Adapters, ranks: Ranks) -> None:
         self.ranks = ranks
         self.graphs: DecodeGraphs | None = None
         self.admit_images: Callable[[Task], Sequence] | None = None
         self.best, self.logits = model.best, model.logits
-        self._model, self._adapters, self._device, self._layer_caches = model, adapters, cache.device, list(cache)
+        self._model, self._adapters, self._device, self._caches = model, adapters, caches[0].device, caches
         self._held: WeakKeyDictionary[Sequence, LoadedAdapter] = WeakKeyDictionary()
 
     def admit(self, task: Task) -> Sequence:
         if task.images:
             assert self.admit_images  # the supervisor refuses images for other models
             sequence = self.admit_images(task)
-        elif self._model.prompt_rotations(len(task.prompt)) is not None:
+        elif any(rope.stretches(len(task.prompt)) for rope in self._model.ropes):
             sequence = Sequence(task, StretchedRope(self._model, len(task.prompt)))
         else:
             sequence = Sequence(task)
@@ -81,25 +81,26 @@ class NativeExecutor:
         """All that the ranks after the first do."""
         self.ranks.lead(inputs)
         self._adapters.select(inputs.adapted)
-        return self._model.layers(inputs.x, inputs.rotation, inputs.batch, self._layer_caches)
+        return self._model.forward(inputs.x, ForwardContext(inputs.batch, inputs.rotations, self._caches))
 
     def _step(self, placed: list[tuple[Chunk, int]], tokens: Tensor | None) -> Tensor:
-        packed, shape = pack([chunk for chunk, _ in placed], self._model.layout)
+        packed, shape = pack([chunk for chunk, _ in placed], self._model.layouts[0])
         inputs = unpack(upload(packed, self._device), shape, on_host=packed)
         if tokens is not None:
             inputs.tokens.copy_(tokens)
-        x, rotation = self._embed(inputs)
+        x, rotations = self._embed(inputs)
         adapter_rows: dict[Adapter, list[int]] = defaultdict(list)
         for chunk, end in placed:
             sequence, first = chunk.sequence, end - chunk.tokens
             if sequence.patch and (count := _prompt_rows(chunk)):
-                sequence.patch.apply(chunk.start, x[first : first + count], rotation[first : first + count])
+                rows = slice(first, first + count)
+                sequence.patch.apply(chunk.start, x[rows], [rotation[rows] for rotation in rotations])
             if sequence.task.adapter:
                 adapter_rows[sequence.task.adapter] += range(first, end)
-        return self.layers(LayerInputs(x, rotation, inputs.batch, list(adapter_rows.items())))
+        return self.layers(LayerInputs(x, rotations, inputs.batch, list(adapter_rows.items())))
 
-    def _embed(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        return self._model.embed(inputs.tokens), self._model.rotations.index_select(0, inputs.positions)
+    def _embed(self, inputs: Inputs) -> tuple[Tensor, list[Tensor]]:
+        return self._model.embed(inputs.tokens), self._model.rotations(inputs.positions)
 
 
 def _prompt_rows(chunk: Chunk) -> int:

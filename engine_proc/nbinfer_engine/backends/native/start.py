@@ -8,7 +8,9 @@ from pathlib import Path
 
 import torch
 
+from nbinfer.model.layers.mlp import Experts
 from nbinfer.model.spec import ModelSpec
+from nbinfer.model.stored import StoredModel
 from nbinfer.protocol.messages import RECORDING
 from nbinfer_engine.backends.interface import Backend, Setup
 from nbinfer_engine.backends.native.executor import NativeExecutor
@@ -24,44 +26,44 @@ from nbinfer_engine.devices import choose_dtype, ensure_triton_cache
 from nbinfer_engine.diagnostics.kernel_check import KernelCheck
 from nbinfer_engine.diagnostics.kernel_choice import KernelChoice, choose_kernels
 from nbinfer_engine.distributed.group import Ranks
-from nbinfer_engine.loading.load import cache_layout, load_model
+from nbinfer_engine.loading.load import load_model
 from nbinfer_engine.loading.memory import MemoryPlan
 from nbinfer_engine.models.adapters import Adapters
 from nbinfer_engine.scheduling.scheduler import MOST_GUESSES
 from nbinfer_engine.vision.prompts import ImagePrompts
-from nbinfer_kernels.operations import Trial
 from nbinfer_kernels.paging import PAGE, CacheLayout
 
 _GRAPH_TOLERANCE = 0.05  # where cuBLAS may choose other kernels under capture
 
 
 def start_native(setup: Setup, spec: ModelSpec) -> Backend:
-    load, config, device, words, notify = setup.load, setup.config, setup.device, setup.words, setup.notify
+    load, config, device, notify = setup.load, setup.config, setup.device, setup.notify
     config.session_len = setup.wanted_length(spec.trained_length)
     dtype = choose_dtype(config, spec, device, notify)
-    ranks = Ranks(load, config, device, words, setup.monitor)
-    layout = cache_layout(spec, dtype, config.quant_policy, ranks.shard)
+    ranks = Ranks(load, config, device, setup.words, setup.monitor)
+    cache_dtype = torch.float16 if config.quant_policy and dtype == torch.float32 else dtype
+    scope = spec.scope(load.rank, config.tp, cache_dtype, config.quant_policy)
     choice = _agree_on_kernels(setup, ranks, dtype)
     kernels = setup.monitor.watch(choice)
     adapters = Adapters(kernels, device, Path(load.adapter_copies) if load.adapter_copies else None)
     # An earlier engine of this pipeline has checked these very kernels, and a restart should be quick.
     if load.checked_for != setup.platform:
-        kernels = KernelCheck(kernels, choice, words, device, notify).run(_kernel_trials(spec, layout))
+        kernels = KernelCheck(kernels, choice, setup.words, device, notify).run(spec.trials(scope))
 
     images = None
-    if spec.sees_images and not ranks.shard.rank:
-        images = ImagePrompts(setup.folder, spec, config, device, kernels.dtype, words.mark, notify)
-    memory = MemoryPlan(spec, layout, device, kernels.dtype, config, load.memory_pressure)
+    if spec.sees_images and not load.rank:
+        images = ImagePrompts(setup.folder, spec, config, device, kernels.dtype, setup.words.mark, notify)
+    memory = MemoryPlan(spec, scope, device, kernels.dtype, config, load.memory_pressure)
     # On a CPU, all that load now draw on the same memory. Replicas do so together only at the first start.
     sharers = config.tp * (1 if load.session_len else config.dp) if device.type == "cpu" else 1
     model = load_model(
-        setup.folder,
-        spec,
+        StoredModel(setup.folder, spec),
+        scope,
         config,
         kernels,
         device,
         dtype,
-        ranks.shard,
+        all_reduce=ranks.all_reduce,
         calibration=load.calibration,
         scratch=Path(load.scratch),
         notify=notify,
@@ -73,36 +75,18 @@ def start_native(setup: Setup, spec: ModelSpec) -> Backend:
     for text in [*choice.notices, *_speed_notices(setup, spec, choice)]:
         notify(text)
 
-    cache, pool = memory.allocate_cache(ranks.least, images.reserved_bytes if images else 0)
+    caches, pool = memory.allocate_cache(ranks.least, images.reserved_bytes if images else 0)
     session_len = setup.fitting_length(config.session_len, pool, " or set quant_policy=8 or 4")
-    executor = NativeExecutor(model, cache, adapters, ranks)
+    executor = NativeExecutor(model, caches, adapters, ranks)
     if images:
-        executor.admit_images = partial(images.admit, model.rotations, session_len)
+        executor.admit_images = partial(images.admit, model.ropes[0].table, session_len)
     if recorder := _recorder(setup, spec, choice):
-        executor.graphs = _record_steps(setup, executor, recorder, layout, memory.sequences, session_len)
+        executor.graphs = _record_steps(setup, executor, recorder, model.layouts[0], memory.sequences, session_len)
     if all(map(choice.is_own, ("quant_linear", "float_linear"))):
         torch.set_num_threads(1)  # torch's idle threads spin, and would take the cores from the kernels' pool
-    return Backend(
-        executor,
-        pool,
-        memory.sequences,
-        memory.prefill_tokens,
-        session_len,
-        spec.vocab_size,
-        dtype,
-        cache[:, 0].nbytes // PAGE,
-        choice.description,
-        {"backend": "native", "kernels": choice.family},
-    )
-
-
-def _kernel_trials(spec: ModelSpec, layout: CacheLayout) -> list[Trial]:
-    return [
-        Trial("add_norm", width=spec.hidden_size),
-        Trial("rope", layout=layout, normed=bool(spec.head_norms)),
-        Trial("silu_mul", width=spec.intermediate_size),
-        *(Trial("attention", layout=layout, window=window) for window in spec.windows),
-    ]
+    limits, token_bytes = (memory.sequences, memory.prefill_tokens, session_len), memory.block_bytes // PAGE
+    resolved = {"backend": "native", "kernels": choice.family}
+    return Backend(executor, pool, *limits, spec.vocab_size, dtype, token_bytes, choice.description, resolved)
 
 
 def _agree_on_kernels(setup: Setup, ranks: Ranks, dtype: torch.dtype) -> KernelChoice:
@@ -153,7 +137,7 @@ def _record_steps(
 
 def _recorder(setup: Setup, spec: ModelSpec, choice: KernelChoice) -> Recorder | None:
     # torch's versions of these read their tables on the host, which a recording cannot do.
-    needed = {"attention", "grouped_linear"} if spec.experts else {"attention"}
+    needed = {"attention", *("grouped_linear" for part in spec.parts if isinstance(part, Experts))}
     if not all(map(choice.is_own, needed)) or setup.config.eager_mode or setup.load.synchronous:
         return None
     if setup.config.tp == 1 and choice.family == "cpu":

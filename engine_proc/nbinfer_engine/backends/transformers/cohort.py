@@ -30,7 +30,7 @@ class Cohort:
         """Only a single prompt can have `image_inputs`."""
         self._model, self.lengths = model, [len(prompt) for prompt in prompts]
         width = max(self.lengths)
-        self._ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
+        self.ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
 
         def take_inputs(model: Any, input_ids: Tensor, **given: Any) -> dict[str, Any]:
             for name in ("logits_processor", "stopping_criteria", "generation_config"):
@@ -39,12 +39,12 @@ class Cohort:
 
         inputs = {"attention_mask": self._mask(), **(image_inputs or {})}
         self._inputs: dict[str, Any] = GenerationMixin.generate(
-            model, self._ids, max_new_tokens=1, custom_generate=take_inputs, **inputs
+            model, self.ids, max_new_tokens=1, custom_generate=take_inputs, **inputs
         )
 
     @property
     def width(self) -> int:
-        return self._ids.shape[1]
+        return self.ids.shape[1]
 
     @property
     def cache(self) -> Any:
@@ -61,13 +61,13 @@ class Cohort:
 
     def advance(self, tokens: list[int]) -> Tensor:
         """The logits after one more token in each row."""
-        self._ids = torch.cat([self._ids, self._ids.new_tensor(tokens)[:, None]], dim=1)
+        self.ids = torch.cat([self.ids, self.ids.new_tensor(tokens)[:, None]], dim=1)
         self.lengths = [length + 1 for length in self.lengths]
         return self._run(None if self.cache is None else 1, 1, is_first=False)[:, 0]
 
     def keep(self, rows: list[int]) -> None:
-        index = self._ids.new_tensor(rows)
-        self._ids, self.lengths = self._ids[index], [self.lengths[row] for row in rows]
+        index = self.ids.new_tensor(rows)
+        self.ids, self.lengths = self.ids[index], [self.lengths[row] for row in rows]
         for name in ("attention_mask", "position_ids"):
             if (value := self._inputs.get(name)) is not None and value.shape[-2] > 1:
                 self._inputs[name] = value.index_select(-2, index)
@@ -83,16 +83,16 @@ class Cohort:
         inputs = {name: value for name, value in self._inputs.items() if name in _OF_EVERY_ROW}
         # The mask and the positions already have a column for the next token.
         if inputs.get("position_ids") is not None:
-            inputs["position_ids"] = torch.cat([cohort._positions(width + 1) for cohort in cohorts], dim=-2)
-        self._ids, self.lengths = torch.cat([caches.resized(cohort._ids, width) for cohort in cohorts]), lengths
-        self._inputs = inputs | {"attention_mask": torch.cat([self._mask(), torch.ones_like(self._ids[:, :1])], dim=1)}
+            inputs["position_ids"] = torch.cat([cohort.positions(width + 1) for cohort in cohorts], dim=-2)
+        self.ids, self.lengths = torch.cat([caches.resized(cohort.ids, width) for cohort in cohorts]), lengths
+        self._inputs = inputs | {"attention_mask": torch.cat([self._mask(), torch.ones_like(self.ids[:, :1])], dim=1)}
 
-    def _positions(self, width: int) -> Tensor:
+    def positions(self, width: int) -> Tensor:
         positions = caches.resized(self._inputs["position_ids"], width)
         return positions.expand(*positions.shape[:-2], len(self.lengths), width)
 
     def _mask(self) -> Tensor:
-        padding = self.width - self._ids.new_tensor(self.lengths)
+        padding = self.width - self.ids.new_tensor(self.lengths)
         return (torch.arange(self.width, device=padding.device) >= padding[:, None]).long()
 
     def _run(self, new_tokens: int | None, wanted: int, is_first: bool) -> Tensor:
@@ -100,9 +100,9 @@ class Cohort:
         if "logits_to_keep" in self._inputs:
             self._inputs["logits_to_keep"] = wanted
         inputs = model.prepare_inputs_for_generation(
-            self._ids, next_sequence_length=new_tokens, is_first_iteration=is_first, **self._inputs
+            self.ids, next_sequence_length=new_tokens, is_first_iteration=is_first, **self._inputs
         )
         outputs = model(**inputs | {"return_dict": True})
-        # Private by name, but models override it, and it has no public counterpart.
+        # Private by name, but it is the hook that models override, and it has no public counterpart.
         self._inputs = model._update_model_kwargs_for_generation(outputs, self._inputs)
         return outputs.logits[:, -wanted:]

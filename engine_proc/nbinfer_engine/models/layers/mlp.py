@@ -1,65 +1,50 @@
-"""A layer's second half: one gated MLP, or routed experts with an optional shared one."""
+"""The feed-forward parts: a gated MLP, and routed experts with an optional shared one."""
 
 from __future__ import annotations
-
-from collections.abc import Sequence
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from nbinfer.model.plan import LayerPlan, MlpPlan
-from nbinfer.model.projection import Projection
-from nbinfer_engine.loading.reader import Checkpoint
-from nbinfer_kernels.interface import Grouped, KernelSet, Linear
+from nbinfer.model.layers.mlp import Experts, Mlp
+from nbinfer.model.layers.scope import Scope
+from nbinfer_engine.models.builder import Builder, ForwardContext
 
 
-class Loader(Protocol):
-    def linear(self, *projections: Projection) -> Linear: ...
+class GatedMlp:
+    def __init__(self, mlp: Mlp, scope: Scope, builder: Builder, module: str = "mlp") -> None:
+        down = builder.tensors.in_group_order(mlp.down(scope, module))
+        self._gate_up = builder.linears.linear(*mlp.gate_up(scope, module, down.columns))
+        self._activation = getattr(builder.kernels, mlp.activation)
+        self._down = builder.linears.linear(down)
 
-    def plain(self, *projections: Projection) -> Linear:
-        """A linear that takes no adapter."""
-
-    def grouped(self, experts: Sequence[Sequence[Projection]]) -> Grouped: ...
-
-
-def load_mlp(checkpoint: Checkpoint, kernels: KernelSet, loader: Loader, plan: LayerPlan) -> Linear:
-    """The result is this rank's term of the sum."""
-    if plan.experts:
-        return Mixture(checkpoint, kernels, loader, plan)
-    assert plan.mlp
-    return _dense(checkpoint, kernels, loader, plan.mlp)
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        return self._down(self._activation(self._gate_up(x)))
 
 
-class Mixture:
+class MixtureOfExperts:
     """Nothing is read on the host, so that a CUDA graph can hold it, and no row's result depends on the others."""
 
-    def __init__(self, checkpoint: Checkpoint, kernels: KernelSet, loader: Loader, plan: LayerPlan) -> None:
-        assert checkpoint.spec.experts and plan.router
-        self._settings, self._silu_mul = checkpoint.spec.experts, kernels.silu_mul
-        self._router = loader.linear(plan.router)
-        experts = [checkpoint.in_group_order(expert) for expert in plan.experts]
-        self._gate_up = loader.grouped([(expert.gate, expert.up) for expert in experts])
-        self._down = loader.grouped([(expert.down,) for expert in experts])
+    def __init__(self, experts: Experts, scope: Scope, builder: Builder) -> None:
+        expert, linears = experts.expert, builder.linears
+        self._experts, self._activation = experts, getattr(builder.kernels, expert.activation)
+        self._router = linears.linear(experts.router(scope))
+        downs = {module: builder.tensors.in_group_order(expert.down(scope, module)) for module in experts.modules()}
+        self._gate_up = linears.grouped([expert.gate_up(scope, module, down.columns) for module, down in downs.items()])
+        self._down = linears.grouped([(down,) for down in downs.values()])
         self._shared = None
-        if plan.mlp and plan.shared_gate:
-            self._shared = _dense(checkpoint, kernels, loader, plan.mlp), loader.linear(plan.shared_gate)
+        if experts.shared:
+            shared = GatedMlp(experts.shared, scope, builder, "mlp.shared_expert")
+            self._shared = shared, linears.linear(experts.shared_gate(scope))
 
-    def __call__(self, x: Tensor) -> Tensor:
-        active = self._settings.active
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        active = self._experts.active
         # torch's vector code and its scalar tails round differently. In float64 that does not reach the result.
         scores, order = self._router(x).double().sort(dim=1, descending=True, stable=True)
-        weights = (scores[:, :active] if self._settings.normalized else scores).softmax(dim=1)[:, :active].float()
+        weights = (scores[:, :active] if self._experts.normalized else scores).softmax(dim=1)[:, :active].float()
         choice = order[:, :active].int().contiguous()
-        results = self._down(self._silu_mul(self._gate_up(x, choice)), choice)
+        results = self._down(self._activation(self._gate_up(x, choice)), choice)
         y, *others = (results.view(len(x), active, -1) * weights[..., None]).unbind(1)
         if self._shared:
             expert, gate = self._shared
-            others.append(expert(x) * torch.sigmoid(gate(x).double()).float())
+            others.append(expert(x, context) * torch.sigmoid(gate(x).double()).float())
         return sum(others, y).to(x.dtype).contiguous()
-
-
-def _dense(checkpoint: Checkpoint, kernels: KernelSet, loader: Loader, plan: MlpPlan) -> Linear:
-    plan = checkpoint.in_group_order(plan)
-    gate_up, down, silu_mul = loader.linear(plan.gate, plan.up), loader.linear(plan.down), kernels.silu_mul
-    return lambda x: down(silu_mul(gate_up(x)))

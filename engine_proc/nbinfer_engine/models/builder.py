@@ -1,0 +1,62 @@
+"""What layers are built from, and what they are given at each step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from nbinfer.model.layers.scope import Parameter
+from nbinfer.model.projection import Projection
+from nbinfer.model.stored import StoredModel
+from nbinfer_kernels.interface import Grouped, KernelSet, Linear
+from nbinfer_kernels.paging import Batch
+from nbinfer_kernels.weights import FloatWeight
+
+
+class TensorReader(Protocol):
+    stored: StoredModel
+    device: torch.device
+
+    def parameter(self, parameter: Parameter) -> Tensor: ...
+
+    def float_weight(self, projection: Projection) -> FloatWeight: ...
+
+    def in_group_order(self, projection: Projection) -> Projection: ...
+
+
+class LinearFactory(Protocol):
+    """Projections that share an input make one function, in which their outputs lie side by side."""
+
+    def linear(self, *projections: Projection) -> Linear: ...
+
+    def plain(self, *projections: Projection) -> Linear:
+        """A linear that takes no adapter."""
+
+    def grouped(self, experts: Sequence[Sequence[Projection]]) -> Grouped: ...
+
+
+AllReduce = Callable[[Tensor], Tensor]  # gives every rank the same sum of all their tensors
+
+
+@dataclass(frozen=True)
+class Builder:
+    tensors: TensorReader
+    linears: LinearFactory
+    kernels: KernelSet
+    all_reduce: AllReduce = lambda x: x
+
+
+class ForwardContext(NamedTuple):
+    """All that a step gives the layers beside the hidden states."""
+
+    batch: Batch
+    rotations: Sequence[Tensor]  # for each of the model's ropes, `[rows, head_size]`
+    caches: Sequence[Tensor]  # for each attention layer
+
+
+Module = Callable[[Tensor, ForwardContext], Tensor]
+"""A part of a layer. Its result is this rank's term of a sum."""
