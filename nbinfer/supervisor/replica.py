@@ -12,7 +12,7 @@ from nbinfer.crash_report import CrashReport
 from nbinfer.protocol.messages import Cancel, Ready, ReplicaStatus, Request
 from nbinfer.protocol.quarantine import Quarantine
 from nbinfer.supervisor.journal import Entry
-from nbinfer.supervisor.process.engine import Engine
+from nbinfer.supervisor.process.engine_handle import Engine
 from nbinfer.supervisor.recovery.policy import Recovery, Verdict
 
 

@@ -31,12 +31,12 @@ from nbinfer.protocol.quarantine import FALLBACKS, Quarantine
 from nbinfer.supervisor.journal import Journal
 from nbinfer.supervisor.log import log
 from nbinfer.supervisor.preprocessor import Preprocessor
-from nbinfer.supervisor.process.engine import Engine
+from nbinfer.supervisor.process.engine_handle import Engine
 from nbinfer.supervisor.process.engine_process import EngineProcess
 from nbinfer.supervisor.process.launcher import Launcher
-from nbinfer.supervisor.recovery.records import Records
+from nbinfer.supervisor.process.memory_requests import RoomRequests
+from nbinfer.supervisor.recovery.crash_log import Records
 from nbinfer.supervisor.replica import Replica
-from nbinfer.supervisor.room import RoomRequests
 from nbinfer.supervisor.routing import Router
 
 

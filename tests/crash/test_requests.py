@@ -17,7 +17,7 @@ from nbinfer.protocol.messages import Open, Request, SamplingParams, Submit
 from nbinfer.state import crash_store
 from nbinfer.supervisor.journal import Journal
 from nbinfer.supervisor.preprocessor import Preprocessor
-from nbinfer.supervisor.recovery.records import Records
+from nbinfer.supervisor.recovery.crash_log import Records
 from nbinfer.tools.bisect import _Change, _changes, _keeping
 from nbinfer.tools.replay_script import write_script
 from nbinfer.vl.sources import read_image
@@ -107,7 +107,7 @@ def test_only_an_export_with_prompts_tells_of_them_and_bisect_can_drop_them():
 
 
 def test_a_replay_keeps_its_images_private_and_its_size_bounded(home, monkeypatch):
-    monkeypatch.setattr("nbinfer.supervisor.recovery.records._REQUEST_BYTES", 250_000)
+    monkeypatch.setattr("nbinfer.supervisor.recovery.crash_log._REQUEST_BYTES", 250_000)
     opening = Open(str(GPTQ), asdict(EngineConfig()))
     preprocessor, journal, image = Preprocessor(opening, pytest.fail), Journal(), b"secret" * 17_000
 

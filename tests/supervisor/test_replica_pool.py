@@ -34,8 +34,8 @@ from nbinfer.protocol.messages import (
 )
 from nbinfer.supervisor.preprocessor import Preprocessor
 from nbinfer.supervisor.process.engine_process import Evidence
+from nbinfer.supervisor.process.memory_requests import RoomRequests
 from nbinfer.supervisor.replica_pool import ReplicaPool
-from nbinfer.supervisor.room import RoomRequests
 from nbinfer_engine.scheduling.blocks import BlockPool
 from nbinfer_engine.scheduling.scheduler import Scheduler
 from nbinfer_engine.scheduling.sequence import Sequence

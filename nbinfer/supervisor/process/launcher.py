@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from nbinfer.config.engine import EngineConfig
 from nbinfer.protocol.faults import Fault
 from nbinfer.protocol.messages import Arm, Open
-from nbinfer.supervisor.process.engine import Engine
+from nbinfer.supervisor.process.engine_handle import Engine
 from nbinfer.supervisor.process.engine_process import EngineProcess
 from nbinfer.system.limits import available_memory
 
