@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -16,6 +16,8 @@ from nbinfer.protocol.quarantine import Quarantine
 
 IMAGE_TOKEN = "<IMAGE_TOKEN>"  # marks an image's place in a text
 RECORDING = "record"  # the phase in which an engine captures its CUDA graphs
+
+RequestKind = Literal["generate", "score"]
 
 
 class Message(Struct, tag=True, omit_defaults=True):
@@ -114,7 +116,7 @@ class Request(Struct, omit_defaults=True):
     text: str | None = None
     messages: list[dict[str, Any]] | None = None
     tokens: list[int] | None = None
-    settings: int | None = None  # an index into Submit.settings; None scores the prompt instead
+    settings: int | None = None  # an index into Submit.settings; a request to score has none
     seed: int = 0
     sample: int = 0
     output: list[int] = []  # tokens that the client already holds
@@ -128,6 +130,10 @@ class Request(Struct, omit_defaults=True):
     truncate_for: int = 0  # above 0: cut a long prompt, to leave room for so many tokens of answer
     cuttable: list[tuple[int, int, int]] | None = None  # message, start and end of each; None: what users and tools say
     image_tokens: int = 0  # as an earlier attempt found, for the cut to leave room for them too
+
+    @property
+    def kind(self) -> RequestKind:
+        return "score" if self.settings is None else "generate"
 
     @property
     def prompt(self) -> Any:
@@ -346,14 +352,18 @@ class Task(Struct, omit_defaults=True):
     adapter: Adapter | None = None
     shares_prefix: bool = False
     cache_salt: str = ""
-    scored_from: int = 1  # without settings: the first token of the prompt that gets a score
+    scored_from: int = 1  # for scoring: the first token of the prompt that gets a score
     image_sizes: list[dict[str, int]] = []
     text: str | None = None  # of a prompt with images, for the model's own processor
     reply_format: ReplyFormat | None = None  # None if the reply is all answer
 
+    @property
+    def kind(self) -> RequestKind:
+        return "score" if self.settings is None else "generate"
+
 
 class Run(Message):
-    tasks: list[Task]  # without their settings
+    tasks: list[Task]  # without their settings, which the engine puts back before anything reads a task
     settings_keys: list[int | None]  # for each task
     new_settings: dict[int, SamplingParams]
     dropped_settings: list[int]

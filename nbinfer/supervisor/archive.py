@@ -22,13 +22,13 @@ def with_job(jobs: list[_Job], job: _Job, is_finished: Callable[[_Job], bool]) -
     return jobs
 
 
-class Archive:
+class KeptJobs:
     def __init__(self) -> None:
         self.jobs: list[Keep] = []
         self._open: dict[int, Delta] = {}  # the answers of unfinished requests
 
     def add(self, job: Keep) -> Submit:
-        """Returns what is left to do."""
+        """Returns the job's unfinished requests."""
         self.jobs = with_job(self.jobs, job, lambda old: all(answer.finish_reason for answer in old.answers))
         requests = []
         for request, answer in zip(job.submit.requests, job.answers, strict=True):
@@ -44,7 +44,7 @@ class Archive:
         return [number for number in ids if number in self._open]
 
     def extend(self, deltas: Iterable[Delta]) -> bool:
-        """True if any of them belongs to a job."""
+        """Add deltas to the answers. True if any of them belongs to a kept job."""
         any_kept = False
         for delta in deltas:
             if (answer := self._open.get(delta.id)) is None:

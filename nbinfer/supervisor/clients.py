@@ -32,39 +32,36 @@ from nbinfer.protocol.messages import (
     ToSupervisor,
 )
 from nbinfer.protocol.transport import Hub
-from nbinfer.supervisor.archive import Archive
+from nbinfer.supervisor.archive import KeptJobs
 from nbinfer.system.processes import is_alive
 
-_LOOK_EVERY = 0.1  # seconds
+_CHECK_EVERY = 0.1  # seconds
 _NEWS_KEPT = 100
 
 
 @dataclass
 class _Client:
     process: psutil.Process
-    waiting_for: set[int] = field(default_factory=set)  # requests that end with it
+    waiting_for: set[int] = field(default_factory=set)  # its requests, which are cancelled when it goes
 
 
 class Clients:
-    """All of them hear everything, and a newcomer first hears what it has missed."""
+    """Every message goes to all of them, and one that attaches first gets what it has missed."""
 
     def __init__(self, context: zmq.Context[Any], path: Path) -> None:
         self._hub = Hub(context, path, ToSupervisor)
         self.socket = self._hub.socket
         self._attached: dict[bytes, _Client] = {}
-        self._archive = Archive()
+        self._kept = KeptJobs()
         self._news: deque[Notice | Crashed] = deque(maxlen=_NEWS_KEPT)
         self._status: Status | None = None
         self._opened: Opened | None = None
-        self._uncollected = self._owes_room = False
-        self._looked = 0.0
+        self.has_uncollected = False  # there are answers that no client has seen
+        self._engine_awaits_memory = False
+        self._checked_at = 0.0
 
     def __bool__(self) -> bool:
         return bool(self._attached)
-
-    def has_uncollected(self) -> bool:
-        """Whether there are answers that no client has seen."""
-        return self._uncollected
 
     def send(self, message: Message) -> None:
         match message:
@@ -73,15 +70,13 @@ class Clients:
             case Failed():
                 self._opened = None
                 failure = message.failure
-                self._note(
-                    [Delta(number, finish_reason="error", failure=failure) for number in self._archive.open_ids()]
-                )
+                self._note([Delta(number, finish_reason="error", failure=failure) for number in self._kept.open_ids()])
             case Status():
                 self._status = message
             case Opened():
                 self._opened = message
             case NeedsRoom():
-                self._owes_room = True
+                self._engine_awaits_memory = True
             case Notice() if message not in self._news:
                 self._news.append(message)
             case Crashed() if not any(isinstance(old, Crashed) and old.report is message.report for old in self._news):
@@ -95,12 +90,12 @@ class Clients:
                 self._attach(peer, message)
             if peer in self._attached:
                 yield self._translate(peer, message)
-        if time.monotonic() - self._looked > _LOOK_EVERY:
-            self._looked = time.monotonic()
+        if time.monotonic() - self._checked_at > _CHECK_EVERY:
+            self._checked_at = time.monotonic()
             for peer in [peer for peer, client in self._attached.items() if not is_alive(client.process)]:
                 yield self._translate(peer, Detach())
-        if self._owes_room and not self._attached:
-            self._owes_room = False
+        if self._engine_awaits_memory and not self._attached:
+            self._engine_awaits_memory = False
             yield Room(freed=False)
 
     def close(self) -> None:
@@ -109,8 +104,8 @@ class Clients:
     def _attach(self, peer: bytes, opening: Open) -> None:
         with suppress(psutil.NoSuchProcess):
             self._attached[peer] = _Client(psutil.Process(opening.client_pid))
-            self._uncollected = False
-            for missed in filter(None, (*self._news, *self._archive.jobs, self._status, self._opened)):
+            self.has_uncollected = False
+            for missed in filter(None, (*self._news, *self._kept.jobs, self._status, self._opened)):
                 self._hub.send([peer], missed)
             for news in self._news:
                 if isinstance(news, Crashed):
@@ -121,21 +116,21 @@ class Clients:
             case Submit():
                 self._attached[peer].waiting_for.update(request.id for request in message.requests)
             case Keep():
-                return self._archive.add(message)
+                return self._kept.add(message)
             case Detach():
                 return Cancel(list(self._attached.pop(peer).waiting_for))
             case Cancel():
                 self._attached[peer].waiting_for.difference_update(message.ids)
                 # Other clients may be watching a kept job. The one that cancels has ended its rows already.
-                if kept := self._archive.among_open(message.ids):
+                if kept := self._kept.among_open(message.ids):
                     self._note(deltas := [Delta(number, finish_reason="abort") for number in kept])
                     total = self._status.tokens_generated if self._status else 0
                     self._hub.send(self._attached.keys() - {peer}, Progress(deltas, total))
             case Room():
-                self._owes_room = False
+                self._engine_awaits_memory = False
         return message
 
     def _note(self, deltas: list[Delta]) -> None:
-        self._uncollected |= self._archive.extend(deltas) and not self._attached
+        self.has_uncollected |= self._kept.extend(deltas) and not self._attached
         for client in self._attached.values():
             client.waiting_for.difference_update(delta.id for delta in deltas if delta.finish_reason)

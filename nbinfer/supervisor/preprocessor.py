@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import threading
 from concurrent.futures import Future
-from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -17,26 +16,17 @@ from nbinfer.errors import ModelError, NbinferError, PromptError
 from nbinfer.model.source.hub import OnProgress, fetch
 from nbinfer.model.source.identity import require_unchanged, stamp
 from nbinfer.model.support import examine
-from nbinfer.protocol.messages import Loading, Open, Opened, Request, Submit, Task
+from nbinfer.protocol.messages import Loading, Open, Opened, Request, Task
+from nbinfer.supervisor.journal import JournalEntry, QueuedCall
 from nbinfer.supervisor.prompts import PromptEncoder, PromptTooLong
-from nbinfer.supervisor.replies import Replies
-from nbinfer.text.stream import TextStream
+from nbinfer.supervisor.replies import ReplyPlanner
 from nbinfer.text.tokenizer import Tokenizer
 
 _CALIBRATION_TOKENS = 192
 
 
-@dataclass
-class Prepared:
-    task: Task
-    config: GenerationConfig
-    stream: TextStream
-    truncated: bool
-    forced: slice  # of a label's scores, those that do not count
-
-
 class Preprocessor:
-    """Making one finds all that is wrong with a model's files, short of loading its weights."""
+    """Making one checks all of a model's files, short of loading its weights."""
 
     def __init__(self, opening: Open, on_progress: OnProgress, adapter_copies: Path | None = None) -> None:
         config = EngineConfig(**opening.config)
@@ -54,7 +44,7 @@ class Preprocessor:
         markers = ChatTemplateConfig(**opening.chat_template or {})
         self._prompts = PromptEncoder(self.folder, self._model, self._tokenizer, markers, adapter_copies)
         self.session_len = config.session_len or self._model.trained_length
-        self._replies = Replies(self._tokenizer, markers.meta_instruction)
+        self._replies = ReplyPlanner(self._tokenizer, markers.meta_instruction)
         self._thinks = self._replies.thinks(self._prompts.template)
         self.notices += [*self._model.notices, *self._prompts.template.notices]
         if self.session_len > self._model.trained_length:
@@ -83,42 +73,42 @@ class Preprocessor:
         tokens = self._tokenizer.encode_prompt(text)[:_CALIBRATION_TOKENS]
         return [token for token in tokens if token < self._model.vocab_size][: self._model.trained_length]
 
-    def prepare(self, request: Request, submit: Submit) -> Prepared | None:
-        """None for a spelling that the request's label does not have."""
-        settings = None if request.settings is None else submit.settings[request.settings]
+    def prepare(self, request: Request, call: QueuedCall) -> JournalEntry | None:
+        """Tokenize a request, and work out what ends its reply. None for a spelling that its label does not have."""
+        settings = None if request.settings is None else call.settings[request.settings]
         config = GenerationConfig(**settings.fields) if settings else GenerationConfig()
-        given = self._prompts.encode(request, submit.template_variables, self.session_len)
-        prompt, scored_from, forced = given.tokens, 1, slice(0, 0)
+        prompt = self._prompts.encode(request, call.template_variables, self.session_len)
+        tokens, scored_from, forced, vocab_size = prompt.tokens, 1, slice(0, 0), self._model.vocab_size
         if request.answer is not None:
-            if not (spelling := self._replies.spelling(request, submit.template_variables, given)):
+            if not (spelling := self._replies.spelling(request, call.template_variables, prompt)):
                 return None
-            if max(spelling.tokens, default=self._model.vocab_size) >= self._model.vocab_size:
+            if max(spelling.tokens, default=vocab_size) >= vocab_size:
                 raise PromptError(f"The answer {request.answer!r} cannot be spelled in this model's tokens.")
-            scored_from, prompt, forced = len(prompt), prompt + spelling.tokens, spelling.forced
-        if len(prompt) + bool(settings) > self.session_len:
-            raise PromptTooLong(f"{len(prompt)} tokens", self.session_len, len(prompt))
-        new_tokens = (config.max_new_tokens or self.session_len) if settings else 0
-        reply = self._replies.plan(request, submit.template_variables, given, config)
+            scored_from, tokens, forced = len(tokens), tokens + spelling.tokens, spelling.forced
+        new_tokens = (config.max_new_tokens or self.session_len) if request.kind == "generate" else 0
+        if len(tokens) + min(new_tokens, 1) > self.session_len:
+            raise PromptTooLong(f"{len(tokens)} tokens", self.session_len, len(tokens))
+        reply_format, stop_ids, stream = self._replies.plan(request, call.template_variables, prompt, config)
         task = Task(
             request.id,
-            prompt,
+            tokens,
             list(request.output),
             settings,
             request.seed,
             request.sample,
-            max_length=min(len(prompt) + new_tokens, self.session_len),
-            stop_ids=[token for token in reply.stop_ids if token < self._model.vocab_size],
-            banned=[token for token in config.bad_token_ids or () if token < self._model.vocab_size],
+            max_length=min(len(tokens) + new_tokens, self.session_len),
+            stop_ids=[token for token in stop_ids if token < vocab_size],
+            banned=[token for token in config.bad_token_ids or () if token < vocab_size],
             images=request.images,
             image_sizes=request.image_sizes,
             adapter=request.adapter or self._model.adapter,
             shares_prefix=request.shares_prefix,
             cache_salt=request.cache_salt,
             scored_from=scored_from,
-            text=given.text if request.images else None,
-            reply_format=reply.form,
+            text=prompt.text if request.images else None,
+            reply_format=reply_format,
         )
-        return Prepared(task, config, reply.stream, given.truncated, forced)
+        return JournalEntry(request, call, task, config, stream, prompt.truncated, forced)
 
 
 class PendingPreprocessor:

@@ -34,11 +34,11 @@ class PromptTooLong(PromptError):
         self.tokens = tokens
 
 
-class Prompt(NamedTuple):
+class EncodedPrompt(NamedTuple):
     tokens: list[int]
     text: str
-    opens_turn: bool
-    template: ChatTemplate  # the one that holds for this request
+    opens_turn: bool  # it ends where the assistant's turn begins
+    template: ChatTemplate  # the model's, or that of the request's adapter
     truncated: bool = False
 
 
@@ -60,7 +60,7 @@ class PromptEncoder:
         self._of_adapters: dict[str, ChatTemplate] = {}
         self.revised = revised_prompts(folder, tokenizer, self.template, model.sees_images)
 
-    def encode(self, request: Request, variables: dict[str, Any], session_len: int) -> Prompt:
+    def encode(self, request: Request, variables: dict[str, Any], session_len: int) -> EncodedPrompt:
         if request.images and not self._model.sees_images:
             raise PromptError("The prompt has an image, but this model reads only text. Use a vision-language model.")
         encode = partial(self._tokens, variables=variables, session_len=session_len)
@@ -83,12 +83,12 @@ class PromptEncoder:
         return "".join(self._tokenizer.token_name(number) or "" for number in known)
 
     def _is_vast(self, text: str, session_len: int) -> bool:
-        """Tokenizing all of it could hold up other requests for a minute."""
+        """Whether a text is far too long, judged block by block. Tokenizing all of it could take a minute."""
         starts = range(0, len(text), _BLOCK) if len(text) > max(_BLOCK, 8 * session_len) else ()
         totals = accumulate(len(self._tokenizer.encode(text[start : start + _BLOCK])) for start in starts)
         return any(total > 2 * session_len for total in totals)
 
-    def _tokens(self, request: Request, variables: dict[str, Any], session_len: int) -> Prompt:
+    def _tokens(self, request: Request, variables: dict[str, Any], session_len: int) -> EncodedPrompt:
         tokens, text, opens_turn = request.tokens, request.text or "", False
         template = self._template_of(request.adapter)
         if tokens is None:
@@ -116,10 +116,10 @@ class PromptEncoder:
                 f"Token id {token}, at position {place}, is outside the model's vocabulary (0 to {size - 1}). "
                 "Use this model's own tokenizer."
             )
-        return Prompt(tokens, text, opens_turn, template)
+        return EncodedPrompt(tokens, text, opens_turn, template)
 
 
-@lru_cache(maxsize=4)  # a request's samples share one limit
+@lru_cache(maxsize=4)  # so that the samples of one request share one time limit
 def _render_for_caller(template: ChatTemplate, chat: bytes) -> Rendered:
     messages, variables, has_images = msgspec.msgpack.decode(chat)
     return template.render(messages, variables, has_images, _CALLERS_SECONDS)

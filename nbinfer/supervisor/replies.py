@@ -14,7 +14,7 @@ from nbinfer.errors import PromptError
 from nbinfer.protocol.messages import ReplyFormat, Request
 from nbinfer.structured import checker
 from nbinfer.structured.grammar import Constraint
-from nbinfer.supervisor.prompts import Prompt
+from nbinfer.supervisor.prompts import EncodedPrompt
 from nbinfer.text.reply import WHITESPACE
 from nbinfer.text.stream import TextStream
 from nbinfer.text.template import ChatTemplate
@@ -26,18 +26,12 @@ _MAX_PADDING = 16  # characters
 _MAX_CONSTRAINED_PADDING = 4  # a model that wants to write something else uses all that it may
 
 
-class Reply(NamedTuple):
-    form: ReplyFormat | None
-    stop_ids: list[int]
-    stream: TextStream
-
-
 class Spelling(NamedTuple):
     tokens: list[int]
     forced: slice = slice(0, 0)  # they close the thought, and their probability does not count
 
 
-class _Start(NamedTuple):
+class _ThoughtStart(NamedTuple):
     """Where a prompt leaves a thinking model."""
 
     markers: Markers
@@ -52,7 +46,7 @@ def _spells_thought(config: GenerationConfig, markers: Markers) -> bool:
     return any(markers.opening in text or markers.closing in text for text in texts)
 
 
-class Replies:
+class ReplyPlanner:
     def __init__(self, tokenizer: Tokenizer, system_prompt: str | None) -> None:
         self._tokenizer, self._system_prompt = tokenizer, system_prompt or ""
         self._strips_space = tokenizer.decode(tokenizer.encode_continuation(" a"), skip_special_tokens=True) == "a"
@@ -62,7 +56,10 @@ class Replies:
     def thinks(self, template: ChatTemplate) -> bool:
         return self._markers(template, ()) is not None
 
-    def plan(self, request: Request, variables: dict[str, Any], prompt: Prompt, config: GenerationConfig) -> Reply:
+    def plan(
+        self, request: Request, variables: dict[str, Any], prompt: EncodedPrompt, config: GenerationConfig
+    ) -> tuple[ReplyFormat | None, list[int], TextStream]:
+        """The reply's format and stop tokens, for the engine, and the stream that turns its tokens into text."""
         start, constrained = self._start(request, variables, prompt), is_constrained(config)
         if request.from_server and not (request.messages or constrained or config.max_thinking_tokens is not None):
             start = None  # OpenAI's completions have one text, with all that the model wrote
@@ -85,10 +82,22 @@ class Replies:
                 form, ends = replace(form, end_ids=tuple(late)), ends - late
                 words.append(form.closing)
             ids |= ends
-        skips = config.skip_special_tokens
+        stream = self._text_stream(prompt, config, form, words, stop_after_thought)
+        stream.skip(request.output)
+        return form, sorted(ids), stream
+
+    def _text_stream(
+        self,
+        prompt: EncodedPrompt,
+        config: GenerationConfig,
+        form: ReplyFormat | None,
+        words: list[str],
+        ends_with_thought: bool,
+    ) -> TextStream:
+        skips, constrained = config.skip_special_tokens, is_constrained(config)
         spaces = config.spaces_between_special_tokens and not (skips or constrained)
         special = [word for word in words if skips and self._holds_special(word)]
-        stream = TextStream(
+        return TextStream(
             partial(self._tokenizer.decode, skip_special_tokens=skips),
             # Without a context some decoders drop a first space, which a grammar may have asked for.
             [] if prompt.opens_turn and not constrained else prompt.tokens[-_CONTEXT_TOKENS:],
@@ -98,12 +107,10 @@ class Replies:
             spaced_name=self._special_name if spaces else lambda token: "",
             special_stops=special,
             form=form,
-            stop_after_thought=stop_after_thought,
+            stop_after_thought=ends_with_thought,
         )
-        stream.skip(request.output)
-        return Reply(form, sorted(ids), stream)
 
-    def spelling(self, request: Request, variables: dict[str, Any], prompt: Prompt) -> Spelling | None:
+    def spelling(self, request: Request, variables: dict[str, Any], prompt: EncodedPrompt) -> Spelling | None:
         """One way in which the model could give `request.answer` as its whole reply; None if it has no such way.
 
         `request.sample` picks it. The first two are direct, and the others follow an empty thought.
@@ -121,7 +128,7 @@ class Replies:
         tokens, forced = spellings[place]
         return Spelling(tokens if end is None else [*tokens, end], forced)
 
-    def _direct(self, label: str, prompt: Prompt) -> list[Spelling]:
+    def _direct(self, label: str, prompt: EncodedPrompt) -> list[Spelling]:
         """The usual tokens; then those with or without a leading space, whichever the usual ones are not."""
         encode = self._tokenizer.encode_continuation
         after_blank = self._tokenizer.decode(prompt.tokens[-2:], skip_special_tokens=False)[-1:].isspace()
@@ -129,7 +136,7 @@ class Replies:
         others = [] if label[0].isspace() else [encode(label), encode(" " + label)]
         return [Spelling(usual), *(Spelling(tokens) for tokens in others if tokens != usual)]
 
-    def _after_thought(self, label: str, start: _Start) -> list[Spelling]:
+    def _after_thought(self, label: str, start: _ThoughtStart) -> list[Spelling]:
         markers, form, text = start
         blanks = len(text) - len(text.rstrip(WHITESPACE))
         bridges = [*markers.bridges, " "] if "" in markers.bridges and not label[0].isspace() else markers.bridges
@@ -149,7 +156,7 @@ class Replies:
             spellings.append(Spelling(tokens, slice(first, last)))
         return spellings
 
-    def _start(self, request: Request, variables: dict[str, Any], prompt: Prompt) -> _Start | None:
+    def _start(self, request: Request, variables: dict[str, Any], prompt: EncodedPrompt) -> _ThoughtStart | None:
         """None if all of the reply is answer."""
         switches = tuple(each for each in sorted(variables.items()) if isinstance(each[1], bool | int | str))
         if not (markers := self._markers(prompt.template, switches)):
@@ -164,15 +171,17 @@ class Replies:
         is_continued = not prompt.opens_turn and re.fullmatch(r"[\n>\]]?", before.rstrip(" ")[-1:])
         if opening and (not (thought + answer).strip() or (is_continued and not self._holds_special(thought + answer))):
             if not closing:
-                return _Start(markers, replace(closed, closing=markers.closing, is_open=True), text)
-            return None if answer.strip() else _Start(markers, closed, text)
+                return _ThoughtStart(markers, replace(closed, closing=markers.closing, is_open=True), text)
+            return None if answer.strip() else _ThoughtStart(markers, closed, text)
         if text.rstrip().endswith(markers.answer_openings):
-            return _Start(markers, closed, text)
+            return _ThoughtStart(markers, closed, text)
         if not prompt.opens_turn and request.messages and request.messages[-1]["role"] == "assistant":
             return None
-        return _Start(markers, replace(closed, opening=markers.opening, closing=markers.closing), text)
+        return _ThoughtStart(markers, replace(closed, opening=markers.opening, closing=markers.closing), text)
 
-    def _with_padding(self, form: ReplyFormat | None, prompt: Prompt, config: GenerationConfig) -> ReplyFormat | None:
+    def _with_padding(
+        self, form: ReplyFormat | None, prompt: EncodedPrompt, config: GenerationConfig
+    ) -> ReplyFormat | None:
         """Whitespace may come before a value, as before any answer, unless the value itself can start with it."""
         wanted = read_format(vars(config)["response_format"])
         first = {choice[0] for choice in config.choices or ()}

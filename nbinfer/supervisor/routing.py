@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable, Sequence
-from itertools import islice
+from collections.abc import Sequence
 
 from nbinfer.config.engine import EngineConfig
 from nbinfer.protocol.messages import Task
-from nbinfer.supervisor.journal import Entry
+from nbinfer.supervisor.journal import JournalEntry
 from nbinfer.supervisor.replica import Replica
 
-_SMALLEST_WINDOW = 64  # requests that the engines hold, so that they never wait for us
 _SHORTEST_PREFIX = 32  # tokens: one page of the cache
 _TOKENS_PER_REQUEST = 64  # a prefix this long is worth queueing behind one more request
 _PREFIXES_KEPT = 8192  # for each replica
@@ -20,39 +18,20 @@ _PREFIXES_KEPT = 8192  # for each replica
 class Router:
     def __init__(self, config: EngineConfig) -> None:
         self._config = config
-        self._waiting: dict[int, Entry] = {}  # they have lost their replica, and go before any new request
         self._prefixes: defaultdict[Replica, OrderedDict[int, None]] = defaultdict(OrderedDict)
 
-    def __len__(self) -> int:
-        return len(self._waiting)
-
-    def room(self, replicas: Sequence[Replica]) -> int:
-        smallest = _SMALLEST_WINDOW // self._config.dp
-        return sum(max(smallest, 2 * _batch_size(replica)) - len(replica.entries) for replica in replicas)
-
-    def take_back(self, replica: Replica, entries: Iterable[Entry]) -> None:
-        """From a replica whose engine has ended, and with it its cache."""
+    def forget(self, replica: Replica) -> None:
         self._prefixes.pop(replica, None)
-        self._waiting = {entry.request.id: entry for entry in entries} | self._waiting
 
-    def cancel(self, ids: Iterable[int]) -> None:
-        for number in ids:
-            self._waiting.pop(number, None)
-
-    def place_waiting(self, replicas: Sequence[Replica]) -> None:
-        for number in list(islice(self._waiting, max(0, self.room(replicas)))):
-            self.place(self._waiting.pop(number), replicas)
-
-    def place(self, entry: Entry, replicas: Sequence[Replica]) -> None:
-        task = entry.prepared.task
-        shares = self._config.dp > 1 and (self._config.enable_prefix_caching or task.shares_prefix)
-        prefixes = _prefixes(task) if shares else {}
+    def place(self, entry: JournalEntry, replicas: Sequence[Replica]) -> None:
+        shares = self._config.dp > 1 and (self._config.enable_prefix_caching or entry.task.shares_prefix)
+        prefixes = _prefixes(entry.task) if shares else {}
 
         def cost(replica: Replica) -> tuple[float, bool]:
             known = self._prefixes[replica]
             shared = max((length for key, length in prefixes.items() if key in known), default=0)
             # The lead is bounded, so that no prefix leaves the others without a batch to run.
-            lead = min(shared / _TOKENS_PER_REQUEST, _batch_size(replica) / 2)
+            lead = min(shared / _TOKENS_PER_REQUEST, replica.batch_size / 2)
             return len(replica.entries) - lead, replica.recovery.is_unproven
 
         chosen = min(replicas, key=cost) if len(replicas) > 1 else replicas[0]
@@ -63,11 +42,6 @@ class Router:
             known.move_to_end(key)
         while len(known) > _PREFIXES_KEPT:
             known.popitem(last=False)
-
-
-def _batch_size(replica: Replica) -> int:
-    assert replica.ready
-    return int(replica.ready.config["max_batch_size"])
 
 
 def _prefixes(task: Task) -> dict[int, int]:

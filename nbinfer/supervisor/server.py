@@ -1,4 +1,4 @@
-"""The supervisor's loop: it obeys the clients, lets the fleet work, and tells the clients how things stand."""
+"""The supervisor's loop: it handles the clients' messages, runs the replica pool, and publishes its status."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ from nbinfer.supervisor.preprocessor import PendingPreprocessor, Preprocessor
 from nbinfer.supervisor.replica_pool import ReplicaPool
 from nbinfer.system.folders import unwritable_home_notice
 
-_GAUGES_EVERY = {True: 0.1, False: 1.0}  # seconds between status messages, by whether a model is loading
+_STATUS_EVERY = {True: 0.1, False: 1.0}  # seconds between status messages, by whether a model is loading
 _UNCOLLECTED_SECONDS = 7 * 24 * 3600  # how long answers that no client has seen outlast their engine
 
 
@@ -47,8 +47,9 @@ class Supervisor:
     def __init__(self, context: zmq.Context[Any], clients: Clients, folder: Path, opening: Open) -> None:
         self._clients, self._folder, self._opening = clients, folder, opening
         self._config = EngineConfig(**opening.config)
-        self._fleet = ReplicaPool(context, folder, opening, clients.send, self._publish)
-        self._used_at = self._gauged_at = self._looked_at = time.monotonic()
+        self._pool = ReplicaPool(context, folder, opening, clients.send, self._publish)
+        self._dispatcher, self._journal = self._pool.dispatcher, self._pool.dispatcher.journal
+        self._used_at = self._status_sent_at = self._checked_at = time.monotonic()
         self._log: Path | None = None
         try:
             self._log = start_logging()
@@ -56,82 +57,88 @@ class Supervisor:
             clients.send(Notice(unwritable_home_notice(error)))
         log.info("opening %s with %s", opening.model, changed_fields(self._config))
         self._pending: PendingPreprocessor | None = PendingPreprocessor(opening, folder / "adapters")
-        self._fleet.start()
+        self._pool.start()
 
     def is_needed(self) -> bool:
         if self._clients or not self._config.name:
             return bool(self._clients)
-        if self._clients.has_uncollected():
+        if self._clients.has_uncollected:
             return time.monotonic() - self._used_at < max(_UNCOLLECTED_SECONDS, self._config.idle_timeout)
-        return self._fleet.state not in ("unloaded", "failed")
+        return self._pool.state not in ("unloaded", "failed")
 
     def turn(self, timeout: float) -> None:
-        look = self._wait(timeout) or time.monotonic() - self._looked_at > timeout / 2
+        """One round of the loop: wait for a message, hear the clients, hear the engines, and hand out requests."""
+        pool = self._pool
+        is_check_due = self._wait(timeout) or time.monotonic() - self._checked_at > timeout / 2
         for message in self._clients.receive():
-            self._obey(message)
+            self._handle(message)
         if self._pending and self._pending.future.done():
             self._adopt_preprocessor(self._pending.future)
-        self._fleet.turn(look)
-        if look:
-            self._keep_time()
+        pool.poll(check_processes=is_check_due)
+        if pool.is_settled and pool.preprocessor:
+            self._dispatcher.dispatch(pool.preprocessor.prepare)
+        if is_check_due:
+            self._run_timers()
 
     def close(self) -> None:
         registry.withdraw(os.getpid())
-        self._fleet.close()
+        self._pool.close()
 
-    def _keep_time(self) -> None:
-        now, state = time.monotonic(), self._fleet.state
-        self._looked_at = now
+    def _run_timers(self) -> None:
+        now, state = time.monotonic(), self._pool.state
+        self._checked_at = now
         loading = state in ("starting", "restarting")
-        if loading or self._fleet.journal:
+        if loading or self._journal:
             self._used_at = now
         if self._config.name and now - self._used_at > self._config.idle_timeout:
-            self._fleet.unload()
-        elif (loading or state == "ready") and now - self._gauged_at > _GAUGES_EVERY[loading]:
-            self._gauged_at = now
+            self._pool.unload()
+        elif (loading or state == "ready") and now - self._status_sent_at > _STATUS_EVERY[loading]:
+            self._status_sent_at = now
             self._clients.send(self._status())
 
     def _wait(self, timeout: float) -> bool:
-        """True if a process has printed something, or is ending."""
-        ranks = [rank for engine in self._fleet.engines for rank in engine.ranks]
-        pipes = [pipe for process in self._fleet.processes for pipe in process.pipes]
+        """Wait for any message. True if a process has printed something, or is ending."""
+        ranks = [rank for engine in self._pool.engines for rank in engine.ranks]
+        pipes = [pipe for process in self._pool.processes for pipe in process.pipes]
         dying = not all(rank.pipes for rank in ranks)  # its pipes close a moment before it can be waited for
-        timeout = 0 if self._fleet.can_admit() else 0.005 if dying else 0.02 if self._pending else timeout
+        has_work = self._pool.is_settled and self._dispatcher.can_dispatch()
+        timeout = 0 if has_work else 0.005 if dying else 0.02 if self._pending else timeout
         ready = wait_for([self._clients.socket, *(rank.channel.socket for rank in ranks), *pipes], timeout)
         return dying or any(source in pipes for source in ready)
 
-    def _obey(self, message: ToSupervisor) -> None:
-        fleet = self._fleet
+    def _handle(self, message: ToSupervisor) -> None:
+        pool = self._pool
         match message:
             case Open():
                 self._used_at = time.monotonic()
-                if fleet.state == "failed":
-                    self._obey(Restart())
-            case Submit() if fleet.state != "failed":  # else the client has failed these already
+                if pool.state == "failed":
+                    self._handle(Restart())
+            case Submit() if pool.state != "failed":  # in that state the client has already failed these
                 self._used_at = time.monotonic()
-                fleet.journal.add(message)
-                if fleet.state == "unloaded":
-                    fleet.start()
+                self._journal.add(message)
+                if pool.state == "unloaded":
+                    pool.start()
             case Unload():
-                fleet.unload()
+                pool.unload()
             case Room():
-                fleet.room.answer(message)
+                pool.memory_requests.answer(message)
             case Cancel():
-                fleet.cancel(message.ids)
+                self._dispatcher.cancel(message.ids)
+                pool.drop_trials_of(message.ids)
             case Arm():
-                fleet.arm(message.faults)
-            case Restart(reopen=True) if fleet.journal:
+                pool.arm(message.faults)
+            case Restart(reopen=True) if self._journal:
                 self._publish()  # the client waits for an answer
             case Restart():
                 self._restart(message.reopen)
 
     def _restart(self, reopen: bool) -> None:
         """Files that have changed are read anew, unless unfinished requests would then mix two models."""
-        fleet, preprocessor = self._fleet, self._fleet.preprocessor
-        if preprocessor and (reopen or (not fleet.journal and stamp(preprocessor.folder) != preprocessor.stamp)):
-            self._opening.folder, fleet.preprocessor = None if reopen else str(preprocessor.folder), None
-        fleet.start_over()
-        if not (fleet.preprocessor or self._pending):
+        pool, preprocessor = self._pool, self._pool.preprocessor
+        if preprocessor and (reopen or (not self._journal and stamp(preprocessor.folder) != preprocessor.stamp)):
+            self._opening.folder, pool.preprocessor = None if reopen else str(preprocessor.folder), None
+        pool.start_over()
+        if not (pool.preprocessor or self._pending):
             for scratch in self._folder.glob("scratch*"):  # it may have the old weights, quantized
                 shutil.rmtree(scratch, ignore_errors=True)
             self._pending = PendingPreprocessor(replace(self._opening, stamp=""), self._folder / "adapters")
@@ -141,7 +148,7 @@ class Supervisor:
         try:
             preprocessor = fetched.result()
         except NbinferError as error:
-            return self._fleet.fail(Failure.of(error))
+            return self._pool.fail(Failure.of(error))
         for text in preprocessor.notices:
             self._clients.send(Notice(text))
         self._opening.folder, self._opening.stamp = str(preprocessor.folder), preprocessor.stamp  # for a crash's replay
@@ -149,29 +156,29 @@ class Supervisor:
         threading.Thread(
             target=remember, args=(preprocessor.folder, preprocessor.stamp), name="manifest", daemon=True
         ).start()
-        self._fleet.adopt(preprocessor)
+        self._pool.load_model(preprocessor)
 
     def _publish(self) -> None:
-        status, preprocessor = self._status(), self._fleet.preprocessor
+        status, preprocessor = self._status(), self._pool.preprocessor
         log.info("%s, engine %s %s", status.state, ", ".join(map(str, status.engine_pids)) or None, status.kernels)
         with suppress(OSError):  # the notice about the log covers this too
             registry.publish(self._opening, os.getpid(), self._folder, status, self._log)
         self._clients.send(status)
         if preprocessor and status.state == "ready":
-            first = next(replica.ready for replica in self._fleet.replicas if replica.ready)
+            first = next(replica.ready for replica in self._pool.replicas if replica.ready)
             config = self._opening.config | first.config | {"session_len": preprocessor.session_len}
             self._clients.send(preprocessor.describe(config, self._log))
 
     def _status(self) -> Status:
-        fleet = self._fleet
-        replicas = [replica.describe() for replica in fleet.replicas]
+        pool = self._pool
+        replicas = [replica.describe() for replica in pool.replicas]
         ranks = [rank for replica in replicas for rank in replica.ranks]
-        known = [replica.ready for replica in fleet.replicas if replica.ready]
-        in_service = [replica.ready for replica in fleet.replicas if replica.ready and replica.state != "failed"]
-        samples = [sample for engine in fleet.engines if (sample := engine.leader.memory())]
-        loading = next((engine.loading() for engine in fleet.engines if not engine.ready), None)
+        known = [replica.ready for replica in pool.replicas if replica.ready]
+        in_service = [replica.ready for replica in pool.replicas if replica.ready and replica.state != "failed"]
+        samples = [sample for engine in pool.engines if (sample := engine.leader.memory())]
+        loading = next((engine.loading() for engine in pool.engines if not engine.ready), None)
         return Status(
-            state=fleet.state,
+            state=pool.state,
             model=self._opening.model,
             engine_pid=ranks[0].pid if ranks else None,
             engine_pids=[rank.pid for rank in ranks],
@@ -182,7 +189,7 @@ class Supervisor:
             kernels=" | ".join(dict.fromkeys(ready.kernels for ready in in_service or known)),
             kv_bytes_per_token=known[0].kv_bytes_per_token if known else 0,
             cache_tokens=sum(ready.cache_tokens for ready in in_service),
-            tokens_generated=fleet.tokens_generated,
+            tokens_generated=sum(replica.tokens_generated for replica in replicas),
             memory_bytes=sum(rank.memory_bytes for rank in ranks),
             gpu_bytes=samples[0].gpu_used_bytes if samples else None,
             loading=self._pending.progress if self._pending else loading,

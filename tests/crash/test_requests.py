@@ -17,7 +17,7 @@ from nbinfer.protocol.messages import Open, Request, SamplingParams, Submit
 from nbinfer.state import crash_store
 from nbinfer.supervisor.journal import Journal
 from nbinfer.supervisor.preprocessor import Preprocessor
-from nbinfer.supervisor.recovery.crash_log import Records
+from nbinfer.supervisor.recovery.crash_log import CrashLog
 from nbinfer.tools.bisect import _Change, _changes, _keeping
 from nbinfer.tools.replay_script import write_script
 from nbinfer.vl.sources import read_image
@@ -111,11 +111,13 @@ def test_a_replay_keeps_its_images_private_and_its_size_bounded(home, monkeypatc
     opening = Open(str(GPTQ), asdict(EngineConfig()))
     preprocessor, journal, image = Preprocessor(opening, pytest.fail), Journal(), b"secret" * 17_000
 
-    def prepare(request, submit):
-        return preprocessor.prepare(msgspec.structs.replace(request, images=[]), submit)
+    def prepare(request, call):
+        entry = preprocessor.prepare(msgspec.structs.replace(request, images=[]), call)  # this model reads only text
+        entry.request = request
+        return entry
 
     journal.add(Submit([Request(row, tokens=[1], settings=0, images=[image]) for row in range(9)], SHORT))
-    Records(opening, lambda message: None).file_report(report := new_report("abort"), journal.admit(9, prepare)[0])
+    CrashLog(opening, lambda message: None).add_crash(report := new_report("abort"), journal.admit(9, prepare)[0], [])
     assert [submit.requests[0].images for submit in crash_store.load_replay(report.id).submits] == [[image]] * 2
     assert (crash_store.folder() / f"{report.id}.json").stat().st_size < 5000
     assert (crash_store.folder() / f"{report.id}.replay").stat().st_mode & 0o777 == 0o600

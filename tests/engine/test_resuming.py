@@ -35,7 +35,8 @@ def answer(runner, preprocessor, prompts, configs, dice=None):
     options = {"templated": True, "streaming": False, "model": preprocessor.describe({}, None), "notify": pytest.fail}
     call, ledger = generation_call(prompts, configs, {}, adapters={}, **options), Ledger()
     ledger.add(call)
-    journal, recovery = Journal(), Recovery()
+    journal = Journal()
+    recovery = Recovery(journal.active)
     while ledger:
         if not journal:
             journal.add(call.submission())
@@ -43,8 +44,8 @@ def answer(runner, preprocessor, prompts, configs, dice=None):
         recovery.started()
         entries = recovery.order(journal.active.values())
         while journal:
-            for entry in entries + journal.admit(16, preprocessor.prepare)[0]:
-                scheduler.add(Sequence(copied(entry.prepared.task)))
+            for entry in entries + journal.admit(16 - len(journal.active), preprocessor.prepare)[0]:
+                scheduler.add(Sequence(copied(entry.task)))
             entries, chunks = [], scheduler.schedule()
             if dice and dice.random() < CHANCE_OF_A_CRASH:
                 break
@@ -58,9 +59,10 @@ def answer(runner, preprocessor, prompts, configs, dice=None):
                 finished |= {output.id} if delta.finish_reason else set()
             scheduler.complete(chunks, finished)
         if journal and dice.random() < 0.3:
-            journal, recovery = Journal(), Recovery()
+            journal = Journal()
+            recovery = Recovery(journal.active)
         elif journal:
-            step = [journal.active[chunk.sequence.task.id] for chunk in chunks]
+            step = [chunk.sequence.task.id for chunk in chunks]
             for entry in recovery.judge(new_report("segfault"), "", step, None, busy=True).failed:
                 failure = Failure("engine_crashed", "convicted")
                 ledger.apply(journal.record(Output(entry.request.id, finish_reason="error", failure=failure)))

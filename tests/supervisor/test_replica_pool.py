@@ -34,7 +34,7 @@ from nbinfer.protocol.messages import (
 )
 from nbinfer.supervisor.preprocessor import Preprocessor
 from nbinfer.supervisor.process.engine_process import Evidence
-from nbinfer.supervisor.process.memory_requests import RoomRequests
+from nbinfer.supervisor.process.memory_requests import MemoryRequests
 from nbinfer.supervisor.replica_pool import ReplicaPool
 from nbinfer_engine.scheduling.blocks import BlockPool
 from nbinfer_engine.scheduling.scheduler import Scheduler
@@ -104,7 +104,7 @@ class ScriptedProcess:
     def activity(self):
         return Activity("idle")
 
-    def suspicion(self):
+    def failed_first(self):
         return ()
 
     def nothing(self, *arguments):
@@ -114,22 +114,23 @@ class ScriptedProcess:
 
 
 @pytest.fixture
-def fleet_of(home, tmp_path, monkeypatch):
+def simulate(home, tmp_path, monkeypatch):
     def make(fate=lambda process, step: None, **fields):
         monkeypatch.setattr(
             "nbinfer.supervisor.process.launcher.EngineProcess", lambda *arguments: ScriptedProcess(fate)
         )
-        return Trial(Open(str(GPTQ), asdict(EngineConfig(device="cpu", **fields))), tmp_path)
+        return Simulation(Open(str(GPTQ), asdict(EngineConfig(device="cpu", **fields))), tmp_path)
 
     return make
 
 
-class Trial:
+class Simulation:
     def __init__(self, opening, folder):
         self.heard, self.tokens, self.endings = defaultdict(list), defaultdict(list), {}
-        self.fleet = ReplicaPool(None, folder, opening, self._hear, lambda: None)
-        self.fleet.start()
-        self.fleet.adopt(Preprocessor(opening, pytest.fail))
+        self.pool = ReplicaPool(None, folder, opening, self._hear, lambda: None)
+        self.journal = self.pool.dispatcher.journal
+        self.pool.start()
+        self.pool.load_model(Preprocessor(opening, pytest.fail))
         self.settle()
 
     def _hear(self, message):
@@ -140,16 +141,25 @@ class Trial:
             if delta.finish_reason:
                 self.endings[delta.id] = delta.finish_reason
 
+    def turn(self):
+        self.pool.poll()
+        if self.pool.is_settled:
+            self.pool.dispatcher.dispatch(self.pool.preprocessor.prepare)
+
+    def cancel(self, ids):
+        self.pool.dispatcher.cancel(ids)
+        self.pool.drop_trials_of(ids)
+
     def submit(self, prompts):
         requests = [Request(next(_ids), tokens=prompt, settings=0) for prompt in prompts]
-        self.fleet.journal.add(Submit(requests, [SamplingParams({"max_new_tokens": TOKENS, "ignore_eos": True})]))
+        self.journal.add(Submit(requests, [SamplingParams({"max_new_tokens": TOKENS, "ignore_eos": True})]))
         return [request.id for request in requests]
 
     def settle(self, each_turn=lambda: None):
         for _ in range(20_000):
-            if not self.fleet.journal and self.fleet.state in ("ready", "failed"):
+            if not self.journal and self.pool.state in ("ready", "failed"):
                 return
-            self.fleet.turn()
+            self.turn()
             each_turn()
         pytest.fail("the work never ended")
 
@@ -160,7 +170,7 @@ class Trial:
         return [self.tokens[number] if self.endings.get(number) == "length" else None for number in ids]
 
     def holder(self, number):
-        return next(replica.number for replica in self.fleet.replicas if number in replica.entries)
+        return next(replica.number for replica in self.pool.replicas if number in replica.entries)
 
 
 def poisoned(in_own_function):
@@ -172,110 +182,119 @@ def poisoned(in_own_function):
 
 
 @pytest.mark.parametrize(("dp", "seed"), [(1, 0), (2, 1), (2, 2), (3, 3)])
-def test_under_random_deaths_cancels_and_restarts_every_row_ends_once_and_right(fleet_of, dp, seed):
+def test_under_random_deaths_cancels_and_restarts_every_row_ends_once_and_right(simulate, dp, seed):
     dice = random.Random(seed)
 
     def fate(process, step):
         return (dice.choice(["killed", "segfault"]), None, None) if dice.random() < 0.04 else None
 
-    trial = fleet_of(fate, dp=dp, enable_prefix_caching=True)
+    run = simulate(fate, dp=dp, enable_prefix_caching=True)
     stems = [[dice.randrange(400) for _ in range(100)] for _ in range(3)]
     prompts = [[*dice.choice(stems)[: dice.randrange(100)], row] for row in range(300)]
-    ids, cancelled = trial.submit(prompts[:200]) + trial.submit(prompts[200:]), set()
+    ids, cancelled = run.submit(prompts[:200]) + run.submit(prompts[200:]), set()
 
     def disturb():
-        held = [number for replica in trial.fleet.replicas for number in replica.entries]
-        assert len(held) == len(set(held)) and set(held) <= trial.fleet.journal.active.keys()
+        held = [number for replica in run.pool.replicas for number in replica.entries]
+        assert len(held) == len(set(held)) and set(held) <= run.journal.active.keys()
         if dice.random() < 0.05:
             cancelled.update(chosen := dice.sample(ids, 3))
-            trial.fleet.cancel(chosen)
+            run.cancel(chosen)
         elif dice.random() < 0.005:
-            trial.fleet.start_over()
+            run.pool.start_over()
 
-    trial.settle(disturb)
-    assert trial.heard[Crashed] and not trial.heard[Failed]
+    run.settle(disturb)
+    assert run.heard[Crashed] and not run.heard[Failed]
     for number, prompt in zip(ids, prompts, strict=True):
-        got = trial.tokens[number]
+        got = run.tokens[number]
         assert got == expected(prompt)[: len(got) if number in cancelled else None]
-    assert all(replica.tokens_generated for replica in trial.fleet.replicas)
-    assert trial.fleet.preprocessor.session_len == 4096 - (dp - 1)
+    assert all(replica.tokens_generated for replica in run.pool.replicas)
+    assert run.pool.preprocessor.session_len == 4096 - (dp - 1)
 
 
-def test_a_bad_request_crashes_only_its_own_replica(fleet_of):
-    trial = fleet_of(poisoned(in_own_function=False), dp=3)
+def test_a_bad_request_crashes_only_its_own_replica(simulate):
+    run = simulate(poisoned(in_own_function=False), dp=3)
     prompts = [[POISON if row == 7 else row] for row in range(100)]
-    assert trial.answers(prompts) == [None if prompt == [POISON] else expected(prompt) for prompt in prompts]
-    assert [message.report.replica for message in trial.heard[Crashed]] == [1] * 5
-    assert [replica.state for replica in trial.fleet.replicas] == ["ready"] * 3
+    assert run.answers(prompts) == [None if prompt == [POISON] else expected(prompt) for prompt in prompts]
+    assert [message.report.replica for message in run.heard[Crashed]] == [1] * 5
+    assert [replica.state for replica in run.pool.replicas] == ["ready"] * 3
 
 
 @pytest.mark.parametrize("dp", [1, 2])
-def test_a_long_run_of_bad_rows_takes_neither_the_good_ones_nor_a_replica(fleet_of, dp):
-    trial = fleet_of(poisoned(in_own_function=True), dp=dp)
+def test_a_long_run_of_bad_rows_takes_neither_the_good_ones_nor_a_replica(simulate, dp):
+    run = simulate(poisoned(in_own_function=True), dp=dp)
     good = [[1], [2], [3], [4]]
-    assert trial.answers([[POISON, row] for row in range(10)] + good) == [None] * 10 + list(map(expected, good))
-    assert {replica.state for replica in trial.fleet.replicas} == {"ready"}
+    assert run.answers([[POISON, row] for row in range(10)] + good) == [None] * 10 + list(map(expected, good))
+    assert {replica.state for replica in run.pool.replicas} == {"ready"}
 
 
-def test_a_broken_replica_leaves_service_until_a_restart(fleet_of):
-    trial = fleet_of(lambda process, step: process.load.replica == 0 and ("cuda_device_lost", None, None), dp=2)
+def test_a_broken_replica_leaves_service_until_a_restart(simulate):
+    run = simulate(lambda process, step: process.load.replica == 0 and ("cuda_device_lost", None, None), dp=2)
     prompts = [[row] for row in range(100)]
-    assert trial.answers(prompts) == list(map(expected, prompts))
-    assert (trial.fleet.state, [replica.state for replica in trial.fleet.replicas]) == ("ready", ["failed", "ready"])
-    assert "Replica 0 is out of service" in trial.heard[Notice][-1].text
-    assert "other replicas" in trial.heard[Crashed][-1].report.action
-    trial.fleet.start_over()
-    trial.settle()
-    assert [replica.state for replica in trial.fleet.replicas] == ["ready", "ready"]
+    assert run.answers(prompts) == list(map(expected, prompts))
+    assert (run.pool.state, [replica.state for replica in run.pool.replicas]) == ("ready", ["failed", "ready"])
+    assert "Replica 0 is out of service" in run.heard[Notice][-1].text
+    assert "other replicas" in run.heard[Crashed][-1].report.action
+    run.pool.start_over()
+    run.settle()
+    assert [replica.state for replica in run.pool.replicas] == ["ready", "ready"]
 
 
 @pytest.mark.parametrize("dp", [1, 2])
-def test_the_pipeline_fails_with_its_last_replica(fleet_of, dp):
-    trial = fleet_of(lambda process, step: ("cuda_device_lost", None, None), dp=dp)
-    assert trial.answers([[row] for row in range(100)]) == [None] * 100
-    assert (trial.fleet.state, len(trial.heard[Failed]), trial.fleet.processes) == ("failed", 1, [])
-    assert len(trial.heard[Crashed]) == 10 * dp
-    assert "10 crashes without progress" in trial.heard[Failed][0].failure.message
+def test_the_pipeline_fails_with_its_last_replica(simulate, dp):
+    run = simulate(lambda process, step: ("cuda_device_lost", None, None), dp=dp)
+    assert run.answers([[row] for row in range(100)]) == [None] * 100
+    assert (run.pool.state, len(run.heard[Failed]), run.pool.processes) == ("failed", 1, [])
+    assert len(run.heard[Crashed]) == 10 * dp
+    assert "10 crashes without progress" in run.heard[Failed][0].failure.message
 
 
-def test_one_replicas_trial_quarantines_the_kernel_in_all(fleet_of):
+def test_one_replicas_trial_quarantines_the_kernel_in_all(simulate):
     def fate(process, step):
         meets_it = any(sequence.tokens[0] == POISON for sequence in step)
         return meets_it and not process.load.quarantines and ("segfault", None, "rope")
 
-    trial = fleet_of(fate, dp=2)
+    run = simulate(fate, dp=2)
     prompts = [[POISON if row == 3 else row] for row in range(100)]
-    assert trial.answers(prompts) == list(map(expected, prompts))
-    assert [[record.kernel for record in each.leader.load.quarantines] for each in trial.fleet.engines] == [
-        ["rope"]
-    ] * 2
+    assert run.answers(prompts) == list(map(expected, prompts))
+    assert [[record.kernel for record in each.leader.load.quarantines] for each in run.pool.engines] == [["rope"]] * 2
 
 
-def test_lack_of_memory_presses_only_on_its_replica(fleet_of):
+def test_a_trial_whose_request_is_cancelled_gives_the_kernel_back(simulate):
+    run = simulate(lambda process, step: not process.load.quarantines and ("segfault", None, "rope"))
+    ids, (replica,) = run.submit([[1]]), run.pool.replicas
+    while not replica.recovery.trial:
+        run.turn()
+    assert [record.kernel for record in replica.engine.leader.load.quarantines] == ["rope"]
+    run.cancel(ids)
+    run.settle()
+    assert replica.engine.leader.load.quarantines == [] and not run.heard[Notice]
+
+
+def test_lack_of_memory_presses_only_on_its_replica(simulate):
     def fate(process, step):
         return (process.load.replica, process.load.memory_pressure) == (1, 0) and ("device_out_of_memory", None, None)
 
-    trial = fleet_of(fate, dp=2)
-    assert trial.answers([[1], [2]]) == [expected([1]), expected([2])]
-    assert [engine.leader.load.memory_pressure for engine in trial.fleet.engines] == [0, 1]
+    run = simulate(fate, dp=2)
+    assert run.answers([[1], [2]]) == [expected([1]), expected([2])]
+    assert [engine.leader.load.memory_pressure for engine in run.pool.engines] == [0, 1]
 
 
 @pytest.mark.parametrize("shares", [True, False])
-def test_routing_by_load_and_by_prefix(fleet_of, shares):
-    trial = fleet_of(dp=2, enable_prefix_caching=shares)
+def test_routing_by_load_and_by_prefix(simulate, shares):
+    run = simulate(dp=2, enable_prefix_caching=shares)
     first, second = [1] * 300, [2] * 300
-    trial.answers([first, second])
-    ids = trial.submit([[*second, 5], [*second, 6], [*first, 7], [*first, 8]])
-    trial.fleet.turn()
-    assert list(map(trial.holder, ids)) == ([1, 1, 0, 0] if shares else [0, 1, 0, 1])
-    trial.submit([[*first, row] for row in range(200)])
-    trial.fleet.turn()
-    assert all(len(replica.entries) >= BATCH for replica in trial.fleet.replicas)
+    run.answers([first, second])
+    ids = run.submit([[*second, 5], [*second, 6], [*first, 7], [*first, 8]])
+    run.turn()
+    assert list(map(run.holder, ids)) == ([1, 1, 0, 0] if shares else [0, 1, 0, 1])
+    run.submit([[*first, row] for row in range(200)])
+    run.turn()
+    assert all(len(replica.entries) >= BATCH for replica in run.pool.replicas)
 
 
 def test_ranks_that_need_room_ask_the_client_one_at_a_time():
     asked, answers = [], defaultdict(list)
-    requests = RoomRequests(asked.append)
+    requests = MemoryRequests(asked.append)
 
     def ask(name, device):
         channel = SimpleNamespace(send=answers[name].append, socket=SimpleNamespace(closed=False))

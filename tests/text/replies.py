@@ -1,14 +1,13 @@
 """The supervisor's and the engine's handling of a reply, in the test's own process and with a scripted model."""
 
 import json
-from collections import deque
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from nbinfer.protocol.messages import Open, Output, Request, SamplingParams, Submit
+from nbinfer.protocol.messages import Open, Output, Request, SamplingParams
 from nbinfer.response import Response
-from nbinfer.supervisor.journal import Entry, Group
+from nbinfer.supervisor.journal import QueuedCall
 from nbinfer.supervisor.preprocessor import Preprocessor
 from nbinfer_engine.sampling.token_masks import TokenMasks
 from nbinfer_engine.scheduling.sequence import Sequence
@@ -83,9 +82,7 @@ class ScriptedModel:
     def prepare(self, prompt="Well?", variables=None, fields=None, **request):
         given = {"messages": [{"role": "user", "content": prompt}]} if isinstance(prompt, str) else prompt
         request = Request(1, settings=None if fields is None else 0, **given, **request)
-        submit = Submit([], [SamplingParams(fields or {})], variables or {})
-        prepared = self.preprocessor.prepare(request, submit)
-        return prepared and Entry(request, Group(submit, deque()), prepared, len(request.output))
+        return self.preprocessor.prepare(request, QueuedCall([SamplingParams(fields or {})], variables or {}))
 
     def reply(self, script, prompt="Well?", variables=None, restart_at=None, dice=None, **fields):
         """It writes the script's next token if that is allowed, and else the first that is, or any with `dice`.
@@ -97,7 +94,7 @@ class ScriptedModel:
         while not response.finish_reason:
             if entry is None:
                 entry = self.prepare(prompt, variables, fields, output=list(response.token_ids))
-                sequence = Sequence(entry.prepared.task)
+                sequence = Sequence(entry.task)
             token = script[min(sequence.generated, len(script) - 1)]
             if self.masks.masks(sequence) and (mask := self.masks.allowed(sequence)) is not None:
                 words = mask.tolist()

@@ -20,7 +20,8 @@ from nbinfer.batch.old_checkpoints import is_revised
 from nbinfer.client.adapters import find_adapter
 from nbinfer.client.plain import plain_tools
 from nbinfer.client.prompts import encode, split_batch
-from nbinfer.protocol.messages import Open, Opened, Request, SamplingParams, Submit
+from nbinfer.protocol.messages import Open, Opened, Request, SamplingParams
+from nbinfer.supervisor.journal import QueuedCall
 from nbinfer.supervisor.preprocessor import Preprocessor
 from nbinfer.text.content import as_given
 from nbinfer.text.tokenizer import Tokenizer
@@ -77,20 +78,20 @@ def framed(folder, single, **config):
     edit_json(folder / "tokenizer_config.json", bos_token="<|endoftext|>", **config)
 
 
-def intake_of(folder):
+def preprocessor_of(folder):
     return Preprocessor(Open(str(folder), asdict(EngineConfig(session_len=512))), on_progress=pytest.fail)
 
 
 def task_of(preprocessor, prompt, templated=True, adapter=None, **variables):
     request = Request(0, settings=0, adapter=adapter, **encode(prompt, templated))
-    return preprocessor.prepare(request, Submit([], [SamplingParams({})], variables)).task
+    return preprocessor.prepare(request, QueuedCall([SamplingParams({})], variables)).task
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_chats_have_the_ids_of_apply_chat_template(model_copy, name):
     named = {"sep_token": "<|im_start|>", "extra_special_tokens": {"turn_token": "<|im_end|>"}}
     framed(model_copy, "<|endoftext|> $A", add_bos_token=True, chat_template=TEMPLATES[name], **named)
-    preprocessor, theirs = intake_of(model_copy), AutoTokenizer.from_pretrained(model_copy).apply_chat_template
+    preprocessor, theirs = preprocessor_of(model_copy), AutoTokenizer.from_pretrained(model_copy).apply_chat_template
     in_parts = [[said("user", parts("a ", "b")), said("assistant", parts("c", "d "))], [said("user", parts("a"))]]
     for chat in [*CHATS.values(), *in_parts * (name == "parts")]:
         continues = chat[-1]["role"] == "assistant"
@@ -103,7 +104,7 @@ def test_chats_have_the_ids_of_apply_chat_template(model_copy, name):
 def test_where_transformers_would_fail_or_garble_the_text_is_kept(model_copy):
     template = "{% for m in messages %}{{ '>' + m.content }}{{ m.tool_calls | length or '' }}{% endfor %}"
     edit_json(model_copy / "tokenizer_config.json", chat_template=template)
-    preprocessor, encode_text = intake_of(model_copy), Tokenizer(model_copy).encode
+    preprocessor, encode_text = preprocessor_of(model_copy), Tokenizer(model_copy).encode
     assert task_of(preprocessor, [said("user", parts("a", "b"))]).prompt == encode_text(">a\nb")
     assert task_of(preprocessor, CHATS["null content"]).prompt == encode_text(">Hi>1>3")
     assert task_of(preprocessor, [HI, said("assistant", "So", tool_calls=calls())]).prompt == encode_text(">Hi>So1")
@@ -115,9 +116,9 @@ def test_only_a_callers_chat_has_a_time_limit(model_copy, monkeypatch):
     monkeypatch.setattr("nbinfer.supervisor.prompts._CALLERS_SECONDS", 0.05)
     nested = "{% for a in messages %}" * 9 + "{% if a.role %}{% endif %}" + "{% endfor %}" * 9 + "Hi"
     edit_json(model_copy / "tokenizer_config.json", chat_template=nested)
-    preprocessor = intake_of(model_copy)
+    preprocessor = preprocessor_of(model_copy)
     with pytest.raises(PromptError, match="Send fewer"):
-        preprocessor.prepare(Request(0, messages=[HI] * 99, from_server=True), Submit([], []))
+        preprocessor.prepare(Request(0, messages=[HI] * 99, from_server=True), QueuedCall([]))
     assert task_of(preprocessor, [HI] * 3).prompt == Tokenizer(model_copy).encode("Hi")
 
 
@@ -125,7 +126,7 @@ def test_only_a_callers_chat_has_a_time_limit(model_copy, monkeypatch):
 def test_a_raw_prompt_gets_what_its_tokenizer_adds(model_copy, single):
     framed(model_copy, single, add_bos_token=True)
     expected = AutoTokenizer.from_pretrained(model_copy)("one two")["input_ids"]
-    assert task_of(intake_of(model_copy), "one two", templated=False).prompt == expected
+    assert task_of(preprocessor_of(model_copy), "one two", templated=False).prompt == expected
 
 
 @pytest.mark.parametrize("config", [{}, {"legacy": True}, {"add_prefix_space": False}, {"add_eos_token": True}])
@@ -153,7 +154,7 @@ def test_an_adapter_is_prompted_with_its_own_template_and_ends_its_own_turn(tmp_
     tokenizer = AutoTokenizer.from_pretrained(GPTQ, eos_token="<|im_start|>")
     tokenizer.chat_template = "{% for m in messages %}## {{ m.content }}{{ eos_token }}{% endfor %}"
     tokenizer.save_pretrained(folder)
-    preprocessor, adapter = intake_of(GPTQ), find_adapter(folder, None)
+    preprocessor, adapter = preprocessor_of(GPTQ), find_adapter(folder, None)
     tuned, base = task_of(preprocessor, [HI], adapter=adapter), task_of(preprocessor, [HI])
     assert tuned.prompt == tokenizer.apply_chat_template([HI])["input_ids"] != base.prompt
     assert set(tuned.stop_ids) - set(base.stop_ids) == {510}
@@ -265,7 +266,7 @@ def test_a_bad_chat_fails_only_its_row(pipe):
 )
 def test_only_prompts_that_read_otherwise_than_in_old_checkpoints_are_revised(model_copy, single, template, revised):
     framed(model_copy, single, chat_template=template, sep_token="<|im_start|>")
-    opened = intake_of(model_copy).describe({}, None)
+    opened = preprocessor_of(model_copy).describe({}, None)
     assert opened.revised_prompts == revised
     assert is_revised(encode("Hi", True), opened) == ("messages" in revised)
     assert is_revised(encode("Hi", False), opened) == ("text" in revised)

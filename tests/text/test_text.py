@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nbinfer import ChatTemplateConfig, ConfigError, EngineConfig, ModelError, PromptError
-from nbinfer.protocol.messages import Open, Request, SamplingParams, Submit
+from nbinfer.protocol.messages import Open, Request, SamplingParams
+from nbinfer.supervisor.journal import QueuedCall
 from nbinfer.supervisor.preprocessor import Preprocessor
 from nbinfer.text.stream import TextStream
 from nbinfer.text.template import ChatTemplate
@@ -248,7 +249,7 @@ def preprocessor():
 
 def test_an_answer_is_scored_as_a_whole_turn_or_as_the_rest_of_a_text(preprocessor):
     def split(**fields):
-        task = preprocessor.prepare(Request(0, answer="yes", **fields), Submit([], [])).task
+        task = preprocessor.prepare(Request(0, answer="yes", **fields), QueuedCall([])).task
         return task.prompt[: task.scored_from], task.prompt[task.scored_from :]
 
     yes, end = TOKENIZER.encode("yes"), TOKENIZER.encode("<|im_end|>")
@@ -260,14 +261,14 @@ def test_an_answer_is_scored_as_a_whole_turn_or_as_the_rest_of_a_text(preprocess
 @given(st.text("ab the\né😀語", max_size=200), st.integers(1, 5), st.integers(1, 200))
 def test_truncation_leaves_room_and_keeps_both_ends_and_the_markers(preprocessor, middle, repeats, room):
     messages = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": f"Rate {middle * repeats} now"}]
-    prepared = preprocessor.prepare(
-        Request(0, messages=messages, settings=0, truncate_for=room), Submit([], [SamplingParams({})])
+    entry = preprocessor.prepare(
+        Request(0, messages=messages, settings=0, truncate_for=room), QueuedCall([SamplingParams({})])
     )
     fixed = len(TOKENIZER.encode(render(GPTQ, [messages[0], {"role": "user", "content": "R"}])))
     whole, limit = render(GPTQ, messages), 128 - min(room, (128 - fixed) // 2)
-    text = TOKENIZER.decode(prepared.task.prompt, skip_special_tokens=False)
-    assert prepared.truncated == (text != whole) == (len(TOKENIZER.encode(whole)) > limit)
-    assert (limit - 8) * prepared.truncated <= len(prepared.task.prompt) <= limit
+    text = TOKENIZER.decode(entry.task.prompt, skip_special_tokens=False)
+    assert entry.truncated == (text != whole) == (len(TOKENIZER.encode(whole)) > limit)
+    assert (limit - 8) * entry.truncated <= len(entry.task.prompt) <= limit
     assert text.startswith("<|im_start|>system\nBe brief<|im_end|>\n<|im_start|>user\nRate ")
     assert text.endswith(" now<|im_end|>\n<|im_start|>assistant\n")
     assert "\ufffd" not in text

@@ -163,7 +163,7 @@ def test_a_model_that_does_not_think_keeps_its_text_and_gets_no_mask(models):
     model, text = models["none"], "<think>So</think> no"
     reply = model.reply(text, max_thinking_tokens=0)
     assert (reply.reasoning, reply.text) == (None, text)
-    assert model.prepare(fields={}).prepared.task.reply_format is None
+    assert model.prepare(fields={}).task.reply_format is None
     assert [name for name, each in models.items() if not each.preprocessor.describe({}, None).thinks] == ["none"]
 
 
@@ -178,7 +178,7 @@ def following(script, prompt_length):
 def test_a_real_engine_with_speculation_kills_chats_and_labels(models, home, capsys):
     model, thought = models["the model opens"], "again and " * 8 + "<b>"
     script = [*model.spell(f'<think>\n{thought}\n</think>\n\n{{"n": 4}}'), model.end]
-    prompt = model.prepare(fields={}).prepared.task.prompt
+    prompt = model.prepare(fields={}).task.prompt
     scripted = [following(script, len(prompt))]
     with Pipeline(model.preprocessor.folder, device="cpu", speculative_tokens=4, name="thinker") as pipe:
         job = pipe.submit("Well?", response_format=NUMBER, logits_processors=[*scripted, paced()])
@@ -226,7 +226,7 @@ def test_a_label_is_scored_after_a_thought_that_is_closed_for_free(models, name,
     model, found = models[name], []
     for sample in range(5):
         if entry := model.prepare(variables=variables, answer="no", sample=sample):
-            task, forced = entry.prepared.task, entry.prepared.forced
+            task, forced = entry.task, entry.forced
             tokens = task.prompt[task.scored_from : -1]
             parts = tokens[: forced.start], tokens[forced], tokens[forced.stop :]
             found.append("{}[{}]{}".format(*model.tokenizer.decode_batch(parts, skip_special_tokens=False)))

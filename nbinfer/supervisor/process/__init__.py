@@ -1,1 +1,1 @@
-"""Starting, watching and ending engine processes."""
+"""Starting, watching and ending engine processes, and gathering the evidence of their crashes."""

@@ -1,18 +1,17 @@
-"""An engine: one process for each rank. They live and die as one."""
+"""The supervisor's handle on one engine, which has a process for each rank. They live and die together."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from nbinfer.protocol.messages import Arm, FromEngine, Load, Loading, RankStatus
+from nbinfer.protocol.messages import Arm, Load, Loading
 from nbinfer.supervisor.process.engine_process import EngineProcess, Evidence
 
 
-class Engine:
+class EngineHandle:
     def __init__(self, ranks: list[EngineProcess], rendezvous: Path) -> None:
         self.ranks, self.leader = ranks, ranks[0]
         self._rendezvous = rendezvous
@@ -35,14 +34,11 @@ class Engine:
         for rank in self.ranks:
             rank.withheld = True
 
-    def receive(self) -> Iterator[tuple[EngineProcess, FromEngine]]:
-        return ((rank, message) for rank in self.ranks for message in rank.channel.receive())
-
     def has_exited(self) -> bool:
         return any(rank.has_exited() for rank in self.ranks)
 
     def is_hung(self, has_work: bool) -> bool:
-        """A rank that waits for a slow one makes no progress either, so it takes all of them."""
+        """Only if all ranks have stalled: one that waits for a slow rank makes no progress either."""
         starting = not self.ready
         busy = has_work or starting or self.leader.activity().phase != "idle"
         stalled = [rank.is_stalled(busy, starting) for rank in self.ranks]  # each keeps its own clock
@@ -53,12 +49,9 @@ class Engine:
         stage = "importing" if any(one.stage == "importing" for one in each) else "loading"
         return Loading(stage, sum(one.done_bytes for one in each), sum(one.total_bytes for one in each))
 
-    def describe(self) -> list[RankStatus]:
-        return [rank.describe() for rank in self.ranks]
-
     def examine(self) -> Evidence:
         """What the rank that failed first left behind."""
-        first = max(self.ranks, key=lambda rank: rank.suspicion())
+        first = max(self.ranks, key=lambda rank: rank.failed_first())
         # Between two steps, a follower knows nothing of the work under way.
         activity = own if (own := first.activity()).phase != "idle" else self.leader.activity()
         evidence = first.examine(activity)

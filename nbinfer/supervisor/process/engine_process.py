@@ -44,9 +44,9 @@ _serials = count()
 
 class Evidence(NamedTuple):
     report: CrashReport
-    requests: list[int]  # those in the fatal step
-    culprit: int | None  # the request whose own function was running
-    platform: str
+    step: list[int]  # the requests of the fatal step
+    in_function: int | None  # the request whose logits processor was running
+    platform: str  # what a quarantine would apply to
     fault: int | None  # which armed fault fired
 
 
@@ -57,9 +57,9 @@ class EngineProcess:
         """Raises OSError if the process cannot be started."""
         self.ready: Ready | None = None
         self._socket_path = folder / f"engine-{next(_serials)}"  # a fresh one, so that no stale message arrives
-        self._files = words, self._python_stack, self._native_stack = [anonymous_file() for _ in range(3)]
-        self._words = FlightRecorder(words.fileno())
-        descriptors = words.fileno(), self._python_stack.fileno(), self._native_stack.fileno()
+        self._files = shared, self._python_stack, self._native_stack = [anonymous_file() for _ in range(3)]
+        self._recorder = FlightRecorder(shared.fileno())
+        descriptors = shared.fileno(), self._python_stack.fileno(), self._native_stack.fileno()
         arguments = EngineArguments(os.getpid(), str(self._socket_path), *descriptors, armed)
         self._process = subprocess.Popen(
             [*wrapper, *python_command("nbinfer_engine", msgspec.json.encode(arguments).decode())],
@@ -111,23 +111,23 @@ class EngineProcess:
         return self._process.poll() is not None
 
     def activity(self) -> Activity:
-        return self._words.activity.get() or Activity()
+        return self._recorder.activity.get() or Activity()
 
     def is_stalled(self, busy: bool, starting: bool) -> bool:
-        return self._watchdog.is_hung(self._words.ticks(), busy, starting)
+        return self._watchdog.is_hung(self._recorder.ticks(), busy, starting)
 
-    def suspicion(self) -> tuple[bool, ...]:
-        """Largest for the rank that failed first. The others wait for it, or raise an error at having lost it."""
-        kernel, death = self._words.kernel(confirmed=False), self._words.death.get()
+    def failed_first(self) -> tuple[bool, ...]:
+        """A sort key, largest for the rank that failed first. The others wait for it, or raise on losing it."""
+        kernel, error = self._recorder.kernel(confirmed=False), self._recorder.death.get()
         waits = kernel is not None and kernel.name == COLLECTIVE
         if self.has_exited():
-            return True, not (waits and death)
+            return True, not (waits and error)
         return False, is_stopped(self.pid), not waits, self.activity().phase != "idle"
 
     def loading(self) -> Loading:
         if self.activity().phase == "import":
             return Loading("importing")
-        return Loading("loading", *self._words.loaded.get() or (0, 0))
+        return Loading("loading", *self._recorder.loaded.get() or (0, 0))
 
     def memory(self) -> MemorySample | None:
         return next(reversed(self._watchdog.memory()), None)
@@ -140,9 +140,9 @@ class EngineProcess:
 
     def examine(self, activity: Activity) -> Evidence:
         """What a process that has exited or hung left behind. A hung one is asked for its stacks first."""
-        words, code = self._words, self._process.poll()
-        kernel, user_call = words.kernel(confirmed=activity.synchronous), words.user_call.get()
-        death, platform, fault = words.death.get(), words.platform.get(), words.injected.get()
+        recorder, code = self._recorder, self._process.poll()
+        kernel, user_call = recorder.kernel(confirmed=activity.synchronous), recorder.user_call.get()
+        error, platform, fault = recorder.death.get(), recorder.platform.get(), recorder.injected.get()
         stopped = code is None and is_stopped(self.pid)
         if code is None:
             for number in (signal.SIGUSR1, signal.SIGCONT):
@@ -154,7 +154,7 @@ class EngineProcess:
             self._oom_kills,
             self._python_stack,
             self._native_stack,
-            death,
+            error,
             stopped,
             self.withheld,
             injected=fault is not None,
@@ -166,11 +166,11 @@ class EngineProcess:
             memory=self._watchdog.memory(),
         )
         report.environment |= platform.facts if platform else {}
-        culprit = user_call.request if user_call else None
-        return Evidence(report, activity.requests, culprit, platform.key if platform else "", fault)
+        in_function = user_call.request if user_call else None
+        return Evidence(report, activity.requests, in_function, platform.key if platform else "", fault)
 
     def kill(self) -> None:
-        """An engine holds nothing worth a polite request. Its group holds whatever it started."""
+        """An engine has nothing to save, so it gets SIGKILL at once, as does whatever it started."""
         kill_group(self.pid)
 
     def close(self) -> None:
@@ -178,7 +178,7 @@ class EngineProcess:
         self.channel.close()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_DEATH_TIME)
-        self._words.close()
+        self._recorder.close()
         for file in (*self._files, self._process.stdout, self._process.stderr):
             assert file
             file.close()

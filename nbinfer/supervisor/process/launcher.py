@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from nbinfer.config.engine import EngineConfig
 from nbinfer.protocol.faults import Fault
-from nbinfer.protocol.messages import Arm, Open
-from nbinfer.supervisor.process.engine_handle import Engine
+from nbinfer.protocol.messages import Arm, Debugging
+from nbinfer.supervisor.process.engine_handle import EngineHandle
 from nbinfer.supervisor.process.engine_process import EngineProcess
 from nbinfer.system.limits import available_memory
 
@@ -24,30 +24,33 @@ _ROOM_FOR_STANDBY = 600 << 20
 class Launcher:
     """Any standby can become any rank, so one engine's worth of them serves all replicas."""
 
-    def __init__(self, context: zmq.Context[Any], folder: Path, config: EngineConfig, opening: Open) -> None:
+    def __init__(
+        self, context: zmq.Context[Any], folder: Path, config: EngineConfig, debugging: Debugging | None
+    ) -> None:
         self.standbys: list[EngineProcess] = []
-        self._context, self._folder, self._config, self._debugging = context, folder, config, opening.debugging
+        self._context, self._folder, self._config, self._debugging = context, folder, config, debugging
         self._wants_standbys = False
         self._serials = count()
-        self.arm(opening.faults)
+        self._armed = Arm([])
+        self._fired: Counter[int | None] = Counter()  # crashes, by the index of the armed fault that caused them
 
-    def launch(self) -> Engine:
+    def launch(self) -> EngineHandle:
         """Raises OSError if a process cannot be started."""
         self.drop_dead_standbys()
         ranks = []
         with ExitStack() as on_error:
             for number in range(self._config.tp):
-                ranks.append(self.standbys.pop() if self.standbys else self._spawn(replace(self.armed, rank=number)))
+                ranks.append(self.standbys.pop() if self.standbys else self._spawn(replace(self._armed, rank=number)))
                 on_error.callback(ranks[-1].close)
                 ranks[-1].note_oom_kills()
             on_error.pop_all()
         self._wants_standbys = not self._debugging
-        engine = Engine(ranks, self._folder / f"ranks-{next(self._serials)}")
-        engine.arm(self.armed)
+        engine = EngineHandle(ranks, self._folder / f"ranks-{next(self._serials)}")
+        engine.arm(self._armed)
         return engine
 
     def warm_standbys(self) -> None:
-        """Once for each launch: where memory is short, others would only be killed again."""
+        """Only once for each launch: where memory is short, more standbys would only be killed again."""
         wanted, self._wants_standbys = self._wants_standbys, False
         if wanted:
             with suppress(OSError):  # they only save time
@@ -59,16 +62,18 @@ class Launcher:
             standby.close()
             self.standbys.remove(standby)
 
-    def arm(self, faults: list[Fault]) -> None:
-        """For the engines to come. Running ones need `armed` sent to them."""
-        self.armed = Arm(faults, str(self._folder / f"faults-{next(self._serials)}"))
-        self._fired: Counter[int | None] = Counter()
+    def arm(self, faults: list[Fault], running: list[EngineHandle]) -> None:
+        """Arm the running engines, and those to come."""
+        self._armed = Arm(faults, str(self._folder / f"faults-{next(self._serials)}"))
+        self._fired.clear()
+        for engine in running:
+            engine.arm(self._armed)
 
     def faults_for_replay(self, fired: int | None) -> list[Fault]:
-        """Those that had times left before this crash, which the fault of index `fired` caused."""
+        """The armed faults that had times left before this crash. `fired` is the index of the one that caused it."""
         left = [
             replace(fault, times=fault.times and fault.times - self._fired[index])
-            for index, fault in enumerate(self.armed.faults)
+            for index, fault in enumerate(self._armed.faults)
             if fault.times is None or fault.times > self._fired[index]
         ]
         self._fired[fired] += 1

@@ -8,8 +8,8 @@ from nbinfer.protocol.messages import Message, NeedsRoom, Room
 from nbinfer.supervisor.process.engine_process import EngineProcess
 
 
-class RoomRequests:
-    """The client gets one at a time, since what it frees for one rank may do for all."""
+class MemoryRequests:
+    """The client gets one at a time, since what it frees for one rank may be enough for all."""
 
     def __init__(self, send: Callable[[Message], None]) -> None:
         self._send = send
@@ -20,12 +20,12 @@ class RoomRequests:
         if len(self._asking) == 1:
             self._send(request)
 
-    def answer(self, room: Room) -> None:
+    def answer(self, answer: Room) -> None:
         asking, self._asking = self._asking, []
         for rank, request in asking:
             if rank.channel.socket.closed:
                 continue
-            if room.freed or request == asking[0][1]:
-                rank.channel.send(room)
+            if answer.freed or request == asking[0][1]:
+                rank.channel.send(answer)
             else:
                 self.ask(rank, request)

@@ -13,7 +13,7 @@ from nbinfer.crash.environment import gpu_used_bytes
 from nbinfer.crash_report import MemorySample
 from nbinfer.system.limits import available_memory
 
-_LONGEST_LOOK = 1.0  # seconds; a longer gap means that we were asleep too, as under a laptop's closed lid
+_LONGEST_GAP = 1.0  # seconds; a longer gap means that we were asleep too, as under a laptop's closed lid
 _STARTING_FACTOR = 5  # importing and compiling count as one long piece of work
 _SHORTEST_START = 30.0
 _SAMPLE_EVERY = 1.0
@@ -25,14 +25,16 @@ class Watchdog:
         self._pid, self._hang_timeout = pid, hang_timeout
         self._ticks = 0
         self._stalled = 0.0
-        self._looked = time.monotonic()
+        self._checked_at = time.monotonic()
         self._samples: deque[tuple[float, int, int, int | None]] = deque(maxlen=_SAMPLES_KEPT)
 
     def is_hung(self, ticks: int, busy: bool, starting: bool) -> bool:
         """`ticks` rises with each kernel, tensor and user function, so that long steps do not look like hangs."""
         now = time.monotonic()
-        self._stalled = self._stalled + min(now - self._looked, _LONGEST_LOOK) if busy and ticks == self._ticks else 0.0
-        self._ticks, self._looked = ticks, now
+        self._stalled = (
+            self._stalled + min(now - self._checked_at, _LONGEST_GAP) if busy and ticks == self._ticks else 0.0
+        )
+        self._ticks, self._checked_at = ticks, now
         if not self._samples or now - self._samples[-1][0] >= _SAMPLE_EVERY:
             with suppress(psutil.Error):
                 if used := psutil.Process(self._pid).memory_info().rss:  # a dying process has none
