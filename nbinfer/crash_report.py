@@ -17,7 +17,7 @@ class KernelCall(Struct):
     call: str  # the operation, with its shapes and types
     own: bool  # False for one in plain torch
     confirmed: bool  # False if launches were asynchronous, so that an earlier kernel may be the guilty one
-    fallback: str = ""  # the rung that would take its place; the reference has none
+    fallback: str = ""  # the kind of kernel that would take its place; the reference has none
 
 
 class Step(Struct):

@@ -1,1 +1,1 @@
-"""Evidence of crashes: gathering, explaining, storing and replaying it."""
+"""Crash reports: recording the evidence, explaining it, and laying it out for reading."""

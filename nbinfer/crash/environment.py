@@ -41,7 +41,11 @@ def gpu_used_bytes() -> int | None:
     """Summed over the machine's cards; None without NVIDIA's driver."""
     if nvml := _nvml():
         with suppress(nvml.NVMLError):
-            return sum(nvml.nvmlDeviceGetMemoryInfo(part).used for card in _cards(nvml) for part in _parts(nvml, card))
+            return sum(
+                nvml.nvmlDeviceGetMemoryInfo(part).used
+                for device in _devices(nvml)
+                for part in _instances(nvml, device)
+            )
     return None
 
 
@@ -60,7 +64,7 @@ def _describe() -> dict[str, str]:
     if nvml := _nvml():
         with suppress(nvml.NVMLError):
             facts["driver"] = str(nvml.nvmlSystemGetDriverVersion())
-            facts["gpus"] = ", ".join(str(nvml.nvmlDeviceGetName(card)) for card in _cards(nvml))
+            facts["gpus"] = ", ".join(str(nvml.nvmlDeviceGetName(device)) for device in _devices(nvml))
     return facts
 
 
@@ -75,15 +79,15 @@ def _nvml() -> Any:
     return pynvml
 
 
-def _cards(nvml: Any) -> list[Any]:
+def _devices(nvml: Any) -> list[Any]:
     return [nvml.nvmlDeviceGetHandleByIndex(index) for index in range(nvml.nvmlDeviceGetCount())]
 
 
-def _parts(nvml: Any, card: Any) -> list[Any]:
+def _instances(nvml: Any, device: Any) -> list[Any]:
     """Under MIG, only the instances that we may use tell their memory."""
     instances = []
     with suppress(nvml.NVMLError):
-        for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(card)):
+        for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(device)):
             with suppress(nvml.NVMLError):
-                instances.append(nvml.nvmlDeviceGetMigDeviceHandleByIndex(card, index))
-    return instances or [card]
+                instances.append(nvml.nvmlDeviceGetMigDeviceHandleByIndex(device, index))
+    return instances or [device]

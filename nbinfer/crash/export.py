@@ -47,7 +47,7 @@ def _request(submit: Submit) -> dict[str, Any]:
     (request,) = submit.requests
     facts = {
         **describe_prompt(request),
-        "settings": submit.settings[0].fields if submit.settings else "scoring",
+        "settings": submit.settings[0].fields if request.kind == "generate" else "scoring",
         "seed": request.seed,
         "sample": request.sample,
     }

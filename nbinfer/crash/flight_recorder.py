@@ -13,8 +13,7 @@ import msgspec
 from nbinfer.crash_report import KernelCall, Step
 
 _SIZE = 1 << 18
-_COUNTER = struct.Struct("q")
-_CALL = struct.Struct("qq240s")  # ticks, rows, label
+_CALL = struct.Struct("qq240s")  # ticks, rows, label; at the start of the memory
 _LENGTH = struct.Struct("i")
 _STEPS_KEPT = 16
 
@@ -96,7 +95,7 @@ class FlightRecorder:
         _CALL.pack_into(self._memory, 0, self._ticks, rows, label)
 
     def enter(self, phase: str) -> None:
-        self.injected.set(None)  # the engine has survived it
+        self.injected.set(None)  # a fault that fired in an earlier phase was not fatal
         self.activity.set(Activity(phase, steps=self._steps))
         self.mark()
 
@@ -106,10 +105,11 @@ class FlightRecorder:
         self.mark()
 
     def ticks(self) -> int:
-        return int(_COUNTER.unpack_from(self._memory)[0])
+        """A counter that rises whenever the engine makes progress."""
+        return int(_CALL.unpack_from(self._memory)[0])
 
     def kernel(self, confirmed: bool) -> KernelCall | None:
-        """The kernel in flight."""
+        """The kernel in flight. It is `confirmed` if launches were synchronous."""
         _, rows, label = _CALL.unpack_from(self._memory)
         match label.rstrip(b"\0").decode(errors="replace").split("|"):
             case [name, own, fallback, call]:

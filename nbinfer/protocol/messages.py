@@ -126,10 +126,10 @@ class Request(Struct, omit_defaults=True):
     cache_salt: str = ""  # only requests with the same one share a prefix
     answer: str | None = None  # to be scored as the whole reply to the prompt
     image_sizes: list[dict[str, int]] = []  # for each image, if any of them asks for a size: see vl.sizes
-    from_server: bool = False  # a caller's, and not the owner's
+    from_server: bool = False  # sent by a caller of the HTTP server, and not by the pipeline's owner
     truncate_for: int = 0  # above 0: cut a long prompt, to leave room for so many tokens of answer
     cuttable: list[tuple[int, int, int]] | None = None  # message, start and end of each; None: what users and tools say
-    image_tokens: int = 0  # as an earlier attempt found, for the cut to leave room for them too
+    image_tokens: int = 0  # known from an earlier attempt, so that the cut leaves room for the images too
 
     @property
     def kind(self) -> RequestKind:
@@ -159,7 +159,7 @@ class Arm(Message):
     """Also sent on to the engine."""
 
     faults: list[Fault]
-    tickets: str = ""  # for an engine: how the paths begin by which processes share out each fault's `times`
+    tickets: str = ""  # for an engine: the path prefix of the files by which processes share each fault's `times`
     rank: int = 0
 
 
@@ -181,7 +181,7 @@ class Unload(Message):
 
 
 class Room(Message):
-    """The answer to NeedsRoom. Also sent on to the engine."""
+    """The answer to NeedsRoom: whether the client has unloaded another pipeline. Also sent on to the engine."""
 
     freed: bool
 
@@ -278,7 +278,7 @@ class Notice(Message):
 
 class Crashed(Message):
     report: CrashReport
-    heard: bool = False  # by an earlier client
+    heard: bool = False  # an earlier client has already been told
 
 
 class NeedsRoom(Message):
@@ -318,7 +318,7 @@ class Load(Message):
     adapter_copies: str = ""  # a folder that all engines share
     replica: int = 0
     rank: int = 0
-    rendezvous: str = ""  # how the paths begin at which this engine's ranks meet
+    rendezvous: str = ""  # the path prefix of the files through which this engine's ranks find one another
     stamp: str = ""  # of the model's files, when the supervisor read them
 
 

@@ -19,9 +19,11 @@ from nbinfer.errors import ConfigError, NbinferError
 FORMAT_VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"nbin")
 _BUSY_SECONDS = 0.2  # SQLite's own waiting cannot be interrupted
-_PATIENCE = 30.0  # seconds, for a lock that keeps us from reading
+_LOCK_WAIT = 30.0  # seconds, for a lock that keeps us from reading
 _RETRY_EVERY = 2.0
-_TABLES = (
+_SCHEMA = (
+    f"PRAGMA application_id = {_APPLICATION_ID}",
+    f"PRAGMA user_version = {FORMAT_VERSION}",
     "CREATE TABLE answers (key BLOB PRIMARY KEY, answer BLOB NOT NULL, checksum INTEGER NOT NULL)",
     "CREATE TABLE salt (value BLOB NOT NULL)",
 )
@@ -64,11 +66,13 @@ class Checkpoint:
             raise ConfigError(f"The checkpoint {self.path} is a folder. Name a file, such as {self.path / 'run.db'}.")
         if not self.path.parent.is_dir():
             raise ConfigError(f"There is no folder {self.path.parent} for the checkpoint. Make it first.")
-        self._require_database()
-        self._database = self._patiently(lambda: sqlite3.connect(self.path, _BUSY_SECONDS, isolation_level=None))
+        with suppress(OSError):  # SQLite takes a file of one byte for an empty database, and would write over it
+            if self.path.stat().st_size == 1:
+                raise self._foreign()
+        self._database = self._with_retries(lambda: sqlite3.connect(self.path, _BUSY_SECONDS, isolation_level=None))
         try:
-            self.salt = self._patiently(self._prepare)  # from which unseeded rows get their seeds
-            self.has_one_earlier_prompt = bool(self._patiently(lambda: self._value(_HAS_ONE_EARLIER_PROMPT)))
+            self.salt = self._with_retries(self._prepare)  # from which unseeded rows get their seeds
+            self.has_one_earlier_prompt = bool(self._with_retries(lambda: self._value(_HAS_ONE_EARLIER_PROMPT)))
         except BaseException:
             self._database.close()
             raise
@@ -80,7 +84,7 @@ class Checkpoint:
     def load(self, keys: Sequence[bytes]) -> dict[bytes, Saved]:
         """A row that is not as it was written counts as missing."""
         query = f"SELECT key, CAST(answer AS BLOB), checksum FROM answers WHERE key IN ({','.join('?' * len(keys))})"
-        rows = self._patiently(lambda: self._database.execute(query, keys).fetchall())
+        rows = self._with_retries(lambda: self._database.execute(query, keys).fetchall())
         intact = ((key, answer) for key, answer, checksum in rows if zlib.crc32(key + answer) == checksum)
         return {key: msgspec.msgpack.decode(answer, type=Saved) for key, answer in intact}
 
@@ -110,19 +114,16 @@ class Checkpoint:
         finally:
             self._database.close()
 
-    def _require_database(self) -> None:
-        """SQLite takes a file of one byte for an empty database, and would write over it."""
-        with suppress(OSError):
-            if self.path.stat().st_size == 1:
-                raise self._foreign()
-
     def _prepare(self) -> bytes:
+        """Create or check the tables, and return the salt."""
         with self._transaction("DEFERRED"):
             is_empty = self._is_empty()
         if is_empty:
             with self._transaction("EXCLUSIVE"):
                 if self._is_empty():  # another kernel may have been quicker
-                    self._create()
+                    for statement in _SCHEMA:
+                        self._database.execute(statement)
+                    self._database.execute("INSERT INTO salt VALUES (?)", [secrets.token_bytes(16)])
         if self._value("PRAGMA application_id") != _APPLICATION_ID:
             raise self._foreign()
         if (version := self._value("PRAGMA user_version")) > FORMAT_VERSION:
@@ -134,13 +135,6 @@ class Checkpoint:
     def _is_empty(self) -> bool:
         return not self._value("SELECT count(*) FROM sqlite_master") and not self._value("PRAGMA application_id")
 
-    def _create(self) -> None:
-        for statement in (f"PRAGMA application_id = {_APPLICATION_ID}", f"PRAGMA user_version = {FORMAT_VERSION}"):
-            self._database.execute(statement)
-        for statement in _TABLES:
-            self._database.execute(statement)
-        self._database.execute("INSERT INTO salt VALUES (?)", [secrets.token_bytes(16)])
-
     def _value(self, query: str) -> Any:
         return self._database.execute(query).fetchall()[0][0]
 
@@ -150,8 +144,8 @@ class Checkpoint:
             self._database.execute(f"BEGIN {kind}")
             yield
 
-    def _patiently(self, action: Callable[[], _Result]) -> _Result:
-        deadline = time.monotonic() + _PATIENCE
+    def _with_retries(self, action: Callable[[], _Result]) -> _Result:
+        deadline = time.monotonic() + _LOCK_WAIT
         while True:
             try:
                 return action()
@@ -168,7 +162,7 @@ class Checkpoint:
             return self._damaged(error)
         if code == sqlite3.SQLITE_BUSY:
             return NbinferError(
-                f"The checkpoint {self.path} has been locked for {_PATIENCE:.0f} s. Close the program that holds it, "
+                f"The checkpoint {self.path} has been locked for {_LOCK_WAIT:.0f} s. Close the program that holds it, "
                 "or use a file on a local disk."
             )
         return NbinferError(

@@ -36,7 +36,7 @@ def folder() -> Path:
 
 
 def save(report: CrashReport, replay: Replay | None) -> None:
-    """Raises OSError if the report cannot be written; sets its `path` and `stored_prompts` otherwise."""
+    """Sets the report's `path` and `stored_prompts`. Raises OSError if it cannot be written."""
     path = folder() / f"{report.id}.json"
     _write(report, path)
     with suppress(OSError):  # the report is worth having without its replay

@@ -12,7 +12,7 @@ def main() -> None:
     os.setsid()
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 
-    from nbinfer.supervisor.lifetime import run
+    from nbinfer.supervisor.server import run
 
     run(sys.argv[1], int(sys.argv[2]))
 

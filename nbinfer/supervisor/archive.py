@@ -25,7 +25,7 @@ def with_job(jobs: list[_Job], job: _Job, is_finished: Callable[[_Job], bool]) -
 class KeptJobs:
     def __init__(self) -> None:
         self.jobs: list[Keep] = []
-        self._open: dict[int, Delta] = {}  # the answers of unfinished requests
+        self.unfinished: dict[int, Delta] = {}  # their answers so far, by request id
 
     def add(self, job: Keep) -> Submit:
         """Returns the job's unfinished requests."""
@@ -33,21 +33,15 @@ class KeptJobs:
         requests = []
         for request, answer in zip(job.submit.requests, job.answers, strict=True):
             if not answer.finish_reason:
-                self._open[request.id] = answer
+                self.unfinished[request.id] = answer
                 requests.append(msgspec.structs.replace(request, output=list(answer.tokens)))
         return msgspec.structs.replace(job.submit, requests=requests)
-
-    def open_ids(self) -> list[int]:
-        return list(self._open)
-
-    def among_open(self, ids: list[int]) -> list[int]:
-        return [number for number in ids if number in self._open]
 
     def extend(self, deltas: Iterable[Delta]) -> bool:
         """Add deltas to the answers. True if any of them belongs to a kept job."""
         any_kept = False
         for delta in deltas:
-            if (answer := self._open.get(delta.id)) is None:
+            if (answer := self.unfinished.get(delta.id)) is None:
                 continue
             any_kept = True
             if not answer.prompt_tokens:
@@ -60,5 +54,5 @@ class KeptJobs:
                 answer.logprobs = (answer.logprobs or []) + delta.logprobs
             answer.finish_reason, answer.failure = delta.finish_reason, delta.failure
             if delta.finish_reason:
-                del self._open[delta.id]
+                del self.unfinished[delta.id]
         return any_kept

@@ -66,11 +66,13 @@ class Clients:
     def send(self, message: Message) -> None:
         match message:
             case Progress():
-                self._note(message.deltas)
+                self._note_deltas(message.deltas)
             case Failed():
                 self._opened = None
                 failure = message.failure
-                self._note([Delta(number, finish_reason="error", failure=failure) for number in self._kept.open_ids()])
+                self._note_deltas(
+                    [Delta(number, finish_reason="error", failure=failure) for number in self._kept.unfinished]
+                )
             case Status():
                 self._status = message
             case Opened():
@@ -112,6 +114,7 @@ class Clients:
                     news.heard = True
 
     def _translate(self, peer: bytes, message: ToSupervisor) -> ToSupervisor:
+        """Note who owns which requests. A kept job becomes a Submit, and a client's leaving becomes a Cancel."""
         match message:
             case Submit():
                 self._attached[peer].waiting_for.update(request.id for request in message.requests)
@@ -122,15 +125,15 @@ class Clients:
             case Cancel():
                 self._attached[peer].waiting_for.difference_update(message.ids)
                 # Other clients may be watching a kept job. The one that cancels has ended its rows already.
-                if kept := self._kept.among_open(message.ids):
-                    self._note(deltas := [Delta(number, finish_reason="abort") for number in kept])
+                if kept := [number for number in message.ids if number in self._kept.unfinished]:
+                    self._note_deltas(deltas := [Delta(number, finish_reason="abort") for number in kept])
                     total = self._status.tokens_generated if self._status else 0
                     self._hub.send(self._attached.keys() - {peer}, Progress(deltas, total))
             case Room():
                 self._engine_awaits_memory = False
         return message
 
-    def _note(self, deltas: list[Delta]) -> None:
+    def _note_deltas(self, deltas: list[Delta]) -> None:
         self.has_uncollected |= self._kept.extend(deltas) and not self._attached
         for client in self._attached.values():
             client.waiting_for.difference_update(delta.id for delta in deltas if delta.finish_reason)

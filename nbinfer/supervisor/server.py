@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import faulthandler
 import os
 import shutil
+import signal
 import threading
 import time
-from concurrent.futures import Future
-from contextlib import suppress
+import traceback
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
+import psutil
 import zmq
 from msgspec.structs import replace
 
@@ -18,29 +21,50 @@ from nbinfer.config.checked import changed_fields
 from nbinfer.config.engine import EngineConfig
 from nbinfer.errors import NbinferError
 from nbinfer.model.source.identity import remember, stamp
-from nbinfer.protocol.messages import (
-    Arm,
-    Cancel,
-    Failure,
-    Notice,
-    Open,
-    Restart,
-    Room,
-    Status,
-    Submit,
-    ToSupervisor,
-    Unload,
-)
+from nbinfer.protocol.messages import Arm, Cancel, Failure, Message, Notice, Open, Restart, Room, Status, Submit, Unload
 from nbinfer.protocol.transport import wait_for
 from nbinfer.state import registry
 from nbinfer.supervisor.clients import Clients
 from nbinfer.supervisor.log import log, start_logging
-from nbinfer.supervisor.preprocessor import PendingPreprocessor, Preprocessor
+from nbinfer.supervisor.preprocessor import PendingPreprocessor
 from nbinfer.supervisor.replica_pool import ReplicaPool
 from nbinfer.system.folders import unwritable_home_notice
+from nbinfer.system.processes import STOP_SIGNAL, forbid_core_dumps, is_alive
 
+_TICK = 0.1  # seconds between checks on the clients and the engines, when no message comes
 _STATUS_EVERY = {True: 0.1, False: 1.0}  # seconds between status messages, by whether a model is loading
 _UNCOLLECTED_SECONDS = 7 * 24 * 3600  # how long answers that no client has seen outlast their engine
+
+
+def run(folder: str, starter_pid: int) -> NoReturn:
+    """Supervise until nobody needs it or it is told to stop, and leave nothing behind."""
+    faulthandler.enable()
+    forbid_core_dumps()
+    stops: list[int] = []
+    signal.signal(STOP_SIGNAL, lambda number, frame: stops.append(number))
+    try:
+        with ExitStack() as cleanup:
+            cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+            context = zmq.Context()
+            cleanup.callback(context.destroy)
+            clients = Clients(context, Path(folder) / "client")
+            cleanup.callback(clients.close)
+            with suppress(psutil.NoSuchProcess):
+                starter = psutil.Process(starter_pid)
+                while not (stops or clients) and is_alive(starter):
+                    opening = next(clients.receive(_TICK), None)
+            if clients:
+                assert isinstance(opening, Open)
+                supervisor = Supervisor(context, clients, Path(folder), opening)
+                cleanup.callback(supervisor.close)
+                while not stops and supervisor.is_needed():
+                    supervisor.turn()
+            # Without this last message, a client would take our end for a crash.
+            clients.send(Status("closed"))
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)  # a download may still be running in its thread
 
 
 class Supervisor:
@@ -66,14 +90,14 @@ class Supervisor:
             return time.monotonic() - self._used_at < max(_UNCOLLECTED_SECONDS, self._config.idle_timeout)
         return self._pool.state not in ("unloaded", "failed")
 
-    def turn(self, timeout: float) -> None:
+    def turn(self) -> None:
         """One round of the loop: wait for a message, hear the clients, hear the engines, and hand out requests."""
         pool = self._pool
-        is_check_due = self._wait(timeout) or time.monotonic() - self._checked_at > timeout / 2
+        is_check_due = self._wait() or time.monotonic() - self._checked_at > _TICK / 2
         for message in self._clients.receive():
             self._handle(message)
         if self._pending and self._pending.future.done():
-            self._adopt_preprocessor(self._pending.future)
+            self._adopt_preprocessor(self._pending)
         pool.poll(check_processes=is_check_due)
         if pool.is_settled and pool.preprocessor:
             self._dispatcher.dispatch(pool.preprocessor.prepare)
@@ -96,17 +120,17 @@ class Supervisor:
             self._status_sent_at = now
             self._clients.send(self._status())
 
-    def _wait(self, timeout: float) -> bool:
+    def _wait(self) -> bool:
         """Wait for any message. True if a process has printed something, or is ending."""
         ranks = [rank for engine in self._pool.engines for rank in engine.ranks]
         pipes = [pipe for process in self._pool.processes for pipe in process.pipes]
         dying = not all(rank.pipes for rank in ranks)  # its pipes close a moment before it can be waited for
         has_work = self._pool.is_settled and self._dispatcher.can_dispatch()
-        timeout = 0 if has_work else 0.005 if dying else 0.02 if self._pending else timeout
+        timeout = 0 if has_work else 0.005 if dying else 0.02 if self._pending else _TICK
         ready = wait_for([self._clients.socket, *(rank.channel.socket for rank in ranks), *pipes], timeout)
         return dying or any(source in pipes for source in ready)
 
-    def _handle(self, message: ToSupervisor) -> None:
+    def _handle(self, message: Message) -> None:
         pool = self._pool
         match message:
             case Open():
@@ -143,16 +167,16 @@ class Supervisor:
                 shutil.rmtree(scratch, ignore_errors=True)
             self._pending = PendingPreprocessor(replace(self._opening, stamp=""), self._folder / "adapters")
 
-    def _adopt_preprocessor(self, fetched: Future[Preprocessor]) -> None:
+    def _adopt_preprocessor(self, pending: PendingPreprocessor) -> None:
         self._pending = None
         try:
-            preprocessor = fetched.result()
+            preprocessor = pending.future.result()
         except NbinferError as error:
             return self._pool.fail(Failure.of(error))
         for text in preprocessor.notices:
             self._clients.send(Notice(text))
         self._opening.folder, self._opening.stamp = str(preprocessor.folder), preprocessor.stamp  # for a crash's replay
-        # Now, while the engine is importing: it will find the files in the page cache, and nothing waits for this.
+        # Hash the files while the engine imports. Nothing waits for this, and it puts them in the page cache.
         threading.Thread(
             target=remember, args=(preprocessor.folder, preprocessor.stamp), name="manifest", daemon=True
         ).start()

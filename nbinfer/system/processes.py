@@ -107,13 +107,13 @@ def make_disposable(parent: int) -> None:
             Path("/proc/self/oom_score_adj").write_text("1000")
         # This fires when the spawning thread ends, so the supervisor spawns from its main thread.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-    # For other systems, for a parent that is already dead, and for a debugger standing in between.
+    # The thread covers other systems, a parent that is already dead, and a debugger between the two.
     threading.Thread(target=_exit_after, args=(parent,), name="parent watch", daemon=True).start()
 
 
 @contextmanager
 def reusing_freed_memory() -> Iterator[None]:
-    """glibc maps each large temporary afresh, and pays for every page again. From here on it keeps some for reuse.
+    """Make glibc keep large freed blocks from now on. By default it maps each afresh, and faults in every page.
 
     What is left over at the end of the block goes back to the system.
     """

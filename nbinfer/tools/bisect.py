@@ -22,7 +22,7 @@ from nbinfer.tools.replay_script import write_script
 from nbinfer.wording import count
 
 _PART_OF_THE_MODEL = ("revision", "download_dir")
-_SPENT_IN_THE_CLIENT = ("n", "random_seed")  # each stored request is one sample, and has its seed
+_USED_BY_THE_CLIENT = ("n", "random_seed")  # each stored request is one sample, and has its seed
 
 _Item = TypeVar("_Item")
 
@@ -46,8 +46,8 @@ class _Change(NamedTuple):
 
 
 def bisect(original: CrashReport, stored: Replay, tell: Callable[[str], None]) -> Bisection:
-    """`tell` hears of each trial. The result is a case that has itself crashed a fresh engine."""
-    search = _Search(original, tell)
+    """`tell` gets a line about each trial. The result is a case that has itself crashed a fresh engine."""
+    search = _CrashSearch(original, tell)
     total = len(stored.submits)
     case = search.fewest_requests(stored)
     if case is None:
@@ -80,7 +80,7 @@ def fewest(items: list[_Item], suffice: Callable[[list[_Item]], bool]) -> list[_
     return needed
 
 
-class _Search:
+class _CrashSearch:
     def __init__(self, original: CrashReport, tell: Callable[[str], None]) -> None:
         self.starts = 0
         self.last_crash: CrashReport | None = None
@@ -112,7 +112,7 @@ class _Search:
         return self._known[key]
 
     def _first_to_crash(self, stored: Replay) -> list[Submit] | None:
-        """No request, then each alone, all in one engine: only a crash costs a start."""
+        """Run no request, and then each one alone. They share one engine, since starting one is what takes time."""
         submits = stored.submits
         if self._original.user_function:
             submits = sorted(submits, key=lambda submit: not any(each.processors for each in submit.settings))
@@ -136,11 +136,11 @@ class _Search:
 
 
 def _changes(case: Replay, original: CrashReport) -> Iterator[_Change]:
-    """All that may be left out."""
+    """Every change that a trial may leave out."""
     fixed = _fixed_settings(original)
     yield from (_Change("engine", name) for name in _engine_settings(case) if name not in fixed)
     settings = [each for submit in case.submits for each in submit.settings]
-    names = dict.fromkeys(name for each in settings for name in each.fields if name not in _SPENT_IN_THE_CLIENT)
+    names = dict.fromkeys(name for each in settings for name in each.fields if name not in _USED_BY_THE_CLIENT)
     if any(each.processors for each in settings):
         names = {"logits_processors": None} | names
     yield from (_Change("generation", name) for name in names)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import selectors
 import shutil
 import subprocess
 import tempfile
@@ -18,6 +17,7 @@ from nbinfer.config.engine import EngineConfig
 from nbinfer.crash import environment
 from nbinfer.protocol import faults
 from nbinfer.protocol.quarantine import KERNELS, Quarantine
+from nbinfer.protocol.transport import wait_for
 from nbinfer.state import crash_store, quarantine
 from nbinfer.system.folders import home
 from nbinfer.system.processes import (
@@ -31,8 +31,6 @@ from nbinfer.system.processes import (
 )
 from nbinfer.system.scrub import without_secrets
 
-__all__ = ["Examination", "describe", "examine"]
-
 _OUTPUT_KEPT = 4000
 _SHORTEST_START = 120.0  # seconds; importing torch from a cold disk is slow
 _DEATH_TIME = 10.0
@@ -45,7 +43,7 @@ class KernelResult(Struct, tag=True):
     output: str = ""  # what a dead process wrote last
 
 
-class Home(Struct):
+class HomeFolder(Struct):
     path: str
     problem: str | None  # why it cannot be written to
     free_bytes: int | None
@@ -55,7 +53,7 @@ class Home(Struct):
 class Examination(Struct):
     ok: bool  # every kernel agrees with its reference
     environment: dict[str, str]
-    home: Home
+    home: HomeFolder
     quarantines: list[Quarantine]
     kernels: list[KernelResult]
     notices: list[str]
@@ -133,7 +131,7 @@ def describe(result: Examination) -> str:
     return "\n\n".join([*blocks, verdict])
 
 
-def _examine_home() -> Home:
+def _examine_home() -> HomeFolder:
     problem = free = None
     try:
         home().mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -142,25 +140,16 @@ def _examine_home() -> Home:
             probe.write(bytes(4096))
     except OSError as error:
         problem = error.strerror or str(error)
-    return Home(str(home()), problem, free, len(crash_store.ids()))
+    return HomeFolder(str(home()), problem, free, len(crash_store.ids()))
 
 
 def _run_trials(config: EngineConfig, kernels: list[str]) -> Iterator[Prepared | KernelResult]:
     """One process, which yields at least one result: its death is the result of the kernel that it was trying."""
-    armed = faults.from_environment()
     reading, writing = os.pipe()
-    order = TrialOrder(os.getpid(), writing, config.device, config.kernels, kernels, armed)
     with open(reading, "rb", buffering=0) as pipe, anonymous_file() as output:
         try:
-            process = subprocess.Popen(
-                python_command("nbinfer_engine.diagnostics.doctor", msgspec.json.encode(order).decode()),
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                pass_fds=[writing],
-                env=child_environment(),
-                start_new_session=True,
-            )
+            armed = faults.from_environment()
+            process = _spawn(TrialOrder(os.getpid(), writing, config.device, config.kernels, kernels, armed), output)
         finally:
             os.close(writing)
         left, trying = list(kernels), None
@@ -188,15 +177,25 @@ def _run_trials(config: EngineConfig, kernels: list[str]) -> Iterator[Prepared |
         yield from (KernelResult(name, status, f"{cause}, while loading torch and the kernels", text) for name in left)
 
 
+def _spawn(arguments: TrialOrder, output: IO[bytes]) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        python_command("nbinfer_engine.diagnostics.doctor", msgspec.json.encode(arguments).decode()),
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=output,
+        pass_fds=[arguments.events],
+        env=child_environment(),
+        start_new_session=True,
+    )
+
+
 def _events(pipe: IO[bytes], timeout: float) -> Iterator[Event]:
     """Raises TimeoutError if the process falls silent."""
     unread, limit = b"", max(timeout, _SHORTEST_START)
-    with selectors.DefaultSelector() as selector:
-        selector.register(pipe, selectors.EVENT_READ)
-        while selector.select(limit):
-            if not (more := pipe.read(1 << 16)):
-                return
-            *lines, unread = (unread + more).split(b"\n")
-            yield from (msgspec.json.decode(line, type=Event) for line in lines)
-            limit = timeout
+    while wait_for([pipe.fileno()], limit):
+        if not (more := pipe.read(1 << 16)):
+            return
+        *lines, unread = (unread + more).split(b"\n")
+        yield from (msgspec.json.decode(line, type=Event) for line in lines)
+        limit = timeout
     raise TimeoutError

@@ -25,7 +25,7 @@ class _Variable(str):
         return str(self)
 
 
-class _Names:
+class _ScriptNames:
     """What the script calls the requests' images and adapters."""
 
     def __init__(self, requests: list[Request]) -> None:
@@ -61,11 +61,12 @@ def write_script(case: Replay, original: CrashReport) -> str:
     for number, pickled in enumerate(pickles):
         modules |= {"base64", "pickle"}
         setup.append(f"processors_{number} = pickle.loads(base64.b64decode({base64.b64encode(pickled).decode()!r}))")
-    named = _Names([request for submit in case.submits for request in submit.requests])
+    requests = [request for submit in case.submits for request in submit.requests]
+    named = _ScriptNames(requests)
     for image, name in named.images.items():
         modules.add("base64")
         setup.append(f"{name} = base64.b64decode({base64.b64encode(image).decode()!r})")
-    if any(submit.settings for submit in case.submits):
+    if any(request.kind == "generate" for request in requests):
         names.add("GenerationConfig")
     if case.open.chat_template:
         names.add("ChatTemplateConfig")
@@ -107,13 +108,14 @@ def _opening(opening: Open) -> Iterator[str]:
     yield f"{'    ' * bool(opening.faults)}pipe = Pipeline({', '.join(arguments)})"
 
 
-def _calls(submits: list[Submit], pickles: list[bytes], names: _Names) -> Iterator[str]:
+def _calls(submits: list[Submit], pickles: list[bytes], names: _ScriptNames) -> Iterator[str]:
     """As few calls as can be, since the requests of one call begin in the same step."""
     yield from (f"pipe.load_adapter({name!r}, {adapter.folder!r})" for adapter, name in names.adapters.items())
     batches: dict[tuple[str, ...], list[Submit]] = {}
-    for submit in filter(lambda submit: submit.settings, submits):
-        batches.setdefault(tuple(_options(submit)), []).append(submit)
-    scoring = [submit for submit in submits if not submit.settings]
+    scoring = [submit for submit in submits if submit.requests[0].kind == "score"]
+    for submit in submits:
+        if submit.requests[0].kind == "generate":
+            batches.setdefault(tuple(_options(submit)), []).append(submit)
     in_background = len(batches) + bool(scoring) > 1
     for number, (keywords, batch) in enumerate(batches.items()):
         requests = [submit.requests[0] for submit in batch]
@@ -126,7 +128,7 @@ def _calls(submits: list[Submit], pickles: list[bytes], names: _Names) -> Iterat
         yield from (f"job_{number}.result()" for number in range(len(batches)))
 
 
-def _scoring_calls(submits: list[Submit], names: _Names) -> Iterator[str]:
+def _scoring_calls(submits: list[Submit], names: _ScriptNames) -> Iterator[str]:
     if texts := [submit.requests[0] for submit in submits if submit.requests[0].answer is None]:
         arguments = [_one_or_list([names.prompt(request) for request in texts]), *names.adapter_keyword(texts)]
         yield f"pipe.{'score' if len(texts) == 1 else 'get_ppl'}({', '.join(arguments)})"
@@ -137,7 +139,7 @@ def _scoring_calls(submits: list[Submit], names: _Names) -> Iterator[str]:
             key = names.prompt(request), *_options(submit), *names.adapter_keyword([request])
             labels.setdefault(key, {})[request.answer] = None
     for (prompt, *keywords), answers in labels.items():
-        others = [label for label in ("yes", "no") if label not in answers][: max(0, 2 - len(answers))]  # it takes two
+        others = [label for label in ("yes", "no") if label not in answers][: max(0, 2 - len(answers))]  # it needs two
         yield f"pipe.classify({', '.join([prompt, repr([*answers, *others]), *keywords])})"
 
 

@@ -69,7 +69,7 @@ def answer(runner, preprocessor, prompts, configs, dice=None):
     return call.responses()
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow), pytest.param(2, marks=pytest.mark.slow)])
 def test_random_crashes_change_no_answer_and_convict_nobody(seed):
     dice, runner = random.Random(seed), LocalEngine(GPTQ, quant_policy=4).engine.runner
     preprocessor = Preprocessor(Open(str(GPTQ), asdict(EngineConfig())), on_progress=pytest.fail)

@@ -58,6 +58,7 @@ def test_bad_rows_fail_and_the_others_finish(pipe, victim, how, bad):
             assert response == expected[row]
 
 
+@pytest.mark.slow
 def test_a_lone_prompt_that_keeps_killing_the_engine_raises(pipe, victim):
     with pytest.raises(EngineCrashed, match=r"SIGSEGV.*bad_apple") as caught:
         victim(PROMPTS[0], CONFIG, logits_processors=[misbehaving("segfault", (100,))])

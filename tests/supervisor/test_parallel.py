@@ -75,7 +75,11 @@ def test_ranks_listen_only_on_loopback_and_sleep_when_idle(sharded):
 
 @pytest.mark.parametrize(
     ("rank", "name", "kind"),
-    [(0, "SIGKILL", "killed"), (1, "SIGKILL", "killed"), pytest.param(1, "SIGSTOP", "hang", marks=pytest.mark.slow)],
+    [
+        pytest.param(0, "SIGKILL", "killed", marks=pytest.mark.slow),
+        (1, "SIGKILL", "killed"),
+        pytest.param(1, "SIGSTOP", "hang", marks=pytest.mark.slow),
+    ],
 )
 def test_the_ranks_die_as_one_and_the_first_is_named(sharded, rank, name, kind):
     expected, old = sharded(PROMPTS, CONFIG), sharded.status().engine_pids
@@ -114,6 +118,7 @@ def test_three_ranks_give_a_row_the_same_bits_in_any_batch():
         assert [row.logprobs for row in pipe(PROMPTS, config)] == [pipe(one, config).logprobs for one in PROMPTS]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_replica_takes_over_from_one_that_dies(device, capsys):
     with opened(device, dp=2) as pipe:

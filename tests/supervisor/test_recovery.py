@@ -40,7 +40,13 @@ def disturb(pipe, action):
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [("SIGSEGV", "segfault"), ("SIGKILL", "killed"), ("SIGTERM", "killed"), ("SIGSTOP", "hang")]
+    ("name", "kind"),
+    [
+        ("SIGSEGV", "segfault"),
+        pytest.param("SIGKILL", "killed", marks=pytest.mark.slow),
+        pytest.param("SIGTERM", "killed", marks=pytest.mark.slow),
+        ("SIGSTOP", "hang"),
+    ],
 )
 def test_a_signal_from_outside(victim, undisturbed, name, kind):
     before = victim.status()

@@ -175,6 +175,7 @@ def following(script, prompt_length):
     return follow
 
 
+@pytest.mark.slow
 def test_a_real_engine_with_speculation_kills_chats_and_labels(models, home, capsys):
     model, thought = models["the model opens"], "again and " * 8 + "<b>"
     script = [*model.spell(f'<think>\n{thought}\n</think>\n\n{{"n": 4}}'), model.end]

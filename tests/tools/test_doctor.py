@@ -27,6 +27,7 @@ def test_each_kernel_fails_on_its_own(home):
     assert "SIGSEGV" in doctor.describe(result)
 
 
+@pytest.mark.slow
 def test_a_crash_while_loading_fails_every_kernel(home):
     with armed(Fault("illegal_instruction", at="load")):
         assert nbinfer("doctor", "--device", "cpu", status=1).stdout.count("SIGILL") == len(KERNELS)

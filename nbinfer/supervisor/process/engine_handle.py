@@ -45,9 +45,9 @@ class EngineHandle:
         return all(stalled)
 
     def loading(self) -> Loading:
-        each = [rank.loading() for rank in self.ranks]
-        stage = "importing" if any(one.stage == "importing" for one in each) else "loading"
-        return Loading(stage, sum(one.done_bytes for one in each), sum(one.total_bytes for one in each))
+        stage = "importing" if any(rank.activity().phase == "import" for rank in self.ranks) else "loading"
+        done, total = zip(*(rank.loaded_bytes() for rank in self.ranks), strict=True)
+        return Loading(stage, sum(done), sum(total))
 
     def examine(self) -> Evidence:
         """What the rank that failed first left behind."""
@@ -63,7 +63,7 @@ class EngineHandle:
             rank.kill()
 
     def close(self) -> None:
-        self.kill()
+        self.kill()  # all at once, since each takes a while to go
         for rank in self.ranks:
             rank.close()
         for path in self._rendezvous.parent.glob(f"{self._rendezvous.name}-*"):

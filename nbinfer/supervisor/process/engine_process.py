@@ -18,17 +18,7 @@ import zmq
 from nbinfer.crash.death import report_death
 from nbinfer.crash.flight_recorder import Activity, FlightRecorder
 from nbinfer.crash_report import COLLECTIVE, CrashReport, MemorySample
-from nbinfer.protocol.messages import (
-    Arm,
-    EngineArguments,
-    FromEngine,
-    Loading,
-    RankStatus,
-    Ready,
-    Run,
-    SamplingParams,
-    Task,
-)
+from nbinfer.protocol.messages import Arm, EngineArguments, FromEngine, RankStatus, Ready, Run, SamplingParams, Task
 from nbinfer.protocol.transport import Channel
 from nbinfer.supervisor.log import log
 from nbinfer.supervisor.process.watchdog import Watchdog
@@ -124,10 +114,9 @@ class EngineProcess:
             return True, not (waits and error)
         return False, is_stopped(self.pid), not waits, self.activity().phase != "idle"
 
-    def loading(self) -> Loading:
-        if self.activity().phase == "import":
-            return Loading("importing")
-        return Loading("loading", *self._recorder.loaded.get() or (0, 0))
+    def loaded_bytes(self) -> tuple[int, int]:
+        """How much of the weights it has read, and their total size."""
+        return self._recorder.loaded.get() or (0, 0)
 
     def memory(self) -> MemorySample | None:
         return next(reversed(self._watchdog.memory()), None)
