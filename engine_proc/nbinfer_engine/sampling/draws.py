@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from nbinfer_engine.diagnostics.failures import RowFailed
+from nbinfer_engine.sampling.gumbel import Filters, choose_tokens, draw_among, key_of, largest, log_softmax
 from nbinfer_engine.sampling.logit_rules import LogitRules, require_some_left, require_usable
-from nbinfer_engine.sampling.sampler import Filters, choose_tokens, draw_among, key_of, largest, log_softmax
 from nbinfer_engine.scheduling.sequence import Sequence
 from nbinfer_kernels.interface import Best
 from nbinfer_kernels.transfers import Download, upload

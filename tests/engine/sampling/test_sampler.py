@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from nbinfer_engine.sampling.sampler import Filters, draw, draw_among, largest, log_softmax, noise_key
+from nbinfer_engine.sampling.gumbel import Filters, draw, draw_among, largest, log_softmax, noise_key
 from tests.engine.harness import LocalEngine, tiny_model
 
 PROBABILITIES = torch.tensor([0.05, 0.4, 0.1, 0.25, 0.0, 0.2])
