@@ -14,7 +14,7 @@ from nbinfer.protocol.messages import Failure, Output, Ready, SamplingParams, Ta
 from nbinfer_engine.diagnostics.injector import Injector
 from nbinfer_engine.diagnostics.kernel_monitor import KernelMonitor
 from nbinfer_engine.model_runner import Runner, Sampling
-from nbinfer_engine.sampling.draws import take_rows
+from nbinfer_engine.sampling.sampler import take_rows
 from nbinfer_engine.scheduling.scheduler import Chunk, Scheduler
 from nbinfer_engine.scheduling.sequence import Sequence
 

@@ -31,7 +31,7 @@ from nbinfer_engine.distributed.placement import take_place
 from nbinfer_engine.engine import Engine
 from nbinfer_engine.follower import follow
 from nbinfer_engine.model_runner import failed
-from nbinfer_engine.outbox import Outbox
+from nbinfer_engine.output_buffer import Outbox
 from nbinfer_engine.startup import start
 
 Expected = TypeVar("Expected")

@@ -11,9 +11,9 @@ from torch import Tensor
 from nbinfer.protocol.messages import Failure, Output
 from nbinfer_engine.backends.interface import Executor
 from nbinfer_engine.diagnostics.failures import RowFailed
-from nbinfer_engine.sampling.draws import Due, FullDraws, ScreenedDraws
 from nbinfer_engine.sampling.gumbel import log_softmax
 from nbinfer_engine.sampling.logit_rules import LogitRules, require_usable
+from nbinfer_engine.sampling.sampler import Due, FullDraws, ScreenedDraws
 from nbinfer_engine.scheduling.scheduler import Chunk
 from nbinfer_engine.scheduling.sequence import Sequence
 from nbinfer_kernels.interface import MOST_BEST

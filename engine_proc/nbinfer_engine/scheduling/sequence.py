@@ -11,7 +11,7 @@ from torch import Tensor
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.protocol.messages import Task
 from nbinfer_engine.scheduling.blocks import BlockTable
-from nbinfer_engine.scheduling.drafts import Drafter
+from nbinfer_engine.scheduling.ngram_proposer import Drafter
 
 
 class PromptPatch(Protocol):

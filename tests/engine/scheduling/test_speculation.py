@@ -7,7 +7,7 @@ import torch
 
 from nbinfer_engine.backends.native.graphs import DecodeGraphs
 from nbinfer_engine.scheduling.blocks import BlockPool
-from nbinfer_engine.scheduling.drafts import Drafter
+from nbinfer_engine.scheduling.ngram_proposer import Drafter
 from nbinfer_engine.scheduling.scheduler import Scheduler
 from nbinfer_kernels.paging import CacheLayout
 from tests.engine.harness import LocalEngine, generation, random_ids

@@ -19,7 +19,7 @@ from nbinfer_engine.distributed.group import LayerInputs, Ranks
 from nbinfer_engine.models.adapters import Adapters, LoadedAdapter
 from nbinfer_engine.models.builder import ForwardContext
 from nbinfer_engine.models.decoder import Decoder
-from nbinfer_engine.sampling.draws import take_rows
+from nbinfer_engine.sampling.sampler import take_rows
 from nbinfer_engine.scheduling.scheduler import Chunk
 from nbinfer_engine.scheduling.sequence import Sequence
 from nbinfer_kernels.transfers import upload

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from nbinfer.protocol.messages import Task
-from nbinfer_engine.backends.transformers.cohort import Cohort
 from nbinfer_engine.backends.transformers.images import ImageProcessor
+from nbinfer_engine.backends.transformers.padded_batch import Cohort
 from nbinfer_engine.diagnostics.failures import RowFailed
 from nbinfer_engine.scheduling.scheduler import Chunk
 from nbinfer_engine.scheduling.sequence import Sequence

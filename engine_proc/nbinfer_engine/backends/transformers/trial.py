@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from nbinfer_engine.backends.transformers import caches
-from nbinfer_engine.backends.transformers.cohort import Cohort
 from nbinfer_engine.backends.transformers.loading import cannot
+from nbinfer_engine.backends.transformers.padded_batch import Cohort
 from nbinfer_engine.diagnostics.failures import fatal_kind
 
 _PROMPTS = ([11, 5, 17, 8, 13, 6, 9], [7, 12, 10], [14, 16, 15, 18, 4])

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from nbinfer.protocol.messages import Output
-from nbinfer_engine import outbox
+from nbinfer_engine import output_buffer as outbox
 from nbinfer_engine.scheduling.sequence import Sequence
 from tests.engine.harness import generation
 
