@@ -27,10 +27,10 @@ def main() -> None:
     record_on_signals(arguments.python_stack, arguments.native_stack)
     # torch's threads spin by default, which makes loading several times slower when the cores are shared.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-    words = FlightRecorder(arguments.flight_recorder)
+    flight_recorder = FlightRecorder(arguments.flight_recorder)
     try:
         channel = Channel(zmq.Context(), Path(arguments.socket), ToEngine, bind=True)
-        injector = SharedInjector(words, arguments.armed)
+        injector = SharedInjector(flight_recorder, arguments.armed)
         injector.reach("import")
         # Importing torch makes much that lives for ever, which the collector would walk through again and again.
         gc.disable()
@@ -38,10 +38,10 @@ def main() -> None:
 
         gc.freeze()
         gc.enable()
-        serve(channel, words, injector)
+        serve(channel, flight_recorder, injector)
     except BaseException as error:
         trace = without_secrets(traceback.format_exc())
-        words.death.set(
+        flight_recorder.death.set(
             Death(fatal_kind(error) or "exception", f"{type(error).__name__}: {error}"[:2000], trace[-20000:])
         )
         # Tearing down in order can hang on a poisoned CUDA context.

@@ -28,8 +28,8 @@ _TRITON_CACHE_BYTES = 100 << 20
 def choose_device(config: EngineConfig, notify: Callable[[str], None]) -> torch.device:
     if hardware.wants_cpu(config):
         return torch.device("cpu")
-    cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if config.device == "auto" and not cards:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if config.device == "auto" and not gpus:
         if gpu_used_bytes() is not None:
             notify(
                 f"This machine has an NVIDIA driver, but torch {torch.__version__} finds no GPU, so the model runs on "
@@ -38,15 +38,15 @@ def choose_device(config: EngineConfig, notify: Callable[[str], None]) -> torch.
             )
         return torch.device("cpu")
     index = hardware.first_card(config)
-    if index >= cards:
+    if index >= gpus:
         raise ConfigError(
-            f"device={config.device!r} does not exist: torch {torch.__version__} finds {cards} CUDA devices. "
+            f"device={config.device!r} does not exist: torch {torch.__version__} finds {gpus} CUDA devices. "
             "Choose another, or device='auto'."
         )
     if not _is_built_for(*torch.cuda.get_device_capability(index)):
         problem = (
             f"This build of torch {torch.__version__} has no code for the {torch.cuda.get_device_name(index)}. Choose "
-            "another card, or install a build for an older CUDA."
+            "another GPU, or install a build for an older CUDA."
         )
         if config.device != "auto":
             raise ConfigError(problem)
@@ -57,7 +57,7 @@ def choose_device(config: EngineConfig, notify: Callable[[str], None]) -> torch.
 
 
 def _is_built_for(major: int, minor: int) -> bool:
-    """Machine code runs on later cards of its generation, and PTX on all later ones. AMD's have other names."""
+    """Machine code runs on later GPUs of its generation, and PTX on all later ones. AMD's have other names."""
     built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
     usable = ((int(a), int(b)) <= (major, minor) and (kind == "compute" or int(a) == major) for kind, a, b in built)
     return not built or any(usable)

@@ -13,13 +13,13 @@ from nbinfer.crash_report import Step
 from nbinfer.protocol.messages import Failure, Output, Ready, SamplingParams, Task
 from nbinfer_engine.diagnostics.injector import Injector
 from nbinfer_engine.diagnostics.kernel_monitor import KernelMonitor
-from nbinfer_engine.model_runner import Runner, Sampling
+from nbinfer_engine.model_runner import ModelRunner, PendingStep
 from nbinfer_engine.sampling.sampler import take_rows
 from nbinfer_engine.scheduling.scheduler import Chunk, Scheduler
 from nbinfer_engine.scheduling.sequence import Sequence
 
 
-class Finished(NamedTuple):
+class StepResult(NamedTuple):
     outputs: list[Output]
     sequences: list[Sequence]
     phase: str
@@ -28,9 +28,9 @@ class Finished(NamedTuple):
 @dataclass
 class Engine:
     scheduler: Scheduler
-    runner: Runner
+    runner: ModelRunner
     monitor: KernelMonitor
-    words: FlightRecorder
+    flight_recorder: FlightRecorder
     injector: Injector
     ready: Ready
     shares_prefixes: bool
@@ -48,12 +48,12 @@ class Engine:
         self.scheduler.add(sequence)
         return sequence
 
-    def step(self, before_prefill: Callable[[], None] = lambda: None) -> Finished:
+    def step(self, before_prefill: Callable[[], None] = lambda: None) -> StepResult:
         """The scheduler must have work."""
         chunks = self._ahead[0] if self._ahead else self._schedule()
         phase = self._begin(chunks, before_prefill)
         outputs = self._finish(chunks, self._launch(chunks))
-        return Finished(outputs, [chunk.sequence for chunk in chunks], phase)
+        return StepResult(outputs, [chunk.sequence for chunk in chunks], phase)
 
     def outgrown(self, sequences: Iterable[Sequence]) -> list[Output]:
         """The supervisor checks lengths against the first engine's cache, and this one may have found less memory."""
@@ -79,12 +79,12 @@ class Engine:
             before_prefill()
         self._steps += 1
         step = Step(self._steps, phase, len(chunks), sum(chunk.tokens for chunk in chunks))
-        self.words.enter_step(step, [sequence.task.id for sequence in sequences], self.monitor.synchronous)
+        self.flight_recorder.enter_step(step, [sequence.task.id for sequence in sequences], self.monitor.synchronous)
         self.injector.prompts = [sequence.task.prompt for sequence in sequences]
         self.injector.reach(phase)
         return phase
 
-    def _launch(self, chunks: list[Chunk]) -> Sampling:
+    def _launch(self, chunks: list[Chunk]) -> PendingStep:
         """Start the model and the sampler. On a GPU nothing waits for them, and the next step may start too."""
         eager = self.monitor.synchronize
         hidden = self._ahead[1] if self._ahead else self.runner.executor.forward(chunks, eager)
@@ -92,7 +92,7 @@ class Engine:
         self._ahead = self._launch_ahead(sampling) if self.overlaps and not eager else None
         return sampling
 
-    def _finish(self, chunks: list[Chunk], sampling: Sampling) -> list[Output]:
+    def _finish(self, chunks: list[Chunk], sampling: PendingStep) -> list[Output]:
         """Wait for the tokens, and let go of the sequences that have ended."""
         outputs = self.runner.finish(sampling) + self.outgrown(chunk.sequence for chunk in chunks)
         finished = {output.id for output in outputs if output.finish_reason}
@@ -100,10 +100,10 @@ class Engine:
         self.scheduler.complete(chunks, finished, spoiled)
         if not self.scheduler:
             self._ahead = None
-        self.words.enter("idle")
+        self.flight_recorder.enter("idle")
         return outputs
 
-    def _launch_ahead(self, sampling: Sampling) -> tuple[list[Chunk], Tensor] | None:
+    def _launch_ahead(self, sampling: PendingStep) -> tuple[list[Chunk], Tensor] | None:
         """Only the model runs ahead. Its rows are drawn from in the next step, when grammars know the last token."""
         if not (drawing := sampling.tokens_on_device()):
             return None

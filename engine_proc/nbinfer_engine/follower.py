@@ -14,7 +14,7 @@ from nbinfer_engine.distributed.faults import SharedInjector
 from nbinfer_engine.engine import Engine
 
 
-def follow(supervisor: Channel, engine: Engine, words: FlightRecorder, injector: SharedInjector) -> NoReturn:
+def follow(supervisor: Channel, engine: Engine, flight_recorder: FlightRecorder, injector: SharedInjector) -> NoReturn:
     executor = engine.runner.executor
     assert isinstance(executor, NativeExecutor)
     leader = executor.ranks.from_leader
@@ -28,8 +28,8 @@ def follow(supervisor: Channel, engine: Engine, words: FlightRecorder, injector:
         for step in leader.receive():
             activity = step.activity
             engine.monitor.synchronize = activity.synchronous
-            words.enter_step(activity.steps[-1], activity.requests, activity.synchronous)
+            flight_recorder.enter_step(activity.steps[-1], activity.requests, activity.synchronous)
             injector.reach(activity.phase)
             if executor.layers(executor.ranks.follow(step)).is_cuda:
-                torch.cuda.synchronize()  # or this rank would never learn of a fault on its card
-            words.enter("idle")
+                torch.cuda.synchronize()  # or this rank would never learn of a fault on its GPU
+            flight_recorder.enter("idle")

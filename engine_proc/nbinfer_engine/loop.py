@@ -31,14 +31,14 @@ from nbinfer_engine.distributed.placement import take_place
 from nbinfer_engine.engine import Engine
 from nbinfer_engine.follower import follow
 from nbinfer_engine.model_runner import failed
-from nbinfer_engine.output_buffer import Outbox
+from nbinfer_engine.output_buffer import OutputBuffer
 from nbinfer_engine.startup import start
 
 Expected = TypeVar("Expected")
 
 
 @torch.inference_mode()
-def serve(channel: Channel, words: FlightRecorder, injector: SharedInjector) -> None:
+def serve(channel: Channel, flight_recorder: FlightRecorder, injector: SharedInjector) -> None:
     def wait_for(kind: type[Expected]) -> Expected:
         while True:
             for message in channel.receive(timeout=None):
@@ -51,36 +51,38 @@ def serve(channel: Channel, words: FlightRecorder, injector: SharedInjector) -> 
         channel.send(NeedsRoom(str(device)))
         return wait_for(Room).freed
 
-    words.enter("idle")
+    flight_recorder.enter("idle")
     load = wait_for(Load)
-    words.enter("load")
+    flight_recorder.enter("load")
     try:
-        engine = start(take_place(load), words, injector, lambda text: channel.send(Notice(text)), ask_for_room)
+        engine = start(
+            take_place(load), flight_recorder, injector, lambda text: channel.send(Notice(text)), ask_for_room
+        )
     except (ConfigError, ModelError) as error:
         channel.send(Failed(Failure.of(error)))
         while True:  # exiting could lose the message, so wait to be killed
             wait_for(Load)
-    words.enter("idle")
+    flight_recorder.enter("idle")
     channel.send(engine.ready)
     if load.rank:
-        follow(channel, engine, words, injector)
-    outbox = Outbox(channel.send)
+        follow(channel, engine, flight_recorder, injector)
+    buffer = OutputBuffer(channel.send)
     while True:
-        _take_orders(channel, engine, words, injector)
-        outputs, sequences, phase = engine.step(before_prefill=outbox.flush)  # which may take long
-        outbox.add(outputs, sequences)
+        _receive(channel, engine, flight_recorder, injector)
+        outputs, sequences, phase = engine.step(before_prefill=buffer.flush)  # which may take long
+        buffer.add(outputs, sequences)
         if phase == "prefill" or injector.faults:
-            outbox.flush()
+            buffer.flush()
 
 
-def _take_orders(channel: Channel, engine: Engine, words: FlightRecorder, injector: SharedInjector) -> None:
+def _receive(channel: Channel, engine: Engine, flight_recorder: FlightRecorder, injector: SharedInjector) -> None:
     """Handle all that has arrived, and wait until there is work."""
     timeout: float | None = 0
     while True:
         for message in channel.receive(timeout):
             match message:
                 case Run():
-                    if refused := _admit(_tasks(message, engine.settings), engine, words):
+                    if refused := _admit(_tasks(message, engine.settings), engine, flight_recorder):
                         channel.send(Stepped(refused))
                 case Cancel():
                     engine.scheduler.remove(set(message.ids))
@@ -101,17 +103,17 @@ def _tasks(run: Run, known: dict[int, SamplingParams]) -> list[Task]:
     return run.tasks
 
 
-def _admit(tasks: list[Task], engine: Engine, words: FlightRecorder) -> list[Output]:
-    """Returns the last word on those that cannot run."""
+def _admit(tasks: list[Task], engine: Engine, flight_recorder: FlightRecorder) -> list[Output]:
+    """Returns the failures of those that cannot run."""
     refused = []
     for task in tasks:
         if task.images or task.adapter:  # reading these can crash, and the task is then the suspect
-            words.enter_step(Step(0, "prefill", 1, 0), [task.id], engine.monitor.synchronous)
+            flight_recorder.enter_step(Step(0, "prefill", 1, 0), [task.id], engine.monitor.synchronous)
         try:
             refused += engine.outgrown([engine.add(task)])
         except RowFailed as error:
             refused.append(failed(task.id, error))
         if task.images or task.adapter:
-            words.enter("idle")
+            flight_recorder.enter("idle")
     engine.scheduler.remove({output.id for output in refused})
     return refused

@@ -13,7 +13,7 @@ from nbinfer_engine.backends.interface import Executor
 from nbinfer_engine.diagnostics.failures import RowFailed
 from nbinfer_engine.sampling.gumbel import log_softmax
 from nbinfer_engine.sampling.logit_rules import LogitRules, require_usable
-from nbinfer_engine.sampling.sampler import Due, FullDraws, ScreenedDraws
+from nbinfer_engine.sampling.sampler import FullSampler, PendingRows, ScreenedSampler
 from nbinfer_engine.scheduling.scheduler import Chunk
 from nbinfer_engine.scheduling.sequence import Sequence
 from nbinfer_kernels.interface import MOST_BEST
@@ -23,29 +23,29 @@ _SCORED_AT_ONCE = 64  # rows; bounds the logits' memory
 
 
 @dataclass
-class Sampling:
+class PendingStep:
     """Work that has been launched, and whose results the host has not yet seen."""
 
     chunks: dict[Sequence, Chunk]
     scores: Download
     scored: list[Chunk]
-    draws: list[tuple[FullDraws | ScreenedDraws, Due]] = field(default_factory=list)
+    samplers: list[tuple[FullSampler | ScreenedSampler, PendingRows]] = field(default_factory=list)
 
     def tokens_on_device(self) -> tuple[list[Sequence], Tensor] | None:
         """The sequences that draw a token, and those tokens, if they are all in one tensor."""
-        match self.draws:
-            case [(FullDraws() as draws, due)]:
-                return list(due), draws.tokens
+        match self.samplers:
+            case [(FullSampler() as sampler, due)]:
+                return list(due), sampler.tokens
         return None
 
 
-class Runner:
+class ModelRunner:
     def __init__(self, executor: Executor, rules: LogitRules, vocab_size: int) -> None:
         self.executor, self._rules, self._most_candidates = executor, rules, min(MOST_BEST, vocab_size)
 
-    def sample(self, chunks: list[Chunk], hidden: Tensor, running: Container[Sequence]) -> Sampling:
+    def sample(self, chunks: list[Chunk], hidden: Tensor, running: Container[Sequence]) -> PendingStep:
         """`hidden` holds the rows that the chunks want. Those of sequences that are no longer `running` are left."""
-        full, screened, scores, first = Due(), Due(), {}, 0
+        full, screened, scores, first = PendingRows(), PendingRows(), {}, 0
         for chunk in chunks:
             sequence, rows, first = chunk.sequence, range(first, first + chunk.wanted), first + chunk.wanted
             if not rows or sequence not in running:
@@ -54,17 +54,21 @@ class Runner:
                 scores[chunk] = self._scores(chunk, hidden[rows.start : rows.stop])
             else:
                 (screened if self._may_screen(sequence) else full)[sequence] = rows
-        sampling = Sampling({chunk.sequence: chunk for chunk in chunks}, Download(list(scores.values())), list(scores))
+        sampling = PendingStep(
+            {chunk.sequence: chunk for chunk in chunks}, Download(list(scores.values())), list(scores)
+        )
         if full:
-            sampling.draws.append((FullDraws(self.executor.logits, self._rules, hidden, full), full))
+            sampling.samplers.append((FullSampler(self.executor.logits, self._rules, hidden, full), full))
         if screened and self.executor.best:
-            sampling.draws.append((ScreenedDraws(self.executor.best, self._rules, hidden), screened))
-        for draws, due in sampling.draws:
-            draws.start(due)
+            sampling.samplers.append((ScreenedSampler(self.executor.best, self._rules, hidden), screened))
+        for sampler, due in sampling.samplers:
+            sampler.start(due)
         return sampling
 
-    def finish(self, sampling: Sampling) -> list[Output]:
-        outputs = [output for draws, due in sampling.draws for output in self._generate(draws, due, sampling.chunks)]
+    def finish(self, sampling: PendingStep) -> list[Output]:
+        outputs = [
+            output for sampler, due in sampling.samplers for output in self._generate(sampler, due, sampling.chunks)
+        ]
         for chunk, scores in zip(sampling.scored, sampling.scores.wait(), strict=True):
             outputs += _record_scores(chunk, scores)
         return outputs
@@ -72,14 +76,16 @@ class Runner:
     def _may_screen(self, sequence: Sequence) -> bool:
         if not self.executor.best or sequence.config.logprobs is not None or self._rules.rescores(sequence):
             return False
-        return 0 < ScreenedDraws.candidates(sequence) <= self._most_candidates
+        return 0 < ScreenedSampler.candidates(sequence) <= self._most_candidates
 
-    def _generate(self, draws: FullDraws | ScreenedDraws, due: Due, chunks: dict[Sequence, Chunk]) -> list[Output]:
-        """Each sequence draws from its rows in turn, for as long as it draws what was guessed."""
+    def _generate(
+        self, sampler: FullSampler | ScreenedSampler, due: PendingRows, chunks: dict[Sequence, Chunk]
+    ) -> list[Output]:
+        """Each sequence draws from its rows in turn, for as long as it draws its draft tokens."""
         outputs = []
         while due:
-            confirmed = Due()
-            for sequence, drawn in draws.finish().items():
+            confirmed = PendingRows()
+            for sequence, drawn in sampler.finish().items():
                 if isinstance(drawn, RowFailed):
                     outputs.append(failed(sequence.task.id, drawn))
                     continue
@@ -89,7 +95,7 @@ class Runner:
                 if ahead and not finish_reason and chunks[sequence].draft[-len(ahead)] == drawn.token:
                     confirmed[sequence] = ahead
             if due := {sequence: confirmed[sequence] for sequence in due if sequence in confirmed}:
-                draws.start(due)
+                sampler.start(due)
         return outputs
 
     def _scores(self, chunk: Chunk, hidden: Tensor) -> Tensor:

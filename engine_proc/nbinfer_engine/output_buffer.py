@@ -12,7 +12,7 @@ _LONGEST_WAIT = 0.08  # seconds; a stream still looks smooth
 _MOST_STEPS = 5
 
 
-class Outbox:
+class OutputBuffer:
     """What a crash takes with it was never delivered, and is computed again."""
 
     def __init__(self, send: Callable[[Stepped], None]) -> None:

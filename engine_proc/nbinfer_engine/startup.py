@@ -22,7 +22,7 @@ from nbinfer_engine.devices import choose_device, describe_platform
 from nbinfer_engine.diagnostics.injector import Injector
 from nbinfer_engine.diagnostics.kernel_monitor import KernelMonitor
 from nbinfer_engine.engine import Engine
-from nbinfer_engine.model_runner import Runner
+from nbinfer_engine.model_runner import ModelRunner
 from nbinfer_engine.sampling.logit_rules import LogitRules
 from nbinfer_engine.sampling.processors import Processors
 from nbinfer_engine.sampling.token_masks import TokenMasks
@@ -31,7 +31,7 @@ from nbinfer_engine.scheduling.scheduler import Scheduler
 
 def start(
     load: Load,
-    words: FlightRecorder,
+    flight_recorder: FlightRecorder,
     injector: Injector,
     notify: Callable[[str], None],
     ask_for_room: Callable[[torch.device], bool],
@@ -40,16 +40,16 @@ def start(
     torch.set_num_threads(cpu_threads())
     device = choose_device(config, notify)
     platform = describe_platform(config, device)
-    words.platform.set(platform)
+    flight_recorder.platform.set(platform)
     injector.device, injector.settings = str(device), load.config
     injector.reach("load")
-    monitor = KernelMonitor(words, injector, device)
-    setup = Setup(load, config, device, platform.key, words, injector, monitor, notify, ask_for_room)
-    require_unchanged(setup.folder, load.stamp, words.mark)
+    monitor = KernelMonitor(flight_recorder, injector, device)
+    setup = Setup(load, config, device, platform.key, flight_recorder, injector, monitor, notify, ask_for_room)
+    require_unchanged(setup.folder, load.stamp, flight_recorder.mark)
     spec = _native_spec(setup)
     with reusing_freed_memory():
         backend = start_native(setup, spec) if spec else start_transformers(setup)
-    require_unchanged(setup.folder, load.stamp, words.mark)  # training may have saved meanwhile
+    require_unchanged(setup.folder, load.stamp, flight_recorder.mark)  # training may have saved meanwhile
 
     resolved = backend.resolved | {
         "device": str(device),
@@ -60,11 +60,13 @@ def start(
     }
     ready = Ready(resolved, platform.key, backend.description, backend.token_bytes, backend.pool.longest_sequence)
     scheduler = Scheduler(backend.pool, backend.sequences, backend.prefill_tokens, config.speculative_tokens)
-    rules = LogitRules(TokenMasks(setup.folder, backend.vocab_size, config.trust_remote_code), Processors(words))
-    runner = Runner(backend.executor, rules, backend.vocab_size)
+    rules = LogitRules(
+        TokenMasks(setup.folder, backend.vocab_size, config.trust_remote_code), Processors(flight_recorder)
+    )
+    runner = ModelRunner(backend.executor, rules, backend.vocab_size)
     overlaps = bool(spec) and device.type == "cuda" and config.tp == 1 and not config.eager_mode
     shares = config.enable_prefix_caching
-    return Engine(scheduler, runner, monitor, words, injector, ready, shares, load.synchronous, overlaps)
+    return Engine(scheduler, runner, monitor, flight_recorder, injector, ready, shares, load.synchronous, overlaps)
 
 
 def _native_spec(setup: Setup) -> ModelSpec | None:

@@ -39,12 +39,12 @@ def visible_cards(config: EngineConfig) -> list[Device] | None:
     first = first_card(config)
     command = [sys.executable, "-I", "-S", cuda_driver.__file__, *map(str, range(first, first + config.tp * config.dp))]
     try:
-        cards = json.loads(subprocess.run(command, capture_output=True, timeout=_DRIVER_SECONDS, check=True).stdout)
+        gpus = json.loads(subprocess.run(command, capture_output=True, timeout=_DRIVER_SECONDS, check=True).stdout)
     except (OSError, ValueError, subprocess.SubprocessError):
         return None
     return [
-        Device(f"cuda:{number}", card["free"], card["total"], card["model"], tuple(card["capability"]))
-        for number, card in enumerate(cards if _torch_has_cuda() else [])
+        Device(f"cuda:{number}", gpu["free"], gpu["total"], gpu["model"], tuple(gpu["capability"]))
+        for number, gpu in enumerate(gpus if _torch_has_cuda() else [])
     ]
 
 
@@ -58,29 +58,29 @@ def wants_cpu(config: EngineConfig) -> bool:
     return "cpu" in (config.device, config.kernels)
 
 
-def choose_devices(config: EngineConfig, cards: list[Device]) -> list[Device]:
+def choose_devices(config: EngineConfig, gpus: list[Device]) -> list[Device]:
     """One for each rank of each replica."""
     count = config.tp * config.dp
-    if wants_cpu(config) or (config.device == "auto" and not cards):
+    if wants_cpu(config) or (config.device == "auto" and not gpus):
         return [Device("cpu", available_memory(), psutil.virtual_memory().total)] * count
     first = first_card(config)
-    if count == 1 and first >= len(cards):
+    if count == 1 and first >= len(gpus):
         raise ConfigError(
-            f"device={config.device!r} does not exist: torch can use {len(cards)} CUDA devices here. Choose another, "
+            f"device={config.device!r} does not exist: torch can use {len(gpus)} CUDA devices here. Choose another, "
             "or device='auto'."
         )
-    if first + count > len(cards):
+    if first + count > len(gpus):
         raise ConfigError(
-            f"tp={config.tp} and dp={config.dp} need {count} GPUs from cuda:{first} on, but torch can use {len(cards)} "
+            f"tp={config.tp} and dp={config.dp} need {count} GPUs from cuda:{first} on, but torch can use {len(gpus)} "
             "here. Lower tp or dp, check CUDA_VISIBLE_DEVICES, or set device='cpu'."
         )
-    return cards[first : first + count]
+    return gpus[first : first + count]
 
 
 def choose_dtype(
     config: EngineConfig, trained: str, model: str, capability: tuple[int, int] | None, notify: Notify
 ) -> str:
-    """`model` and `capability` are a card's; a CPU has no capability."""
+    """`model` and `capability` are a GPU's; a CPU has no capability."""
     has_bfloat16 = capability is None or capability >= _FIRST_WITH_BFLOAT16
     if config.dtype == "bfloat16" and not has_bfloat16:
         raise ConfigError(f"The {model} has no bfloat16. Use dtype='float16' or 'auto'.")
@@ -130,5 +130,5 @@ def _obstacle(family: str, device: Device) -> str | None:
 
 
 def _torch_has_cuda() -> bool:
-    """As far as its version tells. The engine has the last word, and announces a fallback to the CPU."""
+    """As far as its version tells. The engine finds out for certain, and announces a fallback to the CPU."""
     return not any(found.version.endswith("+cpu") for found in metadata.distributions(name="torch"))

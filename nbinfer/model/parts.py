@@ -20,7 +20,7 @@ class Part(NamedTuple):
 
 
 def integer_part(codes: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bits: int) -> Part:
-    """Column `i` of `codes` goes with column `groups[i]` of `scales` and `zeros`. Odd widths are widened."""
+    """Column `i` of `codes` goes with column `groups[i]` of `scales` and `zeros`. Codes take 4 or 8 bits."""
     size, sources, columns = _arrange(groups)
     scales, zeros = (table.half()[:, sources].contiguous() for table in (scales, zeros))
     return Part(QuantWeight(_placed(codes, columns), scales, zeros, kernel_bits(bits), size), columns)

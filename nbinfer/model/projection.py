@@ -14,11 +14,11 @@ class Projection(NamedTuple):
     columns: Sequence[int]  # the module's input that each column of this rank's activations holds
     biased: bool = False  # the checkpoint must have a bias
     adds_bias: bool = True  # where the ranks' results are summed, only one of them does
-    delicate: bool = False  # quantization on load leaves it in float
+    stays_float: bool = False  # quantization on load leaves it in float
 
     @classmethod
-    def whole(cls, name: str, outputs: int, inputs: int, *, delicate: bool = False) -> Projection:
-        return cls(name, outputs, inputs, range(outputs), range(inputs), delicate=delicate)
+    def whole(cls, name: str, outputs: int, inputs: int, *, stays_float: bool = False) -> Projection:
+        return cls(name, outputs, inputs, range(outputs), range(inputs), stays_float=stays_float)
 
     @property
     def share(self) -> float:

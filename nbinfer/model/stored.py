@@ -25,7 +25,7 @@ _ENDS = ("model.embed_tokens", "lm_head")
 _FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(\w*)")
 
 
-class Located(NamedTuple):
+class TensorLocation(NamedTuple):
     """A tensor, or one expert's part of a tensor that holds them all."""
 
     info: TensorInfo
@@ -52,9 +52,9 @@ class StoredModel:
     def __init__(self, folder: Path, spec: ModelSpec, headers: dict[str, TensorInfo] | None = None) -> None:
         self.folder, self.spec, self.format = folder, spec, _open_format(folder, spec)
         headers = headers or tensor_headers(folder)
-        self._matched: dict[str, dict[str, Located]] = {}  # by the declared name, and the rest of the tensor's
+        self._matched: dict[str, dict[str, TensorLocation]] = {}  # by the declared name, and the rest of the tensor's
         self._expected: dict[str, dict[str, Expected]] = {}
-        self._tensors = {name: Located(info, name) for name, info in headers.items()}
+        self._tensors = {name: TensorLocation(info, name) for name, info in headers.items()}
         self._modules = {name.rpartition(".")[0] for name in headers}
         self._spelling = max(spec.spellings, key=self._modules_present)
         self._root = self.spelt(spec.scope())
@@ -86,10 +86,10 @@ class StoredModel:
         ends = dict.fromkeys((self.embedding, self.head) if rank == 0 else ())
         return [*ends, *(each for each in self.layer_tensors(rank, ranks) if isinstance(each, Projection))]
 
-    def parameter(self, name: str) -> Located:
+    def parameter(self, name: str) -> TensorLocation:
         return self._tensors[name]
 
-    def tensors(self, module: str) -> dict[str, Located]:
+    def tensors(self, module: str) -> dict[str, TensorLocation]:
         """By the ends of their names."""
         return self._matched[module]
 
@@ -116,7 +116,7 @@ class StoredModel:
             if float_bytes < computed and self.is_float(self.head.name):  # the C kernels add a 4-bit copy of the head
                 total += self.head.outputs * self.head.inputs / 2
         for projection in self.projections(rank, ranks):
-            if quantization and not projection.delicate:  # a scale and a zero point add a bit to each weight
+            if quantization and not projection.stays_float:  # a scale and a zero point add a bit to each weight
                 bits = int(quantization.removeprefix("int")) + 1
                 total += len(projection.rows) * padded(len(projection.columns)) * bits / 8
                 continue
@@ -187,7 +187,7 @@ class StoredModel:
             for expert in range(info.shape[0]):
                 for module, first in zip(modules, (0, info.shape[1] - rows), strict=False):
                     name = f"{fused[1]}.{expert}.{module}.weight{fused[3]}"
-                    self._tensors[name] = Located(part, key, (expert, slice(first, first + rows)))
+                    self._tensors[name] = TensorLocation(part, key, (expert, slice(first, first + rows)))
 
     def _is_spare(self, name: str) -> bool:
         known = self.format and self.format.spare and self.format.spare.search(name)
@@ -198,7 +198,7 @@ class StoredModel:
 class _Endings:
     """Whether a module has a tensor, by the end of its name."""
 
-    tensors: dict[str, Located]
+    tensors: dict[str, TensorLocation]
     module: str
 
     def __contains__(self, ending: object) -> bool:

@@ -80,10 +80,10 @@ class Support:
 def examine(folder: Path, config: EngineConfig) -> Support:
     """Raises ModelError or ConfigError. Memory that is merely in use is left to the engine, which can ask for it."""
     support = replace(choose_backend(folder, config), end_ids=_end_ids(config.hf_overrides or {}))
-    cards = None if wants_cpu(config) else visible_cards(config)
-    if cards is not None or wants_cpu(config) or config.tp * config.dp > 1:  # else only torch can tell
+    gpus = None if wants_cpu(config) else visible_cards(config)
+    if gpus is not None or wants_cpu(config) or config.tp * config.dp > 1:  # else only torch can tell
         needs: dict[str, int] = {}
-        for place, device in enumerate(choose_devices(config, cards or [])):
+        for place, device in enumerate(choose_devices(config, gpus or [])):
             size = support.weight_bytes(config, device, 4 if config.dtype == "float32" else 2, place % config.tp)
             needs[device.name] = needs.get(device.name, 0) + size
             if needs[device.name] > device.total_bytes:

@@ -23,14 +23,16 @@ class LocalEngine:
     def __init__(self, folder, scratch=None, checked=True, without_graphs=False, **fields):
         config = EngineConfig(**{"device": "cpu", "session_len": 256, "cache_max_entry_count": 0.05} | fields)
         with anonymous_file() as file:
-            words = FlightRecorder(file.fileno())
+            flight_recorder = FlightRecorder(file.fileno())
         self.notices = []
         load = Load(str(folder), asdict(config), str(scratch or folder), calibration=list(range(3, 100)))
         load.without_graphs = without_graphs
         if not checked:
             load.checked_for = describe_platform(config, choose_device(config, print)).key
         with torch.inference_mode():
-            self.engine = start(load, words, Injector(words, []), self.notices.append, lambda device: False)
+            self.engine = start(
+                load, flight_recorder, Injector(flight_recorder, []), self.notices.append, lambda device: False
+            )
 
     @torch.inference_mode()
     def run(self, tasks):

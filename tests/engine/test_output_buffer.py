@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from nbinfer.protocol.messages import Output
-from nbinfer_engine import output_buffer as outbox
+from nbinfer_engine import output_buffer as buffer
 from nbinfer_engine.scheduling.sequence import Sequence
 from tests.engine.harness import generation
 
@@ -14,8 +14,8 @@ from tests.engine.harness import generation
 )
 def test_only_quick_steps_of_unsuspected_requests_wait(monkeypatch, seconds, alone_until, sizes):
     clock, sent, task = SimpleNamespace(monotonic=lambda: 0), [], generation([1], 7)
-    monkeypatch.setattr(outbox, "time", clock)
-    box, task.alone_until = outbox.Outbox(sent.append), alone_until
+    monkeypatch.setattr(buffer, "time", clock)
+    box, task.alone_until = buffer.OutputBuffer(sent.append), alone_until
     for step in range(7):
         clock.monotonic = lambda step=step: (step + 1) * seconds
         box.add([Output(task.id, step, finish_reason="length" if step == 6 else None)], [Sequence(task)])

@@ -27,7 +27,7 @@ class Setup:
     config: EngineConfig
     device: torch.device
     platform: str
-    words: FlightRecorder
+    flight_recorder: FlightRecorder
     injector: Injector
     monitor: KernelMonitor
     notify: Callable[[str], None]
@@ -51,8 +51,8 @@ class Setup:
         return pool.longest_sequence
 
     def note_read(self, done: int, total: int) -> None:
-        self.words.loaded.set((min(done, total), total))
-        self.words.mark()
+        self.flight_recorder.loaded.set((min(done, total), total))
+        self.flight_recorder.mark()
 
 
 class Executor(Protocol):

@@ -40,9 +40,15 @@ class Collectives:
     """Every rank must make the same calls in the same order."""
 
     def __init__(
-        self, path: str, rank: int, ranks: int, device: torch.device, words: FlightRecorder, monitor: KernelMonitor
+        self,
+        path: str,
+        rank: int,
+        ranks: int,
+        device: torch.device,
+        flight_recorder: FlightRecorder,
+        monitor: KernelMonitor,
     ) -> None:
-        self._rank, self._ranks, self._words, self._monitor = rank, ranks, words, monitor
+        self._rank, self._ranks, self._flight_recorder, self._monitor = rank, ranks, flight_recorder, monitor
         self._on_gpu = device.type == "cuda"
         self._rounds = count()
         backend = "nccl" if self._on_gpu else "gloo"
@@ -86,7 +92,7 @@ class Collectives:
         return total.to(x.dtype)
 
     def _wait(self, label: bytes, call: Callable[[], object], rows: int = 0) -> None:
-        self._words.mark(label, rows)
+        self._flight_recorder.mark(label, rows)
         try:
             call()
             if self._on_gpu and self._monitor.synchronize:
@@ -95,4 +101,4 @@ class Collectives:
             if not fatal_kind(error):  # most likely another rank has died, and the supervisor should see that first
                 time.sleep(_GRACE_SECONDS)
             raise
-        self._words.mark()
+        self._flight_recorder.mark()

@@ -53,16 +53,21 @@ class StepMessage(Message):
     adapted: AdaptedRows
 
 
-class Ranks:
+class TensorParallelGroup:
     """Returns when all have come. A lone rank waits for nothing, and opens nothing."""
 
     def __init__(
-        self, load: Load, config: EngineConfig, device: torch.device, words: FlightRecorder, monitor: KernelMonitor
+        self,
+        load: Load,
+        config: EngineConfig,
+        device: torch.device,
+        flight_recorder: FlightRecorder,
+        monitor: KernelMonitor,
     ) -> None:
         self.rank, self.count = load.rank, config.tp
         self.all_reduce: AllReduce = lambda x: x
         self.from_leader: Channel | None = None
-        self._device, self._words = device, words
+        self._device, self._flight_recorder = device, flight_recorder
         self._followers: list[Channel] = []
         if config.tp == 1:
             return
@@ -71,7 +76,9 @@ class Ranks:
             self.from_leader = Channel(context, paths[load.rank], StepMessage, bind=True)
         else:
             self._followers = [Channel(context, path, StepMessage, bind=False) for path in paths[1:]]
-        self._collectives = both = Collectives(f"{load.rendezvous}-store", load.rank, config.tp, device, words, monitor)
+        self._collectives = both = Collectives(
+            f"{load.rendezvous}-store", load.rank, config.tp, device, flight_recorder, monitor
+        )
         in_order = config.tp > 2 and (device.type == "cpu" or config.deterministic)
         self.all_reduce = both.sum_in_order if in_order else both.sum
 
@@ -85,8 +92,8 @@ class Ranks:
         choices = self.gather(f"{str(dtype).removeprefix('torch.')} on the {kernels} kernels")
         if len(set(choices)) > 1:
             raise ConfigError(
-                f"The ranks must compute alike, but their cards would run {' and '.join(dict.fromkeys(choices))}. Set "
-                "dtype and kernels to what all of them can do, or pick like cards with CUDA_VISIBLE_DEVICES."
+                f"The ranks must compute alike, but their GPUs would run {' and '.join(dict.fromkeys(choices))}. Set "
+                "dtype and kernels to what all of them can do, or pick like GPUs with CUDA_VISIBLE_DEVICES."
             )
 
     def lead(self, inputs: LayerInputs) -> None:
@@ -94,7 +101,7 @@ class Ranks:
         if not self._followers:
             return
         batch, tensors = inputs.batch, [inputs.x, *inputs.rotations]
-        activity, metadata = self._words.activity.get() or Activity(), list(map(TensorMetadata.of, tensors))
+        activity, metadata = self._flight_recorder.activity.get() or Activity(), list(map(TensorMetadata.of, tensors))
         tables = batch.spans.tolist(), batch.blocks.tolist(), batch.decodes
         step = StepMessage(activity, metadata, *tables, inputs.adapted)
         for follower in self._followers:

@@ -14,7 +14,7 @@ from nbinfer.system.limits import cpu_threads
 
 
 def take_place(load: Load) -> Load:
-    """Ranks, then replicas, take the cards in order from `device`. All share the threads, and a CPU's memory."""
+    """Ranks, then replicas, take the GPUs in order from `device`. All share the threads, and a CPU's memory."""
     config = EngineConfig(**load.config)
     processes, place = config.tp * config.dp, load.replica * config.tp + load.rank
     if processes == 1:

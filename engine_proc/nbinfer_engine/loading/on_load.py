@@ -32,7 +32,7 @@ class QuantizeOnLoad:
         self._scratch = scratch
 
     def __call__(self, projection: Projection) -> list[Part]:
-        if projection.delicate:
+        if projection.stays_float:
             return self._checkpoint.parts(projection)
         path = self._scratch and self._scratch / f"{projection.name}.safetensors"
         if path and path.exists():

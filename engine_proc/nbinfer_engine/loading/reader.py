@@ -14,7 +14,7 @@ from nbinfer.model.layers.scope import Parameter
 from nbinfer.model.packing import Tensors
 from nbinfer.model.parts import Part
 from nbinfer.model.projection import Projection
-from nbinfer.model.stored import Located, StoredModel
+from nbinfer.model.stored import StoredModel, TensorLocation
 from nbinfer_engine.loading.files import TensorFiles
 from nbinfer_kernels.weights import FloatWeight
 
@@ -85,5 +85,5 @@ class CheckpointReader:
         views = {name: partial(self._view, found) for name, found in self.stored.tensors(module).items()}
         return Tensors(views, self.device)
 
-    def _view(self, found: Located) -> Tensor:
+    def _view(self, found: TensorLocation) -> Tensor:
         return self._files.read(found.info.file, found.key, found.within)

@@ -23,31 +23,31 @@ _WORD = 2**64 - 1
 _FEW = 1024  # a top_k that leaves little to hold
 
 
-class Filters(NamedTuple):
+class SamplerParams(NamedTuple):
     temperature: float = 0.0  # 0 is greedy
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
 
     @classmethod
-    def of(cls, config: GenerationConfig) -> Filters:
+    def of(cls, config: GenerationConfig) -> SamplerParams:
         if not config.do_sample or config.top_k == 1:
             return cls()
         return cls(config.temperature, config.top_k, config.top_p, config.min_p)
 
 
 def choose_tokens(sequences: list[Sequence], logits: Tensor) -> Tensor:
-    """A token for each row, left on the device. Rows with equal filters are drawn together."""
-    groups: dict[Filters, list[int]] = defaultdict(list)
+    """A token for each row, left on the device. Rows with equal parameters are drawn together."""
+    groups: dict[SamplerParams, list[int]] = defaultdict(list)
     for row, sequence in enumerate(sequences):
-        groups[Filters.of(sequence.config)].append(row)
+        groups[SamplerParams.of(sequence.config)].append(row)
     tokens = logits.argmax(dim=1)
-    for filters, rows in groups.items():
-        at_once = DRAWN_AT_ONCE * (4 if 0 < filters.top_k <= _FEW else 1)
-        for first in range(0, len(rows) if filters.temperature else 0, at_once):
+    for params, rows in groups.items():
+        at_once = DRAWN_AT_ONCE * (4 if 0 < params.top_k <= _FEW else 1)
+        for first in range(0, len(rows) if params.temperature else 0, at_once):
             some = rows[first : first + at_once]
             places, keys = upload(some, logits.device), [key_of(sequences[row]) for row in some]
-            tokens.index_copy_(0, places, draw(logits.index_select(0, places), filters, keys))
+            tokens.index_copy_(0, places, draw(logits.index_select(0, places), params, keys))
     return tokens
 
 
@@ -56,30 +56,30 @@ def noise_key(seed: int, sample: int, position: int) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
-def draw(logits: Tensor, filters: Filters, keys: list[int]) -> Tensor:
+def draw(logits: Tensor, params: SamplerParams, keys: list[int]) -> Tensor:
     """One token for each row of `logits`, after temperature, top_k, top_p and min_p in that order."""
-    if not filters.temperature:
+    if not params.temperature:
         return logits.argmax(dim=1)
-    logits, tokens = _top_k(logits, filters)
-    scores = (logits - logits.amax(dim=1, keepdim=True)).double() / filters.temperature
-    if filters.top_p < 1:
+    logits, tokens = _top_k(logits, params)
+    scores = (logits - logits.amax(dim=1, keepdim=True)).double() / params.temperature
+    if params.top_p < 1:
         mass = scores.softmax(dim=1).cumsum(dim=1)
-        scores[:, 1:].masked_fill_(mass[:, :-1] >= filters.top_p, -torch.inf)  # the token that crosses top_p stays
-    if filters.min_p:
-        scores.masked_fill_(scores.exp() < filters.min_p, -torch.inf)
+        scores[:, 1:].masked_fill_(mass[:, :-1] >= params.top_p, -torch.inf)  # the token that crosses top_p stays
+    if params.min_p:
+        scores.masked_fill_(scores.exp() < params.min_p, -torch.inf)
     winners = (scores + _gumbel(upload(keys, logits.device), tokens)).argmax(dim=1, keepdim=True)
     return tokens.gather(1, winners)[:, 0]
 
 
-def draw_among(logits: list[float], tokens: list[int], filters: Filters, key: int) -> int:
+def draw_among(logits: list[float], tokens: list[int], params: SamplerParams, key: int) -> int:
     """`draw` for what top_k has left, the best first. On so few numbers, torch's calls cost more than the sums."""
-    if not filters.temperature:
+    if not params.temperature:
         return tokens[0]
-    scores = [(logit - logits[0]) / filters.temperature for logit in logits]
+    scores = [(logit - logits[0]) / params.temperature for logit in logits]
     weights = list(map(math.exp, scores))
-    mass_left, best, winner = filters.top_p * sum(weights), -math.inf, tokens[0]
+    mass_left, best, winner = params.top_p * sum(weights), -math.inf, tokens[0]
     for score, weight, token in zip(scores, weights, tokens, strict=True):
-        if weight < filters.min_p:
+        if weight < params.min_p:
             break
         bits = (key + token * _INCREMENT) & _WORD
         bits = (bits ^ bits >> 30) * _FIRST_MIX & _WORD
@@ -113,12 +113,12 @@ def key_of(sequence: Sequence) -> int:
     return noise_key(sequence.task.seed, sequence.task.sample, sequence.generated)
 
 
-def _top_k(logits: Tensor, filters: Filters) -> tuple[Tensor, Tensor]:
+def _top_k(logits: Tensor, params: SamplerParams) -> tuple[Tensor, Tensor]:
     """The logits that top_k leaves and their tokens, sorted if top_p needs that."""
     vocabulary = logits.shape[1]
-    if 0 < filters.top_k < vocabulary:
-        return largest(logits, filters.top_k)
-    if filters.top_p < 1:
+    if 0 < params.top_k < vocabulary:
+        return largest(logits, params.top_k)
+    if params.top_p < 1:
         return logits.sort(dim=1, descending=True, stable=True)
     return logits, torch.arange(vocabulary, device=logits.device).expand_as(logits)
 

@@ -19,8 +19,8 @@ from nbinfer_engine.scheduling.sequence import Sequence
 
 
 class Processors:
-    def __init__(self, words: FlightRecorder) -> None:
-        self._words = words
+    def __init__(self, flight_recorder: FlightRecorder) -> None:
+        self._flight_recorder = flight_recorder
 
     def apply(self, sequence: Sequence, logits: Tensor) -> Tensor:
         """`logits` may be changed in place."""
@@ -56,8 +56,8 @@ class Processors:
 
     @contextmanager
     def _user_code(self, sequence: Sequence, name: str) -> Iterator[None]:
-        self._words.user_call.set(UserCall(sequence.task.id, name))
-        self._words.mark()
+        self._flight_recorder.user_call.set(UserCall(sequence.task.id, name))
+        self._flight_recorder.mark()
         try:
             # Crash reports quote stderr, and what a user prints may be private.
             with redirect_stderr(sys.stdout):
@@ -65,9 +65,9 @@ class Processors:
         except BaseException as error:
             if fatal_kind(error):
                 raise
-            self._words.user_call.set(None)
+            self._flight_recorder.user_call.set(None)
             frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
             where = f" (line {frames[-1].lineno}, in {frames[-1].name})" if frames else ""
             message = f"Your logits processor {name} failed: {type(error).__name__}: {error}{where}"
             raise RowFailed("logits_processor_failed", message.encode(errors="replace").decode()) from None
-        self._words.user_call.set(None)
+        self._flight_recorder.user_call.set(None)

@@ -10,22 +10,22 @@ import torch
 from torch import Tensor
 
 from nbinfer_engine.diagnostics.failures import RowFailed
-from nbinfer_engine.sampling.gumbel import Filters, choose_tokens, draw_among, key_of, largest, log_softmax
+from nbinfer_engine.sampling.gumbel import SamplerParams, choose_tokens, draw_among, key_of, largest, log_softmax
 from nbinfer_engine.sampling.logit_rules import LogitRules, require_some_left, require_usable
 from nbinfer_engine.scheduling.sequence import Sequence
 from nbinfer_kernels.interface import Best
 from nbinfer_kernels.transfers import Download, upload
 
-Due = dict[Sequence, range]
-"""The hidden rows of each sequence that are still to be drawn from. Those after the first follow guessed tokens."""
+PendingRows = dict[Sequence, range]
+"""The hidden rows of each sequence that are still to be drawn from. Those after the first follow draft tokens."""
 
 
-class Drawn(NamedTuple):
+class Sampled(NamedTuple):
     token: int
     logprobs: dict[int, float] | None = None
 
 
-Results = dict[Sequence, Drawn | RowFailed]
+Results = dict[Sequence, Sampled | RowFailed]
 
 
 def take_rows(x: Tensor, rows: list[int]) -> Tensor:
@@ -33,15 +33,15 @@ def take_rows(x: Tensor, rows: list[int]) -> Tensor:
     return x if len(rows) == len(x) else x.index_select(0, upload(rows, x.device, torch.int64))
 
 
-class FullDraws:
+class FullSampler:
     """`start` only launches work, and `finish` waits once for all that the host needs of it."""
 
-    def __init__(self, head: Callable[[Tensor], Tensor], rules: LogitRules, hidden: Tensor, due: Due) -> None:
+    def __init__(self, head: Callable[[Tensor], Tensor], rules: LogitRules, hidden: Tensor, due: PendingRows) -> None:
         rows = [row for places in due.values() for row in places]  # those ahead too, in one pass over the head
         self._rules, self._logits = rules, head(take_rows(hidden, rows))
         self._places = {row: place for place, row in enumerate(rows)}
 
-    def start(self, due: Due) -> None:
+    def start(self, due: PendingRows) -> None:
         self._sequences, self._failures = list(due), dict[Sequence, RowFailed]()
         raw = take_rows(self._logits, [self._places[places[0]] for places in due.values()])
         logits = self._rules.apply(self._sequences, raw, self._failures)
@@ -66,13 +66,13 @@ class FullDraws:
                 require_usable(best)
                 if sequence not in self._failures:
                     require_some_left(logit)
-                results[sequence] = self._failures.get(sequence) or Drawn(token, top)
+                results[sequence] = self._failures.get(sequence) or Sampled(token, top)
             except RowFailed as error:
                 results[sequence] = error
         return results
 
 
-class ScreenedDraws:
+class ScreenedSampler:
     """For a head that finds its best outputs without computing all. It runs on the host, so `start` does the work."""
 
     def __init__(self, best: Best, rules: LogitRules, hidden: Tensor) -> None:
@@ -82,10 +82,10 @@ class ScreenedDraws:
     @staticmethod
     def candidates(sequence: Sequence) -> int:
         """How many of the best logits settle a draw; 0 if it needs all."""
-        filters = Filters.of(sequence.config)
-        return filters.top_k if filters.temperature else 1
+        params = SamplerParams.of(sequence.config)
+        return params.top_k if params.temperature else 1
 
-    def start(self, due: Due) -> None:
+    def start(self, due: PendingRows) -> None:
         self._due, self._failures = due, dict[Sequence, RowFailed]()
         groups: dict[int, dict[int, Sequence]] = defaultdict(dict)  # by candidates and row
         for sequence, places in due.items():
@@ -103,8 +103,8 @@ class ScreenedDraws:
             logits, tokens = self._known[places[0]]
             try:
                 require_usable(logits[0])
-                token = draw_among(logits, tokens, Filters.of(sequence.config), key_of(sequence))
-                results.setdefault(sequence, Drawn(token))
+                token = draw_among(logits, tokens, SamplerParams.of(sequence.config), key_of(sequence))
+                results.setdefault(sequence, Sampled(token))
             except RowFailed as error:
                 results[sequence] = error
         return results

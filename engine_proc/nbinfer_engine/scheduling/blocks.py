@@ -1,4 +1,4 @@
-"""Which cache blocks hold which tokens. `nbinfer_kernels.paging` describes raw blocks, sealed pages and sinks."""
+"""Which cache blocks hold which tokens. `nbinfer_kernels.paging` describes raw blocks, quantized pages and sinks."""
 
 from __future__ import annotations
 
@@ -55,8 +55,8 @@ class BlockPool:
     def needed(self, table: BlockTable, tokens: int) -> int:
         """The blocks that `grow` would take."""
         end = table.length + tokens
-        sealed = end // PAGE - len(table.pages) if self._layout.bits else 0
-        return self._raw_needed(table, end) + sealed
+        quantized = end // PAGE - len(table.pages) if self._layout.bits else 0
+        return self._raw_needed(table, end) + quantized
 
     def reuse_prefix(self, table: BlockTable, tokens: list[int]) -> None:
         """Fill an empty table with cached pages, always leaving a token to compute."""

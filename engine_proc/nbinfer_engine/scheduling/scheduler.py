@@ -10,14 +10,14 @@ from nbinfer_engine.scheduling.blocks import BlockPool
 from nbinfer_engine.scheduling.sequence import Sequence
 from nbinfer_kernels.paging import PAGE
 
-MOST_GUESSES = 32  # in a step; a larger batch gains little from more rows
+MOST_DRAFT_TOKENS = 32  # in a step; a larger batch gains little from more rows
 
 
 class Chunk(NamedTuple):
     sequence: Sequence
     start: int
     tokens: int  # with the draft
-    draft: tuple[int, ...] = ()  # guesses that follow the sequence's own tokens
+    draft: tuple[int, ...] = ()  # speculative tokens that follow the sequence's own tokens
 
     @property
     def decodes(self) -> bool:
@@ -102,7 +102,7 @@ class Scheduler:
         for sequence, start, _, draft in chunks:
             if draft:
                 length = min(sequence.table.length, max(start + 1, len(sequence.tokens) - 1))
-                sequence.drafter.learn(len(draft), length - start - 1)
+                sequence.proposer.learn(len(draft), length - start - 1)
                 self.pool.shorten(sequence.table, length)
             self.pool.settle(sequence.table)
             self.pool.share(sequence.table, sequence.tokens)
@@ -125,16 +125,16 @@ class Scheduler:
             chunks.append(Chunk(sequence, sequence.table.length, tokens))
             self.pool.grow(sequence.table, sequence.tokens, tokens)
             budget -= 0 if decoding else tokens
-        most = min(self._speculative_tokens, MOST_GUESSES // max(1, len(chunks)))
+        most = min(self._speculative_tokens, MOST_DRAFT_TOKENS // max(1, len(chunks)))
         return [self._with_draft(chunk, most) for chunk in chunks] if most else chunks
 
     def _with_draft(self, chunk: Chunk, most: int) -> Chunk:
         sequence, table = chunk.sequence, chunk.sequence.table
         if chunk.tokens > 1 or sequence.pending or sequence.scoring or sequence.alone:
             return chunk
-        # No guess may fill a page, since a full page is sealed and shared for good.
+        # A full page is quantized and shared, and cannot be changed. A rejected draft token must be removable.
         room = min(PAGE - 1 - table.length % PAGE, sequence.task.max_length - table.length - 1)
-        draft = sequence.drafter.guess(sequence.tokens, min(most, room))
+        draft = sequence.proposer.propose(sequence.tokens, min(most, room))
         if self.pool.needed(table, len(draft)) > self.pool.available:
             return chunk
         self.pool.grow(table, sequence.tokens, len(draft))

@@ -11,7 +11,7 @@ from torch import Tensor
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.protocol.messages import Task
 from nbinfer_engine.scheduling.blocks import BlockTable
-from nbinfer_engine.scheduling.ngram_proposer import Drafter
+from nbinfer_engine.scheduling.ngram_proposer import NgramProposer
 
 
 class PromptPatch(Protocol):
@@ -39,7 +39,7 @@ class Sequence:
         self.tokens = task.prompt[:-1] if self.scoring else list(task.prompt)
         salts = task.cache_salt, task.adapter and task.adapter.digest, patch and patch.key
         self.table = BlockTable(repr(salts).encode())
-        self.drafter = Drafter()
+        self.proposer = NgramProposer()
         self.cached_tokens: int | None = None
         self.scores: list[float] = []
         self.processors: list[Callable[[Any, Any], Any]] | None = None  # unpickled on first use

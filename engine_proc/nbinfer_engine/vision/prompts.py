@@ -35,7 +35,7 @@ from nbinfer_engine.vision.admission import (
 )
 
 if TYPE_CHECKING:
-    from nbinfer_engine.vision.tower import Tower
+    from nbinfer_engine.vision.tower import VisionTower
 
 _USUAL_IMAGE_TOKEN = 151655
 _KEPT_BYTES = 256 << 20  # of recent images' embeddings, in main memory
@@ -43,7 +43,7 @@ _PLANNED_TOKENS = 4096  # of one image; after a larger one runs out of memory, t
 _WORK_PER_TOKEN = 80  # values, in widths of the tower: four patches, each with its attention and MLP
 
 
-class Placed(NamedTuple):
+class ImageSpan(NamedTuple):
     content: bytes
     size: Size
     digest: bytes
@@ -53,12 +53,12 @@ class Placed(NamedTuple):
 
 @dataclass(frozen=True)
 class ImagePatch:
-    images: list[Placed]
+    images: list[ImageSpan]
     positions: Tensor  # [rows, 3]: time, height and width, which are equal for text
     shift: int
     table: Tensor  # the decoder's rotations
     axes: Tensor  # which of the three turns each of the table's columns
-    embed: Callable[[Placed], Tensor]
+    embed: Callable[[ImageSpan], Tensor]
 
     @property
     def key(self) -> bytes:
@@ -104,7 +104,7 @@ class ImagePrompts:
         require_places(task, task.prompt.count(self._image_token))
         prompt: list[int] = []
         positions: list[tuple[int, int, int]] = []
-        images: list[Placed] = []
+        images: list[ImageSpan] = []
         at = 0
         for token in task.prompt:
             rows = columns = 1
@@ -120,7 +120,7 @@ class ImagePrompts:
                 content, size = task.images[len(images)], asked_size(task, len(images))
                 rows, columns = self._grid(task, len(images))
                 digest = hashlib.sha256(f"{rows} x {columns} ".encode() + content).digest()
-                images.append(Placed(content, size, digest, len(prompt), rows * columns))
+                images.append(ImageSpan(content, size, digest, len(prompt), rows * columns))
             prompt += [token] * (rows * columns)
             positions += [(at, at + row, at + column) for row in range(rows) for column in range(columns)]
             at += max(rows, columns)
@@ -135,7 +135,7 @@ class ImagePrompts:
         except ValueError as error:
             raise misshapen(image, error) from None
 
-    def _embed(self, image: Placed) -> Tensor:
+    def _embed(self, image: ImageSpan) -> Tensor:
         if image.digest not in self._recent:
             while sum(each.nbytes for each in self._recent.values()) > _KEPT_BYTES:
                 self._recent.popitem(last=False)
@@ -144,11 +144,11 @@ class ImagePrompts:
         return self._recent[image.digest]
 
     @cached_property
-    def _tower(self) -> Tower:
+    def _tower(self) -> VisionTower:
         with loading_for_images(self._mark):
-            from nbinfer_engine.vision.tower import Tower
+            from nbinfer_engine.vision.tower import VisionTower
 
-            return Tower(self._folder, self._config, self._read_weights, self._mark)
+            return VisionTower(self._folder, self._config, self._read_weights, self._mark)
 
     def _read_weights(self) -> dict[str, Tensor]:
         files, weights = TensorFiles(), {}

@@ -37,7 +37,7 @@ _PROCESSOR_FIELDS = (
 )
 
 
-class Tower:
+class VisionTower:
     def __init__(
         self,
         folder: Path,

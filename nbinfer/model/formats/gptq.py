@@ -59,7 +59,7 @@ class Gptq(Format):
         for each in (common, *self._special.values()):
             require("bits", each.bits, 2, 3, 4, 8)
         if any(each.bits < 4 for each in (common, *self._special.values())):
-            self.notices.append("GPTQ weights of 2 or 3 bits are widened to 4 as they load, and take that much memory.")
+            self.notices.append("GPTQ weights of 2 or 3 bits are stored in 4 as they load, and take that much memory.")
         # The first version of the format stores each zero point less one.
         self._first_version = ["borrowed", "less one"] if "gptqmodel" in str(common.meta) else ["less one"]
         self._labelled_v2 = label == "gptq_v2"

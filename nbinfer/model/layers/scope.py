@@ -51,7 +51,7 @@ class Scope:
 
     def replicated(self, module: str, outputs: int) -> Projection:
         """Whole on each rank that has it, and left in float by quantization on load."""
-        return Projection.whole(self.name(module), outputs, self.hidden_size, delicate=True)
+        return Projection.whole(self.name(module), outputs, self.hidden_size, stays_float=True)
 
     def column_parallel(self, module: str, outputs: int, own: Sequence[int], biased: bool) -> Projection:
         """Each rank computes its `own` outputs from the whole hidden state."""

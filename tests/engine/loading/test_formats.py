@@ -122,7 +122,7 @@ def assert_matches(folder, model):
     expected, engine = transformers_scores(model, ids), LocalEngine(folder, dtype="float32")
     assert engine.score(ids) == pytest.approx(expected, abs=5e-4)
     assert Ranks(folder, 3).score(ids) == pytest.approx(expected, abs=5e-4)
-    assert not [notice for notice in engine.notices if "widened" not in notice and "activations" not in notice]
+    assert not [notice for notice in engine.notices if "stored in 4" not in notice and "activations" not in notice]
 
 
 @pytest.mark.parametrize("name", FORMATS)

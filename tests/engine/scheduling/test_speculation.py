@@ -7,7 +7,7 @@ import torch
 
 from nbinfer_engine.backends.native.graphs import DecodeGraphs
 from nbinfer_engine.scheduling.blocks import BlockPool
-from nbinfer_engine.scheduling.ngram_proposer import Drafter
+from nbinfer_engine.scheduling.ngram_proposer import NgramProposer
 from nbinfer_engine.scheduling.scheduler import Scheduler
 from nbinfer_kernels.paging import CacheLayout
 from tests.engine.harness import LocalEngine, generation, random_ids
@@ -36,13 +36,13 @@ def test_right_and_wrong_guesses_give_the_same_tokens(bits, monkeypatch):
     expected = answers(engine)
     wholes = [PROMPTS[row // len(SETTINGS)] + [token for token, *_ in answer] for row, answer in enumerate(expected)]
 
-    def guess(self, tokens, most):
+    def propose(self, tokens, most):
         whole = dice.choice([whole for whole in wholes if whole[: len(tokens)] == tokens])
         ahead = (whole[len(tokens) :] + [7] * most)[:most]
         return [token if dice.random() < 0.85 else 7 for token in ahead]
 
-    monkeypatch.setattr(Drafter, "guess", guess)
-    monkeypatch.setattr(Drafter, "learn", lambda self, guessed, right: results.append((guessed, right)))
+    monkeypatch.setattr(NgramProposer, "propose", propose)
+    monkeypatch.setattr(NgramProposer, "learn", lambda self, guessed, right: results.append((guessed, right)))
     for blocks, sequences, graphs in [(200, 3, False), (11, 8, False), (200, 2, True)]:
         pool, executor = BlockPool(blocks, layout, blocks), engine.engine.runner.executor
         engine.engine.scheduler = Scheduler(pool, sequences, 512, speculative_tokens=8)
@@ -57,11 +57,11 @@ def test_right_and_wrong_guesses_give_the_same_tokens(bits, monkeypatch):
 
 
 def test_a_guess_continues_the_latest_match_and_grows_while_it_holds():
-    drafter, text = Drafter(), [1, 2, 3, 9, *range(1, 20)]
-    assert drafter.guess(text, 8) == []
-    assert drafter.guess([*text, 1, 2, 3], 8) == [4, 5, 6, 7]
-    drafter.learn(4, 4)
-    assert drafter.guess([*text, *range(1, 9)], 8) == list(range(9, 17))
-    drafter.learn(8, 0)
-    assert drafter.guess([*text, *range(1, 10)], 8) == [10, 11, 12, 13]
-    assert Drafter().guess([5, 6, 5, 6, 5], 8) == [6, 5, 6, 5]
+    proposer, text = NgramProposer(), [1, 2, 3, 9, *range(1, 20)]
+    assert proposer.propose(text, 8) == []
+    assert proposer.propose([*text, 1, 2, 3], 8) == [4, 5, 6, 7]
+    proposer.learn(4, 4)
+    assert proposer.propose([*text, *range(1, 9)], 8) == list(range(9, 17))
+    proposer.learn(8, 0)
+    assert proposer.propose([*text, *range(1, 10)], 8) == [10, 11, 12, 13]
+    assert NgramProposer().propose([5, 6, 5, 6, 5], 8) == [6, 5, 6, 5]

@@ -16,7 +16,7 @@ from nbinfer.text.tokenizer import Tokenizer
 from nbinfer_engine.backends.transformers.images import ImageProcessor
 from nbinfer_engine.diagnostics.failures import RowFailed
 from nbinfer_engine.vision.scaling import scaled
-from nbinfer_engine.vision.tower import Tower
+from nbinfer_engine.vision.tower import VisionTower
 from tests.engine.harness import LocalEngine, generation, random_ids
 from tests.support import AWQ, GPTQ, edit_json, expected_cases
 from tests.vision_models import END, PAD, START, TOWERS, file_of, greedy, picture, qwen_inputs, tiny_qwen
@@ -107,9 +107,9 @@ def test_a_processor_of_a_fixed_size_gets_a_smaller_image():
 
 def test_chunks_resuming_and_prefix_hits_change_nothing_and_an_image_is_encoded_once(qwen, monkeypatch):
     expected = answers(LocalEngine(qwen, quant_policy=4), seeing(*TWO))[0]
-    encoded, embed = [], Tower.embed
+    encoded, embed = [], VisionTower.embed
     monkeypatch.setattr(
-        Tower, "embed", lambda tower, image, size: encoded.append(image.size) or embed(tower, image, size)
+        VisionTower, "embed", lambda tower, image, size: encoded.append(image.size) or embed(tower, image, size)
     )
     engine = LocalEngine(qwen, quant_policy=4, enable_prefix_caching=True, max_prefill_token_num=32)
     swapped = seeing(TWO[0], [picture(60, 170, 9), TWO[1][1]])

@@ -15,7 +15,7 @@ from nbinfer.protocol.messages import Adapter, Task
 from nbinfer_engine.backends.native.graphs import DecodeGraphs
 from nbinfer_engine.backends.native.inputs import Inputs, pack, unpack
 from nbinfer_engine.diagnostics.failures import RowFailed
-from nbinfer_engine.distributed.group import LayerInputs, Ranks
+from nbinfer_engine.distributed.group import LayerInputs, TensorParallelGroup
 from nbinfer_engine.models.adapters import Adapters, LoadedAdapter
 from nbinfer_engine.models.builder import ForwardContext
 from nbinfer_engine.models.decoder import Decoder
@@ -42,7 +42,7 @@ class StretchedRope(NamedTuple):
 
 
 class NativeExecutor:
-    def __init__(self, model: Decoder, caches: list[Tensor], adapters: Adapters, ranks: Ranks) -> None:
+    def __init__(self, model: Decoder, caches: list[Tensor], adapters: Adapters, ranks: TensorParallelGroup) -> None:
         self.ranks = ranks
         self.graphs: DecodeGraphs | None = None
         self.admit_images: Callable[[Task], Sequence] | None = None

@@ -25,11 +25,11 @@ from nbinfer_engine.backends.native.graphs import (
 from nbinfer_engine.devices import choose_dtype, ensure_triton_cache
 from nbinfer_engine.diagnostics.kernel_check import KernelCheck
 from nbinfer_engine.diagnostics.kernel_choice import KernelChoice, choose_kernels
-from nbinfer_engine.distributed.group import Ranks
+from nbinfer_engine.distributed.group import TensorParallelGroup
 from nbinfer_engine.loading.load import load_model
 from nbinfer_engine.loading.memory import MemoryPlan
 from nbinfer_engine.models.adapters import Adapters
-from nbinfer_engine.scheduling.scheduler import MOST_GUESSES
+from nbinfer_engine.scheduling.scheduler import MOST_DRAFT_TOKENS
 from nbinfer_engine.vision.prompts import ImagePrompts
 from nbinfer_kernels.paging import PAGE, CacheLayout
 
@@ -40,7 +40,7 @@ def start_native(setup: Setup, spec: ModelSpec) -> Backend:
     load, config, device, notify = setup.load, setup.config, setup.device, setup.notify
     config.session_len = setup.wanted_length(spec.trained_length)
     dtype = choose_dtype(config, spec, device, notify)
-    ranks = Ranks(load, config, device, setup.words, setup.monitor)
+    ranks = TensorParallelGroup(load, config, device, setup.flight_recorder, setup.monitor)
     cache_dtype = torch.float16 if config.quant_policy and dtype == torch.float32 else dtype
     scope = spec.scope(load.rank, config.tp, cache_dtype, config.quant_policy)
     choice = _agree_on_kernels(setup, ranks, dtype)
@@ -48,11 +48,11 @@ def start_native(setup: Setup, spec: ModelSpec) -> Backend:
     adapters = Adapters(kernels, device, Path(load.adapter_copies) if load.adapter_copies else None)
     # An earlier engine of this pipeline has checked these very kernels, and a restart should be quick.
     if load.checked_for != setup.platform:
-        kernels = KernelCheck(kernels, choice, setup.words, device, notify).run(spec.trials(scope))
+        kernels = KernelCheck(kernels, choice, setup.flight_recorder, device, notify).run(spec.trials(scope))
 
     images = None
     if spec.sees_images and not load.rank:
-        images = ImagePrompts(setup.folder, spec, config, device, kernels.dtype, setup.words.mark, notify)
+        images = ImagePrompts(setup.folder, spec, config, device, kernels.dtype, setup.flight_recorder.mark, notify)
     memory = MemoryPlan(spec, scope, device, kernels.dtype, config, load.memory_pressure)
     # On a CPU, all that load now draw on the same memory. Replicas do so together only at the first start.
     sharers = config.tp * (1 if load.session_len else config.dp) if device.type == "cpu" else 1
@@ -89,7 +89,7 @@ def start_native(setup: Setup, spec: ModelSpec) -> Backend:
     return Backend(executor, pool, *limits, spec.vocab_size, dtype, token_bytes, choice.description, resolved)
 
 
-def _agree_on_kernels(setup: Setup, ranks: Ranks, dtype: torch.dtype) -> KernelChoice:
+def _agree_on_kernels(setup: Setup, ranks: TensorParallelGroup, dtype: torch.dtype) -> KernelChoice:
     if setup.device.type == "cuda":
         ensure_triton_cache(Path(setup.load.scratch))
     platforms = ranks.gather(setup.platform)
@@ -123,15 +123,15 @@ def _record_steps(
         return DecodeGraphs(
             step, layout, LARGEST_CPU_BATCH, session_len, device, recorder, setup.injector, padded=False
         )
-    rows = sequences + min(sequences * config.speculative_tokens, MOST_GUESSES)
+    rows = sequences + min(sequences * config.speculative_tokens, MOST_DRAFT_TOKENS)
     tolerance = 0 if config.deterministic else _GRAPH_TOLERANCE
     # A capture that fails leaves torch's allocator unsound, so it ends this engine, and the next does without graphs.
-    setup.words.enter(RECORDING)
+    setup.flight_recorder.enter(RECORDING)
     graphs = DecodeGraphs(
         step, layout, rows, session_len, device, recorder, setup.injector, True, tolerance, setup.notify
     )
     torch.cuda.synchronize()
-    setup.words.enter("load")
+    setup.flight_recorder.enter("load")
     return graphs
 
 

@@ -1,7 +1,7 @@
 """A step's chunks through a model of transformers.
 
-The scheduler's blocks are only an account of tokens here. The real caches belong to cohorts, and a sequence that is in
-none is computed again from its tokens, so a cohort may be dropped at any time.
+The scheduler's blocks are only an account of tokens here. The real caches belong to batches, and a sequence that is in
+none is computed again from its tokens, so a batch may be dropped at any time.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from torch import Tensor
 
 from nbinfer.protocol.messages import Task
 from nbinfer_engine.backends.transformers.images import ImageProcessor
-from nbinfer_engine.backends.transformers.padded_batch import Cohort
+from nbinfer_engine.backends.transformers.padded_batch import PaddedBatch
 from nbinfer_engine.diagnostics.failures import RowFailed
 from nbinfer_engine.scheduling.scheduler import Chunk
 from nbinfer_engine.scheduling.sequence import Sequence
@@ -31,8 +31,8 @@ Item = TypeVar("Item")
 
 
 @dataclass(eq=False)
-class Running:
-    cohort: Cohort
+class RunningBatch:
+    batch: PaddedBatch
     sequences: list[Sequence]
 
 
@@ -49,7 +49,7 @@ class TransformersExecutor:
             min(session_len, rope_switch),
             prefill_tokens,
         )
-        self._running: list[Running] = []
+        self._running: list[RunningBatch] = []
         self._image_ends: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()  # of the processor's tokens
 
     def admit(self, task: Task) -> Sequence:
@@ -74,7 +74,7 @@ class TransformersExecutor:
         self._join()
         for running in self._running:
             if running.sequences[0] in due:
-                logits = running.cohort.advance([sequence.tokens[-1] for sequence in running.sequences])
+                logits = running.batch.advance([sequence.tokens[-1] for sequence in running.sequences])
                 rows.update(zip(running.sequences, logits[:, None], strict=True))
         # A prompt runs whole, in the step that holds its last chunk.
         fresh = [chunk for sequence, chunk in due.items() if sequence not in rows]
@@ -82,48 +82,48 @@ class TransformersExecutor:
             if chunk.sequence.task.images:
                 rows[chunk.sequence] = self._prefill_with_images(chunk)
         for group in self._alike([chunk for chunk in fresh if chunk.sequence not in rows], _ends, self._prefill_tokens):
-            cohort = Cohort(self._model, [chunk.sequence.tokens[: _ends(chunk)[0]] for chunk in group])
-            logits = cohort.prefill(max(chunk.wanted for chunk in group))
+            batch = PaddedBatch(self._model, [chunk.sequence.tokens[: _ends(chunk)[0]] for chunk in group])
+            logits = batch.prefill(max(chunk.wanted for chunk in group))
             rows.update({chunk.sequence: row[-chunk.wanted :] for chunk, row in zip(group, logits, strict=True)})
-            self._running.append(Running(cohort, [chunk.sequence for chunk in group]))
+            self._running.append(RunningBatch(batch, [chunk.sequence for chunk in group]))
         return torch.cat([rows[sequence] for sequence in due]) if due else torch.empty(0, 0)
 
     def _prefill_with_images(self, chunk: Chunk) -> Tensor:
         """What follows the processor's tokens goes in one by one, as it first did: it may hold the image token."""
         sequence, prompt_end = chunk.sequence, self._image_ends[chunk.sequence]
-        cohort = Cohort(self._model, [sequence.tokens[:prompt_end]], self._images.process(sequence.task)[1])
-        logits = deque([cohort.prefill()[0]], maxlen=chunk.wanted)
-        logits.extend(cohort.advance([token]) for token in sequence.tokens[prompt_end : _ends(chunk)[0]])
-        self._running.append(Running(cohort, [sequence]))
+        batch = PaddedBatch(self._model, [sequence.tokens[:prompt_end]], self._images.process(sequence.task)[1])
+        logits = deque([batch.prefill()[0]], maxlen=chunk.wanted)
+        logits.extend(batch.advance([token]) for token in sequence.tokens[prompt_end : _ends(chunk)[0]])
+        self._running.append(RunningBatch(batch, [sequence]))
         return torch.cat(list(logits))
 
-    def _prune(self, running: Running, due: dict[Sequence, Chunk]) -> bool:
+    def _prune(self, running: RunningBatch, due: dict[Sequence, Chunk]) -> bool:
         """Drop the rows that cannot simply go on with their next token. Returns whether any are left."""
-        cohort, sequences = running.cohort, running.sequences
+        batch, sequences = running.batch, running.sequences
         is_due = any(sequence in due for sequence in sequences)
         kept = [
             row
-            for row, (sequence, length) in enumerate(zip(sequences, cohort.lengths, strict=True))
+            for row, (sequence, length) in enumerate(zip(sequences, batch.lengths, strict=True))
             if not sequence.scoring
             and len(sequence.tokens) == length + 1
             and (sequence in due if is_due else sequence.table.length == length)
         ]
-        if not kept or cohort.width == self._widest:
+        if not kept or batch.width == self._widest:
             return False
         if len(kept) < len(sequences):
-            cohort.keep(kept)
+            batch.keep(kept)
             running.sequences = [sequences[row] for row in kept]
-            if self._joins and cohort.is_joinable and max(cohort.lengths) < cohort.width:
-                cohort.join([])
+            if self._joins and batch.is_joinable and max(batch.lengths) < batch.width:
+                batch.join([])
         return True
 
     def _join(self) -> None:
         if not self._joins or len(self._running) < 2:
             return
-        joinable = [each for each in self._running if each.cohort.is_joinable and not each.sequences[0].alone]
-        for first, *others in self._alike(joinable, lambda running: running.cohort.lengths):
+        joinable = [each for each in self._running if each.batch.is_joinable and not each.sequences[0].alone]
+        for first, *others in self._alike(joinable, lambda running: running.batch.lengths):
             if others:
-                first.cohort.join([other.cohort for other in others])
+                first.batch.join([other.batch for other in others])
                 for other in others:
                     first.sequences += other.sequences
                     self._running.remove(other)

@@ -25,7 +25,7 @@ _OF_THE_PROMPT = {
 }
 
 
-class Cohort:
+class PaddedBatch:
     def __init__(self, model: Any, prompts: list[list[int]], image_inputs: dict[str, Any] | None = None) -> None:
         """Only a single prompt can have `image_inputs`."""
         self._model, self.lengths = model, [len(prompt) for prompt in prompts]
@@ -74,17 +74,17 @@ class Cohort:
         if self.cache is not None:
             self.cache.reorder_cache(index)
 
-    def join(self, others: list[Cohort]) -> None:
+    def join(self, others: list[PaddedBatch]) -> None:
         """Take in their rows, after its own, and drop the columns that are only padding."""
-        cohorts = [self, *others]
-        lengths = [length for cohort in cohorts for length in cohort.lengths]
+        batches = [self, *others]
+        lengths = [length for batch in batches for length in batch.lengths]
         width = max(lengths)
-        caches.join([cohort.cache for cohort in cohorts], width)
+        caches.join([batch.cache for batch in batches], width)
         inputs = {name: value for name, value in self._inputs.items() if name in _OF_EVERY_ROW}
         # The mask and the positions already have a column for the next token.
         if inputs.get("position_ids") is not None:
-            inputs["position_ids"] = torch.cat([cohort.positions(width + 1) for cohort in cohorts], dim=-2)
-        self.ids, self.lengths = torch.cat([caches.resized(cohort.ids, width) for cohort in cohorts]), lengths
+            inputs["position_ids"] = torch.cat([batch.positions(width + 1) for batch in batches], dim=-2)
+        self.ids, self.lengths = torch.cat([caches.resized(batch.ids, width) for batch in batches]), lengths
         self._inputs = inputs | {"attention_mask": torch.cat([self._mask(), torch.ones_like(self.ids[:, :1])], dim=1)}
 
     def positions(self, width: int) -> Tensor:

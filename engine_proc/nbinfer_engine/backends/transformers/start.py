@@ -25,17 +25,23 @@ _LONGEST_PREFILL = 2048  # tokens; scoring holds the logits of all
 
 
 def start_transformers(setup: Setup) -> Backend:
-    load, config, device, words, notify = setup.load, setup.config, setup.device, setup.words, setup.notify
+    load, config, device, flight_recorder, notify = (
+        setup.load,
+        setup.config,
+        setup.device,
+        setup.flight_recorder,
+        setup.notify,
+    )
     folder = setup.folder
     support = choose_backend(folder, config)
-    card = _describe(device)
-    dtype = getattr(torch, support.choose_dtype(config, card, notify))
-    total = support.weight_bytes(config, card, dtype.itemsize, 0)
+    gpu = _describe(device)
+    dtype = getattr(torch, support.choose_dtype(config, gpu, notify))
+    total = support.weight_bytes(config, gpu, dtype.itemsize, 0)
     while (free := free_memory(device)) < total / config.cache_max_entry_count and setup.ask_for_room(device):
         pass
     require_room(total, free, str(device), config, None)
 
-    with marking_imports(words.mark):
+    with marking_imports(flight_recorder.mark):
         try:
             import transformers
 
@@ -50,7 +56,7 @@ def start_transformers(setup: Setup) -> Backend:
         model = load_pretrained(
             folder, config, device, dtype, Path(load.scratch), partial(setup.note_read, total=total), notify
         )
-    mark_layers(model, words.mark)
+    mark_layers(model, flight_recorder.mark)
     abilities = try_out(model)
 
     sequences = max(1, (config.max_batch_size or _DEFAULT_SEQUENCES) >> load.memory_pressure)
@@ -68,7 +74,7 @@ def start_transformers(setup: Setup) -> Backend:
     session_len = setup.fitting_length(session_len, pool)
 
     prefill_tokens = max(1, min(config.max_prefill_token_num, _LONGEST_PREFILL) >> load.memory_pressure)
-    images = ImageProcessor(folder, model, config.trust_remote_code, words.mark)
+    images = ImageProcessor(folder, model, config.trust_remote_code, flight_recorder.mark)
     switch = _rope_switch(model.config.get_text_config()) or session_len
     executor = TransformersExecutor(model, images, abilities.joins, session_len, switch, prefill_tokens)
     return Backend(

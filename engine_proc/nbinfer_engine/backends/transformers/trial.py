@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nbinfer_engine.backends.transformers import caches
 from nbinfer_engine.backends.transformers.loading import cannot
-from nbinfer_engine.backends.transformers.padded_batch import Cohort
+from nbinfer_engine.backends.transformers.padded_batch import PaddedBatch
 from nbinfer_engine.diagnostics.failures import fatal_kind
 
 _PROMPTS = ([11, 5, 17, 8, 13, 6, 9], [7, 12, 10], [14, 16, 15, 18, 4])
@@ -29,9 +29,9 @@ def try_out(model: Any) -> Abilities:
     expected = []
     try:
         for prompt in _PROMPTS:
-            cohort = Cohort(model, [prompt])
-            cohort.prefill()
-            expected.append(cohort.advance([_NEXT])[0].float())
+            batch = PaddedBatch(model, [prompt])
+            batch.prefill()
+            expected.append(batch.advance([_NEXT])[0].float())
     except Exception as error:  # a model's own code can raise anything
         if fatal_kind(error):
             raise
@@ -48,20 +48,20 @@ def try_out(model: Any) -> Abilities:
         return bool((difference.std(dim=1) <= _TOLERANCES[model.dtype] * wanted.std(dim=1)).all())
 
     batches = agrees(_padded_and_interrupted, [1, 2])
-    joins = batches and cohort.is_joinable and agrees(_joined, [1, 2, 0])
-    return Abilities(batches, joins, len(expected[0]), caches.token_bytes(cohort.cache))
+    joins = batches and batch.is_joinable and agrees(_joined, [1, 2, 0])
+    return Abilities(batches, joins, len(expected[0]), caches.token_bytes(batch.cache))
 
 
 def _padded_and_interrupted(model: Any) -> Tensor:
-    cohort = Cohort(model, list(_PROMPTS))
-    cohort.prefill()
-    Cohort(model, [_PROMPTS[0][::-1]] * 2).prefill()
-    cohort.keep([1, 2])
-    return cohort.advance([_NEXT] * 2)
+    batch = PaddedBatch(model, list(_PROMPTS))
+    batch.prefill()
+    PaddedBatch(model, [_PROMPTS[0][::-1]] * 2).prefill()
+    batch.keep([1, 2])
+    return batch.advance([_NEXT] * 2)
 
 
 def _joined(model: Any) -> Tensor:
-    first, second = Cohort(model, list(_PROMPTS)), Cohort(model, [_PROMPTS[0]])
+    first, second = PaddedBatch(model, list(_PROMPTS)), PaddedBatch(model, [_PROMPTS[0]])
     first.prefill()
     second.prefill()
     first.keep([1, 2])
