@@ -15,8 +15,8 @@ from typing import Any, NoReturn
 from nbinfer.crash.stacks import record_on_signals
 from nbinfer.errors import NbinferError
 from nbinfer.isolation.messages import Namespace, Parcel, Request
-from nbinfer.isolation.outbox import Outbox
-from nbinfer.isolation.parcels import describe, unpack
+from nbinfer.isolation.pickling import describe, unpack
+from nbinfer.isolation.reply_writer import Outbox
 from nbinfer.system.processes import forbid_core_dumps, make_disposable
 
 _EXIT_TIME = 3  # seconds for exit handlers and leftover threads, once the reply is written

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from nbinfer.isolation.messages import RESULT, Namespace
 
 if TYPE_CHECKING:
-    from nbinfer.isolation.outbox import Outbox
+    from nbinfer.isolation.reply_writer import Outbox
 
 _running: list[object] = []
 

@@ -13,8 +13,8 @@ from types import CodeType
 from typing import Any
 
 from nbinfer.isolation.messages import RESULT, Namespace
-from nbinfer.isolation.outbox import Outbox
-from nbinfer.isolation.parcels import remember_source
+from nbinfer.isolation.pickling import remember_source
+from nbinfer.isolation.reply_writer import Outbox
 
 
 @dataclass

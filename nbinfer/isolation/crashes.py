@@ -9,7 +9,7 @@ from collections.abc import Collection
 from nbinfer.crash.diagnosis import ISOLATED, explain
 from nbinfer.crash_report import CrashReport
 from nbinfer.errors import EngineCrashed
-from nbinfer.isolation.parcels import cell_source
+from nbinfer.isolation.pickling import cell_source
 from nbinfer.state import crash_store
 from nbinfer.system.folders import home
 

@@ -11,7 +11,7 @@ from nbinfer.display.tracebacks import shorten
 from nbinfer.errors import NbinferError
 from nbinfer.isolation.crashes import crash_error
 from nbinfer.isolation.messages import Namespace, Parcel, Reply, Request
-from nbinfer.isolation.parcels import Known, Packer, Sealed, describe, pack_one, unpack, unpack_one
+from nbinfer.isolation.pickling import Known, Packer, Sealed, describe, pack_one, unpack, unpack_one
 from nbinfer.isolation.process import run_process
 
 

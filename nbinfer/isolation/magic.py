@@ -16,7 +16,7 @@ from nbinfer.isolation.cell import Cell
 from nbinfer.isolation.exchange import exchange
 from nbinfer.isolation.messages import RESULT, Namespace, Reply
 from nbinfer.isolation.names import Names
-from nbinfer.isolation.parcels import remember_source
+from nbinfer.isolation.pickling import remember_source
 
 _SHELLS_OWN = ("exit", "get_ipython", "open", "quit")
 

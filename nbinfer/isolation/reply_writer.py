@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from nbinfer.isolation.messages import Namespace, Parcel, Reference, Reply, Request
-from nbinfer.isolation.parcels import describe, pack, pack_one, unpack_one
+from nbinfer.isolation.pickling import describe, pack, pack_one, unpack_one
 
 _ALWAYS_SAFE = sys.stdlib_module_names | {"cloudpickle", "nbinfer", "numpy"}
 _OWN_FOLDER = str(Path(__file__).parent)
