@@ -12,6 +12,7 @@ import threading
 import urllib.request
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 from urllib.parse import quote, urljoin, urlsplit
 
@@ -44,27 +45,27 @@ def check_address(text: str, public_only: bool) -> bool:
 
 def fetch(url: str, allowed_domains: Collection[str] | None, most_bytes: int) -> bytes:
     seconds = _timeout()
-    connector = _Connector(seconds)
+    handler = _GuardedHandler(seconds)
     try:
-        with connector.cleanup:
-            content = _follow(url, allowed_domains, connector, most_bytes)
-        if not connector.expired:
+        with handler.cleanup:
+            content = _follow(url, allowed_domains, handler, most_bytes)
+        if not handler.expired:
             return content
     except (OSError, ValueError, http.client.HTTPException) as error:
-        if not (connector.expired or isinstance(getattr(error, "reason", error), TimeoutError)):
+        if not (handler.expired or isinstance(getattr(error, "reason", error), TimeoutError)):
             raise PromptError(f"The image {_shown(url)} cannot be downloaded: {error}.") from None
     raise PromptError(f"The image {_shown(url)} took over {seconds:g} s. {_TIMEOUT_VARIABLES[0]} sets that limit.")
 
 
-def _follow(url: str, allowed_domains: Collection[str] | None, connector: _Connector, most_bytes: int) -> bytes:
+def _follow(url: str, allowed_domains: Collection[str] | None, handler: _GuardedHandler, most_bytes: int) -> bytes:
     opener = urllib.request.OpenerDirector()
     opener.add_handler(urllib.request.ProxyHandler())
-    opener.add_handler(connector)
+    opener.add_handler(handler)
     opener.addheaders = [("User-Agent", f"nbinfer/{__version__}")]
     for _ in range(_MOST_REDIRECTS + 1):
         url = quote(url, safe="%/:=&?~#+!$,;'@()*[]")
-        connector.aim_at(checked_host(url, allowed_domains))
-        with opener.open(url, timeout=connector.seconds) as response:
+        handler.resolve(checked_host(url, allowed_domains))
+        with opener.open(url, timeout=handler.seconds) as response:
             if response.status in _REDIRECTS and "Location" in response.headers:
                 url = urljoin(url, response.headers["Location"])
                 continue
@@ -77,8 +78,11 @@ def _follow(url: str, allowed_domains: Collection[str] | None, connector: _Conne
     raise ValueError(f"it is redirected more than {_MOST_REDIRECTS} times")
 
 
-class _Connector(urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
-    """Connects to the very addresses that it has checked, and cuts its connections when the time is up."""
+class _GuardedHandler(urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
+    """Connects only to addresses that it has checked, and cuts its connections when the time is up.
+
+    HTTP libraries do neither: their timeouts limit each read, so a slow server could hold a download for ever.
+    """
 
     def __init__(self, seconds: float) -> None:
         urllib.request.HTTPSHandler.__init__(self)
@@ -90,7 +94,7 @@ class _Connector(urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
         timer.start()
         self.cleanup.callback(timer.cancel)
 
-    def aim_at(self, host: str) -> None:
+    def resolve(self, host: str) -> None:
         self._host, self._addresses = host, []
         with suppress(socket.gaierror):  # a proxy may still know it
             self._addresses = [str(found[4][0]) for found in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
@@ -98,33 +102,52 @@ class _Connector(urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
         self._public_only |= any([check_address(address, self._public_only) for address in self._addresses])  # noqa: C419
 
     def do_open(self, http_class: Any, req: urllib.request.Request, **options: Any) -> http.client.HTTPResponse:
-        def connection(*arguments: Any, **keywords: Any) -> Any:
-            made = http_class(*arguments, **keywords)
-            made._create_connection = self._connect
-            return made
+        kind = _PinnedTlsConnection if http_class is http.client.HTTPSConnection else _PinnedConnection
+        return super().do_open(partial(kind.of, self), req, **options)
 
-        return super().do_open(connection, req, **options)
+    def addresses_of(self, host: str) -> list[str]:
+        """Only those that were checked, since a second look-up might give others. A proxy is the user's own choice."""
+        return [host] if host.lower() != self._host and urllib.request.getproxies() else self._addresses
 
-    def _connect(self, peer: tuple[str, int], *options: Any) -> socket.socket:
-        is_proxy = peer[0].lower() != self._host and bool(urllib.request.getproxies())
-        error = OSError(f"the host {self._host} is unknown")
-        for address in [peer[0]] if is_proxy else self._addresses:
-            try:
-                connected = socket.create_connection((address, peer[1]), *options)
-            except OSError as failure:
-                error = failure
-            else:
-                self._sockets.append(self.cleanup.enter_context(connected.dup()))  # TLS takes over the original
-                if self.expired:
-                    self._expire()
-                return connected
-        raise error
+    def watch(self, connected: socket.socket) -> None:
+        self._sockets.append(self.cleanup.enter_context(connected.dup()))  # TLS takes over the original
+        if self.expired:
+            self._expire()
 
     def _expire(self) -> None:
         self.expired = True
         for each in self._sockets:
             with suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
+
+
+class _PinnedConnection(http.client.HTTPConnection):
+    """Connects to the handler's addresses, while the Host header and the certificate's check keep the host's name."""
+
+    handler: _GuardedHandler
+
+    @classmethod
+    def of(cls, handler: _GuardedHandler, /, host: str, **options: Any) -> http.client.HTTPConnection:
+        connection = cls(host, **options)
+        connection.handler = handler
+        return connection
+
+    def connect(self) -> None:
+        name, error = self.host, OSError(f"the host {self.host} is unknown")
+        for address in self.handler.addresses_of(name):
+            try:
+                self.host = address
+                super().connect()
+                return self.handler.watch(self.sock)
+            except OSError as failure:
+                error = failure
+            finally:
+                self.host = name
+        raise error
+
+
+class _PinnedTlsConnection(http.client.HTTPSConnection, _PinnedConnection):
+    """In this order of bases, TLS starts on the pinned socket."""
 
 
 def _timeout() -> float:

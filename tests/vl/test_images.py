@@ -3,7 +3,11 @@
 import base64
 import os
 import signal
+import socket
+import ssl
+import subprocess
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
@@ -110,6 +114,77 @@ def test_allowed_domains_hold_across_redirects(site):
     assert load_image(f"{site}/1", ["127.0.0.1"]).size == CAT.size
     with pytest.raises(PromptError, match="localhost is not in allowed_media_domains"):
         load_image(f"{site}/away", ["127.0.0.1"])
+
+
+@contextmanager
+def image_server(tls=None):
+    """Yields its port, and the path and Host header of each request. It also answers as a proxy would."""
+    asked = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append((self.path, self.headers["Host"]))
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(PNG)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server.server_port, asked
+        finally:
+            server.shutdown()
+
+
+@pytest.fixture
+def lookups(monkeypatch):
+    """The names that were looked up. Each one is this machine."""
+    names, look_up = [], socket.getaddrinfo
+
+    def on_loopback(host, *arguments, **options):
+        names.extend([host] * (host != "127.0.0.1"))
+        return look_up("127.0.0.1", *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", on_loopback)
+    monkeypatch.setenv("no_proxy", "*")
+    return names
+
+
+def test_the_checked_address_is_used_and_the_name_is_still_verified(lookups, tmp_path, monkeypatch):
+    key, certificate = tmp_path / "key", tmp_path / "certificate"
+    request = [
+        "openssl",
+        "req",
+        "-x509",
+        "-nodes",
+        "-newkey",
+        "rsa:2048",
+        "-subj",
+        "/CN=pics",
+        "-addext",
+        "subjectAltName=DNS:pics.test",
+    ]
+    subprocess.run([*request, "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    for scheme, context in (("http", None), ("https", tls)):
+        with image_server(context) as (port, asked):
+            assert load_image(f"{scheme}://pics.test:{port}/a").size == CAT.size
+            assert asked == [("/a", f"pics.test:{port}")]
+    assert lookups == ["pics.test"] * 2
+    with image_server(tls) as (port, _), pytest.raises(PromptError, match="Hostname mismatch"):
+        load_image(f"https://other.test:{port}/a")
+
+
+def test_a_proxy_from_the_environment_is_used(lookups, monkeypatch):
+    with image_server() as (port, asked):
+        monkeypatch.setenv("no_proxy", "")
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{port}")
+        assert load_image(f"http://pics.test:{port}/a").size == CAT.size
+    assert asked == [(f"http://pics.test:{port}/a", f"pics.test:{port}")]
 
 
 def test_a_url_is_shown_without_its_secrets():
