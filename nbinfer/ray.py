@@ -13,7 +13,7 @@ from nbinfer.batch.run import Run
 from nbinfer.batch.template import Template
 from nbinfer.client.notices import Notices
 from nbinfer.config.chat_template import ChatTemplateConfig
-from nbinfer.config.checked import integer, optional, with_fields
+from nbinfer.config.checked import integer, optional, rules_of, with_fields
 from nbinfer.config.engine import EngineConfig
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.errors import ConfigError, EngineCrashed
@@ -74,7 +74,7 @@ def _engine_config(given: object, keywords: dict[str, Any]) -> EngineConfig:
     """Takes the engine's fields out of `keywords`."""
     if not isinstance(given, EngineConfig | None):
         raise ConfigError(f"backend_config must be nbinfer's EngineConfig, not {type(given).__name__}.")
-    names = keywords.keys() & {*EngineConfig._fields(), *EngineConfig._foreign}
+    names = keywords.keys() & {*rules_of(EngineConfig), *EngineConfig.lmdeploy_fields}
     config: EngineConfig = with_fields(given or EngineConfig(), {name: keywords.pop(name) for name in names})
     if config.name:
         raise ConfigError(f"name={config.name!r} cannot be honoured: an actor's engine ends with it. Use checkpoint=.")

@@ -9,24 +9,27 @@ import math
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
 from nbinfer.errors import ConfigError
 
 
 class Rule(NamedTuple):
-    expected: str
+    """What a setting accepts."""
+
+    expected: str  # completes "it must be ..."
     convert: Callable[[Any], Any]  # to plain data; raises TypeError or ValueError on a value that is not allowed
 
 
-class Foreign(NamedTuple):
+class LmdeployField(NamedTuple):
     """An lmdeploy field that nbinfer has no use for."""
 
     default: Any
-    refusal: str = ""  # why other values cannot be honoured; without one it is a knob with no effect on results
+    refusal: str = ""  # why other values are refused; without one, any value is accepted and has no effect
 
 
-def _given(condition: object, value: Any) -> Any:
+def _require(condition: object, value: Any) -> Any:
     if not condition:
         raise ValueError
     return value
@@ -39,21 +42,21 @@ def _is_number(value: object, kind: type) -> bool:
 def integer(low: int, high: int = 2**31 - 1) -> Rule:
     expected = f"an integer from {low} " + ("up" if high == 2**31 - 1 else f"to {high}")
     return Rule(
-        expected, lambda value: int(_given(_is_number(value, numbers.Integral) and low <= value <= high, value))
+        expected, lambda value: int(_require(_is_number(value, numbers.Integral) and low <= value <= high, value))
     )
 
 
 def number(low: float, high: float) -> Rule:
     return Rule(
         f"a number from {low} to {high}",
-        lambda value: float(_given(_is_number(value, numbers.Real) and low <= value <= high, value)),
+        lambda value: float(_require(_is_number(value, numbers.Real) and low <= value <= high, value)),
     )
 
 
 def positive(below: float = math.inf) -> Rule:
     return Rule(
         "a number above 0" + (f" and below {below}" if below < math.inf else ""),
-        lambda value: float(_given(_is_number(value, numbers.Real) and 0 < value < below, value)),
+        lambda value: float(_require(_is_number(value, numbers.Real) and 0 < value < below, value)),
     )
 
 
@@ -67,13 +70,13 @@ def optional(rule: Rule) -> Rule:
 
 def list_of(rule: Rule) -> Rule:
     def convert(values: Any) -> list[Any]:
-        return [rule.convert(value) for value in _given(not isinstance(values, str | bytes | Mapping), values)]
+        return [rule.convert(value) for value in _require(not isinstance(values, str | bytes | Mapping), values)]
 
     return Rule(f"a list in which each item is {rule.expected}", convert)
 
 
 def satisfying(expected: str, test: Callable[[Any], object]) -> Rule:
-    return Rule(expected, lambda value: _given(test(value), value))
+    return Rule(expected, lambda value: _require(test(value), value))
 
 
 def _json_object(value: Any) -> Any:
@@ -88,7 +91,7 @@ def _json_object(value: Any) -> Any:
 JSON_OBJECT = Rule("a dict of JSON values", _json_object)
 FLAG = one_of(True, False)
 TEXT = Rule("a string", lambda value: str.encode(value).decode())
-WORD = Rule("a string that is not empty", lambda value: TEXT.convert(_given(value, value)))
+WORD = Rule("a string that is not empty", lambda value: TEXT.convert(_require(value, value)))
 PATH = Rule("a path", lambda value: os.path.abspath(os.path.expanduser(WORD.convert(os.fspath(value)))))
 
 
@@ -102,6 +105,8 @@ def unknown_name(name: str, owner: str, known: Iterable[str]) -> ConfigError:
 
 
 class _RoutesUnknownKeywords(type):
+    """A dataclass would raise TypeError for a keyword that is no field. This hands it to `__setattr__` instead."""
+
     def __call__(cls, *args: Any, **keywords: Any) -> Any:
         own = cls.__dataclass_fields__  # type: ignore[attr-defined]
         made = super().__call__(*args, **{name: value for name, value in keywords.items() if name in own})
@@ -114,15 +119,14 @@ class Checked(metaclass=_RoutesUnknownKeywords):
     """The base of a dataclass whose fields are each declared by `setting`."""
 
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
-    _foreign: ClassVar[Mapping[str, Foreign]] = {}
+    lmdeploy_fields: ClassVar[Mapping[str, LmdeployField]] = {}
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._foreign:
-            default, refusal = self._foreign[name]
+        if name in self.lmdeploy_fields:
+            default, refusal = self.lmdeploy_fields[name]
             if refusal and value != default:
                 raise ConfigError(f"{name}={value!r} is not supported: {refusal}. Leave it at {default!r}.")
-        elif name in (fields := self._fields()):
-            rule = fields[name].metadata["rule"]
+        elif rule := rules_of(type(self)).get(name):
             try:
                 value = rule.convert(value)
             except ConfigError:
@@ -130,27 +134,34 @@ class Checked(metaclass=_RoutesUnknownKeywords):
             except (TypeError, ValueError):
                 raise ConfigError(f"{name}={value!r} is not allowed: it must be {rule.expected}.") from None
         else:
-            raise unknown_name(name, type(self).__name__, [*fields, *self._foreign])
+            raise unknown_name(name, type(self).__name__, [*rules_of(type(self)), *self.lmdeploy_fields])
         super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in self._foreign:
+        if name not in self.lmdeploy_fields:
             raise AttributeError(f"{type(self).__name__} has no setting {name!r}")
-        return self._foreign[name].default
+        return self.lmdeploy_fields[name].default
 
     @classmethod
     def _fields(cls) -> dict[str, dataclasses.Field[Any]]:
-        return {name: field for name, field in cls.__dataclass_fields__.items() if "rule" in field.metadata}
+        return {name: cls.__dataclass_fields__[name] for name in rules_of(cls)}
+
+
+@cache
+def rules_of(config_class: type[Checked]) -> dict[str, Rule]:
+    """Each setting's rule, by its name."""
+    return {each.name: each.metadata["rule"] for each in dataclasses.fields(config_class) if "rule" in each.metadata}
 
 
 def changed_fields(config: Checked) -> dict[str, Any]:
     """The fields that are not at their defaults."""
-    values = {name: (getattr(config, name), field.default) for name, field in config._fields().items()}
-    return {name: value for name, (value, default) in values.items() if value != default}
+    values = {name: getattr(config, name) for name in rules_of(type(config))}
+    return {name: value for name, value in values.items() if value != config.__dataclass_fields__[name].default}
 
 
 def idle_knobs(config: Checked) -> list[str]:
-    return [name for name, field in config._foreign.items() if getattr(config, name) != field.default]
+    """The fields of lmdeploy's that were set, and have no effect here."""
+    return [name for name, field in config.lmdeploy_fields.items() if getattr(config, name) != field.default]
 
 
 def with_fields(config: Any, fields: Mapping[str, Any]) -> Any:

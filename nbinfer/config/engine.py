@@ -43,7 +43,7 @@ _NAME = satisfying(
 class EngineConfig(Checked):
     """How a model is loaded and run. docs/settings.md describes each field."""
 
-    _foreign = LMDEPLOY_ENGINE_FIELDS
+    lmdeploy_fields = LMDEPLOY_ENGINE_FIELDS
 
     device: str = setting("auto", _DEVICE)
     dtype: str = setting("auto", _DTYPE)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from nbinfer.config.checked import Foreign
+from nbinfer.config.checked import LmdeployField
 
 
-def _fields(refusal: str = "", /, **defaults: Any) -> dict[str, Foreign]:
-    return {name: Foreign(default, refusal) for name, default in defaults.items()}
+def _fields(refusal: str = "", /, **defaults: Any) -> dict[str, LmdeployField]:
+    return {name: LmdeployField(default, refusal) for name, default in defaults.items()}
 
 
 # fmt: off
