@@ -41,19 +41,19 @@ _compiled: WeakKeyDictionary[ModuleType, tuple[object, CodeType]] = WeakKeyDicti
 
 def dumps(processors: list[Callable[[Any, Any], Any]]) -> bytes:
     """For `loads`, or for `pickle.loads` in a script that replays a crash."""
-    found = _Reach(processors)
+    found = _Dependencies(processors)
     if not (files := found.files()):
         return found.pickled
     modules = pickle.dumps((files, found.values()))
-    return pickle.dumps(_Call(_load, list(files), modules, found.pickled))
+    return pickle.dumps(PickledCall(_load, list(files), modules, found.pickled))
 
 
 def reached(processors: list[Callable[[Any, Any], Any]]) -> list[Any]:
     """What the processors may read beyond their own globals: members of modules, and the code that makes the rest."""
-    found = _Reach(processors)
+    found = _Dependencies(processors)
     members = {(owner.__name__, name): vars(owner)[name] for owner, name in found.members if owner in found.held}
-    unknown = {*found.made_by_code, *(found.modules if found.words & {"globals", "eval", "modules"} else ())}
-    unknown |= found.held if found.words & _REFLECTION else set()
+    unknown = {*found.made_by_code, *(found.modules if found.names & {"globals", "eval", "modules"} else ())}
+    unknown |= found.held if found.names & _REFLECTION else set()
     return [*sorted(members.items()), *sorted((module.__name__, _code_of(module)) for module in unknown)]
 
 
@@ -86,7 +86,9 @@ def _users_module(name: object) -> ModuleType | None:
     return sys.modules.get(name) if isinstance(name, str) and name != "__main__" and not is_installed(name) else None
 
 
-class _Call:
+class PickledCall:
+    """Unpickles as the result of the call."""
+
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
         self._reduced = function, arguments
 
@@ -94,12 +96,12 @@ class _Call:
         return self._reduced
 
 
-def _pickled(value: Any, meet: Callable[[Any], object] = id, is_member: bool = True) -> bytes:
-    """`meet` is called with each object on the way. A module's member gets new locks, as an import would give it."""
+def _pickled(value: Any, visit: Callable[[Any], object] = id, is_member: bool = True) -> bytes:
+    """`visit` sees each object that is pickled. A module's member gets new locks, as an import would give it."""
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, value: Any) -> Any:
-            meet(value)
+            visit(value)
             if is_member and type(value) in _LOCKS:
                 return _LOCKS[type(value)], ()
             if is_member and type(value).__name__ == "memmap":
@@ -115,45 +117,52 @@ def _pickled(value: Any, meet: Callable[[Any], object] = id, is_member: bool = T
     return file.getvalue()
 
 
-class _Reach:
-    """The modules and members that some code may use. A module may also hold a table, or the pipeline itself."""
+class _Dependencies:
+    """Finds the modules and members that the processors may use.
+
+    Only members whose names occur in the code count: a module may also hold a large table, or the pipeline itself.
+    """
 
     def __init__(self, processors: list[Any]) -> None:
-        self.words: set[str] = set()  # the names in the code
+        self.names: set[str] = set()  # the names in the code
         self.modules: dict[ModuleType, None] = {}  # which the engine will import
         self.held: set[ModuleType] = set()  # those that the code has as objects
-        self.made_by_code: set[ModuleType] = set()  # those with a member that cannot be pickled
+        self.made_by_code: set[ModuleType] = set()  # those with a member that cannot be pickled, which their code makes
         self.members: dict[tuple[Any, str], bytes | None] = {}  # of modules, and of their classes and functions
         self._named: dict[Any, ModuleType] = {}  # the classes and functions that a pickle only names
         self._functions: dict[FunctionType, None] = {}
         self._inner: list[Any] = []  # what those hide from a pickle
-        self.pickled = _pickled(processors, self._meet, is_member=False)
-        while (places := [place for place in self._places() if place not in self.members]) or self._inner:
-            for owner, name in places:
-                self.members[owner, name] = self._try(_member(owner, name))
+        self.pickled = _pickled(processors, self._visit, is_member=False)
+        while (used := [each for each in self._used_members() if each not in self.members]) or self._inner:
+            for owner, name in used:
+                self.members[owner, name] = self._try_pickle(_member(owner, name))
                 if self.members[owner, name] is None:
                     self.made_by_code.add(self._named.get(owner, owner))
             while self._inner:
-                self._try(self._inner.pop())
+                self._try_pickle(self._inner.pop())
 
     def files(self) -> dict[str, tuple[bytes, dict[str, Any]]]:
         """The code and the place of each module that the engine may come to import."""
         files: dict[str, tuple[bytes, dict[str, Any]]] = {}
-        words, wanted = set(), list(self.modules)
+        names, wanted = set(), list(self.modules)
         while wanted:
             for module in wanted:
                 place = {"__file__": file} if (file := vars(module).get("__file__")) else {}
                 place |= {"__path__": list(module.__path__)} if "__path__" in vars(module) else {}
                 files[module.__name__] = marshal.dumps(self._as_loaded(module), _MARSHAL_VERSION), place
-                words |= {*module.__name__.split("."), *_words(_code_of(module))}
-            named = (name for name in list(sys.modules) if name not in files and words.issuperset(name.split(".")))
+                names |= {*module.__name__.split("."), *_names_in(_code_of(module))}
+            named = (name for name in list(sys.modules) if name not in files and names.issuperset(name.split(".")))
             wanted = [each for name in named if (each := _users_module(name)) and each.__name__ == name]
         return files
 
     def values(self) -> list[tuple[bytes, str, bytes]]:
         """Owners, names and values. First come the functions that an edit has taken out of their module's file."""
         added = [
-            (_pickled(module), each.__name__, _pickled(_Call(FunctionType, each.__code__, _Call(vars, module))))
+            (
+                _pickled(module),
+                each.__name__,
+                _pickled(PickledCall(FunctionType, each.__code__, PickledCall(vars, module))),
+            )
             for each, module in self._named.items()
             if isinstance(each, FunctionType)
             and each.__globals__ is vars(module)
@@ -161,13 +170,13 @@ class _Reach:
         ]
         return added + [(_pickled(owner), name, value) for (owner, name), value in self.members.items() if value]
 
-    def _try(self, value: Any) -> bytes | None:
+    def _try_pickle(self, value: Any) -> bytes | None:
         with suppress(Exception):  # pickling runs the object's own code
-            return _pickled(value, self._meet)
+            return _pickled(value, self._visit)
         return None
 
-    def _places(self) -> Iterator[tuple[Any, str]]:
-        by_any_name = (bool, int, float, str) if self.words & _REFLECTION else ()
+    def _used_members(self) -> Iterator[tuple[Any, str]]:
+        by_any_name = (bool, int, float, str) if self.names & _REFLECTION else ()
         for owner in (*self.modules, *self._named):
             if isinstance(owner, FunctionType):
                 yield from ((owner, name) for name in ("__defaults__", "__kwdefaults__"))
@@ -175,15 +184,15 @@ class _Reach:
                 if name.startswith("__") and name.endswith("__"):
                     if isinstance(member, FunctionType):
                         yield owner, name
-                elif name in self.words or type(member) in by_any_name:
+                elif name in self.names or type(member) in by_any_name:
                     yield owner, name
 
-    def _meet(self, value: Any) -> None:
+    def _visit(self, value: Any) -> None:
         if isinstance(value, ModuleType):
             if _users_module(value.__name__) is value:
                 self.modules[value] = None
                 self.held.add(value)
-        elif callable(value) and (home := _home(value)) and value not in self._named:
+        elif callable(value) and (home := _defining_module(value)) and value not in self._named:
             self._named[value], self.modules[home] = home, None
             _code_of(home, value.__qualname__)
             if isinstance(value, type):
@@ -194,19 +203,19 @@ class _Reach:
                     self._inner += (cell.cell_contents for cell in getattr(value, "__closure__", None) or ())
         if isinstance(value, FunctionType) and not is_installed(value.__globals__.get("__name__", "")):
             self._functions[value] = None
-            self.words |= _words(value.__code__)
-            for code in _with_inner(value.__code__):
+            self.names |= _names_in(value.__code__)
+            for code in nested_code(value.__code__):
                 for module in _imported_by(code, value.__globals__.get("__package__")):
-                    self._meet(module)
+                    self._visit(module)
 
     def _as_loaded(self, module: ModuleType) -> CodeType:
-        """With the functions' code as it runs here: the file may have been edited, and autoreload patches them."""
+        """The module's code, with its functions as they run here: an edit or autoreload can make them differ."""
         live: dict[str, list[CodeType]] = {}
         for each in self._functions:
             if each.__globals__.get("__name__") == module.__name__:
                 name = each.__code__.co_qualname if hasattr(each, "__wrapped__") else each.__qualname__
                 live.setdefault(name, []).append(each.__code__)
-        times = Counter(code.co_qualname for code in _with_inner(_code_of(module)))
+        times = Counter(code.co_qualname for code in nested_code(_code_of(module)))
 
         def patched(code: CodeType) -> CodeType:
             name = code.co_qualname
@@ -217,7 +226,7 @@ class _Reach:
         return patched(_code_of(module))
 
 
-def _home(value: Any) -> ModuleType | None:
+def _defining_module(value: Any) -> ModuleType | None:
     """The user's module in which a pickle would look it up by its name."""
     with suppress(Exception):  # an object may make up its attributes
         found = module = _users_module(value.__module__)
@@ -228,7 +237,7 @@ def _home(value: Any) -> ModuleType | None:
 
 
 def _code_of(module: ModuleType, defines: str = "<module>") -> CodeType:
-    """As its file was after the last import or reload, each of which gives it a new spec.
+    """The module's code as its file was at the last import or reload, each of which gives it a new spec.
 
     Autoreload adds functions without either, so the file is also taken if it alone `defines` a name.
     """
@@ -246,19 +255,20 @@ def _code_of(module: ModuleType, defines: str = "<module>") -> CodeType:
 
 
 def _defines(code: CodeType, name: str) -> bool:
-    return any(each.co_qualname == name for each in _with_inner(code))
+    return any(each.co_qualname == name for each in nested_code(code))
 
 
-def _with_inner(code: CodeType) -> Iterator[CodeType]:
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """The code itself, and then that of each function and class within it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _with_inner(constant)
+            yield from nested_code(constant)
 
 
-def _words(code: CodeType) -> set[str]:
-    """With the strings, which may be names too."""
-    texts = (text for each in _with_inner(code) for text in (*each.co_names, *each.co_consts) if isinstance(text, str))
+def _names_in(code: CodeType) -> set[str]:
+    """The names in the code, and its strings, which may be used as names too."""
+    texts = (text for each in nested_code(code) for text in (*each.co_names, *each.co_consts) if isinstance(text, str))
     return {word for text in texts if " " not in text for word in text.split(".")}
 
 
@@ -290,7 +300,7 @@ def _is_users(package: str) -> bool:
     )
 
 
-class Modules:
+class ModuleSet:
     """One version of the user's modules, and their importer. Requests that run side by side may each have their own."""
 
     def __init__(self, files: dict[str, tuple[bytes, dict[str, Any]]]) -> None:
@@ -318,14 +328,14 @@ class Modules:
         if name not in self._files:
             return None
         code, place = self._files[name]
-        loader = _Loader(name, place.get("__file__", name))
+        loader = _CodeLoader(name, place.get("__file__", name))
         loader.code = marshal.loads(code)
         spec = ModuleSpec(name, loader, origin=place.get("__file__"))
         spec.has_location, spec.submodule_search_locations = "__file__" in place, place.get("__path__")
         return spec
 
 
-class _Loader(SourceFileLoader):
+class _CodeLoader(SourceFileLoader):
     code: CodeType
 
     def get_code(self, fullname: str) -> CodeType:
@@ -335,7 +345,7 @@ class _Loader(SourceFileLoader):
 class Unpickled(list[Callable[[Any, Any], Any]]):
     """Processors, and the modules that must be in place while they run."""
 
-    def __init__(self, modules: Modules, pickled: bytes) -> None:
+    def __init__(self, modules: ModuleSet, pickled: bytes) -> None:
         self.modules, self.pickled = modules, pickled
         with modules.in_place():
             super().__init__(pickle.loads(pickled))
@@ -347,9 +357,9 @@ def loads(pickled: bytes) -> Unpickled:
 
 
 @lru_cache(maxsize=4)
-def _opened(pickled: bytes) -> tuple[Modules, bytes]:
+def _opened(pickled: bytes) -> tuple[ModuleSet, bytes]:
     first = pickle.loads(pickled)
-    return (first.modules, first.pickled) if isinstance(first, Unpickled) else (Modules({}), pickled)
+    return (first.modules, first.pickled) if isinstance(first, Unpickled) else (ModuleSet({}), pickled)
 
 
 def _load(names: list[str], modules: bytes, pickled: bytes) -> Unpickled:
@@ -358,26 +368,27 @@ def _load(names: list[str], modules: bytes, pickled: bytes) -> Unpickled:
 
 
 @lru_cache(maxsize=4)
-def _modules(pickled: bytes) -> Modules:
+def _modules(pickled: bytes) -> ModuleSet:
     files, values = pickle.loads(pickled)
-    with (modules := Modules(files)).in_place():
+    with (modules := ModuleSet(files)).in_place():
         for owner, _, _ in values:  # all imports come first, since one may add to another's values
             with suppress(AttributeError):  # a function that is yet to be added
                 pickle.loads(owner)
         copy = cache(pickle.loads)  # a value with two names stays one
         for owner, name, value in values:
             with suppress(Exception):  # not all that can be pickled can be unpickled, and then the code's own stays
-                if not _has(holder := pickle.loads(owner), name, value):
+                if not _already_has(holder := pickle.loads(owner), name, value):
                     setattr(holder, name, copy(value))
     return modules
 
 
-def _has(owner: Any, name: str, value: bytes) -> bool:
+def _already_has(owner: Any, name: str, value: bytes) -> bool:
+    """Whether the module's own code has already made this value."""
     with suppress(Exception):
         return _pickled(_member(owner, name)) == value
     return False
 
 
 def _member(owner: Any, name: str) -> Any:
-    """Without running a class's descriptors."""
+    """Reads an attribute without running a class's descriptors."""
     return getattr(owner, name) if isinstance(owner, FunctionType) else vars(owner)[name]

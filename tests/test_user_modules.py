@@ -123,6 +123,7 @@ def test_an_edit_counts_from_its_reload(pipe, write, tmp_path, layout):
     assert pipe.status().tokens_generated == before
 
 
+@pytest.mark.slow
 def test_jobs_side_by_side_keep_their_own_values_through_a_restart(write):
     body = "import helper; token = helper.TOKEN + Rule.offset"
     write({"helper": "", "rules": "class Rule:\n    offset = 0\n" + FORCE.format(body)}, "N")

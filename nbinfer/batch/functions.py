@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from nbinfer.user_modules import is_installed, reached
+from nbinfer.user_modules import is_installed, nested_code, reached
 
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _PLACES = {"__module__", "__firstlineno__", "__dict__", "__weakref__", "__slotnames__", "_abc_impl"}
@@ -49,7 +49,8 @@ def _parts(value: Any) -> list[Any]:
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
         if is_installed(value.__globals__.get("__name__", "")):
             return [value.__module__, value.__qualname__, cells]
-        used = {name: value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__}
+        names = (name for code in nested_code(value.__code__) for name in code.co_names)
+        used = {name: value.__globals__[name] for name in names if name in value.__globals__}
         return [value.__code__, value.__defaults__, value.__kwdefaults__, cells, used, vars(value)]
     if isinstance(value, type):
         if is_installed(value.__module__):
@@ -67,8 +68,3 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(reduced, str):
         return [reduced, getattr(value, "__wrapped__", None)]
     return [list(part) if isinstance(part, Iterator) else part for part in reduced]
-
-
-def _names(code: CodeType) -> list[str]:
-    inner = [name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant)]
-    return [*code.co_names, *inner]

@@ -14,9 +14,9 @@ from typing import Any, NoReturn
 
 from nbinfer.crash.stacks import record_on_signals
 from nbinfer.errors import NbinferError
-from nbinfer.isolation.messages import Namespace, Parcel, Request
-from nbinfer.isolation.pickling import describe, unpack
-from nbinfer.isolation.reply_writer import Outbox
+from nbinfer.isolation.messages import Namespace, Pickles, TaskRequest
+from nbinfer.isolation.pickling import describe, load_all
+from nbinfer.isolation.reply_writer import ReplyWriter
 from nbinfer.system.processes import forbid_core_dumps, make_disposable
 
 _EXIT_TIME = 3  # seconds for exit handlers and leftover threads, once the reply is written
@@ -37,42 +37,42 @@ def main() -> None:
     # The user's code gets a __main__ of its own, where pickle and dataclasses look for its classes.
     sys.modules["__main__"] = module = ModuleType("__main__")
     namespace, pid = vars(module), os.getpid()
-    outbox = Outbox(request, namespace)
+    writer = ReplyWriter(request, namespace)
     try:
-        *inputs, (_, definitions) = _unpack_inputs(request.inputs, namespace)
-        outbox.definitions.update(enumerate(definitions))
-        request.task(dict(inputs), namespace, outbox)
+        *inputs, (_, definitions) = _load_inputs(request.inputs, namespace)
+        writer.definitions.update(enumerate(definitions))
+        request.task(dict(inputs), namespace, writer)
     except SystemExit as error:
         _record_frames(error, python_stack)
         raise
     except BaseException as error:
-        outbox.send_error(error)
+        writer.send_error(error)
     if os.getpid() == pid:  # and not a fork that the user's code let run on
         with open(reply_file, "wb") as file:
-            pickle.dump(outbox.reply, file, pickle.HIGHEST_PROTOCOL)
+            pickle.dump(writer.reply, file, pickle.HIGHEST_PROTOCOL)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(_EXIT_TIME)
 
 
-def _read_request(descriptor: int) -> Request:
+def _read_request(descriptor: int) -> TaskRequest:
     with open(descriptor, "rb") as file:
         path, sys.argv = pickle.load(file)
         sys.path += [entry for entry in path if entry not in sys.path]
-        request: Request = pickle.load(file)
+        request: TaskRequest = pickle.load(file)
     return request
 
 
-def _unpack_inputs(parcel: Parcel, namespace: Namespace) -> list[tuple[str, Any]]:
+def _load_inputs(pickles: Pickles, namespace: Namespace) -> list[tuple[str, Any]]:
     inputs: list[tuple[str, Any]] = []
     try:
-        for item in unpack(parcel, namespace, {}):
+        for item in load_all(pickles, namespace, {}):
             inputs.append(item)
     except Exception as error:
         raise NbinferError(
-            f"The isolated process cannot unpickle {parcel.labels[len(inputs)]} ({describe(error)}). "
+            f"The isolated process cannot unpickle {pickles.labels[len(inputs)]} ({describe(error)}). "
             "Create it inside the isolated code instead."
         ) from error
-    parcel.data = b""
+    pickles.data = b""
     return inputs
 
 

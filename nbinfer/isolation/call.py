@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any
 from nbinfer.isolation.messages import RESULT, Namespace
 
 if TYPE_CHECKING:
-    from nbinfer.isolation.reply_writer import Outbox
+    from nbinfer.isolation.reply_writer import ReplyWriter
 
 _running: list[object] = []
 
 
-def run(keywords: list[str], inputs: dict[str, Any], namespace: Namespace, outbox: Outbox) -> None:
+def run(keywords: list[str], inputs: dict[str, Any], namespace: Namespace, writer: ReplyWriter) -> None:
     """`inputs` holds the function, its positional arguments, and a value for each of `keywords`."""
     function, *values = inputs.values()
     positional = len(values) - len(keywords)
     _running.append(_identity(function))
     result = function(*values[:positional], **dict(zip(keywords, values[positional:], strict=True)))
-    outbox.send({RESULT: result}, unchanged={}, edited=[])
+    writer.send({RESULT: result}, unchanged={}, edited=[])
 
 
 def is_running(function: Callable[..., Any]) -> bool:

@@ -14,11 +14,11 @@ from typing import Any
 
 from nbinfer.isolation.messages import RESULT, Namespace
 from nbinfer.isolation.pickling import remember_source
-from nbinfer.isolation.reply_writer import Outbox
+from nbinfer.isolation.reply_writer import ReplyWriter
 
 
 @dataclass
-class Cell:
+class CellTask:
     filename: str
     lines: list[str]
     future_flags: int  # the notebook's `from __future__` imports
@@ -27,7 +27,7 @@ class Cell:
     deletable: set[str]  # `del` needs only something to delete, so their values need not come
     submodules: list[str]  # importing a package need not import these
 
-    def __call__(self, inputs: dict[str, Any], namespace: Namespace, outbox: Outbox) -> None:
+    def __call__(self, inputs: dict[str, Any], namespace: Namespace, writer: ReplyWriter) -> None:
         remember_source(self.filename, self.lines)
         namespace.update(zip(self.variables, inputs.values(), strict=True))
         for name in self.deletable:
@@ -37,24 +37,24 @@ class Cell:
             with suppress(ImportError):
                 importlib.import_module(name)
         before = self._variables(namespace)
-        fingerprints = {name: outbox.fingerprint(value) for name, value in before.items()}
+        fingerprints = {name: writer.fingerprint(value) for name, value in before.items()}
         result = None
         try:
             for code in self.compile():
                 result = _evaluate(code, namespace)
             if result is not None:
-                outbox.reply.shown = _representations(result)
+                writer.reply.shown = _representations(result)
         except SystemExit:
             raise
         except BaseException as error:
-            outbox.send_error(error)  # as in any cell, what was assigned before the error stays
+            writer.send_error(error)  # as in any cell, what was assigned before the error stays
         after = self._variables(namespace)
         kept = {name: value for name, value in after.items() if name in before and value is before[name]}
-        unchanged = {name: value for name, value in kept.items() if outbox.fingerprint(value) == fingerprints[name]}
+        unchanged = {name: value for name, value in kept.items() if writer.fingerprint(value) == fingerprints[name]}
         changed = {name: value for name, value in after.items() if name not in unchanged}
-        outbox.reply.deleted = [name for name in before if name not in namespace]
+        writer.reply.deleted = [name for name in before if name not in namespace]
         edited = [value for name, value in kept.items() if name in changed]
-        outbox.send(changed if result is None else changed | {RESULT: result}, unchanged, edited)
+        writer.send(changed if result is None else changed | {RESULT: result}, unchanged, edited)
 
     def compile(self) -> list[CodeType]:
         """The statements, and then the last expression if it is to be displayed."""
@@ -77,11 +77,11 @@ class Cell:
     def _variables(self, namespace: Namespace) -> Namespace:
         # Triton's interpreter copies its own globals into those of each kernel that it runs.
         interpreter = sys.modules.get("triton.runtime.interpreter")
-        litter = vars(interpreter) if interpreter else {}
+        copied = vars(interpreter) if interpreter else {}
         return {
             name: value
             for name, value in namespace.copy().items()
-            if name in self.assigned or not (name.startswith("__") or (name in litter and litter[name] is value))
+            if name in self.assigned or not (name.startswith("__") or (name in copied and copied[name] is value))
         }
 
 

@@ -56,18 +56,18 @@ def _run(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dic
     }
     code = getattr(inspect.unwrap(function), "__code__", None)
     task = functools.partial(call.run, list(keywords))
-    outcome = exchange(task, inputs, vars(sys.modules["__main__"]), code.co_filename if code else "")
-    if (error := outcome.error()) is not None:
+    result = exchange(task, inputs, vars(sys.modules["__main__"]), code.co_filename if code else "")
+    if (error := result.error()) is not None:
         raise error
     values: dict[str, Any] = {}
-    outcome.deliver(values)
-    if RESULT in outcome.reply.lost:
+    result.deliver(values)
+    if RESULT in result.reply.lost:
         raise NbinferError(
-            f"{name} finished, but its result cannot be pickled ({outcome.reply.lost[RESULT]}). Return plain data."
+            f"{name} finished, but its result cannot be pickled ({result.reply.lost[RESULT]}). Return plain data."
         )
-    if RESULT in outcome.reply.sealed:
+    if RESULT in result.reply.sealed:
         warnings.warn(
-            f"The result of {name} is sealed, because it needs {outcome.reply.sealed[RESULT][1]}, which this process "
+            f"The result of {name} is sealed, because it needs {result.reply.sealed[RESULT][1]}, which this process "
             "has not loaded. Pass it to isolated code, call its .unseal(), or return plain data.",
             NbinferWarning,
             stacklevel=3,

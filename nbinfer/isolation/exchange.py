@@ -10,8 +10,8 @@ from typing import Any
 from nbinfer.display.tracebacks import shorten
 from nbinfer.errors import NbinferError
 from nbinfer.isolation.crashes import crash_error
-from nbinfer.isolation.messages import Namespace, Parcel, Reply, Request
-from nbinfer.isolation.pickling import Known, Packer, Sealed, describe, pack_one, unpack, unpack_one
+from nbinfer.isolation.messages import Namespace, Pickles, TaskReply, TaskRequest
+from nbinfer.isolation.pickling import Known, NamespacePickler, Sealed, describe, dump_one, load_all, load_one
 from nbinfer.isolation.process import run_process
 
 
@@ -20,18 +20,18 @@ class IsolatedTraceback(Exception):
 
 
 @dataclass
-class Outcome:
-    reply: Reply
+class TaskResult:
+    reply: TaskReply
     namespace: Namespace
     known: Known
 
     def deliver(self, target: dict[str, Any]) -> None:
         """Put the values in `target` one by one, since unpickling one may need another. Failures join `reply.lost`."""
-        for name, (parcel, needs) in self.reply.sealed.items():
-            target[name] = Sealed(parcel, needs, self.namespace, self.known)
+        for name, (pickles, needs) in self.reply.sealed.items():
+            target[name] = Sealed(pickles, needs, self.namespace, self.known)
         waiting = list(self.reply.values.labels)
         try:
-            for name, value in unpack(self.reply.values, self.namespace, self.known):
+            for name, value in load_all(self.reply.values, self.namespace, self.known):
                 target[name] = value
                 del waiting[0]
         except Exception as error:
@@ -44,60 +44,60 @@ class Outcome:
         error: BaseException
         try:
             assert self.reply.error
-            error = unpack_one(self.reply.error, self.namespace, self.known)
+            error = load_one(self.reply.error, self.namespace, self.known)
         except Exception as failure:
             error = NbinferError(f"The isolated code raised the error above, which was lost ({describe(failure)}).")
         error.__cause__ = IsolatedTraceback(f"\n{self.reply.traceback}")
         return error
 
 
-def exchange(task: Callable[..., None], inputs: Mapping[str, Any], namespace: Namespace, filename: str) -> Outcome:
+def exchange(task: Callable[..., None], inputs: Mapping[str, Any], namespace: Namespace, filename: str) -> TaskResult:
     """Run `task`, whose code is in `filename`. The keys of `inputs` are what errors call them."""
     __tracebackhide__ = True
-    parcel, definitions = _pack_inputs(inputs, namespace)
+    pickles, definitions = _dump_inputs(inputs, namespace)
     # The variables as they were sent: another thread may rebind a name meanwhile.
     known: Known = dict([*namespace.items(), *enumerate(definitions)])
     cuda = sys.modules.get("torch.cuda")
     try:
-        reply = run_process(Request(task, parcel, frozenset(sys.modules), bool(cuda and cuda.is_initialized())))
+        reply = run_process(TaskRequest(task, pickles, frozenset(sys.modules), bool(cuda and cuda.is_initialized())))
     except KeyboardInterrupt as interrupt:
         shorten(interrupt)
         raise
-    if not isinstance(reply, Reply):
-        raise crash_error(reply, filename, parcel.sources)
-    return Outcome(reply, namespace, known)
+    if not isinstance(reply, TaskReply):
+        raise crash_error(reply, filename, pickles.sources)
+    return TaskResult(reply, namespace, known)
 
 
-def _pack_inputs(inputs: Mapping[str, Any], namespace: Namespace) -> tuple[Parcel, list[Any]]:
+def _dump_inputs(inputs: Mapping[str, Any], namespace: Namespace) -> tuple[Pickles, list[Any]]:
     __tracebackhide__ = True
-    packer = Packer(namespace, {}, with_globals=True)
+    pickler = NamespacePickler(namespace, {}, with_globals=True)
     for label, value in inputs.items():
         try:
-            packer.add(label, value)
+            pickler.add(label, value)
         except Exception as error:
-            culprit = _unpicklable_global(value, namespace, set())
-            what = f"the variable {culprit}, which {label} uses" if culprit else label
+            cause = _unpicklable_global(value, namespace, set())
+            what = f"the variable {cause}, which {label} uses" if cause else label
             raise NbinferError(
                 f"The isolated process needs {what}, but it cannot be pickled ({describe(error)}). "
                 "Create it inside the isolated code instead."
             ) from None
-    definitions = list(packer.definitions)
-    packer.add("its functions and classes", definitions)
-    return packer.finish(), definitions
+    definitions = list(pickler.definitions)
+    pickler.add("its functions and classes", definitions)
+    return pickler.finish(), definitions
 
 
 def _unpicklable_global(value: Any, namespace: Namespace, seen: set[str]) -> str | None:
     """Which of the globals that the functions in `value` use is to blame, if any is."""
     try:
-        names = pack_one(value, namespace, {}).global_names - seen
+        names = dump_one(value, namespace, {}).global_names - seen
     except Exception:
         return None
     seen |= names
     for name in sorted(names):
         try:
-            pack_one(namespace[name], namespace, {})
+            dump_one(namespace[name], namespace, {})
         except Exception:
             return name
-        if culprit := _unpicklable_global(namespace[name], namespace, seen):
-            return culprit
+        if cause := _unpicklable_global(namespace[name], namespace, seen):
+            return cause
     return None

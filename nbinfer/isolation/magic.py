@@ -12,10 +12,10 @@ from types import ModuleType
 from typing import Any
 
 from nbinfer.errors import NbinferError, NbinferWarning
-from nbinfer.isolation.cell import Cell
+from nbinfer.isolation.cell import CellTask
 from nbinfer.isolation.exchange import exchange
-from nbinfer.isolation.messages import RESULT, Namespace, Reply
-from nbinfer.isolation.names import Names
+from nbinfer.isolation.messages import RESULT, Namespace, TaskReply
+from nbinfer.isolation.names import NameUsage
 from nbinfer.isolation.pickling import remember_source
 
 _SHELLS_OWN = ("exit", "get_ipython", "open", "quit")
@@ -37,7 +37,7 @@ def register(shell: Any) -> None:
     shell.register_magic_function(isolate, magic_kind="cell")
 
 
-class _Shown:
+class _RemoteRepr:
     """Displays as a value did in the isolated process."""
 
     def __init__(self, representations: dict[str, str]) -> None:
@@ -54,30 +54,30 @@ def _run(shell: Any, text: str) -> Any:
     __tracebackhide__ = True
     namespace = shell.user_ns
     cell, inputs = _prepare(shell, text)
-    outcome = exchange(cell, inputs, namespace, cell.filename)
-    reply = outcome.reply
+    finished = exchange(cell, inputs, namespace, cell.filename)
+    reply = finished.reply
     for name in reply.deleted:
         namespace.pop(name, None)
     try:
-        outcome.deliver(namespace)
+        finished.deliver(namespace)
     finally:
         result = namespace.pop(RESULT, None)
     if notice := _notice(reply):
         warnings.warn_explicit(notice, NbinferWarning, "%%isolate", 1)  # no registry: it is news on each run
-    if (error := outcome.error()) is not None:
+    if (error := finished.error()) is not None:
         # IPython shows this in place of the traceback here, which has none of the user's lines.
         vars(error)["_render_traceback_"] = reply.traceback.splitlines
         raise error
-    return _Shown(reply.shown) if RESULT in reply.lost or RESULT in reply.sealed else result
+    return _RemoteRepr(reply.shown) if RESULT in reply.lost or RESULT in reply.sealed else result
 
 
-def _prepare(shell: Any, text: str) -> tuple[Cell, dict[str, Any]]:
+def _prepare(shell: Any, text: str) -> tuple[CellTask, dict[str, Any]]:
     __tracebackhide__ = True
     lines = ["# %%isolate\n", *io.StringIO(text, newline=None)]  # so that lines have the numbers that the user sees
     filename = f"<isolated cell {hashlib.sha256(text.encode()).hexdigest()[:8]}>"
     remember_source(filename, lines)
     try:
-        names = Names(ast.parse("".join(lines), filename))
+        names = NameUsage(ast.parse("".join(lines), filename))
     except SyntaxError as error:
         if shell.transform_cell(text).count("get_ipython()") > text.count("get_ipython()"):
             raise NbinferError(
@@ -89,11 +89,11 @@ def _prepare(shell: Any, text: str) -> tuple[Cell, dict[str, Any]]:
     submodules = _submodules(variables, names.attributes)
     future_flags = shell.compile.flags & __future__.annotations.compiler_flag
     deletable = names.deleted & shell.user_ns.keys()
-    cell = Cell(filename, lines, future_flags, list(variables), names.assigned, deletable, submodules)
+    cell = CellTask(filename, lines, future_flags, list(variables), names.assigned, deletable, submodules)
     return cell, {f"the variable {name}": value for name, value in variables.items()}
 
 
-def _variables(names: Names, shell: Any) -> Namespace:
+def _variables(names: NameUsage, shell: Any) -> Namespace:
     namespace, hidden = shell.user_ns, shell.user_ns_hidden
     theirs = {name for name in _SHELLS_OWN if name in hidden and namespace.get(name) is hidden[name]}
     return {name: namespace[name] for name in names.read if name in namespace and name not in theirs}
@@ -109,7 +109,7 @@ def _submodules(variables: Namespace, attributes: set[str]) -> list[str]:
     ]
 
 
-def _notice(reply: Reply) -> str:
+def _notice(reply: TaskReply) -> str:
     lines = [
         f"{name} did not come back, because it cannot be pickled ({reason})."
         for name, reason in reply.lost.items()

@@ -1,4 +1,4 @@
-"""What a caller and its isolated process tell each other. The user's objects stay in parcels until they are wanted."""
+"""What a caller and its isolated process tell each other. The user's objects stay pickled until they are wanted."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ RESULT = "the result"  # not an identifier, so that no variable has this name
 
 
 @dataclass
-class Parcel:
+class Pickles:
     """Labelled pickles in one stream, so that objects which they share stay shared."""
 
     labels: list[str] = field(default_factory=list)
@@ -28,20 +28,20 @@ class Parcel:
 
 
 @dataclass
-class Request:
-    task: Callable[..., None]  # called with the inputs, the namespace and an Outbox
-    inputs: Parcel
+class TaskRequest:
+    task: Callable[..., None]  # called with the inputs, the namespace and a ReplyWriter
+    inputs: Pickles
     caller_modules: frozenset[str]
     caller_uses_cuda: bool
 
 
 @dataclass
-class Reply:
-    values: Parcel = field(default_factory=Parcel)
-    sealed: dict[str, tuple[Parcel, str]] = field(default_factory=dict)  # each with what opening it would load
+class TaskReply:
+    values: Pickles = field(default_factory=Pickles)
+    sealed: dict[str, tuple[Pickles, str]] = field(default_factory=dict)  # each with what opening it would load
     lost: dict[str, str] = field(default_factory=dict)  # each with the reason
     definitions: set[str] = field(default_factory=set)  # the names that hold code rather than data
     deleted: list[str] = field(default_factory=list)
     shown: dict[str, str] = field(default_factory=dict)  # a cell's last expression, by MIME type
-    error: Parcel | None = None
+    error: Pickles | None = None
     traceback: str = ""

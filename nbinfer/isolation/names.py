@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterable
 
 
-class Names(ast.NodeVisitor):
+class NameUsage(ast.NodeVisitor):
     """Walks a cell in the order in which it runs. In doubt, a name counts as read.
 
     A variable that is assigned before it is read need not go in, which matters when its old value cannot be pickled.

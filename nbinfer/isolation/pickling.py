@@ -1,4 +1,4 @@
-"""Packing and unpacking the user's objects.
+"""Pickling and unpickling the user's objects.
 
 The notebook's functions stay bound to the namespace on either side, where cloudpickle alone would give each a frozen
 copy of its globals.
@@ -19,8 +19,8 @@ from typing import Any, NoReturn
 import cloudpickle
 
 from nbinfer.errors import NbinferError
-from nbinfer.isolation.messages import Namespace, Parcel, Reference
-from nbinfer.isolation.reducers import reduce_native
+from nbinfer.isolation.messages import Namespace, Pickles, Reference
+from nbinfer.isolation.reducers import library_name, reduce_native
 
 _NAMESPACE = -1
 Known = Mapping[Reference, Any]
@@ -29,65 +29,72 @@ Known = Mapping[Reference, Any]
 class Sealed:
     """A value from an isolated process, left pickled because it would load a library here. Isolated code can use it."""
 
-    def __init__(self, parcel: Parcel, needs: str, namespace: Namespace, known: Known) -> None:
-        self._parcel, self._needs, self._namespace = parcel, needs, namespace
-        self._known = {reference: known[reference] for reference in parcel.references}
+    def __init__(self, pickles: Pickles, needs: str, namespace: Namespace, known: Known) -> None:
+        self._pickles, self._needs, self._namespace = pickles, needs, namespace
+        self._known = {reference: known[reference] for reference in pickles.references}
 
     def unseal(self) -> Any:
         """The value itself. This loads its libraries into the calling process."""
-        return unpack_one(self._parcel, self._namespace, self._known)
+        return load_one(self._pickles, self._namespace, self._known)
+
+    def reduce_into(self, outer: Pickles, namespace: Namespace) -> tuple[Any, ...]:
+        """Its pickle within `outer`, which unpickles as the value itself."""
+        outer.sources |= self._pickles.sources
+        used = {name: namespace[name] for name in self._pickles.global_names if name in namespace}
+        # The globals go as state, which is pickled last, since a function may be among its own globals.
+        return load_one, (self._pickles, namespace, self._known), (namespace, used), None, None, _add_globals
 
     def __repr__(self) -> str:
         return f"<sealed value that needs {self._needs}; use it in isolated code, or call .unseal()>"
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(name if name.startswith("_") else self._refusal())
+        raise AttributeError(name if name.startswith("_") else self._explanation())
 
     def __call__(self, *arguments: Any, **keywords: Any) -> NoReturn:
-        raise NbinferError(self._refusal())
+        raise NbinferError(self._explanation())
 
     # Without these, a sealed False would be true, and unequal to everything.
     __getitem__ = __bool__ = __len__ = __float__ = __int__ = __eq__ = __ne__ = __lt__ = __gt__ = __call__
     __le__ = __ge__ = __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __call__
     __hash__ = object.__hash__
 
-    def _refusal(self) -> str:
+    def _explanation(self) -> str:
         return (
             f"This value came from an isolated process and is sealed, because it needs {self._needs}. "
             "Use it under %%isolate or @isolated, or call its .unseal() to load that here."
         )
 
 
-class Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    """Objects in `known` travel as references. Functions take their globals along only `with_globals`."""
+class NamespacePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Objects in `known` are sent as references. Functions take their globals along only if `with_globals`."""
 
     def __init__(self, namespace: Namespace, known: Known, with_globals: bool = False) -> None:
         self._stream = io.BytesIO()
         super().__init__(self._stream)
         self._namespace, self._with_globals = namespace, with_globals
         self._references = {id(value): reference for reference, value in known.items()}
-        self._parcel = Parcel()
+        self._pickles = Pickles()
         self.definitions: list[Any] = []  # the functions, classes and native handles that were copied
         self.globals_ref[id(namespace)] = namespace
 
     def add(self, label: str, value: Any) -> None:
         self.dump(value)
-        self._parcel.labels.append(label)
+        self._pickles.labels.append(label)
 
-    def finish(self) -> Parcel:
-        self._parcel.data = self._stream.getvalue()
-        return self._parcel
+    def finish(self) -> Pickles:
+        self._pickles.data = self._stream.getvalue()
+        return self._pickles
 
     def persistent_id(self, value: Any) -> Reference | None:
         if value is self._namespace:
             return _NAMESPACE
         if (reference := self._references.get(id(value))) is not None:
-            self._parcel.references.add(reference)
+            self._pickles.references.add(reference)
         return reference
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Sealed:
-            return self._reduce_sealed(value)
+            return value.reduce_into(self._pickles, self._namespace)
         if type(value) is CodeType:
             return self._reduce_code(value)
         self._note_needs(value)
@@ -96,33 +103,26 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             self.definitions.append(value)
             if type(value) is FunctionType and value.__globals__ is self._namespace and not self._with_globals:
                 _, slots = reduced[2]
-                self._parcel.global_names.update(slots["__globals__"])
+                self._pickles.global_names.update(slots["__globals__"])
                 slots.update(__globals__={}, _cloudpickle_submodules=[])
         return reduced
 
     def _reduce_code(self, code: CodeType) -> tuple[Any, ...]:
         """Newer cloudpickles drop the file's name, by which tracebacks and Triton find the source."""
-        self._parcel.sources |= cell_source(code.co_filename)
+        self._pickles.sources |= cell_source(code.co_filename)
         return _make_code, (*self.dispatch_table[CodeType](code), code.co_filename)
 
-    def _reduce_sealed(self, sealed: Sealed) -> tuple[Any, ...]:
-        namespace = self._namespace
-        self._parcel.sources |= sealed._parcel.sources
-        used = {name: namespace[name] for name in sealed._parcel.global_names if name in namespace}
-        # As state, which is pickled last: a function may be among its own globals.
-        return unpack_one, (sealed._parcel, namespace, sealed._known), (namespace, used), None, None, _add_globals
-
     def _note_needs(self, value: Any) -> None:
-        kind, parcel, torch = type(value), self._parcel, sys.modules.get("torch")
+        kind, pickles, torch = type(value), self._pickles, sys.modules.get("torch")
         if issubclass(kind, ModuleType):
-            parcel.imports.add(value.__name__)
+            pickles.imports.add(value.__name__)
         elif issubclass(kind, ctypes.CDLL):
-            parcel.libraries.add(str(value._name))
+            pickles.libraries.add(str(library_name(value)))
         else:
             homes = kind.__module__, getattr(value, "__module__", None) if callable(value) else None
-            parcel.imports.update(home for home in homes if isinstance(home, str) and _is_importable(home))
+            pickles.imports.update(home for home in homes if isinstance(home, str) and _is_importable(home))
             if torch and issubclass(kind, getattr(torch, "Tensor", ())) and value.device.type != "cpu":
-                parcel.devices.add(value.device.type)
+                pickles.devices.add(value.device.type)
 
 
 class _PlainPickler(pickle.Pickler):
@@ -132,7 +132,7 @@ class _PlainPickler(pickle.Pickler):
         raise pickle.PicklingError
 
 
-class _Unpacker(pickle.Unpickler):
+class _NamespaceUnpickler(pickle.Unpickler):
     def __init__(self, data: bytes, known: Known) -> None:
         super().__init__(io.BytesIO(data))
         self._known = known
@@ -141,30 +141,30 @@ class _Unpacker(pickle.Unpickler):
         return self._known[reference]
 
 
-def pack(values: Mapping[str, Any], namespace: Namespace, known: Known) -> Parcel:
-    packer = Packer(namespace, known)
+def dump_all(values: Mapping[str, Any], namespace: Namespace, known: Known) -> Pickles:
+    pickler = NamespacePickler(namespace, known)
     for label, value in values.items():
-        packer.add(label, value)
-    return packer.finish()
+        pickler.add(label, value)
+    return pickler.finish()
 
 
-def pack_one(value: Any, namespace: Namespace, known: Known) -> Parcel:
-    with suppress(pickle.PicklingError):  # a Packer looks at each item of a long list, and is many times slower
+def dump_one(value: Any, namespace: Namespace, known: Known) -> Pickles:
+    with suppress(pickle.PicklingError):  # many times faster on a long list, since it calls no Python for each item
         _PlainPickler(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
-        return Parcel([""], stream.getvalue())
-    return pack({"": value}, namespace, known)
+        return Pickles([""], stream.getvalue())
+    return dump_all({"": value}, namespace, known)
 
 
-def unpack(parcel: Parcel, namespace: Namespace, known: Known) -> Iterator[tuple[str, Any]]:
-    for filename, lines in parcel.sources.items():
+def load_all(pickles: Pickles, namespace: Namespace, known: Known) -> Iterator[tuple[str, Any]]:
+    for filename, lines in pickles.sources.items():
         remember_source(filename, lines)
-    unpacker = _Unpacker(parcel.data, {**known, _NAMESPACE: namespace})
-    for label in parcel.labels:
-        yield label, unpacker.load()
+    unpickler = _NamespaceUnpickler(pickles.data, {**known, _NAMESPACE: namespace})
+    for label in pickles.labels:
+        yield label, unpickler.load()
 
 
-def unpack_one(parcel: Parcel, namespace: Namespace, known: Known) -> Any:
-    return next(unpack(parcel, namespace, known))[1]
+def load_one(pickles: Pickles, namespace: Namespace, known: Known) -> Any:
+    return next(load_all(pickles, namespace, known))[1]
 
 
 def remember_source(filename: str, lines: list[str]) -> None:
@@ -184,7 +184,7 @@ def describe(error: BaseException) -> str:
 
 
 def _is_importable(name: str) -> bool:
-    """Not so the module that Cython makes up as a home for its types."""
+    """False for the module that Cython makes up as a home for its types."""
     return getattr(sys.modules.get(name), "__spec__", None) is not None
 
 

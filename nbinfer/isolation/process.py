@@ -15,7 +15,7 @@ from typing import IO
 from nbinfer.crash.death import report_death
 from nbinfer.crash_report import CrashReport
 from nbinfer.errors import NbinferError
-from nbinfer.isolation.messages import Reply, Request
+from nbinfer.isolation.messages import TaskReply, TaskRequest
 from nbinfer.system.limits import out_of_memory_kills
 from nbinfer.system.processes import anonymous_file, child_environment, kill_group, python_command, require_posix
 
@@ -26,7 +26,7 @@ _PIPE_BYTES = 1 << 20  # the most that a pipe holds
 _GUARD = 'read line; kill -s KILL -- "-$0"'
 
 
-def run_process(request: Request) -> Reply | CrashReport:
+def run_process(request: TaskRequest) -> TaskReply | CrashReport:
     """However this ends, the process and its group are gone."""
     require_posix()
     with ExitStack() as cleanup:
@@ -46,14 +46,14 @@ def run_process(request: Request) -> Reply | CrashReport:
         return _read_reply(reply_file) or report_death(process.returncode, oom_kills, python_stack, native_stack)
 
 
-def _write_request(request: Request, file: IO[bytes]) -> None:
+def _write_request(request: TaskRequest, file: IO[bytes]) -> None:
     with open(file.fileno(), "wb", closefd=False) as buffered:
         pickle.dump((sys.path, sys.argv), buffered)
         pickle.dump(request, buffered, pickle.HIGHEST_PROTOCOL)
     file.seek(0)
 
 
-def _read_reply(file: IO[bytes]) -> Reply | None:
+def _read_reply(file: IO[bytes]) -> TaskReply | None:
     file.seek(0)
     with open(file.fileno(), "rb", closefd=False) as buffered, suppress(EOFError, pickle.UnpicklingError):
         return pickle.load(buffered)
@@ -95,7 +95,7 @@ def _end(process: subprocess.Popen[bytes]) -> None:
 def _relay_output(process: subprocess.Popen[bytes]) -> None:
     """Until the process exits. The pipes' ends say nothing: it may close them, or its children keep them open."""
     assert process.stdout and process.stderr
-    relays = {process.stdout: _Relay("stdout"), process.stderr: _Relay("stderr")}
+    relays = {process.stdout: _OutputRelay("stdout"), process.stderr: _OutputRelay("stderr")}
     with selectors.DefaultSelector() as selector:
         for pipe, relay in relays.items():
             selector.register(pipe, selectors.EVENT_READ, relay)
@@ -112,7 +112,7 @@ def _relay_output(process: subprocess.Popen[bytes]) -> None:
                 return
 
 
-class _Relay:
+class _OutputRelay:
     """Copies a pipe to whatever sys.stdout or sys.stderr is now."""
 
     def __init__(self, name: str) -> None:

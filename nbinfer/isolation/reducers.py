@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -16,25 +15,31 @@ _JIT_OPTIONS = (
     "launch_metadata",
 )
 _PLAIN_SIGNATURE = (None, ctypes.c_int, None)
+_POINTER_METACLASS = type(ctypes.POINTER(ctypes.c_int))
 
 
 def reduce_native(value: Any) -> tuple[Any, ...] | None:
     """A recipe that makes `value` afresh in another process, if it is such a handle."""
     kind = type(value)
     if issubclass(kind, ctypes.CDLL):
-        functions = {name: item for name, item in vars(value).items() if isinstance(item, value._FuncPtr)}
+        functions = {name: item for name, item in vars(value).items() if hasattr(item, "argtypes")}
         signatures = {name: (item.argtypes, item.restype, item.errcheck) for name, item in functions.items()}
         declared = {name: signature for name, signature in signatures.items() if signature != _PLAIN_SIGNATURE}
-        return _load_library, (kind, value._name, declared)
-    if kind is type(ctypes._Pointer) and hasattr(value, "_type_"):
+        return _load_library, (kind, library_name(value), declared)
+    if kind is _POINTER_METACLASS and hasattr(value, "_type_"):
         return ctypes.POINTER, (value._type_,)
     match kind.__module__, kind.__name__:
         case "triton.runtime.jit", "JITFunction":
             options = {name: getattr(value, name) for name in _JIT_OPTIONS if hasattr(value, name)}
-            return _decorate, (sys.modules["triton"].jit, value.fn, options | {"repr": value._repr})
+            return _triton_jit, (value.fn, options)
         case "triton.runtime.interpreter", "InterpretedFunction":
-            return _decorate, (sys.modules["triton"].jit, value.fn, value.rewriter.kwargs)
+            return _triton_jit, (value.fn, value.rewriter.kwargs)
     return None
+
+
+def library_name(library: ctypes.CDLL) -> str:
+    # ctypes documents it as public. The underscore keeps it apart from the library's functions.
+    return library._name  # noqa: SLF001, RUF100
 
 
 def _load_library(kind: type[ctypes.CDLL], name: str, signatures: dict[str, tuple[Any, Any, Any]]) -> ctypes.CDLL:
@@ -47,5 +52,7 @@ def _load_library(kind: type[ctypes.CDLL], name: str, signatures: dict[str, tupl
     return library
 
 
-def _decorate(decorator: Callable[..., Any], function: Callable[..., Any], options: dict[str, Any]) -> Any:
-    return decorator(function, **options)
+def _triton_jit(function: Callable[..., Any], options: dict[str, Any]) -> Any:
+    import triton
+
+    return triton.jit(function, **options)

@@ -11,23 +11,24 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from nbinfer.isolation.messages import Namespace, Parcel, Reference, Reply, Request
-from nbinfer.isolation.pickling import describe, pack, pack_one, unpack_one
+from nbinfer.isolation.messages import Namespace, Pickles, Reference, TaskReply, TaskRequest
+from nbinfer.isolation.pickling import describe, dump_all, dump_one, load_one
+from nbinfer.user_modules import PickledCall
 
 _ALWAYS_SAFE = sys.stdlib_module_names | {"cloudpickle", "nbinfer", "numpy"}
 _OWN_FOLDER = str(Path(__file__).parent)
 
 
-class Outbox:
-    def __init__(self, request: Request, namespace: Namespace) -> None:
-        self.reply = Reply()
+class ReplyWriter:
+    def __init__(self, request: TaskRequest, namespace: Namespace) -> None:
+        self.reply = TaskReply()
         self.definitions: dict[Reference, Any] = {}  # those that the caller sent, and so needs no copy of
         self._request, self._namespace = request, namespace
 
     def fingerprint(self, value: Any) -> bytes | None:
-        """Differs after a change in place."""
+        """A hash of its pickle, which shows whether it was changed in place."""
         try:
-            return hashlib.sha256(pack_one(value, self._namespace, self._known_except([value])).data).digest()
+            return hashlib.sha256(dump_one(value, self._namespace, self._known_except([value])).data).digest()
         except Exception:
             return None
 
@@ -39,83 +40,67 @@ class Outbox:
             if _is_code(values[name]):
                 self.reply.definitions.add(name)
             try:
-                parcel, _ = self._rehearse(values[name], known)
+                pickles, _ = self._round_trip(values[name], known)
             except Exception as error:
                 self.reply.lost[name] = describe(error)
             else:
-                if needs := self._needs(parcel):
-                    self.reply.sealed[name] = parcel, needs
+                if needs := self._needs(pickles):
+                    self.reply.sealed[name] = pickles, needs
                 else:
                     safe[name] = values[name]
         known.update(unchanged.items())
-        self.reply.values = pack(safe, self._namespace, known)
+        self.reply.values = dump_all(safe, self._namespace, known)
 
     def send_error(self, error: BaseException) -> None:
         trace = error.__traceback__
-        while trace and _is_ours(trace.tb_frame.f_code.co_filename):
+        while trace and trace.tb_frame.f_code.co_filename.startswith(_OWN_FOLDER):
             trace = trace.tb_next
         self.reply.traceback = "".join(traceback.format_exception(type(error), error, trace)).rstrip()
         message = _message(error)
-        for candidate in self._likenesses(error, message):
+        for candidate in self._error_forms(error, message):
             with suppress(Exception):
-                parcel, copy = self._rehearse(candidate, self.definitions)
+                pickles, copy = self._round_trip(candidate, self.definitions)
                 # Only the default pickling can garble a message, by passing it to __init__ a second time.
-                if not self._needs(parcel) and (candidate is not error or _message(copy) == message):
-                    self.reply.error = parcel
+                if not self._needs(pickles) and (candidate is not error or _message(copy) == message):
+                    self.reply.error = pickles
                     return
 
-    def _likenesses(self, error: BaseException, message: str) -> Iterator[Any]:
-        """From the most faithful to one that always travels."""
+    def _error_forms(self, error: BaseException, message: str) -> Iterator[Any]:
+        """Forms in which to send the error, from the most faithful to one that always works."""
         kind = type(error)
         yield error
-        attributes = {name: value for name, value in vars(error).items() if self._travels(value)}
-        yield _Rebuilt(kind, error.args if self._travels(error.args) else (message,), attributes)
+        attributes = {name: value for name, value in vars(error).items() if self._can_send(value)}
+        yield PickledCall(_rebuild, kind, error.args if self._can_send(error.args) else (message,), attributes)
         for base in kind.__mro__[1:]:
             if issubclass(base, BaseException):
-                yield _StandIn(kind.__name__, base, message, attributes)
+                yield PickledCall(_stand_in, kind.__name__, base, message, attributes)
 
-    def _travels(self, value: Any) -> bool:
+    def _can_send(self, value: Any) -> bool:
         try:
-            return not self._needs(self._rehearse(value, self.definitions)[0])
+            return not self._needs(self._round_trip(value, self.definitions)[0])
         except Exception:
             return False
 
-    def _rehearse(self, value: Any, known: Mapping[Reference, Any]) -> tuple[Parcel, Any]:
-        """Whatever fails or crashes as it is unpickled does so here first, and not in the caller."""
-        parcel = pack_one(value, self._namespace, known)
-        return parcel, unpack_one(parcel, self._namespace, known)
+    def _round_trip(self, value: Any, known: Mapping[Reference, Any]) -> tuple[Pickles, Any]:
+        """Pickles and unpickles it, so that a value that crashes on loading does so here and not in the caller."""
+        pickles = dump_one(value, self._namespace, known)
+        return pickles, load_one(pickles, self._namespace, known)
 
-    def _needs(self, parcel: Parcel) -> str:
-        """What the caller has not loaded, and would by unpickling `parcel`."""
+    def _needs(self, pickles: Pickles) -> str:
+        """The libraries and devices that unpickling `pickles` would newly load in the caller."""
         request = self._request
-        unloaded = {name for name in parcel.imports - request.caller_modules if _package(name) not in _ALWAYS_SAFE}
+        unloaded = {name for name in pickles.imports - request.caller_modules if _package(name) not in _ALWAYS_SAFE}
         modules = {name if _package(name) in request.caller_modules else _package(name) for name in unloaded}
-        devices = parcel.devices - ({"cuda", "meta"} if request.caller_uses_cuda else {"meta"})
-        return ", ".join([*sorted(modules | parcel.libraries), *(f"the {name} device" for name in sorted(devices))])
+        devices = pickles.devices - ({"cuda", "meta"} if request.caller_uses_cuda else {"meta"})
+        return ", ".join([*sorted(modules | pickles.libraries), *(f"the {name} device" for name in sorted(devices))])
 
     def _known_except(self, values: list[Any]) -> dict[Reference, Any]:
         excluded = set(map(id, values))
         return {number: value for number, value in self.definitions.items() if id(value) not in excluded}
 
 
-class _Rebuilt:
-    """Unpickles as an exception, without a call to its __init__."""
-
-    def __init__(self, *recipe: Any) -> None:
-        self._recipe = recipe
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, self._recipe
-
-
-class _StandIn(_Rebuilt):
-    """Unpickles as an exception of a new class, with the original's name and one of its bases."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _stand_in, self._recipe
-
-
 def _rebuild(kind: type[BaseException], arguments: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
+    """Makes the exception without a call to its __init__."""
     error = kind.__new__(kind, *arguments)
     error.args = arguments
     vars(error).update(attributes)
@@ -123,6 +108,7 @@ def _rebuild(kind: type[BaseException], arguments: tuple[Any, ...], attributes: 
 
 
 def _stand_in(name: str, base: type[BaseException], message: str, attributes: dict[str, Any]) -> BaseException:
+    """An exception of a new class, with the original's name and one of its bases."""
     return _rebuild(type(name, (base,), {"__str__": lambda _: message}), (message,), attributes)
 
 
@@ -135,10 +121,6 @@ def _message(error: BaseException) -> str:
 
 def _is_code(value: Any) -> bool:
     return isinstance(value, ModuleType) or (callable(value) and hasattr(value, "__name__"))
-
-
-def _is_ours(filename: str) -> bool:
-    return filename.startswith(_OWN_FOLDER)
 
 
 def _package(module: str) -> str:

@@ -6,7 +6,7 @@ import re
 import psutil
 import pytest
 
-from nbinfer.isolation.names import Names
+from nbinfer.isolation.names import NameUsage
 from tests.support import all_gone, jupyter_kernel, wait_until
 
 
@@ -159,6 +159,7 @@ def test_stop_ends_the_process_and_its_children(kernel):
     assert kernel.value("state") == "before"
 
 
+@pytest.mark.slow
 def test_triton_kernels_from_plain_and_isolated_cells(tmp_path, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
@@ -202,7 +203,7 @@ time = "mine"
     ],
 )
 def test_only_names_read_before_they_are_assigned_go_in(code, read):
-    assert list(Names(ast.parse(code)).read) == read.split()
+    assert list(NameUsage(ast.parse(code)).read) == read.split()
 
 
 def test_del_and_with_do_not_hide_a_variable(kernel):
