@@ -103,7 +103,7 @@ def _restorer(kind: Any) -> Callable[[Any], Any] | None:
 
         return lambda number: None if is_missing(number) else plain(np.dtype(width).type(number))
     if hasattr(kind, "item_type"):  # a map, which comes as a list of pairs
-        of_item = _restorer(kind.item_type) or _as_it_is
+        of_item = _restorer(kind.item_type) or _unchanged
         return lambda pairs: {key: of_item(item) for key, item in pairs} if isinstance(pairs, list) else pairs
     if hasattr(kind, "index_type"):  # a dictionary of values
         return _restorer(kind.value_type)
@@ -115,14 +115,14 @@ def _restorer(kind: Any) -> Callable[[Any], Any] | None:
         members = dict((each.name, each.type) if hasattr(each, "type") else each for each in kind)
         if of_member := {name: restore for name, each in members.items() if (restore := _restorer(each))}:
             return lambda struct: (
-                {name: of_member.get(name, _as_it_is)(item) for name, item in struct.items()}
+                {name: of_member.get(name, _unchanged)(item) for name, item in struct.items()}
                 if isinstance(struct, dict)
                 else struct
             )
     return None
 
 
-def _as_it_is(value: Any) -> Any:
+def _unchanged(value: Any) -> Any:
     return value
 
 
@@ -133,7 +133,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, Response):
         return value.text
     if hasattr(value, "as_py"):  # a scalar of Arrow's
-        return plain((_restorer(value.type) or _as_it_is)(value.as_py()))
+        return plain((_restorer(value.type) or _unchanged)(value.as_py()))
     if (members := _members(value)) is not None:
         return {_key(name): plain(item) for name, item in members}
     if (items := _items(value)) is not None:
@@ -235,14 +235,14 @@ def _written(value: Any) -> str:
 
 
 def _formatted(value: Any, spec: str) -> str:
-    for reading in _readings(value, spec) if isinstance(value, str) else [value]:
+    for reading in _parsed_forms(value, spec) if isinstance(value, str) else [value]:
         is_whole = isinstance(reading, float) and reading.is_integer() and spec.endswith("d")
         with suppress(ValueError):
             return format(int(reading) if is_whole else reading, spec)
     raise ValueError(f"{clipped(str(value), 40)!r} is not a number or a date that the format {spec!r} takes")
 
 
-def _readings(text: str, spec: str) -> list[Any]:
+def _parsed_forms(text: str, spec: str) -> list[Any]:
     """A text file's cell may stand for a number or a date, and is then formatted as one. The likeliest comes first."""
     if re.search("%.", spec):
         with suppress(ValueError):

@@ -31,7 +31,7 @@ class Reader:
     @classmethod
     def of(cls, fields: Mapping[str, Any]) -> Reader | None:
         """None for free text. `fields` are those of a GenerationConfig. Raises ConfigError."""
-        check_size(fields.get("response_format"), "response_format")
+        check_size(fields.get("response_format"), "response_format")  # the server's are not checked yet
         constraint = constraint_of(fields)
         return None if constraint is None else cls(constraint, fields.get("response_format"))
 

@@ -1,4 +1,4 @@
-"""Which prompts a model reads otherwise than when checkpoints had their first keys. Those rows need new keys."""
+"""Finds the kinds of prompt that now get other tokens than under version 1 of the checkpoint keys, and so new keys."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def revised_prompts(folder: Path, tokenizer: Tokenizer, template: ChatTemplate, sees_images: bool) -> list[str]:
-    """The first rule knew four named tokens, and gave every prompt one BOS if the config or the tokenizer had it."""
+    """Version 1 knew four named tokens, and gave every prompt one BOS if the config or the tokenizer had it."""
     config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
     known = {name: token_text(config.get(name)) for name in ("bos_token", "eos_token", "pad_token", "unk_token")}
     bos = tokenizer.token_id(known["bos_token"] or "")

@@ -1,4 +1,4 @@
-"""From tokens, as they come, to text that never has to be taken back."""
+"""Incremental detokenization, with stop strings. Text that has been released is never changed afterwards."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Piece(NamedTuple):
         return cls("".join(texts), sum(tokens), "".join(thoughts))
 
 
-class _Held(NamedTuple):
+class _HeldPiece(NamedTuple):
     piece: Piece  # its text has _HIDDEN
     spelled: str  # the same text, with the special tokens' names
 
@@ -82,7 +82,7 @@ class TextStream:
         if self._context_text.endswith(_INCOMPLETE):
             self._context, self._context_text = [], ""
         self._undecoded: list[int] = []
-        self._held: list[_Held] = []
+        self._held: list[_HeldPiece] = []
         self.stopped = False
 
     def push(self, token: int, may_stop: bool = True) -> Piece:
@@ -137,13 +137,13 @@ class TextStream:
                     self._context, self._context_text, self._undecoded = [], "", tokens[cut:]
                     return
 
-    def _split(self, text: str, is_last: bool = False) -> tuple[_Held, ReplyState, str]:
+    def _split(self, text: str, is_last: bool = False) -> tuple[_HeldPiece, ReplyState, str]:
         """What the undecoded tokens, which read as `text`, come to; and the state and the pending text after them."""
         names = "".join(map(self._skipped_name, self._undecoded))
         state, thought, answer = self._state.read(self._form, names + text, is_last)
         spelled, masked = self._state.pending + names + text, self._pending + _HIDDEN * len(names) + text
         piece = Piece(masked[answer], len(self._undecoded), masked[thought])
-        return _Held(piece, spelled[answer]), state, masked[len(masked) - len(state.pending) :]
+        return _HeldPiece(piece, spelled[answer]), state, masked[len(masked) - len(state.pending) :]
 
     def _settle(self, text: str, is_last: bool = False) -> None:
         held, self._state, self._pending = self._split(text, is_last)
@@ -151,7 +151,7 @@ class TextStream:
         self._context = self._undecoded if text else self._context + self._undecoded
         self._context_text, self._undecoded = self._decode(self._context), []
 
-    def _find_stop(self, held: list[_Held], fresh_from: int) -> tuple[int | None, int]:
+    def _find_stop(self, held: list[_HeldPiece], fresh_from: int) -> tuple[int | None, int]:
         """Where the answer ends, if a stop string ends in the fresh part; and from where on one may have begun."""
         masked = "".join(each.piece.text for each in held)
         everywhere = range(len(masked) + 1)
@@ -179,11 +179,11 @@ class TextStream:
         return Piece(self._space_text(text), piece.tokens, self._space_thought(thought))
 
 
-def _length(held: Iterable[_Held]) -> int:
+def _length(held: Iterable[_HeldPiece]) -> int:
     return sum(len(each.spelled) for each in held)
 
 
-def _cut(held: list[_Held], end: int) -> Piece:
+def _cut(held: list[_HeldPiece], end: int) -> Piece:
     """The answer up to `end`, with every token that contributes to it or to the thought."""
     kept = Piece()
     for piece, _ in held:

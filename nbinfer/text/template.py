@@ -1,4 +1,4 @@
-"""From a conversation to the text that the model reads."""
+"""Applies a chat template: from a conversation to the text that the model reads."""
 
 from __future__ import annotations
 
@@ -32,9 +32,9 @@ CALLING = {
     "content": "",
     "tool_calls": [{"id": CALL_ID, "type": "function", "function": {"name": "probe", "arguments": {"x": 1}}}],
 }
-_ASKING = {"role": "user", "content": "?"}
-_CUT_HERE = "NBINFER-CONTINUE-HERE"
-_DUMPED = re.compile(rf"""['"]text['"]: ?['"]{_CUT_HERE}""")
+_USER_TURN = {"role": "user", "content": "?"}
+_SENTINEL = "NBINFER-CONTINUE-HERE"
+_DUMPED = re.compile(rf"""['"]text['"]: ?['"]{_SENTINEL}""")
 _TURN_MARKERS = {
     "system": ("system", "eosys"),
     "user": ("user", "eoh"),
@@ -78,7 +78,7 @@ class ChatTemplate:
         else:
             self._compile(sources, folder)
         if self._templates:
-            with_image, without = (self._probe("user", _parts([mark + _CUT_HERE], True)) for mark in (IMAGE_TOKEN, ""))
+            with_image, without = (self._probe("user", _parts([mark + _SENTINEL], True)) for mark in (IMAGE_TOKEN, ""))
             self._takes_images = bool(with_image and without) and with_image != without
             self._stop_at_end_of_turn(tokenizer)
             if config.model_name != "hf":
@@ -100,7 +100,7 @@ class ChatTemplate:
             messages = [{"role": "system", "content": self._config.meta_instruction}, *messages]
         messages = [self._for_template(message, has_images) for message in messages]
         if continues:
-            messages[-1] = _with_ending(messages[-1], _CUT_HERE + " ")
+            messages[-1] = _with_ending(messages[-1], _SENTINEL + " ")
         variables = {"add_generation_prompt": not continues} | variables
         self._environment.deadline = time.thread_time() + seconds
         try:
@@ -110,7 +110,7 @@ class ChatTemplate:
         if has_images:
             text = self.mark_images(text)
         if continues:
-            text, found, rest = text.rpartition(_CUT_HERE)
+            text, found, rest = text.rpartition(_SENTINEL)
             if not found:
                 raise PromptError("The chat template drops the last assistant message, so it cannot be continued.")
             text = text if rest.startswith(" ") else text.rstrip()  # a template that trims never shows such a space
@@ -141,21 +141,21 @@ class ChatTemplate:
         """A template may take a role's content as a string, as a list of parts, or as either."""
         key = role if role in _TURN_MARKERS else "user", in_parts
         if key not in self._shown:
-            self._shown[key] = bool(self._probe(key[0], _parts([_CUT_HERE]) if in_parts else _CUT_HERE))
+            self._shown[key] = bool(self._probe(key[0], _parts([_SENTINEL]) if in_parts else _SENTINEL))
         return self._shown[key]
 
     def _probe(self, role: str, content: Any) -> str:
         """Empty unless the content's text is shown as text, rather than within the dump of a list."""
         message = {"role": role, "content": content}
         talk: dict[str, Messages] = {
-            "system": [message, _ASKING],
+            "system": [message, _USER_TURN],
             "user": [message],
-            "assistant": [_ASKING, message, _ASKING],
-            "tool": [_ASKING, CALLING, message | {"tool_call_id": CALL_ID}],
+            "assistant": [_USER_TURN, message, _USER_TURN],
+            "tool": [_USER_TURN, CALLING, message | {"tool_call_id": CALL_ID}],
         }
         with suppress(PromptError):
             text = self._render_jinja(talk[role], {"add_generation_prompt": True})
-            return text if _CUT_HERE in text and not _DUMPED.search(text) else ""
+            return text if _SENTINEL in text and not _DUMPED.search(text) else ""
         return ""
 
     def _adopt_markers(self, tokenizer: Tokenizer) -> None:
@@ -171,10 +171,10 @@ class ChatTemplate:
 
     def _stop_at_end_of_turn(self, tokenizer: Tokenizer) -> None:
         """Some models, such as the first Llama 3 files, do not list the token that ends their turn as an end token."""
-        talk: Messages = [_ASKING, {"role": "assistant", "content": _CUT_HERE}]
+        talk: Messages = [_USER_TURN, {"role": "assistant", "content": _SENTINEL}]
         with suppress(PromptError):
             after = self.render(talk, {"continue_final_message": False, "add_generation_prompt": False}).text
-            after = after.partition(_CUT_HERE)[2]
+            after = after.partition(_SENTINEL)[2]
             word = tokenizer.decode(tokenizer.encode(after.strip())[:1], skip_special_tokens=False)
             if (token := tokenizer.added_token_id(word)) is not None:
                 self.end_of_turn = token
@@ -277,7 +277,7 @@ def _with_ending(message: dict[str, Any], ending: str) -> dict[str, Any]:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, *others: Any, **options: Any) -> str:
-    """Jinja's own escapes HTML."""
+    """Replaces Jinja's own filter, which escapes HTML."""
     in_order = dict(zip(("indent", "separators", "sort_keys"), others, strict=False))
     return json.dumps(value, ensure_ascii=ensure_ascii, **in_order, **options)
 

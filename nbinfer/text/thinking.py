@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
 
+from nbinfer.model.source.chat_format import TURN_SWITCHES
+
 Render = Callable[[list[dict[str, Any]], dict[str, Any]], str]  # "" where the template refuses
 
 _QUESTION, _THOUGHT, _ANSWER = "NBINFER0QUESTION", "NBINFER0THOUGHT", "NBINFER0ANSWER"
 THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")  # of a message; the first that it has counts
 _SWITCHES = ("enable_thinking", "thinking")
-_TURN_CONTROLS = ("add_generation_prompt", "continue_final_message")
 _PARTS = re.compile(r"<[^<>]*>|\[[^][]*\]|\w+|\s|\S")
 _TAG = re.compile(r"[<\[◁](?:\w+[:|])?(?:think|thinking|thought|reasoning)(?::\w+)?[>\]▷]", re.IGNORECASE)
 _USUAL_TAGS = ("<think>", "[THINK]", "<thought>", "◁think▷")
@@ -43,7 +44,7 @@ _IRREGULAR = (
 def find_markers(render: Render, variables: dict[str, Any], is_added: Callable[[str], bool]) -> Markers | None:
     """None for a model that does not think. `is_added` tells whether a text is one of the added tokens."""
     question, answer = {"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}
-    variables = {name: value for name, value in variables.items() if name not in _TURN_CONTROLS}
+    variables = {name: value for name, value in variables.items() if name not in TURN_SWITCHES}
     on, off = (variables | dict.fromkeys(_SWITCHES, value) for value in (True, False))
     prompts = [render([question], each) for each in (variables, on, off)]
     thoughtful = render([question, answer | dict.fromkeys(THOUGHT_KEYS, _THOUGHT)], on)

@@ -31,7 +31,7 @@ class Tokenizer:
         self._add_tokens(self.config.get("added_tokens_decoder") or (self._older_entries(folder) if converted else {}))
         self._add_named_tokens()
         self._added = {token.content: number for number, token in self._backend.get_added_tokens_decoder().items()}
-        self.prefix, self.suffix = self._frame(folder, converted)
+        self.prefix, self.suffix = self._prefix_and_suffix(folder, converted)
         self.end_ids = self._find_end_ids(folder)
 
     def encode(self, text: str) -> list[int]:
@@ -69,7 +69,7 @@ class Tokenizer:
     def added_token_id(self, text: str) -> int | None:
         return self._added.get(text)
 
-    def _frame(self, folder: Path, converted: bool) -> tuple[list[int], list[int]]:
+    def _prefix_and_suffix(self, folder: Path, converted: bool) -> tuple[list[int], list[int]]:
         """The tokens before and after a text. Beside a tokenizer.json, transformers ignores what the config says."""
         if self._backend.post_processor is not None or not converted:
             framed = self._backend.encode("a")

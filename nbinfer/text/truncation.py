@@ -26,7 +26,7 @@ def fit(request: Request, session_len: int, count: Callable[[Request], int], tok
         return free - max(1, min(request.truncate_for, (free - fixed) // 2))
 
     if request.tokens is not None:
-        return replace(request, tokens=_ends(request.tokens, limit(0)))
+        return replace(request, tokens=_without_middle(request.tokens, limit(0)))
     texts = [each.get("content") for each in request.messages] if request.messages else [request.text]
     spans = list(_spans(request, texts))
     values = [_text(texts, place)[start:end] for place, start, end in spans]
@@ -45,14 +45,14 @@ def fit(request: Request, session_len: int, count: Callable[[Request], int], tok
 
     most = limit(count(with_values([value[:1] for value in values])))
     # A first, rough cut, since tokenizing a huge text could take minutes.
-    characters = _level([len(value) for value in values], session_len * LONGEST_TOKEN // 4)
-    values = [_ends(value, characters) for value in values]
+    characters = _largest_cap([len(value) for value in values], session_len * LONGEST_TOKEN // 4)
+    values = [_without_middle(value, characters) for value in values]
     starts = [tokenizer.token_starts(value) for value in values]
     lengths = [len(each) for each in starts]
     cut, budget = with_values(values), sum(lengths)
     while (excess := count(cut) - most) > 0 and budget > 0:
         budget -= excess
-        kept = max(_level(lengths, budget), _LEAST_KEPT)
+        kept = max(_largest_cap(lengths, budget), _LEAST_KEPT)
         cut = with_values([_shortened(value, each, kept) for value, each in zip(values, starts, strict=True)])
     return cut
 
@@ -74,7 +74,7 @@ def _text(texts: list[Any], place: int) -> str:
     return str(texts[place] or "")
 
 
-def _level(lengths: list[int], budget: int) -> int:
+def _largest_cap(lengths: list[int], budget: int) -> int:
     """The greatest length to which all may be capped, and together stay within the budget."""
     caps = range(max(lengths, default=0) + 1)
     return bisect_right(caps, budget, key=lambda cap: sum(min(length, cap) for length in lengths)) - 1
@@ -84,5 +84,5 @@ def _shortened(value: str, starts: list[int], kept: int) -> str:
     return value if len(starts) <= kept else value[: starts[kept - kept // 2]] + value[starts[-(kept // 2)] :]
 
 
-def _ends(items: Any, kept: int) -> Any:
+def _without_middle(items: Any, kept: int) -> Any:
     return items if len(items) <= kept else items[: kept - kept // 2] + items[len(items) - kept // 2 :]

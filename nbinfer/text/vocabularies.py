@@ -12,6 +12,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from nbinfer.errors import ModelError
+from nbinfer.model.source.chat_format import tokenizer_kind
 from nbinfer.model.source.files import read_json
 from nbinfer.system.processes import python_command
 
@@ -27,7 +28,7 @@ _EXPORT_TIMEOUT = 300
 
 def load_vocabulary(folder: Path, config: dict[str, Any], trust_remote_code: bool) -> Any:
     """`config` is the content of tokenizer_config.json."""
-    kind = (config.get("tokenizer_class") or "").removesuffix("Fast").removesuffix("Tokenizer")
+    kind = tokenizer_kind(config)
     path = folder / "tokenizer.json"
     try:
         if path.exists():
@@ -46,10 +47,11 @@ def load_vocabulary(folder: Path, config: dict[str, Any], trust_remote_code: boo
 
 
 def _from_sentencepiece(path: Path, config: dict[str, Any]) -> Any:
+    """`tokenizers` has no converter for SentencePiece's BPE models, and that of transformers would import torch."""
     from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 
     proto, kinds = ModelProto.FromString(path.read_bytes()), ModelProto.SentencePiece
-    trainer, normalizer = proto.trainer_spec, proto.normalizer_spec
+    trainer = proto.trainer_spec
     if not proto.pieces or trainer.model_type not in (TrainerSpec.BPE, TrainerSpec.UNIGRAM):
         raise ValueError("it holds no BPE or unigram model of SentencePiece")
     # InternLM2 has placeholder pieces, which its config names.
@@ -73,6 +75,19 @@ def _from_sentencepiece(path: Path, config: dict[str, Any]) -> Any:
             numbers, merges, unk_token=texts[unknown], fuse_unk=True, byte_fallback=trainer.byte_fallback
         )
     backend = tokenizers.Tokenizer(model)
+    _set_spacing(backend, proto.normalizer_spec, config)
+    backend.add_tokens(
+        [
+            # Pieces with a space can only be found once spaces are spelled as in the vocabulary.
+            tokenizers.AddedToken(text, normalized=_SPACE in text, special=piece.type != kinds.USER_DEFINED)
+            for text, piece in pieces
+            if piece.type in (kinds.UNKNOWN, kinds.CONTROL, kinds.USER_DEFINED)
+        ]
+    )
+    return backend
+
+
+def _set_spacing(backend: Any, normalizer: Any, config: dict[str, Any]) -> None:
     steps: list[normalizers.Normalizer] = []
     if normalizer.precompiled_charsmap:
         steps.append(normalizers.Precompiled(normalizer.precompiled_charsmap))
@@ -88,21 +103,12 @@ def _from_sentencepiece(path: Path, config: dict[str, Any]) -> Any:
     backend.normalizer = normalizers.Sequence(steps)
     joining = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.decoder = decoders.Sequence(joining + [decoders.Strip(" ", 1)] * adds_space)
-    backend.add_tokens(
-        [
-            # Pieces with a space can only be found once spaces are spelled as in the vocabulary.
-            tokenizers.AddedToken(text, normalized=_SPACE in text, special=piece.type != kinds.USER_DEFINED)
-            for text, piece in pieces
-            if piece.type in (kinds.UNKNOWN, kinds.CONTROL, kinds.USER_DEFINED)
-        ]
-    )
-    return backend
 
 
 def _from_merges(path: Path, kind: str, config: dict[str, Any]) -> Any:
     lines = (path.parent / "merges.txt").read_text(encoding="utf-8-sig").split("\n")
     pairs = (line.split(" ") for line in lines if line and not line.startswith("#version"))
-    merges = [(left, right) for left, right in pairs]
+    merges = [(left, right) for left, right in pairs]  # BPE.from_file refuses a byte-order mark and a blank line
     backend = tokenizers.Tokenizer(models.BPE(read_json(path), merges))
     backend.decoder = decoders.ByteLevel()
     if kind == "Qwen2":

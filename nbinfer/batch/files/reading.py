@@ -9,7 +9,7 @@ from typing import Any
 
 from nbinfer.batch import values
 from nbinfer.batch.files import delimited
-from nbinfer.batch.files.table import ABSENT, BadFile, Table, format_of, lines_of, pyarrow
+from nbinfer.batch.files.table import ABSENT, BadFile, TableFile, format_of, lines_of, pyarrow
 from nbinfer.batch.sources import Source, filled
 from nbinfer.batch.template import Template
 from nbinfer.errors import ConfigError
@@ -18,7 +18,7 @@ from nbinfer.wording import clipped
 ROWS_AT_ONCE = 4096
 
 
-def read(path: Path, template: Template, encoding: str | None = None) -> Table:
+def read(path: Path, template: Template, encoding: str | None = None) -> TableFile:
     """Reads all of the file once, so that a fault in its last line is found before any work."""
     kind = format_of(path)
     if not path.is_file():
@@ -33,7 +33,7 @@ def read(path: Path, template: Template, encoding: str | None = None) -> Table:
     return table
 
 
-def prompts(table: Table, template: Template) -> Source:
+def prompts(table: TableFile, template: Template) -> Source:
     binding = template.bind(table.columns)
     rows = table.rows()
     if format_of(table.path) in ("csv", "tsv"):  # there, a cell of spaces looks empty too
@@ -53,7 +53,7 @@ def parquet_parts(path: Path) -> Iterator[Any]:
         raise BadFile(f"{path} cannot be read as Parquet: {error}") from None
 
 
-def _parquet(path: Path) -> Table:
+def _parquet(path: Path) -> TableFile:
     def rows() -> Iterator[list[Any]]:
         for part in parquet_parts(path):
             try:
@@ -61,10 +61,10 @@ def _parquet(path: Path) -> Table:
             except (ValueError, OverflowError) as error:
                 raise BadFile(f"{path} holds a value that Python cannot represent: {error}") from None
 
-    return Table(path, next(parquet_parts(path)).column_names, sum(1 for _ in rows()), rows)
+    return TableFile(path, next(parquet_parts(path)).column_names, sum(1 for _ in rows()), rows)
 
 
-def _json_lines(path: Path, encoding: str | None) -> Table:
+def _json_lines(path: Path, encoding: str | None) -> TableFile:
     found: dict[str, set[type]] = {}
     total = 0
     for record in _records(path, encoding):
@@ -78,7 +78,7 @@ def _json_lines(path: Path, encoding: str | None) -> Table:
     def rows() -> Iterator[list[Any]]:
         return ([record.get(key, ABSENT) for key in found] for record in _records(path, encoding))
 
-    return Table(path, list(found), total, rows, [_one_kind(kinds - {type(None)}) for kinds in found.values()])
+    return TableFile(path, list(found), total, rows, [_one_kind(kinds - {type(None)}) for kinds in found.values()])
 
 
 def _one_kind(kinds: set[type]) -> type:

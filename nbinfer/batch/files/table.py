@@ -23,11 +23,11 @@ _BINARY = {b"PK\x03\x04": "a workbook or a zip archive", b"\x1f\x8b": "compresse
 
 
 class BadFile(NbinferError):
-    """It cannot be read for certain."""
+    """The file is damaged or ambiguous."""
 
 
 @dataclass
-class Table:
+class TableFile:
     """A file that has been checked from start to end, and can be read again."""
 
     path: Path
@@ -45,7 +45,7 @@ def format_of(path: Path) -> str:
 
 
 def lines_of(path: Path, encoding: str | None) -> Iterator[str]:
-    """Whatever ended them in the file, they end in a line feed. An encoding is never guessed."""
+    """The lines, with any line ending read as a line feed. Only a byte-order mark overrides the encoding."""
     with path.open("rb") as file:
         start = file.read(4)
     for magic, kind in _BINARY.items():

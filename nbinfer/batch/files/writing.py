@@ -17,7 +17,7 @@ from typing import Any
 
 from nbinfer.batch import results
 from nbinfer.batch.files.reading import ROWS_AT_ONCE, parquet_parts
-from nbinfer.batch.files.table import ABSENT, Table, format_of, pyarrow
+from nbinfer.batch.files.table import ABSENT, TableFile, format_of, pyarrow
 from nbinfer.batch.values import is_missing, plain
 from nbinfer.response import Response
 
@@ -25,7 +25,7 @@ from nbinfer.response import Response
 _FORMULA = re.compile(r"[\t\r]|[\s\0\ufeff]*(?![-+][\d.]+(?:[eE][-+]?\d+)?\Z)[-+=@\uff0d\uff0b\uff1d\uff20]")
 
 
-def write(path: Path, table: Table, answers: Iterator[Response], names: list[str]) -> None:
+def write(path: Path, table: TableFile, answers: Iterator[Response], names: list[str]) -> None:
     kind, target = format_of(path), path.resolve()
     partial = target.with_name(f".partial-{secrets.token_hex(8)}")
     try:
@@ -47,27 +47,29 @@ def write(path: Path, table: Table, answers: Iterator[Response], names: list[str
         partial.unlink(missing_ok=True)
 
 
-def headings(table: Table, names: Iterable[str]) -> list[str]:
-    """Of the answers' columns."""
+def headings(table: TableFile, names: Iterable[str]) -> list[str]:
+    """The names of the answers' columns, which must not collide with the input's."""
     return results.beside(names, table.columns, "output_")
 
 
-def _cells(table: Table, answers: Iterator[Response], names: list[str]) -> Iterator[list[str]]:
+def _cells(table: TableFile, answers: Iterator[Response], names: list[str]) -> Iterator[list[str]]:
     names = [name for name in names if name != "parsed"]  # `text` has the same
-    kept = _text if format_of(table.path) in ("csv", "tsv") else _inert  # a cell that was a cell stays as it was
+    kept = (
+        _text if format_of(table.path) in ("csv", "tsv") else _formula_escaped
+    )  # a cell that was a cell stays as it was
     yield [*map(kept, table.columns), *headings(table, names)]
     for row, answer in zip(table.rows(), answers, strict=True):
-        yield [*map(kept, row), *(_inert(results.cell(answer, name)) for name in names)]
+        yield [*map(kept, row), *(_formula_escaped(results.cell(answer, name)) for name in names)]
 
 
-def _json_lines(table: Table, answers: Iterator[Response], names: list[str]) -> Iterator[str]:
+def _json_lines(table: TableFile, answers: Iterator[Response], names: list[str]) -> Iterator[str]:
     keys = _distinct([*table.columns, *headings(table, names)])
     for row, answer in zip(table.rows(), answers, strict=True):
         values = [*row, *(results.cell(answer, name) for name in names)]
         yield _json({key: value for key, value in zip(keys, values, strict=True) if value is not ABSENT}) + "\n"
 
 
-def _parquet(path: Path, table: Table, answers: Iterator[Response], names: list[str]) -> None:
+def _parquet(path: Path, table: TableFile, answers: Iterator[Response], names: list[str]) -> None:
     with ExitStack() as stack:
         writer = None
         for part in parquet_parts(table.path) if table.kinds is None else _arrow_parts(table, table.kinds):
@@ -78,7 +80,7 @@ def _parquet(path: Path, table: Table, answers: Iterator[Response], names: list[
             writer.write_table(part)
 
 
-def _arrow_parts(table: Table, kinds: list[type]) -> Iterator[Any]:
+def _arrow_parts(table: TableFile, kinds: list[type]) -> Iterator[Any]:
     """A column of mixed or nested values becomes JSON text."""
     arrow, rows = pyarrow(), table.rows()
     types = {int: arrow.int64(), float: arrow.float64(), bool: arrow.bool_()}
@@ -106,7 +108,7 @@ def _distinct(names: list[str]) -> list[str]:
     return list(made)
 
 
-def _inert(value: Any) -> str:
+def _formula_escaped(value: Any) -> str:
     text = _text(value)
     return f"'{text}" if _FORMULA.match(text) else text
 

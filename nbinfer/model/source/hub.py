@@ -1,4 +1,4 @@
-"""From what the user calls a model to a folder on disk."""
+"""Resolves a path or a hub id to a folder on disk, downloading what is missing."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from nbinfer.errors import ModelError
@@ -76,11 +77,11 @@ def fetch(
     notify: Callable[[str], None] = lambda text: None,
 ) -> Path:
     """The folder of a located model, at the hub's latest commit. Without `weights`, it may lack those."""
-    return _Download(download_dir, on_progress, notify, remote_code, weights).model(model, revision)[0]
+    return _Download(download_dir, notify, on_progress, remote_code, weights).model(model, revision)[0]
 
 
 def fetch_adapter(place: str, download_dir: str | None, notify: Callable[[str], None]) -> Path:
-    download = _Download(download_dir, lambda done, total: None, notify, remote_code=False, weights=True)
+    download = _Download(download_dir, notify)
     folder, repository = download.small_files(place, None)
     if repository:
         download.adapter_weights(repository)
@@ -92,13 +93,13 @@ def fetch_headers(
     model: str, revision: str | None, download_dir: str | None, remote_code: bool, notify: Callable[[str], None]
 ) -> tuple[Path, dict[str, TensorInfo] | None]:
     """A folder with a located model's small files and, if its weights are not there, their headers from the hub."""
-    download = _Download(download_dir, lambda done, total: None, notify, remote_code, weights=False)
+    download = _Download(download_dir, notify, remote_code=remote_code, weights=False)
     folder, repository = download.model(model, revision)
     return folder, repository.headers(folder) if repository and repository.names and not _has_weights(folder) else None
 
 
 def commit_of(folder: str) -> str | None:
-    """If it lies in Hugging Face's cache."""
+    """The folder's commit, if it lies in Hugging Face's cache."""
     found = re.search(r"/models--[^/]+/snapshots/([0-9a-f]{40})(/|$)", folder)
     return found[1] if found else None
 
@@ -113,20 +114,16 @@ def login_variables(model: str) -> dict[str, str]:
     return {"HF_TOKEN": token} if is_google_colab() and (token := get_token()) else {}
 
 
+@dataclass
 class _Download:
-    def __init__(
-        self,
-        cache: str | None,
-        on_progress: OnProgress,
-        notify: Callable[[str], None],
-        remote_code: bool,
-        weights: bool,
-    ) -> None:
-        self._cache, self._on_progress, self._notify = cache, on_progress, notify
-        self._remote_code, self._weights = remote_code, weights
+    cache: str | None
+    notify: Callable[[str], None]
+    on_progress: OnProgress = lambda done, total: None
+    remote_code: bool = False
+    weights: bool = True
 
     def model(self, model: str, revision: str | None) -> tuple[Path, Repository | None]:
-        """With the repository of its weights."""
+        """The model's folder, and the repository of its weights unless they are local."""
         folder, repository = self.small_files(model, revision)
         settings = read_json(folder / adapter.CONFIG)
         base, is_whole = settings.get("base_model_name_or_path"), (folder / "config.json").exists()
@@ -150,7 +147,7 @@ class _Download:
     def small_files(self, place: str, revision: str | None) -> tuple[Path, Repository | None]:
         if os.path.isabs(place):
             return Path(place), None
-        repository = chosen_hub()(place, revision, self._cache, self._on_progress, self._notify)
+        repository = chosen_hub()(place, revision, self.cache, self.on_progress, self.notify)
         if repository.names is not None and not {"config.json", adapter.CONFIG} & {*repository.names}:
             raise _no_config(place, repository.names)
         repository.get(_READ, also=_SMALL)
@@ -168,9 +165,9 @@ class _Download:
     def _complete(self, folder: Path, repository: Repository | None) -> None:
         """The weights come last, so that an interrupted download never looks whole."""
         config = read_json(folder / "config.json")
-        if self._remote_code:
+        if self.remote_code:
             self._code(config, folder, repository)
-        if not repository or (repository.names and not self._weights):
+        if not repository or (repository.names and not self.weights):
             return
         repository.require(any(any(folder.glob(name)) for name in _VOCABULARIES + _RARE_VOCABULARIES), "a tokenizer")
         for usual in _WEIGHTS:
@@ -195,14 +192,14 @@ class _Download:
                 _get_modules(repository, module, set())
 
     def _code_from(self, other: str, module: str) -> None:
-        """Into the usual cache, where transformers looks for it. A native architecture may do without."""
+        """Downloads into the usual cache, where transformers looks for it. A native architecture may do without."""
         try:
-            repository = HuggingFace(other, None, None, self._on_progress, self._notify)
+            repository = HuggingFace(other, None, None, self.on_progress, self.notify)
             _get_modules(repository, module, set())
             repository.get(["config.json"])
             repository.finish()
         except ModelError as error:
-            self._notify(f"The model names code in another repository. {error}")
+            self.notify(f"The model names code in another repository. {error}")
 
 
 def _get_modules(repository: Repository, module: str, seen: set[str]) -> None:

@@ -21,7 +21,7 @@ _TOKENIZER = ("tokenizer*", "*.model", "*.tiktoken", "vocab.*", "merges.txt", "*
 _IN_DIGEST = (*_WEIGHTS, *_TOKENIZER, "*config.json")
 # A stamp leaves out what no load reads, such as an export or a trainer's settings.
 _IN_STAMP = (*CONFIGS, *_TOKENIZER, "adapter_model.*", "additional_chat_templates/*")
-_READERS = 8
+_HASHING_THREADS = 8
 _CHUNK = 4 << 20
 _MANIFESTS_KEPT = 1000
 
@@ -86,7 +86,7 @@ def digest(model: Path) -> str:
     """The same for every copy of a model. Each file is read once in a process's life."""
     files = _files(model, _IN_DIGEST)
     try:
-        with ThreadPoolExecutor(_READERS) as pool:
+        with ThreadPoolExecutor(_HASHING_THREADS) as pool:
             contents = list(pool.map(_hash, files, files.values()))
     except OSError as error:
         raise ModelError(f"{error.filename} cannot be read: {error.strerror}.") from None

@@ -28,12 +28,12 @@ _DTYPES = {name: dtype for dtype, names in _TYPES.items() for name in names}
 _PREAMBLE = 3  # pickles before the tensors' own, in a file from before torch 1.6
 
 
-class _Described(NamedTuple):
+class _TensorStub(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
 
 
-class _Refused(Exception):
+class _ForbiddenGlobal(Exception):
     pass
 
 
@@ -47,12 +47,12 @@ class _Unpickler(pickle.Unpickler):
             case "collections.OrderedDict":
                 return type("Ordered", (dict,), {})
             case "torch._utils._rebuild_tensor_v2":
-                return lambda dtype, offset, shape, *rest: _Described(dtype, shape)
+                return lambda dtype, offset, shape, *rest: _TensorStub(dtype, shape)
             case "torch._utils._rebuild_tensor_v3":
-                return lambda storage, offset, shape, stride, trained, hooks, dtype, *rest: _Described(dtype, shape)
+                return lambda storage, offset, shape, stride, trained, hooks, dtype, *rest: _TensorStub(dtype, shape)
             case "torch._utils._rebuild_parameter":
                 return lambda tensor, *rest: tensor
-        raise _Refused(f"{module}.{name}")
+        raise _ForbiddenGlobal(f"{module}.{name}")
 
     def persistent_load(self, storage: Any) -> Any:
         return storage[1]
@@ -69,9 +69,9 @@ def read_pickled_header(stream: IO[bytes], file: Path) -> dict[str, tuple[str, t
         else:
             stream.seek(0)
             content = [_Unpickler(stream).load() for _ in range(_PREAMBLE + 1)][-1]
-        tensors = {str(name): value for name, value in dict.items(content) if isinstance(value, _Described)}
+        tensors = {str(name): value for name, value in dict.items(content) if isinstance(value, _TensorStub)}
         return {name: (str(tensor.dtype), tuple(map(int, tensor.shape))) for name, tensor in tensors.items()}
-    except _Refused as error:
+    except _ForbiddenGlobal as error:
         raise ModelError(
             f"{file} is a pickle that asks to run {str(error)!r}, and nbinfer loads only plain tensors. Use the "
             "model's safetensors release."

@@ -21,7 +21,7 @@ from nbinfer.system.scrub import without_secrets
 
 OnProgress = Callable[[int, int], None]  # bytes downloaded, and in all (0 if that is not known)
 
-_ANCHORS = ("config.json", "adapter_config.json")  # a model or an adapter has one of them
+_CONFIGS = ("config.json", "adapter_config.json")  # a model or an adapter has one of them
 # Other runtimes' copies of the model, and what training left behind.
 _UNWANTED = ("consolidated*", "openvino*", "ggml*", "optimizer*", "training_args*")
 _TRUE, _FALSE = ("true", "1", "yes", "on"), ("false", "0", "no", "off", "")
@@ -72,11 +72,11 @@ class Repository:
         """All that the model needs is there, so this revision may become the one to use offline."""
 
     def headers(self, folder: Path) -> dict[str, TensorInfo]:
-        """Of weights that are not downloaded. It needs `names`."""
+        """Reads the headers of weights that are not downloaded. It needs `names`."""
         raise NotImplementedError
 
     def require(self, found: bool, what: str) -> None:
-        """Where the cache is all there is, a missing file is not the model's fault."""
+        """Offline, blames a missing file on the cache. Online, the loader will say what the model lacks."""
         if not found and self._offline:
             raise self._failure(f"Its cached copy lacks {what}.")
 
@@ -88,7 +88,7 @@ class Repository:
         )
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_model_error(self) -> Iterator[None]:
         try:
             yield
         except ModelError:
@@ -111,7 +111,7 @@ class Repository:
 class HuggingFace(Repository):
     """Asks once which commit the revision is, and takes every file from that commit.
 
-    It goes file by file, as transformers does, since a mirror may list only a branch, or nothing at all.
+    It goes file by file, as transformers does. `snapshot_download` needs a listing, which a mirror may not serve.
     """
 
     hub = "Hugging Face"
@@ -128,8 +128,8 @@ class HuggingFace(Repository):
         )
         self._api = HfApi(variables.get("HF_ENDPOINT", "").rstrip("/") or None)
         self._bars: dict[str, Any] = {}
-        with self._explained():
-            self._commit = self._ask()
+        with self._as_model_error():
+            self._commit = self._resolve_commit()
         if self._commit:
             snapshots = Path(self._cache, f"models--{self._id.replace('/', '--')}", "snapshots")
             self.folder = snapshots / self._commit / self._prefix
@@ -138,15 +138,15 @@ class HuggingFace(Repository):
         if self._offline or not (missing := self._missing(patterns)):
             return
         self._on_progress(0, 0)
-        with self._explained(), ThreadPoolExecutor(_DOWNLOADERS) as pool:
+        with self._as_model_error(), ThreadPoolExecutor(_DOWNLOADERS) as pool:
             revision = self._commit if self._serves_commit() else self._revision
             list(pool.map(lambda name: self._download(name, revision), sorted({*missing, *self._missing(also)})))
 
     def finish(self) -> None:
         if not self._offline and self._cached() != self.folder:
             with suppress(Exception):  # it only matters offline
-                anchor = next(name for name in _ANCHORS if (self.folder / name).exists())
-                self._download(anchor, self._revision)  # a download by a branch's name records its commit
+                config = next(name for name in _CONFIGS if (self.folder / name).exists())
+                self._download(config, self._revision)  # a download by a branch's name records its commit
 
     def headers(self, folder: Path) -> dict[str, TensorInfo]:
         from huggingface_hub import HfFileSystem
@@ -163,10 +163,10 @@ class HuggingFace(Repository):
             with files.open(f"{self._id}/{self._prefix}{name}", revision=self._revision) as stream:
                 return read_pickled_header(stream, file)
 
-        with self._explained():
+        with self._as_model_error():
             return tensor_headers(folder, self.names, read)
 
-    def _ask(self) -> str | None:
+    def _resolve_commit(self) -> str | None:
         """The revision's commit, or None where the cache must do."""
         from huggingface_hub.errors import RevisionNotFoundError
 
@@ -202,8 +202,8 @@ class HuggingFace(Repository):
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
         missing: Exception = LookupError("the answer names no commit")
-        for anchor in _ANCHORS:
-            url = hf_hub_url(self._id, self._prefix + anchor, revision=revision, endpoint=self._api.endpoint)
+        for config in _CONFIGS:
+            url = hf_hub_url(self._id, self._prefix + config, revision=revision, endpoint=self._api.endpoint)
             try:
                 if commit := get_hf_file_metadata(url, timeout=self._timeout).commit_hash:
                     return commit
@@ -214,7 +214,7 @@ class HuggingFace(Repository):
         raise missing
 
     def _serves_commit(self) -> bool:
-        """This also finds a hub that has stopped answering, for which a download would wait for minutes."""
+        """Asking also detects a hub that has stopped answering, for which a download would wait for minutes."""
         try:
             return bool(self._commit_of(self._commit))
         except Exception as error:
@@ -226,7 +226,7 @@ class HuggingFace(Repository):
         from huggingface_hub import try_to_load_from_cache
 
         paths = (
-            try_to_load_from_cache(self._id, self._prefix + name, self._cache, self._revision) for name in _ANCHORS
+            try_to_load_from_cache(self._id, self._prefix + name, self._cache, self._revision) for name in _CONFIGS
         )
         return next((Path(path).parent for path in paths if isinstance(path, str)), None)
 
@@ -301,7 +301,7 @@ class ModelScope(Repository):
         }
         if not self._offline:
             self._on_progress(0, 0)
-        with self._explained():  # a download that fails may have updated some files, so the cache cannot stand in
+        with self._as_model_error():  # a download that fails may have updated some files, so the cache cannot stand in
             found = self._snapshot(local_files_only=True) if self._offline else self._snapshot(**options)
         self.folder = Path(found, self._prefix)
 
