@@ -13,9 +13,20 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 EXTRAS = ("dashboard", "parquet", "server", "transformers")
 TOOLS = ["hypothesis", "ipykernel", "openai", "pandas<3", "polars", "pydantic", "pytest"]
-WITHOUT_EXTRAS = ["hub", "pipeline"]
-WITH_EXTRAS = ["hub", "text", "structured", "images", "server", "batch_files", "notebook_display", "engine/formats"]
-WITH_EXTRAS += ["engine/models", "engine/configs", "engine/vision", "engine/transformers_backend"]
+WITHOUT_EXTRAS = ["model/test_hub.py", "client/test_pipeline.py"]
+WITH_EXTRAS = [
+    "batch/test_files.py",
+    "display/test_display.py",
+    "engine/backends/test_transformers_backend.py",
+    "engine/loading/test_formats.py",
+    "engine/models",
+    "engine/vision",
+    "model/test_hub.py",
+    "server/test_routes.py",
+    "structured/test_structured.py",
+    "text/test_text.py",
+    "vl",
+]
 
 
 def main(folder=ROOT / "build" / "lowest"):
@@ -31,7 +42,7 @@ def main(folder=ROOT / "build" / "lowest"):
     ):
         pins = [requirement.replace(">=", "==") for requirement in lowest]
         subprocess.run([*python, "pip", "install", "--quiet", "--no-compile", *pins, *TOOLS, *others], check=True)
-        files = [path.with_name(f"test_{path.name}.py") for path in (ROOT / "tests" / name for name in tests)]
+        files = [ROOT / "tests" / name for name in tests]
         failed |= bool(subprocess.run([*python, "pytest", "--quiet", "-k", "not triton", *files], cwd=ROOT).returncode)
     sys.exit(failed)
 

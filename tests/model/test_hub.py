@@ -120,6 +120,7 @@ def test_a_cache_that_lacks_only_unread_files_costs_one_request(hub):
     assert fetched() == folder and len(hub.asked) == 1
 
 
+@pytest.mark.slow
 def test_offline_what_transformers_has_cached_is_enough(hub, tmp_path, monkeypatch):
     pytest.importorskip("transformers")
     from tests.engine.harness import tiny_model

@@ -93,6 +93,7 @@ def test_json_in_any_tokens_escapes_and_layout(model, key, word, indent, separat
     assert (reply.text, reply.parsed) == (text, value)
 
 
+@pytest.mark.slow
 @seeded
 @given(WORDS, WORDS, DICE)
 def test_json_that_strays_anywhere_is_still_valid(model, key, word, dice):
