@@ -59,7 +59,7 @@ def map(
         if source is None:
             source = (held := frames.HeldDataset(dataset)).source(fields)
         answers = Answers("token_ids" in plan.columns or not (is_dataset or values.library_of(dataset)))
-        workers = pool.Pool(recipe, placement, plan.order, found.digest, notices)
+        workers = pool.ActorPool(recipe, placement, plan.order, found.digest, notices)
         try:
             Run(plan, workers, notices, answers.add).through(source)
         except EngineCrashed as error:

@@ -108,6 +108,63 @@ def test_rows_survive_an_engine_and_then_a_node(pipe, two_nodes, tmp_path):
             nbinfer.ray.map(rows, GPTQ, "{text}", **keywords)
 
 
+@pytest.mark.slow
+def test_a_local_ray_stays_on_loopback_and_an_interrupt_ends_its_busy_engine(tmp_path, monkeypatch, home):
+    import ray
+
+    from nbinfer.batch.on_ray.cluster import connected
+
+    def stuck(input_ids, logits):
+        (tmp_path / f"engine.{os.getpid()}").touch()
+        time.sleep(600)
+
+    def interrupt():
+        try:
+            wait_until(lambda: list(tmp_path.glob("engine.*")), timeout=400)
+            return processes_of(psutil.Process(int(next(tmp_path.glob("engine.*")).suffix[1:])).ppid())
+        finally:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as folder:
+        monkeypatch.setenv("RAY_TMPDIR", folder)
+        with connected(None), ThreadPoolExecutor(1) as pool:
+            assert ray.get_runtime_context().gcs_address.startswith("127.0.0.1:")
+            commands = [" ".join(each.info["cmdline"] or ()) for each in psutil.process_iter(["cmdline"])]
+            assert not [command for command in commands if folder in command and "dashboard.py" in command]
+            interrupting = pool.submit(interrupt)
+            with pytest.raises(KeyboardInterrupt):
+                nbinfer.ray.map(["a"], GPTQ, hang_timeout=600, logits_processors=[stuck])
+            wait_until(lambda: all_gone(interrupting.result()))  # while Ray itself runs on
+    assert not ray.is_initialized()
+
+
+@pytest.mark.slow
+def test_no_local_ray_starts_unless_it_can_be_kept_off_the_network(tmp_path, monkeypatch):
+    from nbinfer.batch.on_ray.cluster import connected
+
+    monkeypatch.setattr("ray.init", pytest.fail)
+    monkeypatch.delattr("ray._private.node.Node.start_api_server")
+    with pytest.raises(ConfigError, match="off the network"), connected("local"):
+        pass
+
+
+@pytest.mark.slow
+def test_the_default_address_is_the_variable_and_then_that_of_ray_start(tmp_path, monkeypatch):
+    from nbinfer.batch.on_ray.cluster import connected
+
+    joined = []
+    monkeypatch.setattr("ray.init", lambda address, **options: joined.append(address))
+    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
+    (tmp_path / "ray").mkdir()
+    for variable, started in (("", ""), ("", "started:1\n"), ("named:2", "started:1\n")):
+        monkeypatch.setenv("RAY_ADDRESS", variable)
+        (tmp_path / "ray" / "ray_current_cluster").write_text(started)
+        with connected(None):
+            pass
+    assert joined == ["local", "started:1", "named:2"]
+
+
 @pytest.mark.parametrize(
     ("nodes", "config", "concurrency", "expected"),
     [

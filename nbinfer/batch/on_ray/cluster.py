@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import logging
 import os
+import re
+import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import ray
-from ray._private import node, ray_constants, services
 
 from nbinfer.config.engine import EngineConfig
 from nbinfer.errors import ConfigError, NbinferError
@@ -35,7 +37,7 @@ def connected(address: str | None) -> Iterator[None]:
         if ray.is_initialized():
             _require_same(address)
         else:
-            address = address or services.get_ray_address_from_environment(None, None) or "local"
+            address = address or _default_address()
             if address == "local":
                 stack.enter_context(loopback_only())
             stack.callback(ray.shutdown)
@@ -45,14 +47,25 @@ def connected(address: str | None) -> Iterator[None]:
 
 @contextmanager
 def loopback_only() -> Iterator[None]:
-    """A Ray that starts within this block listens only on this machine, and contacts no other."""
+    """A Ray that starts within this block listens only on this machine, and contacts no other.
+
+    Ray has no public way to do either, so this sets two of its private names. If they are gone, no Ray is started.
+    """
     with ExitStack() as undo:
         _set_variable(undo, "RAY_USAGE_STATS_ENABLED", "0")
-        # Else Ray learns its address by a route to a public DNS server, and listens on every interface.
-        _set_variable(undo, ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR, "0")
-        _set_attribute(undo, ray_constants, "ENABLE_RAY_CLUSTER", False)
-        # Even with the dashboard and usage statistics off, its process would query the clouds' metadata addresses.
-        _set_attribute(undo, node.Node, "start_api_server", lambda *arguments, **keywords: None)
+        # Otherwise Ray learns its address by a route to a public DNS server, and listens on every interface.
+        _set_variable(undo, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        try:
+            from ray._private import node, ray_constants  # noqa: PLC2701, RUF100
+
+            set_attribute(undo, ray_constants, "ENABLE_RAY_CLUSTER", False)  # that variable, as it was read on import
+            # Even with the dashboard and usage statistics off, this process would query the clouds' metadata addresses.
+            set_attribute(undo, node.Node, "start_api_server", lambda *arguments, **keywords: None)
+        except (ImportError, AttributeError):
+            raise ConfigError(
+                f"nbinfer cannot keep a local Ray {ray.__version__} off the network, so it starts none. Call "
+                "ray.init() first, give an address, or install Ray 2.61."
+            ) from None
         yield
 
 
@@ -89,6 +102,16 @@ def _nodes() -> list[tuple[int, int]]:
     return [(int(each.get("CPU", 0)), int(each.get("GPU", 0))) for each in resources]
 
 
+def _default_address() -> str:
+    """The order that `ray.init` documents. We must know beforehand whether it would start a Ray of its own."""
+    if address := os.environ.get("RAY_ADDRESS"):
+        return address
+    folder = os.environ.get("RAY_TMPDIR") or (sys.platform == "linux" and os.environ.get("TMPDIR")) or "/tmp"
+    with suppress(OSError):
+        return Path(folder, "ray", "ray_current_cluster").read_text().strip() or "local"
+    return "local"
+
+
 def _join(address: str) -> None:
     if address.startswith("ray://"):
         raise ConfigError(
@@ -108,7 +131,8 @@ def _join(address: str) -> None:
 
 def _require_same(address: str | None) -> None:
     current = ray.get_runtime_context().gcs_address
-    if address not in (None, "auto", current) and services.canonicalize_bootstrap_address(address) != current:
+    resolved = re.sub(r"^(localhost|127\.0\.0\.1|\[::1\])(?=:)", ray.util.get_node_ip_address(), address or "auto")
+    if address != current and resolved not in ("auto", current):
         raise ConfigError(
             f"address={address!r}, but this process is already connected to Ray at {current}. Leave the address out, "
             "or call ray.shutdown() first."
@@ -122,6 +146,6 @@ def _set_variable(undo: ExitStack, name: str, value: str) -> None:
     os.environ[name] = value
 
 
-def _set_attribute(undo: ExitStack, owner: object, name: str, value: object) -> None:
+def set_attribute(undo: ExitStack, owner: object, name: str, value: object) -> None:
     undo.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)

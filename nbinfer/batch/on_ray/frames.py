@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from itertools import chain, islice
 from typing import Any
 
@@ -10,6 +11,7 @@ import ray
 import ray.data
 
 from nbinfer.batch import results, sources
+from nbinfer.batch.on_ray.cluster import set_attribute
 from nbinfer.batch.template import Template
 from nbinfer.response import Response
 
@@ -20,14 +22,14 @@ class HeldDataset:
     """It is executed once, in order, and kept in the driver's object store: no worker's loss can change its rows."""
 
     def __init__(self, dataset: Any) -> None:
-        ordered = ray.data.Dataset.copy(dataset, _deep_copy=True)
-        ordered.context.execution_options.preserve_order = True
-        ordered.context.enable_progress_bars = False
         self._parts: list[Any] = []
         self._total = 0
-        for part in ordered.iter_batches(batch_size=_ROWS_AT_ONCE, batch_format="pyarrow"):
-            self._parts.append(ray.put(part))
-            self._total += len(part)
+        with ExitStack() as undo:
+            set_attribute(undo, dataset.context.execution_options, "preserve_order", True)
+            set_attribute(undo, dataset.context, "enable_progress_bars", False)
+            for part in dataset.iter_batches(batch_size=_ROWS_AT_ONCE, batch_format="pyarrow"):
+                self._parts.append(ray.put(part))
+                self._total += len(part)
 
     def source(self, template: Template | None) -> sources.Source:
         parts = (sources.read(ray.get(part), template).prompts for part in self._parts)

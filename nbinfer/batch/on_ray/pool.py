@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import secrets
+import logging
+import os
 import sys
-import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import replace
-from queue import Empty, SimpleQueue
 from typing import Any
 
 import msgspec
@@ -19,7 +18,6 @@ from nbinfer.batch.on_ray import actor
 from nbinfer.batch.on_ray.cluster import Placement, place, room_for
 from nbinfer.batch.plan import Item, Model, Order
 from nbinfer.batch.run import Finished
-from nbinfer.client.event import WAKE_EVERY
 from nbinfer.client.notices import Notices
 from nbinfer.config.checked import with_fields
 from nbinfer.crash_report import CrashReport
@@ -32,7 +30,7 @@ from nbinfer.wording import count
 _BLOCK_ROWS = 16  # they come back, and are saved, together
 _ROWS_IN_FLIGHT = {"cpu": 128, "cuda": 512}  # for each engine, unless max_batch_size is given
 _FRUITLESS_ROUNDS = 3
-_STOP_TIME = 30.0
+_STOP_TIME = 10.0  # seconds that a cancelled execution gets to clean up
 _LOOK_EVERY = 2.0  # seconds between looks at the nodes
 _CHECK = "Check that every node has this version of nbinfer and enough memory, and see Ray's logs."
 
@@ -49,7 +47,7 @@ def examine(recipe: actor.Recipe, placement: Placement, with_digest: bool) -> Mo
     return found
 
 
-class Pool:
+class ActorPool:
     takes_all_at_once = True
 
     def __init__(self, recipe: actor.Recipe, placement: Placement, order: Order, digest: str, notices: Notices) -> None:
@@ -77,11 +75,9 @@ class Pool:
         if self._error:
             raise self._error
         rows: list[Finished] = []
-        with suppress(Empty):
-            while self._round and (reply := self._round.replies.get(timeout=0 if rows else wait)):
-                rows += self._take(reply)
-                self._round.has_answered = True
-            if self._round:
+        if self._round:
+            rows = [row for reply in self._round.replies(wait) for row in self._take(reply)]
+            if self._round.has_ended:
                 self._end_round(self._round)
         if self._round and time.monotonic() - self._looked_at > _LOOK_EVERY:
             self._looked_at = time.monotonic()
@@ -114,29 +110,9 @@ class Pool:
         in_flight = 2 * config.max_batch_size if config.max_batch_size else _ROWS_IN_FLIGHT[config.device]
         calls = max(in_flight * config.dp // _BLOCK_ROWS, 2)
         self._placement = self._placement._replace(actors=min(self._placement.actors, len(blocks)))
-        actors, cpus, gpus = self._placement
-        arguments = self._recipe, msgspec.msgpack.encode(self._order), self._digest, 0 if gpus else cpus
-        dataset = ray.data.from_blocks(blocks)
-        _configure(dataset.context)
-        strategy = ray.data.ActorPoolStrategy(
-            min_size=1,
-            max_size=actors,
-            initial_size=actors,
-            max_tasks_in_flight_per_actor=calls,
-            max_concurrent_calls_per_actor=calls,
-            enable_true_multi_threading=True,
-        )
-        self._round = _Round(
-            dataset.map_batches(
-                actor.Engine,
-                batch_size=None,
-                batch_format="pyarrow",
-                compute=strategy,
-                fn_constructor_args=arguments,
-                num_cpus=cpus,
-                num_gpus=gpus,
-            )
-        )
+        threads = 0 if self._placement.gpus else self._placement.cpus
+        arguments = self._recipe, msgspec.msgpack.encode(self._order), self._digest, threads
+        self._round = _Round(blocks, arguments, self._placement, calls)
 
     def _take(self, reply: actor.Reply) -> list[Finished]:
         for text in reply.notices:
@@ -173,48 +149,62 @@ class Pool:
 
 
 class _Round:
-    """One execution of a dataset. A thread waits on it, since Ray's iterators take no timeout."""
+    """One execution of a dataset. It runs in a Ray task, since Ray Data's iterators have no timeout and no cancel."""
 
-    def __init__(self, dataset: Any) -> None:
-        self.replies: SimpleQueue[actor.Reply | None] = SimpleQueue()  # None ends it
-        self.has_answered, self.problem = False, ""
-        self._name, self._stopping = f"nbinfer-{secrets.token_hex(4)}", False
-        dataset.set_name(self._name)
-        self._thread = threading.Thread(target=self._read, args=(dataset,), name="nbinfer ray", daemon=True)
-        self._thread.start()
+    def __init__(self, *arguments: Any) -> None:
+        self.has_answered = self.has_ended = False
+        self.problem = ""
+        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}  # so that no other node's loss ends it
+        task = ray.remote(num_cpus=0, max_calls=1, max_retries=0, label_selector=here)(_execute)
+        self._blocks = task.remote(*arguments)
+
+    def replies(self, wait: float) -> Iterator[actor.Reply]:
+        """Those that have come back. It waits only for the first."""
+        while not self.has_ended and ray.wait([self._blocks], timeout=wait)[0]:
+            try:
+                block = ray.get(next(self._blocks))
+            except (StopIteration, ray.exceptions.RayError) as error:
+                self.has_ended, self.problem = True, str(error)
+                return
+            self.has_answered, wait = True, 0
+            yield from actor.unpack(block, actor.Reply)
 
     def stop(self) -> None:
-        """Ray Data has no public way to end an execution from outside. Failing this one, it ends at its next block."""
-        self._stopping = True
-        until = time.monotonic() + _STOP_TIME
-        while True:  # the executor may not be there yet
-            for thread in threading.enumerate():
-                if self._name in thread.name and (shutdown := getattr(thread, "shutdown", None)):
-                    shutdown(force=True)
-            self._thread.join(WAKE_EVERY)
-            if not self._thread.is_alive() or time.monotonic() > until:
-                return self.replies.put(None)
-
-    def _read(self, dataset: Any) -> None:
-        try:
-            for bundle in dataset.iter_internal_ref_bundles():
-                for block in bundle.block_refs:
-                    while not self._stopping and not ray.wait([block], timeout=WAKE_EVERY)[0]:
-                        pass  # its node may be gone
-                    if self._stopping:
-                        return
-                    for reply in actor.unpack(ray.get(block), actor.Reply):
-                        self.replies.put(reply)
-        except Exception as error:
-            self.problem = "" if self._stopping else str(error)
-        finally:
-            self.replies.put(None)
+        self.has_ended = True
+        ray.cancel(self._blocks, recursive=False)  # raises KeyboardInterrupt in the task
+        if not ray.wait([self._blocks.completed()], timeout=_STOP_TIME)[0]:
+            ray.cancel(self._blocks, force=True, recursive=False)
 
 
-def _configure(context: Any) -> None:
-    """The dataset's own copy of Ray Data's settings."""
+def _execute(blocks: list[Any], arguments: tuple[Any, ...], placement: Placement, calls: int) -> Iterator[Any]:
+    """Yields the answered blocks as they finish. Each actor works on `calls` blocks at a time."""
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    context = ray.data.DataContext.get_current()
     context.max_errored_blocks = 0
     context.execution_options.preserve_order = False
     context.execution_no_progress_timeout_s = -1  # each supervisor has a watchdog
     context.issue_detectors_config.detectors = []  # they ask the dashboard
     context.enable_progress_bars = context.print_on_execution_start = False
+    strategy = ray.data.ActorPoolStrategy(
+        min_size=1,
+        max_size=placement.actors,
+        initial_size=placement.actors,
+        max_tasks_in_flight_per_actor=calls,
+        max_concurrent_calls_per_actor=calls,
+        enable_true_multi_threading=True,
+    )
+    answered = ray.data.from_blocks(blocks).map_batches(
+        actor.Engine,
+        batch_size=None,
+        batch_format="pyarrow",
+        compute=strategy,
+        fn_constructor_args=arguments,
+        num_cpus=placement.cpus,
+        num_gpus=placement.gpus,
+    )
+    try:
+        for bundle in answered.iter_internal_ref_bundles():
+            for block in bundle.block_refs:
+                yield ray.get(block)
+    except (KeyboardInterrupt, GeneratorExit):
+        os._exit(0)  # the actors would finish their blocks first, but Ray ends them with the process that owns them
