@@ -6,6 +6,7 @@ import signal
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 import pyarrow as pa
@@ -109,7 +110,7 @@ def test_rows_survive_an_engine_and_then_a_node(pipe, two_nodes, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_local_ray_stays_on_loopback_and_an_interrupt_ends_its_busy_engine(tmp_path, monkeypatch, home):
+def test_a_local_ray_stays_on_loopback_and_an_interrupt_ends_its_busy_engine(tmp_path, monkeypatch, home, request):
     import ray
 
     from nbinfer.batch.on_ray.cluster import connected
@@ -119,12 +120,13 @@ def test_a_local_ray_stays_on_loopback_and_an_interrupt_ends_its_busy_engine(tmp
         time.sleep(600)
 
     def interrupt():
-        try:
-            wait_until(lambda: list(tmp_path.glob("engine.*")), timeout=400)
-            return processes_of(psutil.Process(int(next(tmp_path.glob("engine.*")).suffix[1:])).ppid())
-        finally:
-            os.kill(os.getpid(), signal.SIGINT)
+        (mark,) = wait_until(lambda: list(tmp_path.glob("engine.*")), timeout=400)
+        processes = processes_of(psutil.Process(int(mark.suffix[1:])).ppid())
+        os.kill(os.getpid(), signal.SIGINT)
+        return processes
 
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, before))
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as folder:
         monkeypatch.setenv("RAY_TMPDIR", folder)
@@ -140,7 +142,7 @@ def test_a_local_ray_stays_on_loopback_and_an_interrupt_ends_its_busy_engine(tmp
 
 
 @pytest.mark.slow
-def test_no_local_ray_starts_unless_it_can_be_kept_off_the_network(tmp_path, monkeypatch):
+def test_no_local_ray_starts_unless_it_can_be_kept_off_the_network(monkeypatch):
     from nbinfer.batch.on_ray.cluster import connected
 
     monkeypatch.setattr("ray.init", pytest.fail)
