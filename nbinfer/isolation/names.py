@@ -44,6 +44,12 @@ class NameUsage(ast.NodeVisitor):
             case ast.NamedExpr(target, value):
                 self.visit(value)
                 self._branch([target])
+            case _:
+                self._visit_block(node)
+
+    def _visit_block(self, node: ast.AST) -> None:
+        """Code that may not run, or that has a scope of its own."""
+        match node:
             case ast.For(target, source, body, orelse) | ast.AsyncFor(target, source, body, orelse):
                 self.visit(source)
                 self._branch([target, *body])
@@ -90,7 +96,7 @@ class NameUsage(ast.NodeVisitor):
         self._branch(body, [name, *(node.arg for node in ast.walk(arguments) if isinstance(node, ast.arg))])
 
     def _branch(self, nodes: Iterable[ast.AST | None], names: Iterable[str] = ()) -> set[str]:
-        """Visit code that may not run, or that has a scope of its own. Returns what is bound at its end."""
+        """Visits them without keeping what they bind, which it returns. `names` are bound from the start."""
         before, self._bound = self._bound, self._bound | set(names)
         self._visit(nodes)
         after, self._bound = self._bound, before
