@@ -110,7 +110,9 @@ def test_rows_survive_an_engine_and_then_a_node(pipe, two_nodes, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_local_ray_stays_on_loopback_and_an_interrupt_ends_its_busy_engine(tmp_path, monkeypatch, home, request):
+def test_a_local_ray_stays_on_loopback_and_an_interrupt_ends_its_busy_engine(
+    tmp_path, monkeypatch, home, request, capfd
+):
     import ray
 
     from nbinfer.batch.on_ray.cluster import connected
@@ -138,7 +140,7 @@ def test_a_local_ray_stays_on_loopback_and_an_interrupt_ends_its_busy_engine(tmp
             with pytest.raises(KeyboardInterrupt):
                 nbinfer.ray.map(["a"], GPTQ, hang_timeout=600, logits_processors=[stuck])
             wait_until(lambda: all_gone(interrupting.result()))  # while Ray itself runs on
-    assert not ray.is_initialized()
+    assert not ray.is_initialized() and "died" not in "".join(capfd.readouterr())
 
 
 @pytest.mark.slow

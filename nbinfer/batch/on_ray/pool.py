@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import sys
 import time
 from collections.abc import Iterator
@@ -30,7 +29,7 @@ from nbinfer.wording import count
 _BLOCK_ROWS = 16  # they come back, and are saved, together
 _ROWS_IN_FLIGHT = {"cpu": 128, "cuda": 512}  # for each engine, unless max_batch_size is given
 _FRUITLESS_ROUNDS = 3
-_STOP_TIME = 10.0  # seconds that a cancelled execution gets to clean up
+_STOP_TIME = 2.0  # seconds that a cancelled execution gets to clean up
 _LOOK_EVERY = 2.0  # seconds between looks at the nodes
 _CHECK = "Check that every node has this version of nbinfer and enough memory, and see Ray's logs."
 
@@ -92,7 +91,7 @@ class ActorPool:
 
     def stop(self) -> None:
         if self._round:
-            self._round.stop()
+            self._round.stop(is_finishing=not self._open)
         self._round = None
         if not self._open and room_for(self._placement) < self._placement.actors:
             self._notices.add("Ray lost a node as the batch ended. Every row came back.")
@@ -169,11 +168,13 @@ class _Round:
             self.has_answered, wait = True, 0
             yield from actor.unpack(block, actor.Reply)
 
-    def stop(self) -> None:
+    def stop(self, is_finishing: bool = False) -> None:
+        """An interrupt lets Ray Data free its share of the cluster. Killing the task then ends the actors it owns."""
         self.has_ended = True
-        ray.cancel(self._blocks, recursive=False)  # raises KeyboardInterrupt in the task
-        if not ray.wait([self._blocks.completed()], timeout=_STOP_TIME)[0]:
-            ray.cancel(self._blocks, force=True, recursive=False)
+        for force in (False, True):
+            if ray.wait([self._blocks.completed()], timeout=_STOP_TIME if force or is_finishing else 0)[0]:
+                return
+            ray.cancel(self._blocks, force=force, recursive=False)
 
 
 def _execute(blocks: list[Any], arguments: tuple[Any, ...], placement: Placement, calls: int) -> Iterator[Any]:
@@ -207,4 +208,4 @@ def _execute(blocks: list[Any], arguments: tuple[Any, ...], placement: Placement
             for block in bundle.block_refs:
                 yield ray.get(block)
     except (KeyboardInterrupt, GeneratorExit):
-        os._exit(0)  # the actors would finish their blocks first, but Ray ends them with the process that owns them
+        time.sleep(10 * _STOP_TIME)  # until `stop` kills it; after a return, the actors would finish their blocks
