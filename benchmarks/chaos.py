@@ -38,7 +38,7 @@ _ROUND = 200  # requests
 
 
 @dataclass
-class Outcome:
+class ChaosResult:
     requests: int = 0
     tokens: int = 0
     different: list[str] = field(default_factory=list)  # answers that are not those of the undisturbed run
@@ -47,8 +47,8 @@ class Outcome:
     leaks: list[str] = field(default_factory=list)
 
 
-def run(blows: int, seed: int, device: str = "cpu", say: Callable[[str], None] = print) -> Outcome:
-    outcome, dice = Outcome(), random.Random(seed)
+def run(blows: int, seed: int, device: str = "cpu", say: Callable[[str], None] = print) -> ChaosResult:
+    outcome, dice = ChaosResult(), random.Random(seed)
     descriptors = psutil.Process().num_fds()
     with tempfile.TemporaryDirectory(prefix="chaos") as scratch, warnings.catch_warnings():
         warnings.simplefilter("ignore", NbinferWarning)
@@ -72,7 +72,7 @@ def run(blows: int, seed: int, device: str = "cpu", say: Callable[[str], None] =
     return outcome
 
 
-def _round(calm: Pipeline, victim: Pipeline, dice: random.Random, outcome: Outcome, blows: int) -> None:
+def _round(calm: Pipeline, victim: Pipeline, dice: random.Random, outcome: ChaosResult, blows: int) -> None:
     stems = [[dice.randrange(500) for _ in range(100)] for _ in range(4)]
     prompts = [[*dice.choice(stems)[: dice.randrange(100)], dice.randrange(500)] for _ in range(_ROUND)]
     configs = [

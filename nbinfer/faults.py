@@ -22,7 +22,7 @@ __all__ = ["Fault", "armed", "inject"]
 
 def inject(pipe: Pipeline, *faults: Fault) -> None:
     """Arm `faults` in an open pipeline, in place of any earlier ones. With none, disarm it."""
-    pipe._connection.arm(list(faults))
+    pipe.client.arm(list(faults))
 
 
 @contextmanager

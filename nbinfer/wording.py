@@ -45,6 +45,16 @@ def clipped(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
+def first_line(text: str | None, limit: int) -> str:
+    return clipped((text or "").partition("\n")[0], limit)
+
+
+def aligned(rows: list[list[str]]) -> list[str]:
+    """The lines of a table."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
 def joined(*parts: object) -> str:
     """The parts that are not empty, as one line."""
     return " · ".join(str(part) for part in parts if part)

@@ -7,15 +7,16 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec.structs import replace
 
 from nbinfer.batch import results, sources, values
-from nbinfer.batch.plan import Item, Model, Options, Order, Plan
-from nbinfer.batch.run import Finished, Run
+from nbinfer.batch.plan import Item, Model, Options, Plan, SharedSettings
+from nbinfer.batch.run import BatchRunner, Finished
 from nbinfer.batch.template import Template
 from nbinfer.client.call import Call, Row, new_id
+from nbinfer.client.engine_client import EngineClient
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.display.progress import Activity
 from nbinfer.errors import EngineCrashed, ModelError, NbinferError
@@ -23,29 +24,24 @@ from nbinfer.model.source import identity
 from nbinfer.protocol.messages import Request
 from nbinfer.response import Response
 
-if TYPE_CHECKING:
-    from nbinfer.client.pipeline import Pipeline
-
 _SMALLEST_WINDOW = 256
 _GATHER_SECONDS = 0.02  # rows that finish together are saved together
 
 
 def map_rows(
-    pipe: Pipeline,
+    client: EngineClient,
     data: Any,
     template: Any,
     gen_config: GenerationConfig | None,
-    checkpoint: Any,
-    timeout: float | None,
-    truncate: bool,
-    use_tqdm: bool | None,
     keywords: Mapping[str, Any],
+    *options: Any,
 ) -> Any:
-    plan = plan_for(pipe, Options(checkpoint, timeout, truncate, use_tqdm), gen_config, keywords)
+    """`Pipeline.map`. `options` are the fields of `Options`."""
+    plan = plan_for(client, Options(*options), gen_config, keywords)
     source = sources.read(data, None if template is None else Template(template))
     answers = Answers(keeps_tokens="token_ids" in plan.columns or not values.library_of(data))
     try:
-        run_on(pipe, plan, source, answers.add)
+        run_on(client, plan, source, answers.add)
     except EngineCrashed as error:
         error.responses = answers.rows
         raise
@@ -53,17 +49,19 @@ def map_rows(
 
 
 def plan_for(
-    pipe: Pipeline, options: Options, gen_config: GenerationConfig | None, keywords: Mapping[str, Any]
+    client: EngineClient, options: Options, gen_config: GenerationConfig | None, keywords: Mapping[str, Any]
 ) -> Plan:
-    model = Model(pipe._opened, pipe._config, pipe._connection._opening.chat_template, pipe._adapters)
+    model = Model(client.model, client.config, client.chat_template, client.adapters)
     if options.checkpoint:
         model.identify()
-    return Plan(model, options, gen_config, keywords, pipe._connection.notices.add)
+    return Plan(model, options, gen_config, keywords, client.notices.add)
 
 
-def run_on(pipe: Pipeline, plan: Plan, source: sources.Source, deliver: Callable[[Response], object]) -> Run:
-    window = Window(pipe, plan.order, watches_files=bool(plan.options.checkpoint))
-    run = Run(plan, window, pipe._connection.notices, deliver)
+def run_on(
+    client: EngineClient, plan: Plan, source: sources.Source, deliver: Callable[[Response], object]
+) -> BatchRunner:
+    workers = LocalWorkers(client, plan.shared, watches_files=bool(plan.options.checkpoint))
+    run = BatchRunner(plan, workers, client.notices, deliver)
     run.through(source)
     return run
 
@@ -82,21 +80,21 @@ class Answers:
         self.rows.append(answer)
 
 
-class Window:
-    """The rows that a pipeline has been given: enough that it never waits for more."""
+class LocalWorkers:
+    """Keeps a window of rows in one pipeline: enough that its engine never waits for more."""
 
     takes_all_at_once = False
 
-    def __init__(self, pipe: Pipeline, order: Order, watches_files: bool) -> None:
-        self._pipe, self._order, self._watches_files = pipe, order, watches_files
-        config = pipe._opened.config
-        self._size = max(max(4 * config["max_batch_size"] * config["dp"], _SMALLEST_WINDOW) // order.samples, 4)
+    def __init__(self, client: EngineClient, shared: SharedSettings, watches_files: bool) -> None:
+        self._client, self._shared, self._watches_files = client, shared, watches_files
+        config = client.model.config
+        self._size = max(max(4 * config["max_batch_size"] * config["dp"], _SMALLEST_WINDOW) // shared.samples, 4)
         self._open: dict[int, tuple[Call, list[Row]]] = {}  # by position
         self._ends: SimpleQueue[int] = SimpleQueue()
         self._failed: Call | None = None
-        self._refusal: NbinferError | None = None
-        self._tokens_before = pipe.status().tokens_generated
-        self._stamp = pipe._opened.stamp
+        self._submit_error: NbinferError | None = None
+        self._tokens_before = client.status().tokens_generated
+        self._stamp = client.model.stamp
         self._engine: object = None  # as it was at the last look at the files
         self._require_same_files()
 
@@ -111,26 +109,25 @@ class Window:
         self._submit({item.position: item.request for item in items})
 
     def _submit(self, firsts: dict[int, Request]) -> None:
-        call = Call([self._order.settings], self._order.template_variables, streaming=False)
-        call.generates = False  # a slice of a batch is nothing to show as `last_job`
+        call = Call([self._shared.settings], self._shared.template_variables)
         ends = self._ends
         call.on_chunk = lambda chunk: ends.put(chunk.index) if chunk.finish_reason else None
         for position, first in firsts.items():
-            requests = [replace(first, id=new_id(), sample=first.sample + n) for n in range(self._order.samples)]
+            requests = [replace(first, id=new_id(), sample=first.sample + n) for n in range(self._shared.samples)]
             for request in requests:
                 call.add(request, position)
             self._open[position] = call, [call.rows[request.id] for request in requests]
         try:
-            self._pipe._connection.submit(call)
+            self._client.submit(call)
         except NbinferError as error:  # it was closed. The rows that did finish must still be taken, and saved
-            self._refusal = error
+            self._submit_error = error
 
     def no_more(self) -> None:
         pass
 
     def finished(self, wait: float) -> list[Finished]:
-        if self._refusal and self._ends.empty():
-            raise self._refusal
+        if self._submit_error and self._ends.empty():
+            raise self._submit_error
         if self._failed and not self._open and (error := self._failed.fatal):
             raise error
         positions = []
@@ -140,12 +137,12 @@ class Window:
             while True:
                 positions.append(self._ends.get_nowait())
         self._require_same_files()
-        session_len, room = self._pipe._opened.config["session_len"], self._order.room
+        session_len, truncation = self._client.model.config["session_len"], self._shared.truncation
         ended = {position: rows for position in dict.fromkeys(positions) if (rows := self._pop(position))}
         again = {
             place: request
             for place, rows in ended.items()
-            if room and (request := room.next_attempt(rows, session_len))
+            if truncation and (request := truncation.next_attempt(rows, session_len))
         }
         if again:
             self._submit(again)
@@ -156,13 +153,13 @@ class Window:
         ]
 
     def activity(self) -> Activity:
-        status = self._pipe.status()
+        status = self._client.status()
         waiting = "waiting for a new engine" * (status.state in ("starting", "restarting"))
         return Activity(status.tokens_generated - self._tokens_before, waiting)
 
     def stop(self) -> None:
         for call in {call for call, _ in self._open.values()}:
-            self._pipe._connection.cancel(call)
+            self._client.cancel(call)
         self._open.clear()
 
     def _pop(self, position: int) -> list[Row] | None:
@@ -176,7 +173,7 @@ class Window:
 
     def _require_same_files(self) -> None:
         """Keys come from the files, and answers from what an engine read when it started."""
-        status, folder = self._pipe.status(), Path(self._pipe._opened.folder)
+        status, folder = self._client.status(), Path(self._client.model.folder)
         if self._watches_files and (engine := (status.state, status.restarts, status.engine_pid)) != self._engine:
             if not identity.is_unchanged(folder, self._stamp):
                 raise ModelError(

@@ -29,7 +29,7 @@ def added_tokens(folder: Path) -> dict[int, str]:
     return {int(number): token_text(token) or "" for number, token in listed.items()}
 
 
-class Rules:
+class ReuseRules:
     """Today's, for one call."""
 
     def __init__(self, config: GenerationConfig, variables: dict[str, Any], model: Model) -> None:

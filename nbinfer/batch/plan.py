@@ -16,15 +16,13 @@ from typing import Any
 
 import msgspec
 
-from nbinfer.batch import functions, results
-from nbinfer.batch import old_checkpoints as earlier
-from nbinfer.batch.old_checkpoints import is_revised
+from nbinfer.batch import functions, old_checkpoints, results
 from nbinfer.batch.sources import Source
 from nbinfer.batch.template import value_spans
-from nbinfer.batch.truncation import Room
+from nbinfer.batch.truncation import TruncationPolicy
 from nbinfer.client.adapters import choose_adapters
-from nbinfer.client.prompts import ImageReader, encode, image_reader
-from nbinfer.client.requests import checked_config, in_transit, take_image_size, take_template_variables
+from nbinfer.client.prompts import ImageReader, image_reader
+from nbinfer.client.requests import RequestBuilder, sampling_params
 from nbinfer.config.checked import FLAG, PATH, changed_fields, number, optional
 from nbinfer.config.engine import EngineConfig
 from nbinfer.config.generation import GenerationConfig
@@ -86,19 +84,24 @@ class Model:
         """Where its files are, which on Ray is not where the checkpoint is."""
         folder = Path(self.opened.folder)
         self.digest, self.template = identity.digest(folder), template_digest(folder)
-        self.is_revised, self.added_tokens = revisions.is_revised(folder, self.config), earlier.added_tokens(folder)
+        self.is_revised, self.added_tokens = (
+            revisions.is_revised(folder, self.config),
+            old_checkpoints.added_tokens(folder),
+        )
 
 
-class Order(msgspec.Struct):
+class SharedSettings(msgspec.Struct):
     """What all rows ask of an engine."""
 
     settings: SamplingParams
     template_variables: dict[str, Any]
     samples: int
-    room: Room | None  # with `truncate`
+    truncation: TruncationPolicy | None  # with `truncate`
 
 
 class Item(msgspec.Struct):
+    """A row's request, with its place in the data and its key in the checkpoint."""
+
     position: int
     key: bytes
     request: Request  # for its first sample
@@ -118,20 +121,21 @@ class Plan:
         if isinstance(gen_config, list | tuple):
             raise ConfigError("map() takes one gen_config for all rows. Call it once for each group of rows.")
         fields = dict(keywords)
-        self.options, self._model = options, model
-        self._adapter_names, self._templated = fields.pop("adapter_name", None), fields.pop("do_preprocess", True)
-        self._image_size, adapters = take_image_size(fields), model.adapters.values()
-        variables = take_template_variables(fields, self._templated, model.opened, notify, [None, *adapters])
-        self._config = config = checked_config(gen_config, fields, model.opened, notify, adapters)
-        room = Room.for_answers(config, model.opened) if options.truncate else None
-        self.order = Order(in_transit(config), variables, config.n, room)
-        self.reader = Reader.of(self.order.settings.fields)
+        self.options, self.model = options, model
+        self._adapter_names, templated = fields.pop("adapter_name", None), fields.pop("do_preprocess", True)
+        self._builder = RequestBuilder(model.opened, [None, *model.adapters.values()], fields, templated, notify)
+        self._config = config = self._builder.config(gen_config)
+        variables = self._builder.template_variables
+        truncation = TruncationPolicy.for_answers(config, model.opened) if options.truncate else None
+        self.shared = self.order = SharedSettings(sampling_params(config), variables, config.n, truncation)
+        self.reader = Reader.of(self.shared.settings.fields)
         self.columns = results.column_names(config, options.truncate, model.opened.thinks)
         self.has_read_images = False
-        self._rules = earlier.Rules(config, variables, model)
+        self._rules = old_checkpoints.ReuseRules(config, variables, model)
         self._digest, self._earlier_digests = self._digests() if options.checkpoint else (b"", [])
 
     def items(self, source: Source, salt: bytes) -> Iterator[Item | PromptError]:
+        """Each row's request, or what is wrong with its prompt."""
         return self._items(source.prompts, self._adapters(source.total), salt)
 
     def saved_answer(self, item: Item, found: Mapping[bytes, Saved], has_one_prompt: bool) -> Saved | str | None:
@@ -139,7 +143,7 @@ class Plan:
 
         Under other limits, an answer holds unless the old ones or the new ones touch it.
         """
-        session_len = self._model.opened.config["session_len"]
+        session_len = self.model.opened.config["session_len"]
         limits = session_len, self.options.truncate, item.request.cuttable
         for key in filter(found.__contains__, (item.key, *item.earlier_keys)):
             saved = found[key]
@@ -161,51 +165,48 @@ class Plan:
         self, prompts: Iterator[Any], adapters: Iterator[Adapter | None], salt: bytes
     ) -> Iterator[Item | PromptError]:
         seen: Counter[bytes] = Counter()
-        room = self.order.room
         for position, prompt in enumerate(prompts):
             adapter = next(adapters)
             try:
-                if isinstance(prompt, PromptError):
-                    raise prompt
-                fields = encode(prompt, self._templated, self._image_reader(), self._image_size)
+                yield prompt if isinstance(prompt, PromptError) else self._item(position, prompt, adapter, salt, seen)
             except PromptError as error:
                 yield error.with_traceback(None)
-                continue
-            content = [adapter and self._adapter_digest(adapter), {name: fields[name] for name in sorted(fields)}]
-            same = _hash([self._digest, *content])
-            # A repeated prompt draws the next samples of the same seed, wherever it stands.
-            repeats = seen[same]
-            seen[same] += 1
-            # Rows that shared a seed would share their noise, and lean towards the same label.
-            given = self._config.random_seed
-            seed = (
-                hashlib.sha256(salt + same).digest()
-                if given is None
-                else _hash([given, adapter and adapter.digest, content[1]])
-            )
-            request = Request(
-                0,
-                settings=0,
-                seed=int.from_bytes(seed[:8]),
-                sample=repeats * self._config.n,
-                adapter=adapter,
-                shares_prefix=True,
-                truncate_for=room.certain if room else 0,
-                cuttable=value_spans(prompt, fields) if room else None,
-                **fields,
-            )
-            ending = repeats.to_bytes(4)
-            earlier_keys = [_hash([each, *content]) + ending for each in self._earlier_digests]
-            reads_otherwise = bool(earlier_keys) and is_revised(fields, self._model.opened)
-            yield Item(position, same + ending + _KEY_VERSION, request, earlier_keys, reads_otherwise)
+
+    def _item(self, position: int, prompt: Any, adapter: Adapter | None, salt: bytes, seen: Counter[bytes]) -> Item:
+        fields, truncation = self._builder.prompt_fields(prompt, self._image_reader()), self.shared.truncation
+        content = [adapter and self._adapter_digest(adapter), {name: fields[name] for name in sorted(fields)}]
+        same = _hash([self._digest, *content])
+        # A repeated prompt draws the next samples of the same seed, wherever it stands.
+        repeats = seen[same]
+        seen[same] += 1
+        # Rows that shared a seed would share their noise, and lean towards the same label.
+        if (given := self._config.random_seed) is None:
+            seed = hashlib.sha256(salt + same).digest()
+        else:
+            seed = _hash([given, adapter and adapter.digest, content[1]])
+        request = Request(
+            0,
+            settings=0,
+            seed=int.from_bytes(seed[:8]),
+            sample=repeats * self._config.n,
+            adapter=adapter,
+            shares_prefix=True,
+            truncate_for=truncation.certain if truncation else 0,
+            cuttable=value_spans(prompt, fields) if truncation else None,
+            **fields,
+        )
+        ending = repeats.to_bytes(4)
+        earlier_keys = [_hash([each, *content]) + ending for each in self._earlier_digests]
+        reads_otherwise = bool(earlier_keys) and old_checkpoints.is_revised(fields, self.model.opened)
+        return Item(position, same + ending + _KEY_VERSION, request, earlier_keys, reads_otherwise)
 
     def _adapter_digest(self, adapter: Adapter) -> str:
         """Trainers often save the model's own template beside an adapter, which changes nothing."""
-        return adapter.digest + adapter.template * (adapter.template != self._model.template)
+        return adapter.digest + adapter.template * (adapter.template != self.model.template)
 
     def _image_reader(self) -> ImageReader | None:
         """For one row, since a reader keeps all that it has read."""
-        if (reader := image_reader(self._model.opened)) is None:
+        if (reader := image_reader(self.model.opened)) is None:
             return None
 
         def read(source: Any) -> bytes:
@@ -216,18 +217,18 @@ class Plan:
 
     def _adapters(self, total: int | None) -> Iterator[Adapter | None]:
         if self._adapter_names is None or isinstance(self._adapter_names, str):
-            return repeat(choose_adapters(self._adapter_names, self._model.adapters, 1)[0])
+            return repeat(choose_adapters(self._adapter_names, self.model.adapters, 1)[0])
         if total is None:
             raise ConfigError("An adapter name for each row needs data of known length. Give a list, or one name.")
-        return iter(choose_adapters(self._adapter_names, self._model.adapters, total))
+        return iter(choose_adapters(self._adapter_names, self.model.adapters, total))
 
     def _digests(self) -> tuple[bytes, list[bytes]]:
         """Of all that the rows share: today's, and those of version 1.
 
         Settings at their defaults are left out, so that new ones change no key.
         """
-        engine = {key: value for key, value in changed_fields(self._model.config).items() if key not in _NOT_IN_THE_KEY}
-        chat = {key: value for key, value in (self._model.chat_template or {}).items() if value not in (None, "hf")}
+        engine = {key: value for key, value in changed_fields(self.model.config).items() if key not in _NOT_IN_THE_KEY}
+        chat = {key: value for key, value in (self.model.chat_template or {}).items() if value not in (None, "hf")}
         try:
             processors = functions.describe(self._config.logits_processors or None)
         except Exception as error:  # it runs the objects' own code
@@ -235,18 +236,21 @@ class Plan:
                 f"A checkpoint must be able to tell when logits_processors change, but cannot read these ({error!r}). "
                 "Use plain functions that refer only to plain values and tensors."
             ) from error
-        fields = dict(self.order.settings.fields)
+        fields = dict(self.shared.settings.fields)
         if fields.get("spaces_between_special_tokens") and self._config.skip_special_tokens:  # it changes no answer
             del fields["spaces_between_special_tokens"]
 
         def digest(engine: dict[str, Any]) -> bytes:
             # A schema's order can be that of the answer, so only the names of settings are sorted.
-            groups = (sorted(each.items()) for each in (engine, chat, fields, self.order.template_variables))
-            return hashlib.sha256(json.dumps([self._model.digest, processors, *groups]).encode()).digest()[:_HASH_BYTES]
+            groups = (sorted(each.items()) for each in (engine, chat, fields, self.shared.template_variables))
+            return hashlib.sha256(json.dumps([self.model.digest, processors, *groups]).encode()).digest()[:_HASH_BYTES]
 
         before = [engine, engine | {"deterministic": True}]
-        return digest(engine | {"templates": self._model.template}), [digest(each) for each in before]
+        return digest(engine | {"templates": self.model.template}), [digest(each) for each in before]
 
 
 def _hash(content: list[Any]) -> bytes:
     return hashlib.sha256(msgspec.msgpack.encode(content)).digest()[:_HASH_BYTES]
+
+
+Order = SharedSettings

@@ -6,18 +6,18 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
 from nbinfer.batch.plan import Item, Plan
 from nbinfer.batch.sources import Source
+from nbinfer.client.call import with_samples
 from nbinfer.client.event import WAKE_EVERY
-from nbinfer.client.job import ran_out_thinking
 from nbinfer.client.notices import Notices
+from nbinfer.client.outcome import ran_out_thinking
 from nbinfer.display import progress
-from nbinfer.errors import EngineCrashed, NbinferError, PromptError
+from nbinfer.errors import NbinferError, PromptError
 from nbinfer.response import Response
 from nbinfer.state.checkpoint import Checkpoint, Sample, Saved
 from nbinfer.wording import count
@@ -55,7 +55,7 @@ class Workers(Protocol):
     def stop(self) -> None: ...
 
 
-class Run:
+class BatchRunner:
     def __init__(self, plan: Plan, workers: Workers, notices: Notices, deliver: Callable[[Response], object]) -> None:
         self._plan, self._workers, self._notices, self._deliver = plan, workers, notices, deliver
         self._checkpoint: Checkpoint | None = None
@@ -84,13 +84,13 @@ class Run:
                 self._workers.stop()
                 self._abort_the_rest(items, source)
         except NbinferError as error:
-            self._notices.say(*self._unsaved(), with_crashes=not isinstance(error, EngineCrashed))
+            self._notices.say_before(error, *self._unsaved())
             raise error.with_traceback(None) from error.__cause__
         except BaseException as error:
             for note in self._unsaved():
                 error.add_note(note)
             raise
-        self._notices.say(*self._shortfalls(), *self._unsaved())
+        self._notices.say(*self._problems(), *self._unsaved())
 
     def _work(self, items: Iterator[Item | PromptError], tick: Callable[[], None]) -> None:
         while (self._running or not self._has_read_all) and time.monotonic() < self._plan.options.deadline:
@@ -167,7 +167,7 @@ class Run:
             sample.index, sample.sample = position, number
             if self._plan.reader and sample.finish_reason in ("stop", "length"):
                 self._plan.reader.read(sample)
-        answer = replace(samples[0], samples=samples) if len(samples) > 1 else samples[0]
+        answer = with_samples(samples)
         # A row is saved whole or not at all, so it is only as good as its worst sample.
         if worst := next((sample for sample in samples if sample.finish_reason in ("error", "abort")), None):
             answer.finish_reason, answer.error, answer.error_code = worst.finish_reason, worst.error, worst.error_code
@@ -215,9 +215,9 @@ class Run:
         self._has_read_all, self.tally.total = True, self._read
 
     def _unanswered(self, finish_reason: str, **fields: Any) -> list[Response]:
-        return [Response("", 0, 0, finish_reason, **fields) for _ in range(self._plan.order.samples)]
+        return [Response("", 0, 0, finish_reason, **fields) for _ in range(self._plan.shared.samples)]
 
-    def _shortfalls(self) -> Iterator[str]:
+    def _problems(self) -> Iterator[str]:
         of_all = f"of {count(self._read, 'row')}"
         if self.tally.failed:
             yield (
@@ -233,7 +233,7 @@ class Run:
             )
         if aborted := self._read - self.tally.done:
             cause = "The time was up" if time.monotonic() >= self._plan.options.deadline else "The engine was closed"
-            way_on = " Run the same again to finish them." * bool(self._checkpoint)
+            way_on = " BatchRunner the same again to finish them." * bool(self._checkpoint)
             yield f"{cause} before {aborted:,} {of_all} were done, which have finish_reason='abort'.{way_on}"
         if not self._has_read_all:
             yield f"The time was up before the data ended, so only its first {count(self._read, 'row')} are returned."
@@ -244,3 +244,6 @@ class Run:
                 f"{count(checkpoint.unsaved, 'finished row')} could not be saved in {checkpoint.path} "
                 f"({checkpoint.problem}), and would be generated again."
             )
+
+
+Run = BatchRunner

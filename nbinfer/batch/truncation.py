@@ -17,15 +17,15 @@ _FIRST_SHARE = 16  # of a long context, which is costly to read again for a few 
 _AROUND_A_CHOICE = 2  # tokens: a space before it, and the end
 
 
-class Room(msgspec.Struct):
-    """In tokens."""
+class TruncationPolicy(msgspec.Struct):
+    """The room for an answer, in tokens."""
 
     certain: int  # that every answer takes
     first: int  # to try when a row does not fit
     most: int
 
     @classmethod
-    def for_answers(cls, config: GenerationConfig, model: Opened) -> Room:
+    def for_answers(cls, config: GenerationConfig, model: Opened) -> TruncationPolicy:
         session_len = model.config["session_len"]
         most = config.max_new_tokens or session_len
         if config.choices and not model.thinks:  # no token is shorter than a byte

@@ -14,9 +14,8 @@ from nbinfer.batch.local import plan_for, run_on
 from nbinfer.batch.plan import Options
 from nbinfer.batch.template import Template
 from nbinfer.cli.commands import Commands
-from nbinfer.cli.generate import _opened
+from nbinfer.cli.commands import open_pipeline as _opened
 from nbinfer.cli.output import say, warn
-from nbinfer.config.engine import EngineConfig
 from nbinfer.config.flags import add_flags, read_flags
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.errors import ConfigError
@@ -25,8 +24,7 @@ from nbinfer.wording import count, joined
 
 
 def declare(commands: Commands) -> None:
-    parser = commands.add("batch", _batch, json=False)
-    parser.add_argument("model", metavar="MODEL", help="a folder or a hub id")
+    parser = commands.add_on_model("batch", _batch, json=False)
     parser.add_argument("input", metavar="INPUT", type=Path, help="a .csv, .tsv, .jsonl or .parquet file")
     parser.add_argument("--template", required=True, metavar="TEXT", help="the prompt, as in 'Review: {text}'")
     parser.add_argument("--output", required=True, metavar="FILE", type=Path, help="in any of those formats")
@@ -35,7 +33,6 @@ def declare(commands: Commands) -> None:
     parser.add_argument("--truncate", action="store_true", help="shorten prompts that are too long")
     parser.add_argument("--encoding", metavar="NAME", help="of an input that is not UTF-8 and has no byte-order mark")
     parser.add_argument("--adapter-name", metavar="NAME", help="one of --adapters")
-    add_flags(parser, EngineConfig)
     add_flags(parser, GenerationConfig)
 
 
@@ -59,8 +56,9 @@ def _batch(arguments: Namespace) -> int:
     # Answers wait on disk, in a file without a name: memory stays bounded, and a kill leaves nothing behind.
     with tempfile.TemporaryFile(dir=output.parent) as answers:
         with _opened(arguments) as pipe:
-            plan = plan_for(pipe, options, config, {"adapter_name": arguments.adapter_name})
-            tally = run_on(pipe, plan, reading.prompts(table, template), lambda row: pickle.dump(row, answers)).tally
+            plan = plan_for(pipe.client, options, config, {"adapter_name": arguments.adapter_name})
+            prompts = reading.prompts(table, template)
+            tally = run_on(pipe.client, plan, prompts, lambda row: pickle.dump(row, answers)).tally
         if _version(source) != as_read:
             raise BadFile(f"{source} has changed meanwhile. Run this again: the rows that are the same are saved.")
         answers.seek(0)

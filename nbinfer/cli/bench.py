@@ -5,9 +5,9 @@ from __future__ import annotations
 from argparse import Namespace
 
 from nbinfer.cli.commands import Commands
-from nbinfer.cli.output import say, say_json, say_table
+from nbinfer.cli.output import say, say_json, table
 from nbinfer.config.engine import EngineConfig
-from nbinfer.config.flags import add_flags, read_flags
+from nbinfer.config.flags import read_flags
 from nbinfer.errors import ConfigError
 from nbinfer.tools.bench import STREAMS, bench
 
@@ -19,12 +19,10 @@ _COUNTS = {
 
 
 def declare(commands: Commands) -> None:
-    parser = commands.add("bench", _bench)
-    parser.add_argument("model", metavar="MODEL", help="a folder or a hub id")
+    parser = commands.add_on_model("bench", _bench)
     for name, (default, meaning) in _COUNTS.items():
         flag = "--" + name.replace("_", "-")
         parser.add_argument(flag, type=int, default=default, metavar="N", help=f"{meaning} (default: {default})")
-    add_flags(parser, EngineConfig)
 
 
 def _bench(options: Namespace) -> int:
@@ -43,10 +41,9 @@ def _bench(options: Namespace) -> int:
         say_json(report._asdict() | named)
         return 0
     say(f"{report.model} on {report.device}: {report.kernels}\nLoaded in {report.load_seconds:.1f} s.\n")
-    say_table(
-        ["tokens/s: median (range)", *(f"{count} stream{'s' * (count > 1)}" for count in STREAMS)],
-        [[f"prefill, {report.prompt_tokens} tokens", *report.prefill.values()], ["decode", *report.decode.values()]],
-    )
+    heading = ["tokens/s: median (range)", *(f"{count} stream{'s' * (count > 1)}" for count in STREAMS)]
+    prefill = [f"prefill, {report.prompt_tokens} tokens", *report.prefill.values()]
+    say(table(heading, [prefill, ["decode", *report.decode.values()]]))
     on_gpu = f", and all programs {report.gpu_bytes / 1e6:,.0f} MB of GPU memory" if report.gpu_bytes else ""
     say(f"\nThe engine uses {report.memory_bytes / 1e6:,.0f} MB of main memory{on_gpu}.")
     say(f"The cache holds up to {report.cache_tokens:,} tokens, at {report.kv_bytes_per_token:,} bytes each.")

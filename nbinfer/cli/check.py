@@ -5,15 +5,13 @@ from __future__ import annotations
 from argparse import Namespace
 
 from nbinfer.cli.commands import Commands
-from nbinfer.cli.output import say, say_json
+from nbinfer.cli.output import say_result
 from nbinfer.config.engine import EngineConfig
-from nbinfer.config.flags import add_flags, read_flags
+from nbinfer.config.flags import read_flags
 
 
 def declare(commands: Commands) -> None:
-    parser = commands.add("check", _check)
-    parser.add_argument("model", metavar="MODEL", help="a folder or a hub id")
-    add_flags(parser, EngineConfig)
+    commands.add_on_model("check", _check)
 
 
 def _check(options: Namespace) -> int:
@@ -24,8 +22,5 @@ def _check(options: Namespace) -> int:
     from nbinfer.tools.check import check  # the tokenizer's libraries would slow every other command
 
     result = check(options.model, **read_flags(options, EngineConfig))
-    if options.json:
-        say_json(result)
-    else:
-        say(str(result))
+    say_result(options, result, str(result))
     return 0 if result.ok else 1

@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 
 from nbinfer.cli.commands import Commands
-from nbinfer.cli.output import remark, say, say_json, say_table, warn
+from nbinfer.cli.output import remark, say, say_json, say_result, table, warn
 from nbinfer.crash.export import as_markdown
 from nbinfer.crash.render import as_text, evidence
 from nbinfer.crash_report import CrashReport
@@ -38,22 +38,15 @@ def declare(commands: Commands) -> None:
 def _list(options: Namespace) -> int:
     """List the crash reports, newest first."""
     reports = list(_readable_reports())
-    if options.json:
-        say_json(reports)
-    elif reports:
-        say_table(["ID", "KIND", "SIGNAL", "SUMMARY"], [[r.id, r.kind, r.signal, r.summary] for r in reports])
-    else:
-        say(f"No crash reports in {crash_store.folder()}.")
+    listed = table(["ID", "KIND", "SIGNAL", "SUMMARY"], [[r.id, r.kind, r.signal, r.summary] for r in reports])
+    say_result(options, reports, listed if reports else f"No crash reports in {crash_store.folder()}.")
     return 0
 
 
 def _show(options: Namespace) -> int:
     """Show a crash report."""
     report = _report(options.id)
-    if options.json:
-        say_json(report)
-    else:
-        say(as_text(report))
+    say_result(options, report, as_text(report))
     return 0
 
 
@@ -61,10 +54,7 @@ def _export(options: Namespace) -> int:
     """Print a report as Markdown for a bug tracker, without home paths or secrets."""
     report = _report(options.id)
     markdown = as_markdown(report, crash_store.load_replay(report.id).submits if options.prompts else None)
-    if options.json:
-        say_json({"id": report.id, "markdown": markdown})
-    else:
-        say(markdown)
+    say_result(options, {"id": report.id, "markdown": markdown}, markdown)
     return 0
 
 
@@ -116,10 +106,7 @@ def _clean(options: Namespace) -> int:
         ids = [_full_id(options.id)]
     for report_id in ids:
         crash_store.remove(report_id)
-    if options.json:
-        say_json(ids)
-    else:
-        say(f"Removed {count(len(ids), 'crash report')}.")
+    say_result(options, ids, f"Removed {count(len(ids), 'crash report')}.")
     return 0
 
 

@@ -20,7 +20,7 @@ _FAILED, _MISUSED = 1, 2
 _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
 
 
-def dispatch(arguments: Sequence[str] | None) -> int:
+def main(arguments: Sequence[str] | None = None) -> int:
     parser = FlagParser(prog="nbinfer", description="Run language models, and look into their engines' crashes.")
     parser.add_argument("--version", action="version", version=f"nbinfer {__version__}")
     commands = Commands(parser)

@@ -5,17 +5,16 @@ from __future__ import annotations
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import asdict
 from importlib import import_module
 
-from nbinfer.cli.commands import Commands
+from nbinfer.cli.commands import Commands, open_pipeline
 from nbinfer.cli.output import remark, say, say_json
 from nbinfer.client import prompts
-from nbinfer.client.pipeline import Pipeline
-from nbinfer.config.engine import EngineConfig
 from nbinfer.config.flags import add_flags, read_flags
 from nbinfer.config.generation import GenerationConfig
+from nbinfer.display.frontend import write_chunk
 from nbinfer.errors import NbinferError, PromptError
 from nbinfer.response import Response
 
@@ -23,11 +22,9 @@ _CHAT_HELP = "/clear forgets the conversation, and /exit or Ctrl-D ends it. Ctrl
 
 
 def declare(commands: Commands) -> None:
-    run, chat = commands.add("run", _run), commands.add("chat", _chat, json=False)
-    for parser in (run, chat):
-        parser.add_argument("model", metavar="MODEL", help="a folder or a hub id")
-        add_flags(parser, EngineConfig)
-        add_flags(parser, GenerationConfig)
+    run = commands.add_on_model("run", _run)
+    add_flags(run, GenerationConfig)
+    add_flags(commands.add_on_model("chat", _chat, json=False), GenerationConfig)
     run.add_argument("prompt", metavar="PROMPT", help="one user turn; - reads it from standard input")
 
 
@@ -36,13 +33,13 @@ def _run(options: Namespace) -> int:
     prompt = _read_input() if options.prompt == "-" else options.prompt
     prompts.encode(prompt, templated=True)  # so that a bad prompt does not wait for the model to load
     config = GenerationConfig(**read_flags(options, GenerationConfig))
-    with _opened(options) as pipe:
+    with open_pipeline(options) as pipe:
         if options.json:
             response = pipe(prompt, config)
             _require_whole(response)
             say_json(asdict(response))
         else:
-            _stream(pipe.stream_infer(prompt, gen_config=config))
+            print_stream(pipe.stream_infer(prompt, gen_config=config))
     return 0
 
 
@@ -53,7 +50,7 @@ def _chat(options: Namespace) -> int:
     """
     config = GenerationConfig(**read_flags(options, GenerationConfig))
     interactive, failed = sys.stdin.isatty(), False
-    with _opened(options) as pipe:
+    with open_pipeline(options) as pipe:
         session = pipe.session(config)
         for line in _typed_lines() if interactive else _piped_lines():
             if line == "/exit":
@@ -62,7 +59,7 @@ def _chat(options: Namespace) -> int:
                 session = pipe.session(config)
             elif line:
                 try:
-                    _stream(session(line, stream_response=True))
+                    print_stream(session(line, stream_response=True))
                 except KeyboardInterrupt:
                     if not interactive:
                         raise
@@ -76,26 +73,14 @@ def _chat(options: Namespace) -> int:
     return int(failed and not interactive)
 
 
-@contextmanager
-def _opened(options: Namespace) -> Iterator[Pipeline]:
-    """A named pipeline is left running: it may be a notebook's, with jobs in it."""
-    pipe = Pipeline(options.model, **read_flags(options, EngineConfig))
-    try:
-        yield pipe
-    finally:
-        pipe._connection.release(wait=True)
-
-
-def _stream(chunks: Iterable[Response]) -> None:
+def print_stream(chunks: Iterable[Response]) -> None:
     """Print the first sample as it comes, and any others after it. A thought goes to standard error."""
     samples: dict[int, Response] = {}
     try:
         for chunk in chunks:
             whole = samples.setdefault(chunk.sample, Response("", 0, 0)).extend(chunk)
             if chunk.sample == 0:
-                answer_begins = whole.reasoning and chunk.text and chunk.text == whole.text
-                remark(chunk.reasoning or "", end="\n\n" if answer_begins else "")
-                say(chunk.text, end="")
+                write_chunk(chunk, whole)
     finally:
         if 0 in samples:
             say("")
@@ -135,3 +120,6 @@ def _typed_lines() -> Iterator[str]:
             yield input(">>> ").strip()
         except EOFError:
             return say("")
+
+
+_stream = print_stream

@@ -6,7 +6,7 @@ from argparse import ArgumentTypeError, Namespace
 from contextlib import suppress
 
 from nbinfer.cli.commands import Commands
-from nbinfer.cli.output import say, say_json, say_table, warn
+from nbinfer.cli.output import say_result, table, warn
 from nbinfer.protocol.quarantine import KERNELS
 from nbinfer.state import quarantine
 from nbinfer.tools import doctor
@@ -17,14 +17,8 @@ def declare(commands: Commands) -> None:
     group = commands.group("quarantine", "List or clear the kernels that are barred on this machine.")
     group.add("list", _list)
     kernels = [*KERNELS, "all"]
-    group.add("clear", _clear).add_argument(
-        "kernel",
-        metavar="KERNEL",
-        nargs="?",
-        choices=kernels,
-        default="all",
-        help=f"{', '.join(kernels)} (the default)",
-    )
+    clear, which = group.add("clear", _clear), f"{', '.join(kernels)} (the default)"
+    clear.add_argument("kernel", metavar="KERNEL", nargs="?", choices=kernels, default="all", help=which)
     parser = commands.add("doctor", _doctor, "check_env")
     parser.add_argument("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
     parser.add_argument("--kernels", default="auto", choices=["auto", "triton", "cpu"], help="which set to try")
@@ -46,10 +40,7 @@ def _doctor(options: Namespace) -> int:
     The exit status is 1 if any kernel fails.
     """
     result = doctor.examine(options.device, options.kernels, options.timeout)
-    if options.json:
-        say_json(result)
-    else:
-        say(doctor.describe(result))
+    say_result(options, result, doctor.describe(result))
     return 0 if result.ok else 1
 
 
@@ -58,21 +49,14 @@ def _list(options: Namespace) -> int:
     records, problems = quarantine.load_all()
     for problem in problems:
         warn(problem)
-    if options.json:
-        say_json(records)
-    elif records:
-        rows = [[record.kernel, record.report_id, record.platform, record.reason] for record in records]
-        say_table(["KERNEL", "REPORT", "PLATFORM", "REASON"], rows)
-    else:
-        say("No kernel is quarantined.")
+    rows = [[record.kernel, record.report_id, record.platform, record.reason] for record in records]
+    listed = table(["KERNEL", "REPORT", "PLATFORM", "REASON"], rows)
+    say_result(options, records, listed if records else "No kernel is quarantined.")
     return 0
 
 
 def _clear(options: Namespace) -> int:
     """Let engines that start from now on use quarantined kernels again."""
     cleared = quarantine.clear(None if options.kernel == "all" else options.kernel)
-    if options.json:
-        say_json({"cleared": cleared})
-    else:
-        say(f"Cleared {count(cleared, 'quarantine')}.")
+    say_result(options, {"cleared": cleared}, f"Cleared {count(cleared, 'quarantine')}.")
     return 0

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import json
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 
 import msgspec
 
-from nbinfer.wording import printable
+from nbinfer.display.frontend import write
+from nbinfer.wording import aligned, printable
 
 
 def say(text: str, end: str = "\n") -> None:
-    print(printable(text), end=end, flush=True)
+    write(text + end, sys.stdout)
 
 
 def remark(text: str, end: str = "\n") -> None:
-    print(printable(text), end=end, file=sys.stderr, flush=True)
+    write(text + end, sys.stderr)
 
 
 def warn(text: object) -> None:
@@ -27,8 +29,14 @@ def say_json(value: object) -> None:
     print(json.dumps(msgspec.to_builtins(value), indent=2), flush=True)
 
 
-def say_table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+def say_result(options: Namespace, value: object, text: str) -> None:
+    """`value` with --json, and otherwise `text`."""
+    if options.json:
+        say_json(value)
+    else:
+        say(text)
+
+
+def table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     cells = [[printable(" ".join(str("-" if c is None else c).split())) for c in row] for row in (heading, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        say("  ".join(map(str.ljust, row, widths)).rstrip())
+    return "\n".join(aligned(cells))

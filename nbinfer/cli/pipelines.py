@@ -13,7 +13,7 @@ from typing import TextIO
 import psutil
 
 from nbinfer.cli.commands import Commands
-from nbinfer.cli.output import say, say_json, say_table
+from nbinfer.cli.output import say, say_json, say_result, table
 from nbinfer.errors import NbinferError
 from nbinfer.state import registry
 from nbinfer.state.registry import Running
@@ -40,13 +40,8 @@ def declare(commands: Commands) -> None:
 def _ps(options: Namespace) -> int:
     """List the running pipelines, newest first."""
     running = registry.running()
-    if options.json:
-        say_json(running)
-    elif running:
-        heading = ["NAME", "STATE", "UP", "RESTARTS", "OWNER", "SUPERVISOR", "ENGINE", "MODEL"]
-        say_table(heading, [_row(entry) for entry in running])
-    else:
-        say("No pipeline is running.")
+    heading = ["NAME", "STATE", "UP", "RESTARTS", "OWNER", "SUPERVISOR", "ENGINE", "MODEL"]
+    say_result(options, running, table(heading, list(map(_row, running))) if running else "No pipeline is running.")
     return 0
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from nbinfer.cli.commands import Commands
 from nbinfer.cli.output import remark, say, warn
-from nbinfer.client.pipeline import Pipeline
+from nbinfer.client.pipeline import Pipeline, releasing
 from nbinfer.config.chat_template import ChatTemplateConfig
 from nbinfer.config.engine import EngineConfig
 from nbinfer.config.flags import add_flags, read_flags
@@ -79,9 +79,8 @@ def _serve(options: Namespace) -> int:
     # A port that is taken should not wait for the model to load.
     with closing(background.listen(config.host, DEFAULT_PORT if config.port is None else config.port)) as listener:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        pipe = Pipeline(name, **engine_fields)
-        try:
-            server = background.Server(ServedModel(pipe, config), config, listener)
+        with releasing(Pipeline(name, **engine_fields)) as pipe:
+            server = background.Server(ServedModel(pipe.client, config), config, listener)
             if server.warning:
                 warn(server.warning)
             remark(f"Serving {config.model_name}. Ctrl-C stops. The base URL:")
@@ -89,10 +88,8 @@ def _serve(options: Namespace) -> int:
             with suppress(KeyboardInterrupt):
                 while not server.is_ending:
                     time.sleep(0.2)
-                    pipe._connection.notices.say()
+                    pipe.client.notices.say()
             server.stop()
-        finally:
-            pipe._connection.release(wait=True)  # a named pipeline may be a notebook's, and goes on
     return 0
 
 

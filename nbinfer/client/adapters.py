@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from nbinfer.client.prompts import split_batch
+from nbinfer.config.engine import EngineConfig
 from nbinfer.errors import ConfigError
 from nbinfer.model import adapter
 from nbinfer.model.source import hub
@@ -25,6 +26,12 @@ def find_adapter(
     if found.template:
         adapter_format(found)  # remembers it
     return found
+
+
+def find_adapters(config: EngineConfig, notify: Callable[[str], None] = lambda text: None) -> dict[str, Adapter]:
+    places = config.adapters or {}
+    with hub.waiting_once():
+        return {name: find_adapter(place, config.download_dir, notify) for name, place in places.items()}
 
 
 def choose_adapters(names: Any, loaded: Mapping[str, Adapter], prompts: int) -> list[Adapter | None]:

@@ -1,4 +1,4 @@
-"""The rows of one call, filled in by the connection's thread and read by the caller's."""
+"""The requests of one call and their answers so far. The connection's thread writes, and the caller's reads."""
 
 from __future__ import annotations
 
@@ -7,16 +7,15 @@ import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import count
-from queue import SimpleQueue
 from typing import Any
 
 import msgspec
 
-from nbinfer.client.event import Latch
+from nbinfer.client.event import OneShotEvent
 from nbinfer.crash_report import CrashReport
 from nbinfer.errors import NbinferError
 from nbinfer.protocol.messages import Delta, Failure, Keep, Request, SamplingParams, Submit
-from nbinfer.response import Response
+from nbinfer.response import Response, ResponseList
 from nbinfer.structured.reader import Reader
 
 # Clients of one named pipeline must not collide.
@@ -25,6 +24,8 @@ new_id = count(secrets.randbits(62)).__next__
 
 @dataclass(slots=True)
 class Row:
+    """One sample of one prompt."""
+
     request: Request
     response: Response
     failure: Failure | None = None
@@ -47,15 +48,15 @@ class Row:
 
 
 class Call:
-    def __init__(self, settings: list[SamplingParams], template_variables: dict[str, Any], streaming: bool) -> None:
-        self.rows: dict[int, Row] = {}
+    def __init__(self, settings: list[SamplingParams], template_variables: dict[str, Any]) -> None:
+        self.rows: dict[int, Row] = {}  # by the request's id
         self.unfinished = self.failed = self.tokens = 0
-        self.is_batch, self.is_job = True, False  # a job is listed in `Pipeline.jobs`
-        self.generates = bool(settings)  # rather than scores
+        self.is_batch = True  # if not, a row that fails raises
+        self.is_job = False  # it is listed in `Pipeline.jobs`, and a named pipeline's supervisor keeps it
+        self.is_last_job = False  # it becomes `Pipeline.last_job` when it is submitted
         self.ended_by: tuple[Failure, CrashReport | None] | None = None
-        self.done = Latch()
-        self.chunks: SimpleQueue[Response | None] | None = SimpleQueue() if streaming else None  # None ends it
-        # Called in the connection's thread with each chunk, the last with its text and its end. It must not block.
+        self.done = OneShotEvent()
+        # Called in the connection's thread with each chunk. It must not block.
         self.on_chunk: Callable[[Response], object] | None = None
         self._settings, self._template_variables = settings, template_variables
         self._readers = [Reader.of(each.fields) for each in settings]
@@ -63,8 +64,8 @@ class Call:
 
     @classmethod
     def from_kept(cls, kept: Keep, reports: Mapping[str, CrashReport]) -> Call:
-        call = cls(kept.submit.settings, kept.submit.template_variables, streaming=False)
-        call.is_batch, call.is_job = kept.is_batch, True
+        call = cls(kept.submit.settings, kept.submit.template_variables)
+        call.is_batch, call.is_job, call.is_last_job = kept.is_batch, True, True
         for request, answer, index in zip(kept.submit.requests, kept.answers, kept.indexes, strict=True):
             call.add(request, index)
             call.apply(answer, reports.get(answer.failure.report_id) if answer.failure else None)
@@ -80,15 +81,32 @@ class Call:
         """What ended the whole call."""
         return self.ended_by[0].exception(self.ended_by[1]) if self.ended_by else None
 
+    @property
+    def first_failure(self) -> Failure | None:
+        return next((row.failure for row in self.rows.values() if row.failure), None)
+
+    @property
+    def error(self) -> NbinferError | None:
+        """What the caller should get in place of a result."""
+        errors = (row.error for row in self.rows.values() if row.failure)
+        return self.fatal or (None if self.is_batch else next(errors, None))
+
+    def count_done(self) -> int:
+        """A cancel ends every row, but those that it cut off are not done."""
+        return sum(row.response.finish_reason not in (None, "abort") for row in self.rows.values())
+
     def renumber(self) -> None:
         for row in self.rows.values():
             row.request.id = new_id()
         self.rows = {row.request.id: row for row in self.rows.values()}
 
-    def add(self, request: Request, index: int) -> None:
+    def add(self, request: Request, index: int, failure: Failure | None = None) -> None:
+        """`index` is its prompt's place in the batch. With a `failure`, the row ends at once and is never sent."""
         reader = None if request.settings is None else self._readers[request.settings]
         self.rows[request.id] = Row(request, Response("", 0, 0, index=index, sample=request.sample), reader=reader)
         self.unfinished += 1
+        if failure:
+            self.apply(Delta(request.id, finish_reason="error", failure=failure))
 
     def open_ids(self) -> list[int]:
         return [number for number, row in self.rows.items() if row.response.finish_reason is None]
@@ -100,6 +118,7 @@ class Call:
         return Submit(requests, self._settings, self._template_variables)
 
     def apply(self, delta: Delta, report: CrashReport | None = None) -> None:
+        """Add new tokens to their row, and pass them on as a chunk."""
         row = self.rows[delta.id]
         whole = row.response
         chunk = Response(
@@ -125,20 +144,11 @@ class Call:
         self.unfinished -= delta.finish_reason is not None
         self.failed += delta.failure is not None
         self.tokens += len(delta.tokens)
-        if self.chunks is not None:
-            # Scripts for lmdeploy expect the chunk that closes an answer to be empty.
-            if chunk.token_ids or chunk.text or chunk.reasoning:
-                self.chunks.put(replace(chunk, finish_reason=None, error=None, error_code=None))
-            if chunk.finish_reason:
-                logprobs: Any = None if chunk.logprobs is None else []
-                self.chunks.put(replace(chunk, text="", reasoning=None, token_ids=[], logprobs=logprobs))
         if self.on_chunk:
             self.on_chunk(chunk)
 
-    def close(self) -> None:
-        if self.chunks is not None:
-            self.chunks.put(None)
-        self.done.open()
+    def result(self) -> Any:
+        return self.responses() if self.is_batch else self.responses()[0]
 
     def responses(self) -> list[Response]:
         """A snapshot: one for each prompt, in order."""
@@ -147,7 +157,12 @@ class Call:
             rows = [(row, _snapshot(row.response)) for row in self.rows.values()]
         for row, seen in rows:
             by_prompt.setdefault(seen.index, []).append(row.read() if seen.finish_reason else seen)
-        return [replace(each[0], samples=each) if len(each) > 1 else each[0] for each in by_prompt.values()]
+        return ResponseList(map(with_samples, by_prompt.values()))
+
+
+def with_samples(samples: list[Response]) -> Response:
+    """A prompt's answer is its first sample, which lists all of them if there are several."""
+    return replace(samples[0], samples=samples) if len(samples) > 1 else samples[0]
 
 
 def _snapshot(response: Response) -> Response:

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby, islice, product
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbinfer.client.adapters import choose_adapters
-from nbinfer.client.call import Call, Row, new_id
-from nbinfer.client.prompts import encode, image_reader, split_batch
-from nbinfer.client.requests import take_template_variables
+from nbinfer.client.call import Call, Row
+from nbinfer.client.classify_display import classification_html, classifications_html, classifications_text
+from nbinfer.client.engine_client import EngineClient
+from nbinfer.client.plain import data_frame
+from nbinfer.client.prompts import image_reader, split_batch
+from nbinfer.client.requests import RequestBuilder, may_think, refuse_media_keyword
 from nbinfer.config.checked import WORD, list_of
 from nbinfer.display import progress
-from nbinfer.errors import ConfigError, EngineCrashed, NbinferError, PromptError
-from nbinfer.protocol.messages import Delta, Failure, Request
-
-if TYPE_CHECKING:
-    from nbinfer.client.pipeline import Pipeline
+from nbinfer.errors import ConfigError, NbinferError
+from nbinfer.protocol.messages import Adapter
 
 _LABELS_AT_ONCE = 512  # in a call; two calls are under way, so that the engine never waits
 _DIRECT_SPELLINGS, _ALL_SPELLINGS = 2, 5  # the most that a label has; the others follow a thought
@@ -37,62 +37,106 @@ class Classification:
     error: str | None = None
 
     def _repr_html_(self) -> str:
-        from nbinfer.client.classify_display import classification_html
-
         return classification_html(self)
 
 
 class Classifications(list[Classification]):
     """A list, with a row for each prompt."""
 
-    _labels: tuple[str, ...] = ()
-    _index: Any = None  # of the Series that held the prompts
+    def __init__(self, rows: Iterable[Classification] = (), labels: tuple[str, ...] = (), index: Any = None) -> None:
+        super().__init__(rows)
+        self._labels, self._index = labels, index  # the index is that of the Series that held the prompts
 
     def to_pandas(self) -> Any:
         """`label`, a column `p_LABEL` for each label, `coverage` and `error`; on the prompts' index if they had one."""
-        try:
-            import pandas
-        except ImportError as error:
-            raise NbinferError(f"to_pandas needs pandas ({error}): pip install pandas") from None
         columns: dict[str, list[Any]] = {"label": [row.label for row in self]}
         columns |= {f"p_{label}": [row.probabilities.get(label, math.nan) for row in self] for label in self._labels}
         columns["coverage"] = [math.nan if row.coverage is None else row.coverage for row in self]
-        return pandas.DataFrame(columns | {"error": [row.error for row in self]}, index=self._index)
+        return data_frame(columns | {"error": [row.error for row in self]}, index=self._index)
 
     def _repr_html_(self) -> str:
-        from nbinfer.client.classify_display import classifications_html
-
         return classifications_html(self)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        from nbinfer.client.classify_display import classifications_text
-
         printer.text(classifications_text(self))
 
 
-def classify(
-    pipe: Pipeline,
-    prompts: Any,
-    labels: Any,
-    adapter_name: Any = None,
-    do_preprocess: bool = True,
-    use_tqdm: bool | None = None,
-    **keywords: Any,
-) -> Any:
-    items, is_batch = split_batch(prompts)
-    results = Classifications()
-    results._labels = _checked_labels(labels)
-    results._index = prompts.index if hasattr(prompts, "iloc") else None
-    variables = _template_variables(pipe, keywords, do_preprocess)
-    rows = zip(items, choose_adapters(adapter_name, pipe._adapters, len(items)), strict=True)
-    calls = _calls(pipe, rows, results._labels, variables, do_preprocess)
-    pipe.last_classifications = results
-    _run(pipe, calls, results, len(items), use_tqdm if is_batch else bool(use_tqdm), is_batch)
-    pipe._connection.notices.say(*_shortfalls(results))
-    return results if is_batch else results[0]
+class Classifier:
+    """One call of `pipe.classify`. `results` fills as it runs, and has a row for each prompt however it ends."""
+
+    def __init__(
+        self,
+        client: EngineClient,
+        prompts: Any,
+        labels: Any,
+        adapter_name: Any,
+        templated: bool,
+        keywords: dict[str, Any],
+    ) -> None:
+        self._client = client
+        self._prompts, self._is_batch = split_batch(prompts)
+        self._labels = _checked_labels(labels)
+        self._adapters = choose_adapters(adapter_name, client.adapters, len(self._prompts))
+        refuse_media_keyword(keywords, "mm_processor_kwargs")
+        self._builder = RequestBuilder(client.model, self._adapters, keywords, templated, client.notices.add)
+        if unused := ", ".join(self._builder.keywords):
+            raise ConfigError(f"classify generates nothing, and takes no {unused}. Leave that out.")
+        self.results = Classifications((), self._labels, prompts.index if hasattr(prompts, "iloc") else None)
+
+    def run(self, use_tqdm: bool | None) -> Any:
+        results, total = self.results, len(self._prompts)
+        calls, running, tally = self._calls(), deque[Call](), progress.Tally(total)
+
+        def tick() -> None:
+            tally.done = len(results) + sum(map(_prompts_done, running))
+            draw()
+
+        shown = use_tqdm if self._is_batch else bool(use_tqdm)
+        if_stopped = "stopped; the finished rows are in pipe.last_classifications" if self._is_batch else "stopped"
+        with progress.mapping(tally, lambda: progress.Activity(0), shown, if_stopped) as draw:
+            try:
+                while len(results) < total:
+                    for call in islice(calls, 2 - len(running)):
+                        running.append(call)
+                        self._client.submit(call)
+                    running[0].done.wait(tick=tick)
+                    self._require_scores(running[0])
+                    results += (fresh := _classifications(running[0]))
+                    running.popleft()
+                    tally.done, tally.failed = len(results), tally.failed + sum(bool(each.error) for each in fresh)
+            finally:
+                for call in running:
+                    self._client.cancel(call)
+                results += [each for call in running for each in _classifications(call)]
+                results += [Classification(error=_UNFINISHED) for _ in range(total - len(results))]
+        self._client.notices.say(*_problems(results))
+        return results if self._is_batch else results[0]
+
+    def _calls(self) -> Iterator[Call]:
+        rows = zip(self._prompts, self._adapters, strict=True)
+        while some := list(islice(rows, max(1, _LABELS_AT_ONCE // len(self._labels)))):
+            call, reader = Call([], self._builder.template_variables), image_reader(self._client.model)
+            call.is_batch = self._is_batch
+            for index, (prompt, adapter) in enumerate(some):
+                self._builder.add(call, index, prompt, reader, self._spellings(adapter))
+            yield call
+
+    def _spellings(self, adapter: Adapter | None) -> Iterator[dict[str, Any]]:
+        """A request's `sample` says which spelling of its label the supervisor scores. The second has a space first."""
+        thinks = self._builder.template_variables or may_think(self._client.model, [adapter])
+        for label, sample in product(self._labels, range(_ALL_SPELLINGS if thinks else _DIRECT_SPELLINGS)):
+            if sample != 1 or f" {label}" not in self._labels:  # else it is another label's
+                yield {"answer": label, "sample": sample, "adapter": adapter, "shares_prefix": True}
+
+    def _require_scores(self, call: Call) -> None:
+        if error := call.error:
+            self._client.notices.say_before(error)
+            raise error
+        if any(row.scores is None and not row.failure for row in call.rows.values()):
+            raise NbinferError("The pipeline was closed before the labels were ready.")
 
 
-def _shortfalls(results: list[Classification]) -> Iterator[str]:
+def _problems(results: list[Classification]) -> Iterator[str]:
     if failed := [place for place, result in enumerate(results) if result.error]:
         yield (
             f"{len(failed)} of {len(results)} rows failed, and have no label. The first is row {failed[0]}: "
@@ -116,68 +160,6 @@ def _checked_labels(labels: Any) -> tuple[str, ...]:
     if len(checked) < 2:
         raise ConfigError("classify needs two labels or more to choose from.")
     return checked
-
-
-def _template_variables(pipe: Pipeline, keywords: dict[str, Any], templated: bool) -> dict[str, Any]:
-    variables = take_template_variables(keywords, templated, pipe._opened, pipe._connection.notices.add)
-    if keywords:
-        raise ConfigError(f"classify generates nothing, and takes no {', '.join(keywords)}. Leave that out.")
-    return variables
-
-
-def _calls(
-    pipe: Pipeline, rows: Iterator[Any], labels: tuple[str, ...], variables: dict[str, Any], templated: bool
-) -> Iterator[Call]:
-    while some := list(islice(rows, max(1, _LABELS_AT_ONCE // len(labels)))):
-        call, reader = Call([], variables, streaming=False), image_reader(pipe._opened)
-        for index, (prompt, adapter) in enumerate(some):
-            try:
-                fields: Mapping[str, Any] = encode(prompt, templated, reader)
-            except PromptError as error:
-                call.add(request := Request(new_id()), index)
-                call.apply(Delta(request.id, finish_reason="error", failure=Failure.of(error)))
-                continue
-            may_think = pipe._opened.thinks or variables or (adapter and adapter.template)
-            for label, sample in product(labels, range(_ALL_SPELLINGS if may_think else _DIRECT_SPELLINGS)):
-                if sample == 1 and f" {label}" in labels:  # this spelling is another label's
-                    continue
-                request = Request(new_id(), sample=sample, adapter=adapter, shares_prefix=True, answer=label, **fields)
-                call.add(request, index)
-        yield call
-
-
-def _run(
-    pipe: Pipeline, calls: Iterator[Call], results: Classifications, total: int, shown: bool | None, is_batch: bool
-) -> None:
-    connection, running, tally = pipe._connection, deque[Call](), progress.Tally(total)
-
-    def tick() -> None:
-        tally.done = len(results) + sum(map(_prompts_done, running))
-        draw()
-
-    if_stopped = "stopped; the finished rows are in pipe.last_classifications" if is_batch else "stopped"
-    with progress.mapping(tally, lambda: progress.Activity(0), shown, if_stopped) as draw:
-        try:
-            while len(results) < total:
-                for call in islice(calls, 2 - len(running)):
-                    running.append(call)
-                    connection.submit(call)
-                running[0].done.wait(tick=tick)
-                rows = list(running[0].rows.values())
-                lone_error = None if is_batch else next((row.error for row in rows if row.failure), None)
-                if error := running[0].fatal or lone_error:
-                    connection.notices.say(with_crashes=not isinstance(error, EngineCrashed))
-                    raise error
-                if any(row.scores is None and not row.failure for row in rows):
-                    raise NbinferError("The pipeline was closed before the labels were ready.")
-                results += (fresh := _classifications(running[0]))
-                running.popleft()
-                tally.done, tally.failed = len(results), tally.failed + sum(bool(each.error) for each in fresh)
-        finally:
-            for call in running:
-                connection.cancel(call)
-            results += [each for call in running for each in _classifications(call)]
-            results += [Classification(error=_UNFINISHED) for _ in range(total - len(results))]
 
 
 def _prompts_done(call: Call) -> int:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from nbinfer.display import markup
-from nbinfer.display.answers import _shown_places
+from nbinfer.display.answers import shown_places
 from nbinfer.display.markup import BLUE, GREEN, GREY, RED, Html
-from nbinfer.wording import clipped, count, joined
+from nbinfer.wording import clipped, count, first_line, joined
 
 if TYPE_CHECKING:
     from nbinfer.client.classify import Classification
@@ -40,7 +40,7 @@ def classifications_html(results: Sequence[Classification]) -> Html:
         runners_up = markup.faint(_listed(others[:_RUNNERS_UP]))
         return [str(place), markup.bold(label), markup.join(markup.bar(share, BLUE), f"{share:.1%}"), runners_up]
 
-    table = markup.table(["", "label", "probability", "then"], map(cells, _shown_places(results)))
+    table = markup.table(["", "label", "probability", "then"], map(cells, shown_places(results)))
     return markup.root(table if results else "", markup.footnote(_totals(results)))
 
 
@@ -51,7 +51,7 @@ def classifications_text(results: Sequence[Classification]) -> str:
         row = results[place]
         return f"{place}  {_problem(row) if row.label is None else _listed(_ranked(row)[: 1 + _RUNNERS_UP])}"
 
-    return "\n".join([f"[{_totals(results)}]", *map(line, _shown_places(results))])
+    return "\n".join([f"[{_totals(results)}]", *map(line, shown_places(results))])
 
 
 def _ranked(result: Classification) -> list[tuple[str, float]]:
@@ -64,7 +64,7 @@ def _listed(shares: list[tuple[str, float]]) -> str:
 
 
 def _problem(result: Classification) -> str:
-    return clipped((result.error or "").partition("\n")[0], _ERROR_CHARACTERS)
+    return first_line(result.error, _ERROR_CHARACTERS)
 
 
 def _totals(results: Sequence[Classification]) -> str:

@@ -1,4 +1,4 @@
-"""A pipeline's link to its supervisor. One thread owns the socket; others post actions to it, and never block it."""
+"""A client's link to its supervisor. One thread owns the socket; others post actions to it, and never block it."""
 
 from __future__ import annotations
 
@@ -6,24 +6,25 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 
 import zmq
 from msgspec.structs import replace
 
-from nbinfer.client import eviction as residents
+from nbinfer.client import eviction
 from nbinfer.client.call import Call
-from nbinfer.client.event import Latch
+from nbinfer.client.event import OneShotEvent
 from nbinfer.client.notices import Notices
 from nbinfer.client.supervisor_process import SupervisorProcess, find_or_start
-from nbinfer.client.tracker import Ledger
+from nbinfer.client.tracker import CallTracker
 from nbinfer.config.checked import changed_fields
 from nbinfer.config.engine import EngineConfig
 from nbinfer.crash.diagnosis import explain
 from nbinfer.crash.environment import new_report
 from nbinfer.crash_report import CrashReport
+from nbinfer.display import tracebacks
 from nbinfer.errors import NbinferError
 from nbinfer.model.source.hub import login_variables
 from nbinfer.protocol import messages as protocol
@@ -44,14 +45,14 @@ class Connection:
     def __init__(self, opening: Open) -> None:
         self.notices = Notices()
         self.opened: Opened | None = None
-        self.started = Latch()  # opens when the first engine is ready, or cannot be
+        self.started = OneShotEvent()  # set when the first engine is ready, or cannot be
         self.used_at = time.monotonic()
-        self.model = opening.model
-        self.refusal: NbinferError | None = None  # of every new call
+        self.model_name = opening.model
+        self.submit_error: Failure | None = None  # every new call raises it
         self._opening = replace(opening, client_pid=os.getpid())
         self._environment = child_environment() | login_variables(opening.model)
-        self._config = EngineConfig(**opening.config)
-        self._ledger = Ledger()
+        self.config = EngineConfig(**opening.config)
+        self._tracker = CallTracker()
         self._reported = Status(model=opening.model)
         self._earlier_tokens = self._earlier_restarts = self._deaths = 0  # under earlier supervisors
         self._has_served = False
@@ -60,12 +61,12 @@ class Connection:
         self._closing = self._detaching = False
         self._starts = [self.started]
         self._actions: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._bell, self._ear = socket.socketpair()
-        self._bell.setblocking(False)
+        self._wakeup_writer, self._wakeup_reader = socket.socketpair()
+        self._wakeup_writer.setblocking(False)
         self._context = zmq.Context()
         self._supervisor: SupervisorProcess | None = None
-        self._ended = Latch()
-        self._thread = threading.Thread(target=self._run, name="nbinfer connection", daemon=True)
+        self._ended = OneShotEvent()
+        self._thread = threading.Thread(target=self._loop, name="nbinfer connection", daemon=True)
 
     @property
     def is_attached(self) -> bool:
@@ -74,20 +75,20 @@ class Connection:
 
     @property
     def crashes(self) -> dict[str, CrashReport]:
-        return self._ledger.crashes
+        return self._tracker.crashes
 
     @property
     def jobs(self) -> list[Call]:
         self.flush()
-        return list(self._ledger.jobs)
+        return list(self._tracker.jobs)
 
     @property
     def last_call(self) -> Call | None:
         self.flush()
-        return self._ledger.last
+        return self._tracker.last
 
     def open(self) -> None:
-        residents.add(self)
+        eviction.register(self)
         self._thread.start()
 
     def status(self) -> Status:
@@ -97,17 +98,27 @@ class Connection:
             state="closed" if self._closing else reported.state,
             restarts=self._earlier_restarts + reported.restarts,
             tokens_generated=self._earlier_tokens + reported.tokens_generated,
-            unfinished=len(self._ledger),
+            unfinished=len(self._tracker),
         )
 
     def submit(self, call: Call) -> None:
-        if self.refusal:
-            raise self.refusal
+        """Returns at once. The connection's thread sends the call, and sets `call.done` when every row has ended."""
+        if self.submit_error:
+            raise self.submit_error.exception()
         self.used_at = time.monotonic()
         self._post_checked(lambda: self._submit(call))
 
     def cancel(self, call: Call) -> None:
         self._post(lambda: self._cancel(call))
+
+    @contextmanager
+    def cancel_on_interrupt(self, call: Call) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.cancel(call)
+            tracebacks.shorten(error)
+            raise
 
     def arm(self, faults: list[Fault]) -> None:
         self._post_checked(lambda: self._send(protocol.Arm(faults)))
@@ -115,22 +126,22 @@ class Connection:
     def unload(self) -> None:
         self._post(lambda: self._send(protocol.Unload()))
 
-    def restart(self, reopen: bool = False) -> Latch:
-        start = Latch()
+    def begin_restart(self, reopen: bool = False) -> OneShotEvent:
+        start = OneShotEvent()
         self._post_checked(lambda: self._restart(start, reopen))
         return start
 
     def flush(self) -> None:
         """Wait until all that was posted has been done."""
-        done = Latch()
-        self._post(done.open)
+        done = OneShotEvent()
+        self._post(done.set)
         while not done.wait(_TICK) and self._thread.is_alive():
             pass
 
     def release(self, wait: bool = False) -> None:
         """Close, but leave a named pipeline running. Without `wait`, the garbage collector may call it."""
         if not self._closing:
-            self._detaching = self._config.name is not None
+            self._detaching = self.config.name is not None
         self.close(wait)
 
     def close(self, wait: bool = False) -> None:
@@ -150,22 +161,22 @@ class Connection:
 
     def _post(self, action: Callable[[], None]) -> None:
         self._actions.put(action)
-        with suppress(OSError):  # it is ringing already, or the thread has ended
-            self._bell.send(b"!")
+        with suppress(OSError):  # a wake-up is pending already, or the thread has ended
+            self._wakeup_writer.send(b"!")
 
     # All below runs in the connection's thread.
 
-    def _run(self) -> None:
+    def _loop(self) -> None:
         try:
             self._connect()
             next_look = 0.0
             while not self._closing:
                 self._wait()
-                self._act()
-                self._listen()
+                self._run_actions()
+                self._receive()
                 if self._supervisor and time.monotonic() > next_look:
                     next_look = time.monotonic() + _TICK * 0.9
-                    self._look_at(self._supervisor)
+                    self._watch(self._supervisor)
         except BaseException as error:
             self._fail(Failure("internal_error", f"nbinfer's connection failed: {error!r}. Open a new pipeline."))
             raise
@@ -175,65 +186,65 @@ class Connection:
 
     def _wait(self) -> None:
         sockets = [self._supervisor.channel.socket] if self._supervisor else []
-        if self._ear.fileno() in wait_for([self._ear.fileno(), *sockets], _TICK):
-            self._ear.recv(4096)
+        if self._wakeup_reader.fileno() in wait_for([self._wakeup_reader.fileno(), *sockets], _TICK):
+            self._wakeup_reader.recv(4096)
 
-    def _act(self) -> None:
+    def _run_actions(self) -> None:
         while not self._actions.empty():
             self._actions.get()()
 
-    def _listen(self) -> None:
+    def _receive(self) -> None:
         for message in self._supervisor.channel.receive() if self._supervisor else ():
             match message:
                 case protocol.Progress():
                     self._reported.tokens_generated, self._deaths = message.tokens_generated, 0
                     for delta in message.deltas:
-                        self._ledger.apply(delta)
+                        self._tracker.apply(delta)
                 case Status(state="closed"):
                     self._closing = True
                 case Status():
                     self._reported = message
                 case Opened():
                     if self.opened and (message.folder, message.stamp) != (self.opened.folder, self.opened.stamp):
-                        self.refusal = None
+                        self.submit_error = None
                     self.opened, self._failure = message, None
-                    self._deaths = self._deaths if self._ledger else 0
+                    self._deaths = self._deaths if self._tracker else 0
                     while self._starts:
-                        self._starts.pop().open()
+                        self._starts.pop().set()
                 case protocol.Notice():
                     self.notices.add(message.text)
                 case protocol.Crashed():
-                    self._keep(message.report, message.heard)
+                    self._record_crash(message.report, message.heard)
                 case protocol.Failed():
                     self._fail(message.failure)
                 case protocol.Keep():
-                    self._ledger.add(Call.from_kept(message, self.crashes))
+                    self._tracker.add(Call.from_kept(message, self.crashes))
                 case protocol.NeedsRoom():
-                    self._send(protocol.Room(residents.free_one_for(self, message.device)))
+                    self._send(protocol.Room(eviction.evict_one_for(self, message.device)))
 
     def _send(self, message: protocol.Message) -> None:
         if self._supervisor:
             self._supervisor.channel.send(message)
 
     def _send_call(self, call: Call) -> None:
-        self._send(call.to_keep() if call.is_job and self._config.name else call.submission())
+        self._send(call.to_keep() if call.is_job and self.config.name else call.submission())
 
     def _submit(self, call: Call) -> None:
-        self._ledger.add(call)
+        self._tracker.add(call)
         self._has_served |= any(row.request.from_server for row in call.rows.values())
         if self._failure or self._closing:
-            self._ledger.end(call, self._failure)
+            self._tracker.end(call, self._failure)
         else:
             self._send_call(call)
 
     def _cancel(self, call: Call) -> None:
         if ids := call.open_ids():
             self._send(protocol.Cancel(ids))
-            self._ledger.end(call, None)
+            self._tracker.end(call, None)
 
-    def _restart(self, start: Latch, reopen: bool) -> None:
+    def _restart(self, start: OneShotEvent, reopen: bool) -> None:
         if self._closing:
-            return start.open(_CLOSED.exception())
+            return start.set(_CLOSED.exception())
         self._failure, self._deaths = None, 0
         self._starts.append(start)
         if self._supervisor:
@@ -247,18 +258,18 @@ class Connection:
         self._end_all(failure, failure)
 
     def _end_all(self, of_calls: Failure | None, of_starts: Failure) -> None:
-        for call in self._ledger.unfinished():
-            self._ledger.end(call, of_calls)
+        for call in self._tracker.unfinished():
+            self._tracker.end(call, of_calls)
         while self._starts:
-            self._starts.pop().open(of_starts.exception(self.crashes.get(of_starts.report_id)))
+            self._starts.pop().set(of_starts.exception(self.crashes.get(of_starts.report_id)))
 
-    def _keep(self, report: CrashReport, heard: bool = False) -> None:
-        if known := self.crashes.get(report.id):  # a trial has ended
+    def _record_crash(self, report: CrashReport, heard: bool = False) -> None:
+        if known := self.crashes.get(report.id):  # it comes again when recovery has decided what follows
             known.action = report.action
         else:
             if not heard:
                 self.notices.add_crash(report)
-            self._ledger.add_crash(report)
+            self._tracker.add_crash(report)
 
     def _connect(self, same_files: bool = True) -> None:
         try:
@@ -268,23 +279,23 @@ class Connection:
         self._reported = replace(self._reported, supervisor_pid=self._supervisor.pid)
         known = self.opened or self._opening  # a replay names its folder from the start
         self._send(replace(self._opening, folder=known.folder, stamp=known.stamp if same_files else ""))
-        self._ledger.renumber()
-        for call in self._ledger.unfinished():
+        self._tracker.renumber()
+        for call in self._tracker.unfinished():
             self._send_call(call)
 
-    def _look_at(self, supervisor: SupervisorProcess) -> None:
+    def _watch(self, supervisor: SupervisorProcess) -> None:
         self._stopped_for = self._stopped_for + _TICK if is_stopped(supervisor.pid) else 0.0
-        if not supervisor.is_alive() or self._stopped_for > self._config.hang_timeout:
-            self._listen()
+        if not supervisor.is_alive() or self._stopped_for > self.config.hang_timeout:
+            self._receive()
             if not self._closing:
-                self._replace(supervisor)
+                self._replace_supervisor(supervisor)
 
-    def _replace(self, supervisor: SupervisorProcess) -> None:
+    def _replace_supervisor(self, supervisor: SupervisorProcess) -> None:
         report = new_report("supervisor_died", log_tail=supervisor.output(), model=self._opening.model)
-        may_have_served = self._has_served or self._config.name is not None  # another client may have
-        if not protocol.Request(0, from_server=may_have_served).may_be_stored(self._config.store_prompts):
+        may_have_served = self._has_served or self.config.name is not None  # another client may have
+        if not protocol.Request(0, from_server=may_have_served).may_be_stored(self.config.store_prompts):
             report.log_tail, report.withheld = without_messages(report.log_tail), bool(report.log_tail)
-        report.settings = changed_fields(self._config)
+        report.settings = changed_fields(self.config)
         explain(report)
         last, self._supervisor = self._reported, None
         self._reported = Status("restarting", last.model, backend=last.backend, kernels=last.kernels)
@@ -298,7 +309,7 @@ class Connection:
             crash_store.save(report, None)
         except OSError as error:
             self.notices.add(unwritable_home_notice(error))
-        self._keep(report)
+        self._record_crash(report)
         if gives_up:
             return self._fail(self._failure or Failure("engine_crashed", f"{report}\n{report.log_tail}", report.id))
         self._opening.faults = [fault for fault in self._opening.faults if fault.times is None]
@@ -313,9 +324,9 @@ class Connection:
             elif supervisor:
                 supervisor.stop(self._reported.engine_pids)
             self._reported = replace(self._reported.without_engines("closed"), supervisor_pid=None)
-            self._act()
+            self._run_actions()
             self._context.term()
-            self._bell.close()
-            self._ear.close()
+            self._wakeup_writer.close()
+            self._wakeup_reader.close()
         finally:
-            self._ended.open()
+            self._ended.set()

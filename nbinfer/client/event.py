@@ -12,34 +12,34 @@ from nbinfer.errors import NbinferError
 WAKE_EVERY = 0.1  # seconds; an interrupt that reaches another thread does not end a wait in this one
 
 
-class Latch:
-    """Opens once. With Event or Future, an interrupted waiter can keep a lock that the opener needs."""
+class OneShotEvent:
+    """It is set once. With threading.Event or a Future, an interrupted waiter can keep a lock that the setter needs."""
 
     def __init__(self) -> None:
-        self.is_open = False
+        self.is_set = False
         self.error: NbinferError | None = None
         self._gate = threading.Lock()
         self._gate.acquire()
         self._callbacks: list[Callable[[], object]] = []
 
-    def open(self, error: NbinferError | None = None) -> None:
-        self.error, self.is_open = error, True
+    def set(self, error: NbinferError | None = None) -> None:
+        self.error, self.is_set = error, True
         self._gate.release()
         self._call_back()
 
-    def when_open(self, callback: Callable[[], object]) -> None:
+    def add_callback(self, callback: Callable[[], object]) -> None:
         self._callbacks.append(callback)
-        if self.is_open:
+        if self.is_set:
             self._call_back()
 
     def wait(self, timeout: float | None = None, tick: Callable[[], object] = lambda: None) -> bool:
         """False if `timeout` ran out first. `tick` is called now and then meanwhile."""
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        while not self.is_open and (left := deadline - time.monotonic()) > 0:
+        while not self.is_set and (left := deadline - time.monotonic()) > 0:
             if self._gate.acquire(timeout=min(left, WAKE_EVERY)):
                 self._gate.release()
             tick()
-        return self.is_open
+        return self.is_set
 
     def _call_back(self) -> None:
         with suppress(IndexError):

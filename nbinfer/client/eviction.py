@@ -1,4 +1,4 @@
-"""The engines that this process keeps loaded, so that they do not pile up unseen."""
+"""The engines that this process keeps loaded. When memory runs short, the least recently used idle one is unloaded."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ _UNLOAD_TIME = 15.0
 _connections: list[weakref.ref[Connection]] = []
 
 
-def add(connection: Connection) -> None:
+def register(connection: Connection) -> None:
     _connections[:] = [*(ref for ref in _connections if ref()), weakref.ref(connection)]
 
 
-def loaded_beside(newcomer: Connection) -> list[Connection]:
+def _loaded_beside(newcomer: Connection) -> list[Connection]:
     others = (ref() for ref in list(_connections))
     return [other for other in others if other and other is not newcomer and other.status().state == "ready"]
 
@@ -32,9 +32,9 @@ def unload(connection: Connection) -> bool:
     return status.engine_pid is None
 
 
-def free_one_for(newcomer: Connection, device: str) -> bool:
+def evict_one_for(newcomer: Connection, device: str) -> bool:
     """Unload the idle engine on `device` that was used longest ago, and say so."""
-    for other in sorted(loaded_beside(newcomer), key=lambda other: other.used_at):
+    for other in sorted(_loaded_beside(newcomer), key=lambda other: other.used_at):
         status = other.status()
         if any(rank.device == device for each in status.replicas for rank in each.ranks) and unload(other):
             newcomer.notices.add(
@@ -45,10 +45,10 @@ def free_one_for(newcomer: Connection, device: str) -> bool:
     return False
 
 
-def pile_notice(newcomer: Connection) -> str | None:
+def many_engines_notice(newcomer: Connection) -> str | None:
     """One other engine is usual: rerunning a cell frees the old pipeline only when the new one takes its name."""
     # Several connections may be attached to one named pipeline.
-    by_supervisor = {status.supervisor_pid: status for status in (other.status() for other in loaded_beside(newcomer))}
+    by_supervisor = {status.supervisor_pid: status for status in (other.status() for other in _loaded_beside(newcomer))}
     others = [status for pid, status in by_supervisor.items() if pid != newcomer.status().supervisor_pid]
     if len(others) < 2:
         return None

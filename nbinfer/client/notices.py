@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+import inspect
 import warnings
 from collections import deque
 from contextlib import suppress
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from nbinfer.crash_report import CrashReport
 from nbinfer.display import crash_card, frontend
-from nbinfer.errors import NbinferWarning
+from nbinfer.errors import EngineCrashed, NbinferError, NbinferWarning
 
 _PACKAGE = f"{Path(__file__).parents[1]}/"
 
@@ -48,6 +48,10 @@ class Notices:
         if lines:
             _warn("\n".join(lines))
 
+    def say_before(self, error: NbinferError, *also: str) -> None:
+        """An error that is about to be raised tells of its own crash."""
+        self.say(*also, with_crashes=not isinstance(error, EngineCrashed))
+
 
 def _warn(text: str) -> None:
     with suppress(ValueError):  # stderr is closed
@@ -66,7 +70,7 @@ def _without(reports: list[CrashReport], line: str) -> str:
 
 
 def _user_level() -> int:
-    frame, level = sys._getframe(1), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+    frame, level = inspect.currentframe(), 0
+    while frame and frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
     return level

@@ -5,124 +5,60 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Self
 
 from nbinfer import upward
-from nbinfer.client import eviction as residents
-from nbinfer.client.adapters import choose_adapters, find_adapter
+from nbinfer.client import eviction
 from nbinfer.client.call import Call
-from nbinfer.client.classify import Classifications, classify
-from nbinfer.client.connection import Connection
-from nbinfer.client.event import Latch
-from nbinfer.client.job import Job, Stream
+from nbinfer.client.classify import Classifications, Classifier
+from nbinfer.client.engine_client import EngineClient
+from nbinfer.client.job import Job
 from nbinfer.client.prompts import split_batch
-from nbinfer.client.requests import GenerationConfigs, generation_call, scoring_call
+from nbinfer.client.requests import GenerationConfigs
 from nbinfer.client.session import Session
-from nbinfer.client.settings import Opening, read_arguments
+from nbinfer.client.settings import PipelineSettings, read_arguments
 from nbinfer.config.chat_template import ChatTemplateConfig
-from nbinfer.config.checked import with_fields
 from nbinfer.config.engine import EngineConfig
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.crash_report import CrashReport
-from nbinfer.display import progress
-from nbinfer.errors import ConfigError, ModelError, NbinferError, PromptError
-from nbinfer.model.source import hub, identity
-from nbinfer.protocol.messages import Adapter, Opened, Status
+from nbinfer.display.answers import pipeline_html
+from nbinfer.errors import ConfigError, ModelError, PromptError
+from nbinfer.model.source import hub
+from nbinfer.protocol.messages import Status
 from nbinfer.response import Response
 
 
 class Pipeline:
     """Loads `model`, a folder or a hub id, and returns when it is ready. Keywords are fields of `EngineConfig`.
 
-    It owns its engine until it is closed or collected, and may be used from several threads.
+    It owns its engine until it is closed or collected, and may be used from several threads. Its work is done
+    by `client`.
     """
 
     def __init__(
         self,
-        model: str | os.PathLike[str] | None = None,
+        model: str | os.PathLike[str] | PipelineSettings | None = None,
         backend_config: EngineConfig | None = None,
         chat_template_config: ChatTemplateConfig | None = None,
         log_level: str | int = "WARNING",
         max_log_len: int | None = None,
         **engine_fields: Any,
     ) -> None:
-        self._open(read_arguments(model, backend_config, chat_template_config, log_level, max_log_len, **engine_fields))
-
-    def _open(self, opening: Opening) -> None:
-        self._config = config = opening.config
-        notices = list(opening.notices)
-        self._adapters = _find_adapters(config, notices.append)
-        self._connection = connection = Connection(opening.message)
-        # Jobs keep their pipeline alive, so it must not hold them: a cycle would delay freeing the engine.
-        self.last_classifications: Classifications | None = None  # of the latest `classify`, even an interrupted one
-        self._handles: weakref.WeakValueDictionary[int, Job] = weakref.WeakValueDictionary()
-        weakref.finalize(self, connection.release)
-        for text in notices:
-            connection.notices.add(text)
-        try:
-            connection.open()
-            self._wait_until_ready(connection.started)
-            if connection.is_attached and self._is_outdated():
-                self._reopen()
-            if not connection.refusal:
-                self._try_adapters(list(self._adapters.values()))
-            if pile := residents.pile_notice(connection):
-                connection.notices.add(pile)
-            connection.notices.say()
-        except BaseException as error:
-            connection.release(wait=isinstance(error, NbinferError))
-            if isinstance(error, NbinferError):
-                raise error.with_traceback(None) from None
-            raise
-        _note_latest(self)
-
-    def _is_outdated(self) -> bool:
-        """Whether the model's name now means other files than those that this pipeline read."""
-        config, opened = self._config, self._opened
-        folder = hub.fetch(
-            self._connection.model,
-            config.revision,
-            config.download_dir,
-            remote_code=config.trust_remote_code,
-            weights=False,
-            notify=self._connection.notices.add,
-        )
-        return str(folder) != opened.folder or not identity.is_unchanged(folder, opened.stamp)
-
-    def _reopen(self) -> None:
-        """A named pipeline takes the new model in place, which keeps its jobs. Unfinished ones need the old model."""
-        connection, restarts, stamp = self._connection, self.status().restarts, self._opened.stamp
-        self._wait_until_ready(connection.restart(reopen=True))
-        connection.refusal = None
-        if self.status().restarts == restarts or (self._opened.stamp == stamp and self.status().unfinished):
-            connection.refusal = ModelError(
-                f"{connection.model} has changed, but the pipeline named {self._config.name!r} is still at work with "
-                "the earlier model, and takes no new calls. Wait for pipe.jobs or cancel them, then open it again."
-            )
-            connection.notices.add(str(connection.refusal))
-
-    def _catch_up(self) -> bool:
-        """Take in what has been retrained since the pipeline was opened. False if only a new pipeline can."""
-        if self._is_outdated():
-            if not self._config.name:
-                return False
-            self._reopen()
+        if isinstance(model, PipelineSettings):  # `pipeline` has read the arguments already
+            settings = model
         else:
-            self._connection.refusal = None
-        if not self._connection.refusal:
-            found = _find_adapters(self._config, self._connection.notices.add)
-            self._try_adapters([adapter for name, adapter in found.items() if adapter != self._adapters[name]])
-            self._adapters = self._adapters | found
-        self._connection.notices.say()
-        return True
-
-    def _wait_until_ready(self, start: Latch) -> None:
-        with progress.loading(self._connection.status) as tick:
-            start.wait(tick=tick)
-        if start.error:
-            raise start.error
+            settings = read_arguments(
+                model, backend_config, chat_template_config, log_level, max_log_len, **engine_fields
+            )
+        self.client = self._connection = EngineClient(settings)
+        self.last_classifications: Classifications | None = None  # of the latest `classify`, even an interrupted one
+        # Jobs keep their pipeline alive, so it must not hold them: a cycle would delay freeing the engine.
+        self._jobs: weakref.WeakValueDictionary[int, Job] = weakref.WeakValueDictionary()
+        weakref.finalize(self, self.client.release)
+        self.client.start()
+        _note_latest(self)
 
     def infer(
         self,
@@ -138,7 +74,9 @@ class Pipeline:
         A prompt is a string (one user turn), a list of messages or a list of token ids. A bad one raises if it is
         alone; in a batch it fails only its own row.
         """
-        return self._job(prompts, gen_config, do_preprocess, adapter_name=adapter_name, **keywords)._run(use_tqdm)
+        call = self._build_call(prompts, gen_config, do_preprocess, {"adapter_name": adapter_name, **keywords})
+        self.client.run(call, use_tqdm)
+        return call.result()
 
     __call__ = batch_infer = infer
 
@@ -146,11 +84,12 @@ class Pipeline:
         self, prompts: Any, gen_config: GenerationConfigs = None, do_preprocess: bool = True, **keywords: Any
     ) -> Job:
         """Like a call, but returns at once."""
-        job = self._job(prompts, gen_config, do_preprocess, **keywords)
-        job._call.is_job = True
-        job._start()
-        self._connection.flush()  # so that it is under way, should the kernel die next
-        return job
+        call = self._build_call(prompts, gen_config, do_preprocess, keywords)
+        call.is_job = True
+        with self.client.cancel_on_interrupt(call):
+            self.client.submit(call)
+        self.client.flush()  # so that it is under way, should the kernel die next
+        return self._job_of(call)
 
     def map(
         self,
@@ -169,7 +108,9 @@ class Pipeline:
         `template` names columns, as in "Review: {text}". Rows are saved in `checkpoint` as they finish, and the same
         call later runs only the rest. After `timeout` seconds, unfinished rows end as "abort".
         """
-        return upward.map_rows(self, data, template, gen_config, checkpoint, timeout, truncate, use_tqdm, keywords)
+        return upward.map_rows(
+            self.client, data, template, gen_config, keywords, checkpoint, timeout, truncate, use_tqdm
+        )
 
     def stream_infer(
         self,
@@ -189,10 +130,8 @@ class Pipeline:
                     "stream_infer takes no sessions. Use pipe.chat(prompt, session, stream_response=True)."
                 )
             gen_config = sessions
-        job = self._job(prompts, gen_config, do_preprocess, True, adapter_name=adapter_name, **keywords)
-        stream = Stream(job, whole_answers=not stream_response)
-        job._start()
-        return stream
+        call = self._build_call(prompts, gen_config, do_preprocess, {"adapter_name": adapter_name, **keywords})
+        return self.client.stream(call, whole_answers=not stream_response, owner=self)
 
     def chat(
         self,
@@ -207,7 +146,7 @@ class Pipeline:
         if not isinstance(session, Session | None):
             raise ConfigError(f"session must be what chat() returned, not {type(session).__name__}. Name gen_config=.")
         session = session or self.session()
-        session._take_turn(self, prompt, gen_config, stream_response, {"adapter_name": adapter_name, **keywords})
+        session.take_turn(self, prompt, gen_config, stream_response, {"adapter_name": adapter_name, **keywords})
         return session
 
     def session(self, gen_config: GenerationConfig | None = None) -> Session:
@@ -219,12 +158,11 @@ class Pipeline:
         prompts, is_batch = split_batch(text_or_ids)
         if is_batch and prompts:
             raise PromptError("score() takes one string or one list of token ids. For several, use get_ppl().")
-        return self._scores(prompts or [[]], choose_adapters(adapter_name, self._adapters, 1))[0]
+        return self.client.score(prompts or [[]], adapter_name)[0]
 
     def get_ppl(self, input_ids: Any, adapter_name: str | Sequence[str | None] | None = None) -> list[float]:
         """Each sequence's mean cross-entropy in nats. As in lmdeploy, the perplexity itself is `exp` of that."""
-        prompts = split_batch(input_ids)[0]
-        scores = self._scores(prompts, choose_adapters(adapter_name, self._adapters, len(prompts)))
+        scores = self.client.score(split_batch(input_ids)[0], adapter_name)
         if not all(scores):
             raise PromptError(f"Sequence {scores.index([])} has one token, and a perplexity needs at least two.")
         return [-sum(each) / len(each) for each in scores]
@@ -239,7 +177,9 @@ class Pipeline:
         **keywords: Any,
     ) -> Any:
         """Each prompt's likeliest label and every label's probability: a `Classification`, or a list for a batch."""
-        return classify(self, prompts, labels, adapter_name, do_preprocess, use_tqdm, **keywords)
+        classifier = Classifier(self.client, prompts, labels, adapter_name, do_preprocess, keywords)
+        self.last_classifications = classifier.results
+        return classifier.run(use_tqdm)
 
     def get_reward_score(self, input_ids: Any) -> list[float]:
         """lmdeploy's call for reward models, which nbinfer does not run."""
@@ -247,54 +187,47 @@ class Pipeline:
 
     def serve(self, **fields: Any) -> str:
         """Answer OpenAI's API from this engine until the pipeline ends, and return the base URL."""
-        return upward.serve(self, fields)
+        return upward.serve(self.client, fields)
 
     def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
         """Make a LoRA adapter, a folder or a hub id, available as `adapter_name`. Running requests keep theirs."""
-        with_fields(self._config, {"adapters": {name: path}})  # checks both
-        adapter = find_adapter(path, self._config.download_dir, self._connection.notices.add)
-        self._try_adapters([adapter])
-        self._adapters = self._adapters | {name: adapter}
-        self._connection.notices.say()
+        self.client.load_adapter(name, path)
 
     @property
     def adapters(self) -> list[str]:
         """The names of the loaded adapters."""
-        return list(self._adapters)
+        return list(self.client.adapters)
 
     def status(self) -> Status:
-        return self._connection.status()
+        return self.client.status()
 
     @property
     def backend_config(self) -> EngineConfig:
         """The settings in force, with each "auto" and None resolved."""
-        folders = {name: adapter.folder for name, adapter in self._adapters.items()}
-        config: EngineConfig = with_fields(self._config, self._opened.config | {"adapters": folders or None})
-        return config
+        return self.client.resolved_config
 
     @property
     def crashes(self) -> list[CrashReport]:
         """This pipeline's crash reports, oldest first."""
-        return list(self._connection.crashes.values())
+        return list(self.client.crashes.values())
 
     @property
     def last_job(self) -> Job | None:
         """The latest call's job. After an interrupt, its `responses` hold the rows that had finished."""
-        return self._handle(call) if (call := self._connection.last_call) else None
+        return self._job_of(call) if (call := self.client.last_call) else None
 
     @property
     def jobs(self) -> list[Job]:
         """The submitted jobs, oldest first; for a named pipeline, those of earlier kernels too."""
-        return [self._handle(call) for call in self._connection.jobs]
+        return [self._job_of(call) for call in self.client.jobs]
 
     def restart(self) -> None:
         """Start over in a new engine, at the full batch size. Unfinished requests go on there."""
-        self._wait_until_ready(self._connection.restart())
-        self._connection.notices.say()
+        self.client.restart()
 
     def close(self) -> None:
         """End the engine and free its memory. Unfinished rows end as "abort"."""
-        self._connection.close(wait=True)
+        self.client.close(wait=True)
 
     def __enter__(self) -> Self:
         return self
@@ -307,68 +240,26 @@ class Pipeline:
         return f"<Pipeline {status.model}: {status.state}, {status.kernels}>"
 
     def _repr_html_(self) -> str:
-        from nbinfer.display.answers import pipeline_html
-
-        return pipeline_html(self)
+        return pipeline_html(self.status(), self.backend_config, self.crashes)
 
     @property
-    def _log_path(self) -> Path | None:
-        return Path(self._opened.log) if self._opened.log else None
+    def _adapters(self) -> dict[str, Any]:
+        return self.client.adapters
 
-    @property
-    def _opened(self) -> Opened:
-        assert self._connection.opened
-        return self._connection.opened
+    @_adapters.setter
+    def _adapters(self, adapters: dict[str, Any]) -> None:
+        self.client.adapters = adapters
 
-    def _job(
-        self, prompts: Any, gen_config: GenerationConfigs, templated: bool, streaming: bool = False, /, **keywords: Any
-    ) -> Job:
-        notices = self._connection.notices
-        call = self._call(prompts, gen_config, templated, streaming, keywords, notices.add)
-        notices.say()
-        return self._handle(call)
-
-    def _call(
-        self,
-        prompts: Any,
-        gen_config: GenerationConfigs,
-        templated: bool,
-        streaming: bool,
-        keywords: dict[str, Any],
-        notify: Callable[[str], None],
+    def _build_call(
+        self, prompts: Any, gen_config: GenerationConfigs, templated: bool, keywords: dict[str, Any]
     ) -> Call:
-        items, is_batch = split_batch(prompts)
-        call = generation_call(
-            items,
-            gen_config,
-            keywords,
-            templated=templated,
-            streaming=streaming,
-            model=self._opened,
-            notify=notify,
-            adapters=self._adapters,
-        )
-        call.is_batch = is_batch
+        call = self.client.build_call(prompts, gen_config, keywords, templated, self.client.notices.add)
+        call.is_last_job = True
+        self.client.notices.say()
         return call
 
-    def _handle(self, call: Call) -> Job:
-        job = self._handles.get(id(call))
-        if job is None:
-            job = self._handles[id(call)] = Job(self, self._connection, call)
-        return job
-
-    def _try_adapters(self, adapters: list[Adapter | None]) -> None:
-        """The engine loads an adapter on first use, so this raises if one does not fit."""
-        self._scores([[0, 0]] * len(adapters), adapters)
-
-    def _scores(self, prompts: list[Any], adapters: list[Adapter | None]) -> list[list[float]]:
-        call = scoring_call(prompts, adapters)
-        call.is_batch = False  # a list of floats has no place for a failed row, so one raises
-        if prompts:
-            Job(self, self._connection, call)._run()
-        if any(row.scores is None for row in call.rows.values()):
-            raise NbinferError("The pipeline was closed before the scores were ready.")
-        return [row.scores or [] for row in call.rows.values()]
+    def _job_of(self, call: Call) -> Job:
+        return self._jobs.setdefault(id(call), Job(self, self.client, call))
 
 
 _open_pipelines: weakref.WeakValueDictionary[tuple[int, str], Pipeline] = weakref.WeakValueDictionary()
@@ -382,10 +273,13 @@ def latest() -> Pipeline | None:
     return next((pipe for pipe in pipes if pipe and pipe.status().state != "closed"), None)
 
 
-def _find_adapters(config: EngineConfig, notify: Callable[[str], None]) -> dict[str, Adapter]:
-    places = config.adapters or {}
-    with hub.waiting_once():
-        return {name: find_adapter(place, config.download_dir, notify) for name, place in places.items()}
+@contextmanager
+def releasing(pipe: Pipeline) -> Iterator[Pipeline]:
+    """Like `with pipe`, but a named pipeline is left running: it may be a notebook's, with jobs in it."""
+    try:
+        yield pipe
+    finally:
+        pipe.client.release(wait=True)
 
 
 def _note_latest(pipe: Pipeline) -> None:
@@ -397,15 +291,13 @@ def pipeline(model: str | os.PathLike[str] | None = None, *args: Any, **keywords
 
     A model or adapter that has been retrained since, in its folder or on the hub, is loaded anew.
     """
-    opening = read_arguments(model, *args, **keywords)
-    key = os.getpid(), opening.message.key()
+    settings = read_arguments(model, *args, **keywords)
+    key = os.getpid(), settings.message.key()
     with _opening_lock, hub.waiting_once():
         pipe = _open_pipelines.get(key)
-        if pipe is None or pipe.status().state in ("closed", "failed") or not pipe._catch_up():
+        if pipe is None or pipe.status().state in ("closed", "failed") or not pipe.client.refresh():
             if pipe:  # its variable holds it until this call returns, and the new engine needs the memory now
-                residents.unload(pipe._connection)
-            pipe = Pipeline.__new__(Pipeline)
-            pipe._open(opening)
-            _open_pipelines[key] = pipe
+                eviction.unload(pipe.client)
+            pipe = _open_pipelines[key] = Pipeline(settings)
         _note_latest(pipe)
         return pipe

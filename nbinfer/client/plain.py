@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nbinfer.client.padding import Layout, layout_of, without_padding
-from nbinfer.errors import PromptError
+from nbinfer.errors import NbinferError, PromptError
 
 MOST_DEPTH = 100
 _CONVERTERS = ("as_py", "to_pylist", "to_list", "tolist")
@@ -31,6 +31,15 @@ def is_record(value: Any) -> bool:
 def is_missing(value: Any) -> bool:
     is_nan = isinstance(value, float) and math.isnan(value)
     return value is None or is_nan or type(value).__name__ in ("NAType", "NaTType")
+
+
+def data_frame(data: Any, index: Any = None) -> Any:
+    """For the `to_pandas` of a result."""
+    try:
+        import pandas
+    except ImportError as error:
+        raise NbinferError(f"to_pandas needs pandas ({error}): pip install pandas") from None
+    return pandas.DataFrame(data, index=index)
 
 
 def plain_prompt(given: Any) -> Any:

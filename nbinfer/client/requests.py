@@ -1,4 +1,4 @@
-"""From a call's arguments to its requests."""
+"""From what the user gave to what travels. Generation, scores, `classify`, `map` and the server all come this way."""
 
 from __future__ import annotations
 
@@ -15,94 +15,119 @@ from nbinfer.client.prompts import ImageReader, encode, image_reader, unread_var
 from nbinfer.config.checked import JSON_OBJECT, changed_fields, with_fields
 from nbinfer.config.generation import GenerationConfig, idle_settings_notices
 from nbinfer.errors import ConfigError, PromptError
-from nbinfer.protocol.messages import Adapter, Delta, Failure, Opened, Request, SamplingParams
+from nbinfer.protocol.messages import Adapter, Failure, Opened, Request, SamplingParams
 from nbinfer.vl.sizes import Size, read_processor_size
 
 GenerationConfigs = GenerationConfig | Sequence[GenerationConfig | None] | None
 
 _TEMPLATE_KEYWORDS = ("tools", "enable_thinking", "reasoning_effort")
-_MEDIA_KEYWORDS = ("media_io_kwargs", "mm_processor_kwargs")
+
+
+class RequestBuilder:
+    """What the requests of one call share. `adapters` has the call's, and None for the model alone.
+
+    It takes the keywords that concern the prompts, and leaves the others in `keywords`.
+    """
+
+    def __init__(
+        self,
+        model: Opened,
+        adapters: Iterable[Adapter | None],
+        keywords: Mapping[str, Any],
+        templated: bool,
+        notify: Callable[[str], None],
+    ) -> None:
+        self._model, self._adapters, self._templated, self._notify = model, set(adapters), templated, notify
+        self.keywords = dict(keywords)
+        self._image_size = _take_image_size(self.keywords)
+        self.template_variables = _take_template_variables(self.keywords, templated)
+        for name in unread_variables(self.template_variables, model, self._adapters):
+            notify(f"{name} has no effect: this model's chat template does not use it.")
+
+    def config(self, given: object) -> GenerationConfig:
+        """`given` with the keywords laid over it, checked against the model."""
+        if not isinstance(given, GenerationConfig | None):
+            raise ConfigError(
+                f"gen_config must be a GenerationConfig or a list of them, not {type(given).__name__}. Several prompts "
+                "go in a list, and single settings can be keywords: pipe(['a', 'b'], max_new_tokens=20)."
+            )
+        config: GenerationConfig = with_fields(given or GenerationConfig(), self.keywords)
+        vocab_size = self._model.vocab_size
+        for name in ("stop_token_ids", "bad_token_ids", "logit_bias"):
+            if (token := max(map(int, getattr(config, name) or [0]))) >= vocab_size:
+                raise ConfigError(f"{name} holds {token}, which is outside the vocabulary (0 to {vocab_size - 1}).")
+        for text in idle_settings_notices(config):
+            self._notify(text)
+        if config.max_thinking_tokens is not None and not may_think(self._model, self._adapters):
+            self._notify("max_thinking_tokens has no effect: this model writes no thought.")
+        return config
+
+    def prompt_fields(self, prompt: Any, reader: ImageReader | None) -> dict[str, Any]:
+        """The fields of a Request that hold this prompt. Raises PromptError."""
+        return encode(prompt, self._templated, reader, self._image_size)
+
+    def add(
+        self, call: Call, index: int, prompt: Any, reader: ImageReader | None, samples: Iterable[dict[str, Any]]
+    ) -> None:
+        """Give `call` a request for each of `samples`, which holds its other fields. A bad prompt fails only these."""
+        try:
+            fields, failure = self.prompt_fields(prompt, reader), None
+        except PromptError as error:
+            fields, failure = {}, Failure.of(error)
+        for sample in samples:
+            call.add(Request(new_id(), **fields, **sample), index, failure)
 
 
 def generation_call(
     prompts: list[Any],
     gen_config: GenerationConfigs,
-    keywords: dict[str, Any],
-    *,
+    keywords: Mapping[str, Any],
     templated: bool,
-    streaming: bool,
     model: Opened,
-    notify: Callable[[str], None],
     adapters: Mapping[str, Adapter],
+    notify: Callable[[str], None],
+    streaming: bool = False,
 ) -> Call:
-    fields = dict(keywords)
-    chosen = choose_adapters(fields.pop("adapter_name", None), adapters, len(prompts))
-    size = take_image_size(fields)
-    variables = take_template_variables(fields, templated, model, notify, chosen)
+    keywords = dict(keywords)
+    chosen = choose_adapters(keywords.pop("adapter_name", None), adapters, len(prompts))
+    builder = RequestBuilder(model, chosen, keywords, templated, notify)
     given = list(gen_config) if isinstance(gen_config, list | tuple) else [gen_config]
     if isinstance(gen_config, list | tuple) and len(given) != len(prompts):
         raise ConfigError(f"There are {len(prompts)} prompts but {len(given)} configs. Give one config, or one each.")
-    places: dict[int, int] = {}  # rows often share one config, which is then checked and sent once
-    configs: list[GenerationConfig] = []
-    for config in given:
-        if places.setdefault(id(config), len(configs)) == len(configs):
-            configs.append(checked_config(config, fields, model, notify, chosen))
-    call = Call([in_transit(config) for config in configs], variables, streaming)
-    reader = image_reader(model)
+    distinct = {id(config): config for config in given}  # rows often share one, which is then checked and sent once
+    places = {key: place for place, key in enumerate(distinct)}
+    configs = [builder.config(config) for config in distinct.values()]
+    call, reader = Call([sampling_params(each) for each in configs], builder.template_variables), image_reader(model)
     for index, prompt in enumerate(prompts):
         place = places[id(given[index % len(given)])]
         seed = secrets.randbits(64) if configs[place].random_seed is None else configs[place].random_seed
-        options = {"settings": place, "seed": seed, "adapter": chosen[index]}
-        _add(call, index, prompt, templated, configs[place].n, reader, size, **options)
+        shared = {"settings": place, "seed": seed, "adapter": chosen[index]}
+        builder.add(call, index, prompt, reader, (shared | {"sample": n} for n in range(configs[place].n)))
     return call
 
 
-def scoring_call(prompts: list[Any], adapters: list[Adapter | None]) -> Call:
-    call = Call([], {}, streaming=False)
+def scoring_call(prompts: list[Any], model: Opened, adapters: list[Adapter | None]) -> Call:
+    builder, call = RequestBuilder(model, adapters, {}, templated=False, notify=lambda text: None), Call([], {})
+    call.is_batch = False  # a list of floats has no place for a failed row, so one raises
     for index, prompt in enumerate(prompts):
-        _add(call, index, prompt, templated=False, samples=1, adapter=adapters[index])
+        builder.add(call, index, prompt, None, [{"adapter": adapters[index]}])
     return call
 
 
-def _add(
-    call: Call,
-    index: int,
-    prompt: Any,
-    templated: bool,
-    samples: int,
-    reader: ImageReader | None = None,
-    size: Size | None = None,
-    **fields: Any,
-) -> None:
-    problem = None
-    try:
-        fields |= encode(prompt, templated, reader, size)
-    except PromptError as error:
-        problem = Failure.of(error)
-    for sample in range(samples):
-        request = Request(new_id(), sample=sample, **fields)
-        call.add(request, index)
-        if problem:
-            call.apply(Delta(request.id, finish_reason="error", failure=problem))
+def may_think(model: Opened, adapters: Iterable[Adapter | None]) -> bool:
+    """An adapter's own chat template may mark thoughts where the model's does not."""
+    return model.thinks or any(adapter and adapter.template for adapter in adapters)
 
 
-def take_image_size(fields: dict[str, Any]) -> Size:
+def _take_image_size(fields: dict[str, Any]) -> Size:
     try:
         return read_processor_size(fields.pop("mm_processor_kwargs", None) or {})
     except PromptError as error:
         raise ConfigError(f"mm_processor_kwargs: {error}") from None
 
 
-def take_template_variables(
-    fields: dict[str, Any],
-    templated: bool,
-    model: Opened,
-    notify: Callable[[str], None],
-    adapters: Iterable[Adapter | None] = (None,),
-) -> dict[str, Any]:
-    for name in _MEDIA_KEYWORDS:
-        if (value := fields.pop(name, None)) is not None:
-            raise ConfigError(f"{name}={value!r} is not supported here. An image's part can set its max_pixels.")
+def _take_template_variables(fields: dict[str, Any], templated: bool) -> dict[str, Any]:
+    refuse_media_keyword(fields, "media_io_kwargs")
     named = {name: value for name in _TEMPLATE_KEYWORDS if (value := fields.pop(name, None)) is not None}
     try:
         variables = {**(fields.pop("chat_template_kwargs", None) or {}), **named}
@@ -112,36 +137,15 @@ def take_template_variables(
         raise ConfigError(f"tools and chat_template_kwargs must be plain data, as in JSON: {error}") from None
     if variables and not templated:
         raise ConfigError(f"{', '.join(variables)} needs the chat template, which do_preprocess=False leaves out.")
-    for name in unread_variables(variables, model, adapters):
-        notify(f"{name} has no effect: this model's chat template does not use it.")
     return variables
 
 
-def checked_config(
-    config: object,
-    fields: dict[str, Any],
-    model: Opened,
-    notify: Callable[[str], None],
-    adapters: Iterable[Adapter | None],
-) -> GenerationConfig:
-    if not isinstance(config, GenerationConfig | None):
-        raise ConfigError(
-            f"gen_config must be a GenerationConfig or a list of them, not {type(config).__name__}. Several prompts "
-            "go in a list, and single settings can be keywords: pipe(['a', 'b'], max_new_tokens=20)."
-        )
-    checked: GenerationConfig = with_fields(config or GenerationConfig(), fields)
-    for name in ("stop_token_ids", "bad_token_ids", "logit_bias"):
-        if (token := max(map(int, getattr(checked, name) or [0]))) >= model.vocab_size:
-            raise ConfigError(f"{name} holds {token}, which is outside the vocabulary (0 to {model.vocab_size - 1}).")
-    for text in idle_settings_notices(checked):
-        notify(text)
-    may_think = model.thinks or any(adapter and adapter.template for adapter in adapters)
-    if checked.max_thinking_tokens is not None and not may_think:
-        notify("max_thinking_tokens has no effect: this model writes no thought.")
-    return checked
+def refuse_media_keyword(fields: dict[str, Any], name: str) -> None:
+    if (value := fields.pop(name, None)) is not None:
+        raise ConfigError(f"{name}={value!r} is not supported here. An image's part can set its max_pixels.")
 
 
-def in_transit(config: GenerationConfig) -> SamplingParams:
+def sampling_params(config: GenerationConfig) -> SamplingParams:
     fields = changed_fields(config)
     if not (processors := fields.pop("logits_processors", None)):
         return SamplingParams(fields)

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from nbinfer.client import prompts
 from nbinfer.config.generation import GenerationConfig
+from nbinfer.display.answers import session_html
 from nbinfer.errors import NbinferError, PromptError
+from nbinfer.protocol.messages import Opened
 from nbinfer.response import Response
 from nbinfer.text.content import as_given
 from nbinfer.wording import transcript
@@ -16,21 +18,50 @@ if TYPE_CHECKING:
     from nbinfer.client.pipeline import Pipeline
 
 
-class Session:
+class ChatHistory:
+    """A conversation's turns. It holds no pipeline, and so keeps no engine alive."""
+
+    def __init__(self) -> None:
+        self.system: str | None = None  # the system message of the turns to come
+        self.response: Response | None = None
+        self.history: list[tuple[Any, str]] = []
+        # By the prompt's id. Later turns see an image as it was, even if its file has changed since.
+        self._with_images: dict[int, tuple[Any, list[dict[str, Any]]]] = {}
+
+    def messages(self, prompt: Any, model: Opened) -> list[dict[str, Any]]:
+        """The whole conversation, with `prompt` as its last turn."""
+        messages: list[dict[str, Any]] = [{"role": "system", "content": self.system}] if self.system else []
+        for asked, answer in self.history:
+            said = self._with_images[id(asked)][1] if id(asked) in self._with_images else self._turn(asked, model)
+            messages += [*said, {"role": "assistant", "content": answer}]
+        return messages + self._turn(prompt, model)
+
+    def record(self, prompt: Any, response: Response) -> None:
+        self.response = response
+        if response.finish_reason != "abort":
+            self.history.append((prompt, response.text))
+
+    def _turn(self, prompt: Any, model: Opened) -> list[dict[str, Any]]:
+        fields = prompts.encode(prompt, True, prompts.image_reader(model))
+        if "messages" not in fields:
+            raise PromptError("A turn of a chat must be a string or a list of messages, not token ids.")
+        messages = as_given(fields["messages"], fields.get("images", []), fields.get("image_sizes", []))
+        if "images" in fields:
+            self._with_images[id(prompt)] = prompt, messages
+        return messages
+
+
+class Session(ChatHistory):
     """What `Pipeline.chat` returns. After a streamed turn, iterate over it for the chunks.
 
     A turn joins `history` only once its answer is whole, so one that fails or is interrupted leaves no trace.
     """
 
     def __init__(self, pipe: Pipeline, gen_config: GenerationConfig | None = None) -> None:
-        self.system: str | None = None  # the system message of the turns to come
-        self.response: Response | None = None
-        self.history: list[tuple[Any, str]] = []
+        super().__init__()
         self.generator: Iterator[Response] = iter(())
         self._pipe, self._gen_config = pipe, gen_config
         self._closed = False
-        # By the prompt's id. Later turns see an image as it was, even if its file has changed since.
-        self._with_images: dict[int, tuple[Any, list[dict[str, Any]]]] = {}
 
     def __call__(
         self, prompt: Any, gen_config: GenerationConfig | None = None, stream_response: bool = False, **keywords: Any
@@ -54,42 +85,24 @@ class Session:
         return transcript(self.history) or "<empty Session>"
 
     def _repr_html_(self) -> str:
-        from nbinfer.display.answers import session_html
-
         return session_html(self.system, self.history)
 
     def close(self) -> None:
         self._closed = True
         self.generator = iter(())  # dropping a stream cancels it
 
-    def _take_turn(
+    def take_turn(
         self, pipe: Pipeline, prompt: Any, gen_config: GenerationConfig | None, streamed: bool, keywords: dict[str, Any]
     ) -> None:
         self.generator = iter(())
-        messages = self._conversation(prompt)
+        if self._closed:
+            raise NbinferError("This session is closed. Start another with pipe.chat(prompt).")
+        messages = self.messages(prompt, pipe.client.model)
         gen_config = gen_config or self._gen_config
         if streamed:
             self.generator = self._relay(prompt, pipe.stream_infer(messages, gen_config=gen_config, **keywords))
         else:
-            self._record(prompt, pipe(messages, gen_config, **keywords))
-
-    def _conversation(self, prompt: Any) -> list[dict[str, Any]]:
-        if self._closed:
-            raise NbinferError("This session is closed. Start another with pipe.chat(prompt).")
-        messages: list[dict[str, Any]] = [{"role": "system", "content": self.system}] if self.system else []
-        for asked, answer in self.history:
-            said = self._with_images[id(asked)][1] if id(asked) in self._with_images else self._messages(asked)
-            messages += [*said, {"role": "assistant", "content": answer}]
-        return messages + self._messages(prompt)
-
-    def _messages(self, prompt: Any) -> list[dict[str, Any]]:
-        fields = prompts.encode(prompt, True, prompts.image_reader(self._pipe._opened))
-        if "messages" not in fields:
-            raise PromptError("A turn of a chat must be a string or a list of messages, not token ids.")
-        messages = as_given(fields["messages"], fields.get("images", []), fields.get("image_sizes", []))
-        if "images" in fields:
-            self._with_images[id(prompt)] = prompt, messages
-        return messages
+            self.record(prompt, pipe(messages, gen_config, **keywords))
 
     def _relay(self, prompt: Any, stream: Iterator[Response]) -> Iterator[Response]:
         answer = Response("", 0, 0)
@@ -97,9 +110,4 @@ class Session:
             if chunk.sample == 0:
                 answer.extend(chunk)
             yield chunk
-        self._record(prompt, answer)
-
-    def _record(self, prompt: Any, response: Response) -> None:
-        self.response = response
-        if response.finish_reason != "abort":
-            self.history.append((prompt, response.text))
+        self.record(prompt, answer)

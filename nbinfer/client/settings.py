@@ -15,7 +15,7 @@ from nbinfer.protocol.messages import Open
 from nbinfer.system.processes import require_posix
 
 
-class Opening(NamedTuple):
+class PipelineSettings(NamedTuple):
     message: Open
     config: EngineConfig
     notices: list[str]
@@ -32,7 +32,7 @@ def read_arguments(
     speculative_config: object = None,
     vision_config: object = None,
     **engine_fields: Any,
-) -> Opening:
+) -> PipelineSettings:
     require_posix()
     if model is not None and model_path is not None:
         raise ConfigError("model_path is another name for model. Give only one of them.")
@@ -62,4 +62,4 @@ def read_arguments(
         notices.append("idle_timeout has no effect without a name: this engine lasts as long as its pipeline.")
     template = asdict(chat_template_config) if isinstance(chat_template_config, ChatTemplateConfig) else None
     message = Open(locate(model_path if model is None else model), asdict(config), template, faults.from_environment())
-    return Opening(message, config, notices)
+    return PipelineSettings(message, config, notices)

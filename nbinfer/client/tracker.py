@@ -8,7 +8,7 @@ from nbinfer.protocol.messages import Delta, Failure
 from nbinfer.supervisor.archive import with_job
 
 
-class Ledger:
+class CallTracker:
     def __init__(self) -> None:
         self.crashes: dict[str, CrashReport] = {}
         self.jobs: list[Call] = []  # the submitted ones
@@ -24,22 +24,23 @@ class Ledger:
     def add(self, call: Call) -> None:
         if call.is_job:
             self.jobs = with_job(self.jobs, call, lambda old: not old.unfinished)
-        if call.generates and not call.on_chunk:  # a remote caller's request is not the owner's last job
+        if call.is_last_job:
             self.last = call
         self._calls.update(dict.fromkeys(call.open_ids(), call))
         if not call.unfinished:
-            call.close()
+            call.done.set()
 
     def add_crash(self, report: CrashReport) -> None:
         self.crashes = self.crashes | {report.id: report}
 
     def apply(self, delta: Delta) -> None:
+        """Hand a delta to its call, and wake the caller if that was the last."""
         if call := self._calls.get(delta.id):
             call.apply(delta, self.crashes.get(delta.failure.report_id) if delta.failure else None)
             if delta.finish_reason:
                 del self._calls[delta.id]
                 if not call.unfinished:
-                    call.close()
+                    call.done.set()
 
     def end(self, call: Call, failure: Failure | None) -> None:
         """End a call's unfinished rows: by `failure`, or else as aborted."""
@@ -54,3 +55,6 @@ class Ledger:
         for call in calls:
             call.renumber()
         self._calls = {number: call for call in calls for number in call.open_ids()}
+
+
+Ledger = CallTracker

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from nbinfer.display import markup
 from nbinfer.display.markup import AMBER, BLUE, GREEN, GREY, RED, Html
-from nbinfer.wording import clipped, count, joined, model_name, size
+from nbinfer.wording import clipped, count, first_line, joined, model_name, size
 
 if TYPE_CHECKING:
-    from nbinfer.client.pipeline import Pipeline
+    from nbinfer.config.engine import EngineConfig
+    from nbinfer.crash_report import CrashReport
     from nbinfer.protocol.messages import Status
     from nbinfer.response import Response
 
@@ -23,9 +24,7 @@ _ROW_CHARACTERS, _ANSWER_CHARACTERS = 300, 20_000
 _SAMPLES, _TURNS = 8, 10
 
 
-def pipeline_html(pipe: Pipeline) -> Html:
-    status = pipe.status()
-    config = pipe.backend_config
+def pipeline_html(status: Status, config: EngineConfig, crashes: Sequence[CrashReport]) -> Html:
     settings = joined(
         config.device,
         config.dtype,
@@ -38,7 +37,6 @@ def pipeline_html(pipe: Pipeline) -> Html:
         config.quant_policy and f"{config.quant_policy}-bit",
         config.enable_prefix_caching and "shares prefixes",
     )
-    crashes = pipe.crashes
     facts = [
         ("Model", settings),
         ("Kernels", status.kernels),
@@ -123,7 +121,7 @@ def _ending(response: Response) -> str | None:
 
 
 def _answer(response: Response, limit: int) -> Html:
-    problem = clipped((response.error or "").partition("\n")[0], _ROW_CHARACTERS)
+    problem = first_line(response.error, _ROW_CHARACTERS)
     return markup.join(markup.prose(clipped(response.text, limit)), problem and markup.faint(problem))
 
 
@@ -133,7 +131,7 @@ def batch_html(responses: Sequence[Response]) -> Html:
 
 def batch_text(responses: Sequence[Response]) -> str:
     lines = [f"[{_totals(responses)}]"]
-    for place in _shown_places(responses):
+    for place in shown_places(responses):
         if place is None:
             lines.append("…")
         else:
@@ -151,7 +149,7 @@ def _totals(responses: Sequence[Response]) -> str:
     return joined(count(len(responses), "row"), count(tokens, "token"), *unusual)
 
 
-def _shown_places(responses: Sequence[Any]) -> list[int | None]:
+def shown_places(responses: Sequence[Any]) -> list[int | None]:
     """Both ends and the first failures, with None for each gap."""
     everything = range(len(responses))
     failed = [place for place in everything if responses[place].error][:_FAILED_ROWS]
@@ -171,7 +169,7 @@ def _rows(responses: Sequence[Response]) -> Html:
         answer = markup.tag("div", "max-width:50em;max-height:7.5em;overflow:auto", *said)
         return [str(row.index), markup.join(answer, others), f"{row.generate_token_len:,}", ending]
 
-    rows = [["…", "", "", ""] if place is None else cells(responses[place]) for place in _shown_places(responses)]
+    rows = [["…", "", "", ""] if place is None else cells(responses[place]) for place in shown_places(responses)]
     return markup.table(["", "text", "tokens", "finish"], rows) if rows else Html()
 
 

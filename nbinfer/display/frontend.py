@@ -5,9 +5,11 @@ from __future__ import annotations
 import shutil
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TextIO
 
+from nbinfer.response import Response
 from nbinfer.wording import printable
 
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
@@ -44,6 +46,18 @@ def show(text: str, html: str) -> None:
         CellOutput().show(text, html)
     else:
         print(printable(text))
+
+
+def write(text: str, file: TextIO) -> None:
+    """Without a model's escape sequences, which a terminal would obey."""
+    print(printable(text), end="", file=file, flush=True)
+
+
+def write_chunk(chunk: Response, whole: Response, write: Callable[[str, TextIO], None] = write) -> None:
+    """The thought goes to stderr, and the answer to stdout. `whole` is the answer so far, with `chunk` in it."""
+    answer_begins = whole.reasoning and chunk.text and chunk.text == whole.text
+    write((chunk.reasoning or "") + ("\n\n" if answer_begins else ""), sys.stderr)
+    write(chunk.text, sys.stdout)
 
 
 class CellOutput:

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sized
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from nbinfer.display import frontend, markup, tracebacks
 from nbinfer.wording import count, duration, joined, model_name, size, speed
 
 if TYPE_CHECKING:
-    from nbinfer.client.call import Call
     from nbinfer.protocol.messages import Status
 
 _QUIET_SECONDS = 1.0  # whatever ends sooner shows nothing
@@ -21,6 +20,22 @@ _QUIET_SECONDS = 1.0  # whatever ends sooner shows nothing
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _PAUSE_PER_SECOND = 0.25, 10.0, 0.1
 _RATE_SAMPLES = 20
 _STAGES = {"downloading": "Downloading", "importing": "Starting an engine for", "loading": "Loading"}
+
+
+Ticking = AbstractContextManager[Callable[[], None]]  # gives a function to call often, which draws if that is due
+
+
+class CallProgress(Protocol):
+    """The counts of a call that is under way."""
+
+    unfinished: int
+    failed: int
+    tokens: int
+
+    @property
+    def rows(self) -> Sized: ...
+
+    def count_done(self) -> int: ...
 
 
 class _Frame(NamedTuple):
@@ -56,7 +71,17 @@ class _Meter:
             frame = self._describe()
             self._output.show(frame.text, frame.html())
 
-    def finish(self, frame: _Frame) -> None:
+    @contextmanager
+    def showing(self, if_stopped: Callable[[], _Frame], if_ended: Callable[[], _Frame]) -> Iterator[Callable[[], None]]:
+        try:
+            yield self.tick
+        except BaseException as error:
+            tracebacks.shorten(error)
+            self._finish(if_stopped())
+            raise
+        self._finish(if_ended())
+
+    def _finish(self, frame: _Frame) -> None:
         if self._visible:
             self._output.finish(frame.text, frame.html())
 
@@ -64,8 +89,8 @@ class _Meter:
 class _Rate:
     """How fast a count has grown of late."""
 
-    def __init__(self) -> None:
-        self._samples: deque[tuple[float, int]] = deque(maxlen=_RATE_SAMPLES)
+    def __init__(self, *start: int) -> None:
+        self._samples = deque([(time.monotonic(), total) for total in start], maxlen=_RATE_SAMPLES)
 
     def update(self, total: int) -> float:
         now = time.monotonic()
@@ -74,9 +99,8 @@ class _Rate:
         return max(total - earlier, 0) / (now - then) if now > then else 0.0
 
 
-@contextmanager
-def loading(status: Callable[[], Status]) -> Iterator[Callable[[], None]]:
-    """Yields a function to call often while an engine starts."""
+def loading(status: Callable[[], Status]) -> Ticking:
+    """The progress of an engine that starts."""
     download = _Rate()
 
     def describe() -> _Frame:
@@ -90,33 +114,24 @@ def loading(status: Callable[[], Status]) -> Iterator[Callable[[], None]]:
         text = joined(title, f"{size(stage.done_bytes)} of {size(stage.total_bytes)}", left)
         return _Frame(text, stage.done_bytes / stage.total_bytes)
 
+    def loaded() -> _Frame:
+        now = status()
+        return _Frame(f"Loaded {model_name(now.model)} in {duration(meter.elapsed)}" if now.state == "ready" else "")
+
     meter = _Meter(describe)
-    try:
-        yield meter.tick
-    except BaseException as error:
-        tracebacks.shorten(error)
-        meter.finish(_Frame(""))
-        raise
-    now = status()
-    loaded = f"Loaded {model_name(now.model)} in {duration(meter.elapsed)}"
-    meter.finish(_Frame(loaded if now.state == "ready" else ""))
+    return meter.showing(lambda: _Frame(""), loaded)
 
 
-@contextmanager
-def running(
-    call: Call, status: Callable[[], Status], wanted: bool | None, if_stopped: str
-) -> Iterator[Callable[[], None]]:
-    """Yields a function to call often while `call` runs. A batch leaves a last line behind; a lone prompt, nothing."""
+def running(call: CallProgress, status: Callable[[], Status], wanted: bool | None, if_stopped: str) -> Ticking:
+    """The progress of a call. A batch leaves a last line behind; a lone prompt, nothing."""
     total, tokens_before = len(call.rows), call.tokens
-    row_rate, token_rate = _Rate(), _Rate()
-    row_rate.update(total - call.unfinished)
-    token_rate.update(tokens_before)
+    row_rate, token_rate = _Rate(total - call.unfinished), _Rate(tokens_before)
 
     def frame(colour: str, *details: object) -> _Frame:
         if total == 1 and not wanted:
             doing = f"Generating · {count(call.tokens, 'token')}" if call.tokens else "Reading the prompt"
             return _Frame(joined(doing, *details))
-        done = count_done(call)
+        done = call.count_done()
         text = joined(f"{done:,}/{total:,} rows", call.failed and f"{call.failed:,} failed", *details)
         return _Frame(text, done / total if total else 1, colour)
 
@@ -126,24 +141,16 @@ def running(
             return frame(markup.AMBER, "waiting for a new engine")
         return frame(markup.BLUE, tokens and speed(tokens), rows and f"{duration(call.unfinished / rows)} left")
 
+    def ended() -> _Frame:
+        average = (call.tokens - tokens_before) / max(meter.elapsed, 1e-3)
+        stopped = "stopped" * (call.count_done() < total)
+        colour = markup.AMBER if call.failed or stopped else markup.GREEN
+        return frame(colour, stopped, average and speed(average), duration(meter.elapsed))
+
     meter = _Meter(describe, wanted)
-    leaves_a_line = total > 1 or wanted
-    try:
-        yield meter.tick
-    except BaseException as error:
-        tracebacks.shorten(error)
-        meter.finish(frame(markup.AMBER, if_stopped) if leaves_a_line else _Frame(""))
-        raise
-    average = (call.tokens - tokens_before) / max(meter.elapsed, 1e-3)
-    stopped = "stopped" * (count_done(call) < total)
-    colour = markup.AMBER if call.failed or stopped else markup.GREEN
-    last = frame(colour, stopped, average and speed(average), duration(meter.elapsed))
-    meter.finish(last if leaves_a_line else _Frame(""))
-
-
-def count_done(call: Call) -> int:
-    """A stop ends every row, but those that it cut off are not done."""
-    return sum(row.response.finish_reason not in (None, "abort") for row in call.rows.values())
+    if total > 1 or wanted:
+        return meter.showing(lambda: frame(markup.AMBER, if_stopped), ended)
+    return meter.showing(lambda: _Frame(""), lambda: _Frame(""))
 
 
 @dataclass
@@ -162,14 +169,9 @@ class Activity(NamedTuple):
     waiting: str = ""  # for what, if nothing is being generated
 
 
-@contextmanager
-def mapping(
-    tally: Tally, activity: Callable[[], Activity], wanted: bool | None, if_stopped: str
-) -> Iterator[Callable[[], None]]:
-    """Yields a function to call often while a durable batch runs."""
-    row_rate, token_rate = _Rate(), _Rate()
-    row_rate.update(0)
-    token_rate.update(0)
+def mapping(tally: Tally, activity: Callable[[], Activity], wanted: bool | None, if_stopped: str) -> Ticking:
+    """The progress of `map` or `classify`."""
+    row_rate, token_rate = _Rate(0), _Rate(0)
 
     def frame(colour: str, *details: object) -> _Frame:
         rows = count(tally.done, "row") if tally.total is None else f"{tally.done:,}/{tally.total:,} rows"
@@ -185,13 +187,10 @@ def mapping(
         left = rows and tally.total and f"{duration((tally.total - tally.done) / rows)} left"
         return frame(markup.AMBER if tally.unsaved else markup.BLUE, tokens and speed(tokens), left)
 
+    def ended() -> _Frame:
+        average = activity().tokens / max(meter.elapsed, 1e-3)
+        colour = markup.GREEN if tally.done == tally.total and not tally.failed else markup.AMBER
+        return frame(colour, average and speed(average), duration(meter.elapsed))
+
     meter = _Meter(describe, wanted)
-    try:
-        yield meter.tick
-    except BaseException as error:
-        tracebacks.shorten(error)
-        meter.finish(frame(markup.AMBER, if_stopped))
-        raise
-    average = activity().tokens / max(meter.elapsed, 1e-3)
-    is_whole = tally.done == tally.total and not tally.failed
-    meter.finish(frame(markup.GREEN if is_whole else markup.AMBER, average and speed(average), duration(meter.elapsed)))
+    return meter.showing(lambda: frame(markup.AMBER, if_stopped), ended)

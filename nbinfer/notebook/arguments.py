@@ -27,12 +27,12 @@ class _HelpWasShown(Exception):
     pass
 
 
-class Parser(FlagParser):
+class MagicParser(FlagParser):
     """Fails with one line, and never exits."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
-        self.commands: Mapping[str, Parser] = {}
+        self.commands: Mapping[str, MagicParser] = {}
 
     def read(self, line: str, variables: Mapping[str, Any]) -> argparse.Namespace | None:
         """None if the line only asked for help."""
@@ -72,7 +72,7 @@ def _variable(name: str) -> str:
 
 def _setting(word: str) -> dict[str, Any]:
     """Read as the flags of `load` are."""
-    parser = Parser(prog="%nbinfer compare")
+    parser = MagicParser(prog="%nbinfer compare")
     parser.add_argument("--model")
     parser.add_argument("--adapter-name", "--adapter_name")
     add_flags(parser, EngineConfig)
@@ -86,12 +86,12 @@ def _setting(word: str) -> dict[str, Any]:
     return chosen | read_flags(given, EngineConfig)
 
 
-def nbinfer_parser() -> Parser:
-    parser = Parser(prog="%nbinfer", description="Load a model, and look after its engine.")
+def nbinfer_parser() -> MagicParser:
+    parser = MagicParser(prog="%nbinfer", description="Load a model, and look after its engine.")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", prog="%nbinfer")
     parser.commands = commands.choices
 
-    def add(name: str, summary: str, on_a_pipeline: bool = True) -> Parser:
+    def add(name: str, summary: str, on_a_pipeline: bool = True) -> MagicParser:
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         if on_a_pipeline:
             command.add_argument("pipe", nargs="?", metavar="NAME", help=_WHICH_PIPELINE)
@@ -121,11 +121,11 @@ def nbinfer_parser() -> Parser:
     return parser
 
 
-def generate_parser() -> Parser:
+def generate_parser() -> MagicParser:
     return _prompt_parser("%%generate", f"Stream the answer to this cell. {_FILLING}")
 
 
-def chat_parser() -> Parser:
+def chat_parser() -> MagicParser:
     summary = f"Say this cell in a conversation that is kept. {_FILLING} An empty cell shows the conversation."
     parser = _prompt_parser("%%chat", summary)
     parser.add_argument("--reset", action="store_true", help="forget the conversation and its system message first")
@@ -133,8 +133,8 @@ def chat_parser() -> Parser:
     return parser
 
 
-def _prompt_parser(name: str, summary: str) -> Parser:
-    parser = Parser(prog=name, description=summary, usage="%(prog)s [--out NAME] [--FIELD VALUE ...]")
+def _prompt_parser(name: str, summary: str) -> MagicParser:
+    parser = MagicParser(prog=name, description=summary, usage="%(prog)s [--out NAME] [--FIELD VALUE ...]")
     parser.add_argument("--out", type=_variable, metavar="NAME", help="store the Response in this variable")
     parser.add_argument("--pipe", metavar="NAME", help=_WHICH_PIPELINE)
     parser.add_argument("--verbatim", action="store_true", help="fill no {name} in the cell")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from argparse import Namespace
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -14,7 +15,6 @@ from nbinfer.config.engine import EngineConfig
 from nbinfer.config.flags import read_flags
 from nbinfer.crash_report import CrashReport
 from nbinfer.display import frontend
-from nbinfer.display.answers import pipeline_html
 from nbinfer.display.crash_card import card_html
 from nbinfer.errors import NbinferError
 from nbinfer.state import crash_store
@@ -39,7 +39,7 @@ def run(arguments: Namespace, variables: dict[str, Any]) -> None:
         case "load":
             pipe = pipeline(arguments.model, **read_flags(arguments, EngineConfig))
             variables[arguments.variable] = pipe
-            frontend.show(repr(pipe), pipeline_html(pipe))
+            _show(pipe)
         case "compare":
             _compare(arguments, variables)
         case "doctor":
@@ -65,16 +65,16 @@ def _compare(arguments: Namespace, variables: dict[str, Any]) -> None:
     result = compare(arguments.model, arguments.settings or None, texts, **read_flags(arguments, EngineConfig))
     if arguments.out:
         variables[arguments.out] = result
-    frontend.show(repr(result), result._repr_html_())
+    _show(result)
 
 
 def _run_on(pipe: Pipeline, arguments: Namespace) -> None:
     match arguments.command:
         case "status":
-            frontend.show(repr(pipe), pipeline_html(pipe))
+            _show(pipe)
         case "restart":
             pipe.restart()
-            frontend.show(repr(pipe), pipeline_html(pipe))
+            _show(pipe)
         case "stop":
             pipe.close()
             print(f"Closed {model_name(pipe.status().model)}, and freed its memory.")
@@ -88,6 +88,10 @@ def _run_on(pipe: Pipeline, arguments: Namespace) -> None:
             dashboard.show(pipe)
         case "dashboard":
             raise UsageError("The dashboard needs a notebook. Here, use %nbinfer status.")
+
+
+def _show(value: Any) -> None:
+    frontend.show(repr(value), value._repr_html_())
 
 
 def _show_crashes(reports: list[CrashReport], if_none: str) -> None:
@@ -109,10 +113,10 @@ def _stored_crashes() -> list[CrashReport]:
 def _log_tail(pipe: Pipeline, lines: int) -> str:
     if lines < 1:
         raise UsageError(f"--lines must be 1 or more, not {lines}.")
-    if (path := pipe._log_path) is None:
+    if not (path := pipe.client.model.log):
         raise UsageError("This pipeline has no log: NBINFER_HOME cannot be written to.")
     try:
-        with log.open_log(path) as file:
+        with log.open_log(Path(path)) as file:
             return "".join(log.tail(file, lines))
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None

@@ -10,10 +10,10 @@ from typing import Any
 from IPython.core import completer
 
 from nbinfer.client.pipeline import Pipeline
-from nbinfer.notebook.arguments import Parser
+from nbinfer.notebook.arguments import MagicParser
 
 
-def register(shell: Any, parser: Parser) -> None:
+def register(shell: Any, parser: MagicParser) -> None:
     def replacements(text_until_cursor: str, token: str) -> list[str]:
         """IPython replaces only `token`, which may be just the end of a word."""
         line = text_until_cursor.rpartition("\n")[2].lstrip()
@@ -38,7 +38,7 @@ def register(shell: Any, parser: Parser) -> None:
         shell.set_hook("complete_command", hook, str_key=parser.prog)
 
 
-def _words(parser: Parser, before: list[str], typed: str, variables: Mapping[str, Any]) -> list[str]:
+def _words(parser: MagicParser, before: list[str], typed: str, variables: Mapping[str, Any]) -> list[str]:
     command = parser.commands.get(before[0], parser) if before else parser
     if typed.startswith("-"):
         words = command.flags()

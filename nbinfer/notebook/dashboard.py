@@ -9,20 +9,18 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from nbinfer.client.pipeline import Pipeline
+from nbinfer.crash_report import CrashReport
 from nbinfer.display import crash_card, frontend, markup
 from nbinfer.display.answers import STATE_COLOURS, heading, processes, replica_facts
 from nbinfer.display.markup import Html
 from nbinfer.display.plots import plot
 from nbinfer.errors import NbinferError
 from nbinfer.wording import count, joined, model_name, size, speed
-
-if TYPE_CHECKING:
-    from nbinfer.client.pipeline import Pipeline
-    from nbinfer.crash_report import CrashReport
 
 _REFRESH_SECONDS = 1.0
 _SHORTEST_SPAN, _LONGEST_SPAN = 30.0, 180.0  # seconds in a plot
@@ -169,7 +167,7 @@ class _Dashboard:
         # Not waited for, which would hold up the notebook: the next refreshes show how it goes.
         if pipe := self._pipe():
             with suppress(NbinferError):  # it was closed just now
-                pipe._connection.restart()
+                pipe.client.begin_restart()
 
     def _stop(self, button: object) -> None:
         if pipe := self._pipe():

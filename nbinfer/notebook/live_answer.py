@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, TextIO
+from typing import TextIO
 
-from nbinfer.client.job import Stream
+from nbinfer.client.pipeline import Pipeline
+from nbinfer.client.stream import Stream
 from nbinfer.display import frontend
 from nbinfer.display.answers import response_html
 from nbinfer.response import Response
-from nbinfer.wording import printable, speed
-
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from nbinfer.client.pipeline import Pipeline
+from nbinfer.wording import speed
 
 # Each update carries the whole text, so they thin out as it grows. Jupyter drops output above 1 MB a second.
 _PAUSE, _PAUSE_PER_CHARACTER = 0.08, 2e-5
@@ -42,14 +39,14 @@ class LiveAnswer:
     def follow(self, stream: Iterator[Response]) -> None:
         """Returns when the answer is whole. Whatever else ends it cancels the work, and leaves the text so far."""
         assert isinstance(stream, Stream)
-        stream._while_waiting = self._tick
+        stream.while_waiting = self._tick
         ending = "abort"
         try:
             self._tick()
             for chunk in stream:
-                self._samples.setdefault(chunk.sample, Response("", 0, 0)).extend(chunk)
+                whole = self._samples.setdefault(chunk.sample, Response("", 0, 0)).extend(chunk)
                 if not self._output and chunk.sample == 0:
-                    self._print(chunk)
+                    frontend.write_chunk(chunk, whole, _print)
                 self._tick()
         except Exception:
             ending = "error"
@@ -59,13 +56,6 @@ class LiveAnswer:
             for sample in self._samples.values():
                 sample.finish_reason = sample.finish_reason or ending
             self._finish()
-
-    def _print(self, chunk: Response) -> None:
-        whole = self._samples[0]
-        _print(chunk.reasoning or "", sys.stderr)
-        if whole.reasoning and chunk.text and chunk.text == whole.text:
-            _print("\n\n", sys.stderr)
-        _print(chunk.text, sys.stdout)
 
     def _tick(self) -> None:
         if self._output and (now := time.monotonic()) >= self._due:
@@ -90,6 +80,5 @@ class LiveAnswer:
 
 
 def _print(text: str, file: TextIO) -> None:
-    """A terminal would obey a model's escape sequences."""
-    with suppress(AttributeError, OSError, ValueError):
-        print(printable(text), end="", file=file, flush=True)
+    with suppress(AttributeError, OSError, ValueError):  # it is None, a stand-in or closed
+        frontend.write(text, file)

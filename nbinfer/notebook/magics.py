@@ -12,13 +12,14 @@ from IPython.core.error import UsageError
 from IPython.core.magic import MAGIC_NO_VAR_EXPAND_ATTR
 
 from nbinfer.client.pipeline import Pipeline
+from nbinfer.client.session import ChatHistory
 from nbinfer.config.flags import read_flags
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.display import frontend, tracebacks
 from nbinfer.display.answers import session_html
 from nbinfer.isolation import magic as isolation
 from nbinfer.notebook import commands, completion
-from nbinfer.notebook.arguments import Parser, chat_parser, generate_parser, nbinfer_parser
+from nbinfer.notebook.arguments import MagicParser, chat_parser, generate_parser, nbinfer_parser
 from nbinfer.notebook.live_answer import LiveAnswer
 from nbinfer.notebook.variables import fill
 from nbinfer.response import Response
@@ -54,11 +55,9 @@ class _Magics:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self.nbinfer_parser = nbinfer_parser()
-        # Not a Session, which would keep its pipeline's engine alive.
-        self._system: str | None = None
-        self._history: list[tuple[Any, str]] = []
+        self._chat = ChatHistory()
 
-    def add(self, name: str, kind: str, parser: Parser, action: Callable[[Namespace, str], None]) -> None:
+    def add(self, name: str, kind: str, parser: MagicParser, action: Callable[[Namespace, str], None]) -> None:
         def magic(line: str, cell: str = "") -> None:
             try:
                 if arguments := parser.read(line, self._variables()):
@@ -86,19 +85,18 @@ class _Magics:
 
     def chat(self, arguments: Namespace, cell: str) -> None:
         if arguments.reset:
-            self._system, self._history = None, []
+            self._chat = ChatHistory()
         if arguments.system is not None:
-            self._system = arguments.system
+            self._chat.system = arguments.system
         if not cell.strip():
             return self._show_conversation()
         pipe = commands.chosen_pipeline(arguments.pipe, self._shell.user_ns)
-        session, prompt = pipe.session(), self._prompt(arguments, cell)
-        session.system, session.history = self._system, self._history
-        session._record(prompt, self._answer(pipe, session._conversation(prompt), arguments))
+        prompt = self._prompt(arguments, cell)
+        self._chat.record(prompt, self._answer(pipe, self._chat.messages(prompt, pipe.client.model), arguments))
 
     def _show_conversation(self) -> None:
-        text = transcript(self._history) or "An empty conversation"
-        frontend.show(text, session_html(self._system, self._history))
+        text = transcript(self._chat.history) or "An empty conversation"
+        frontend.show(text, session_html(self._chat.system, self._chat.history))
 
     def _answer(self, pipe: Pipeline, prompt: Any, arguments: Namespace) -> Response:
         answer = LiveAnswer(pipe)

@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 
 from nbinfer.server.config import ServerConfig
-from nbinfer.server.errors import Refusal
+from nbinfer.server.errors import ApiError
 
 
 def is_loopback(host: str) -> bool:
@@ -25,7 +25,7 @@ def bearer_key(headers: Mapping[str, str]) -> str:
     return key.strip() if scheme.lower() == "bearer" else ""
 
 
-class Access:
+class AccessControl:
     def __init__(self, config: ServerConfig, is_local: bool) -> None:
         self._digests = [_digest(key) for key in config.api_keys or ()]
         self._origins, self._is_local, self._host = config.allow_origins or [], is_local, config.host.lower()
@@ -38,16 +38,16 @@ class Access:
             matches = [hmac.compare_digest(given, digest) for digest in self._digests]
             if not any(matches):
                 problem = "The API key is wrong or missing. Send it as `Authorization: Bearer KEY`."
-                raise Refusal(problem, status=401, code="invalid_api_key")
+                raise ApiError(problem, status=401, code="invalid_api_key")
 
     def _keep_out_web_pages(self, headers: Mapping[str, str]) -> None:
         """Any page in the owner's browser can post to loopback, or have its own name point there."""
         host = re.sub(r":\d+$", "", headers.get("host", "")).strip("[]").lower()
         if self._is_local and not is_loopback(host) and host != self._host:
             problem = "Without a key, the Host header must name this machine. Behind a proxy or tunnel, set api_keys."
-            raise Refusal(problem, status=403, code="invalid_host")
+            raise ApiError(problem, status=403, code="invalid_host")
         if (origin := headers.get("origin")) and not {origin, "*"} & set(self._origins):
-            raise Refusal(
+            raise ApiError(
                 "This page's origin is not among the server's allow_origins.", status=403, code="invalid_origin"
             )
 

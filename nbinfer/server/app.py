@@ -15,15 +15,15 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from nbinfer.server import requests as orders
-from nbinfer.server.access import Access
-from nbinfer.server.completions import Completions, Reader, json_response, log
+from nbinfer.server import requests
+from nbinfer.server.access import AccessControl
+from nbinfer.server.completions import BodyParser, Completions, json_response, log
 from nbinfer.server.config import ServerConfig
-from nbinfer.server.errors import Refusal, unavailable
+from nbinfer.server.errors import ApiError, unavailable
 from nbinfer.server.metrics import Metrics
 from nbinfer.server.model import ServedModel
 
-_READERS: dict[str, Reader] = {"/v1/chat/completions": orders.chat, "/v1/completions": orders.completion}
+_BODY_PARSERS: dict[str, BodyParser] = {"/v1/chat/completions": requests.chat, "/v1/completions": requests.completion}
 _DISCONNECTED = 499
 
 
@@ -36,11 +36,11 @@ def make_app(model: ServedModel, config: ServerConfig, is_local: bool, pool: Exe
 
 class _App:
     def __init__(self, model: ServedModel, config: ServerConfig, is_local: bool, pool: Executor) -> None:
-        self._model, self._access, self._created = model, Access(config, is_local), int(time.time())
-        self._metrics = Metrics(model.connection.status)
-        completions = Completions(_READERS, model, config, self._metrics, pool)
+        self._model, self._access, self._created = model, AccessControl(config, is_local), int(time.time())
+        self._metrics = Metrics(model.client.status)
+        completions = Completions(_BODY_PARSERS, model, config, self._metrics, pool)
         routes = [
-            *(Route(path, completions, methods=["POST"]) for path in _READERS),
+            *(Route(path, completions, methods=["POST"]) for path in _BODY_PARSERS),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._one_model),
             Route("/health", self._health),
@@ -63,44 +63,44 @@ class _App:
         except ClientDisconnect:
             state["status"] = _DISCONNECTED
         except Exception as error:
-            refusal, has_begun = self._refusal(error), "status" in state
-            state["status"] = refusal.status
+            api_error, has_begun = self._as_api_error(error), "status" in state
+            state["status"] = api_error.status
             if not has_begun:
-                await json_response(refusal.body(), refusal.status)(scope, receive, send)
+                await json_response(api_error.body(), api_error.status)(scope, receive, send)
         route = scope["path"] if scope["path"] in self._paths else "other"  # callers must not invent labels
         self._metrics.requests.labels(route, state["status"]).inc()
 
-    def _refusal(self, error: Exception) -> Refusal:
-        if isinstance(error, Refusal):
+    def _as_api_error(self, error: Exception) -> ApiError:
+        if isinstance(error, ApiError):
             return error
         if isinstance(error, HTTPException):
             routes = ", ".join(
-                f"{'POST' if path in _READERS else 'GET'} {path}" for path in self._paths if "{" not in path
+                f"{'POST' if path in _BODY_PARSERS else 'GET'} {path}" for path in self._paths if "{" not in path
             )
-            return Refusal(f"{error.detail}. The routes are {routes}.", status=error.status_code)
+            return ApiError(f"{error.detail}. The routes are {routes}.", status=error.status_code)
         log.error("A request failed in the server.", exc_info=error)
-        return Refusal("The server failed. Its owner can see the pipeline's log.", status=500, code="internal_error")
+        return ApiError("The server failed. Its owner can see the pipeline's log.", status=500, code="internal_error")
 
     async def _models(self, request: Request) -> Response:
-        return json_response({"object": "list", "data": [self._card(name) for name in self._model.names()]})
+        return json_response({"object": "list", "data": [self._model_card(name) for name in self._model.names()]})
 
     async def _one_model(self, request: Request) -> Response:
         self._model.require_name(name := request.path_params["name"])
-        return json_response(self._card(name))
+        return json_response(self._model_card(name))
 
-    def _card(self, name: str) -> dict[str, Any]:
+    def _model_card(self, name: str) -> dict[str, Any]:
         return {
             "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "nbinfer",
             "parent": None if name == self._model.name else self._model.name,
-            "max_model_len": self._model.pipe.backend_config.session_len,
+            "max_model_len": self._model.client.model.config["session_len"],
         }
 
     async def _health(self, request: Request) -> Response:
         """A restart counts as healthy: requests wait for it, and lose nothing."""
-        state = self._model.connection.status().state
+        state = self._model.client.status().state
         if state in ("failed", "closed"):
             raise unavailable(state)
         return json_response({"state": state})

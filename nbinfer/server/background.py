@@ -13,10 +13,9 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
-from nbinfer.client.pipeline import Pipeline
+from nbinfer.client.engine_client import EngineClient
 from nbinfer.errors import ConfigError, NbinferError, NbinferWarning
 from nbinfer.server.access import is_loopback
 from nbinfer.server.config import DEFAULT_PORT, ServerConfig
@@ -29,18 +28,18 @@ _servers: list[Server] = []
 _servers_lock = threading.Lock()
 
 
-def serve(pipe: Pipeline, fields: dict[str, Any]) -> str:
+def serve(client: EngineClient, fields: dict[str, Any]) -> str:
     """A pipeline has one server. The same settings find it again, and others replace it."""
     config = ServerConfig(**fields)
     require_packages()
-    if pipe.status().state == "closed":
+    if client.status().state == "closed":
         raise NbinferError("This pipeline is closed. Open a new one with Pipeline(...).")
-    model = ServedModel(pipe, config)
+    model = ServedModel(client, config)
     tls_files(config)
     with _servers_lock:
         for server in [each for each in _servers if each.is_ending]:
             _retire(server)
-        old = next((each for each in _servers if each.model.connection is pipe._connection), None)
+        old = next((each for each in _servers if each.model.client is client), None)
         if old and old.config == config:
             return old.url
         server = _replace(old, model, config) if old else _start(model, config)
@@ -139,7 +138,7 @@ class Server(logging.Filter):
 
     @property
     def is_ending(self) -> bool:
-        return self._uvicorn.should_exit or self.model.connection.status().state == "closed"
+        return self._uvicorn.should_exit or self.model.client.status().state == "closed"
 
     def stop(self) -> None:
         self._uvicorn.should_exit = True
@@ -151,9 +150,8 @@ class Server(logging.Filter):
     def filter(self, record: logging.LogRecord) -> bool:
         if record.thread != self._thread.ident:
             return True
-        opened = self.model.connection.opened
-        if record.levelno >= logging.ERROR and opened and opened.log:
-            with suppress(OSError), Path(opened.log).open("a", encoding="utf-8", errors="backslashreplace") as file:
+        if record.levelno >= logging.ERROR and (log := self.model.client.model.log):
+            with suppress(OSError), open(log, "a", encoding="utf-8", errors="backslashreplace") as file:
                 print(self._entry(record), file=file)
         return False
 

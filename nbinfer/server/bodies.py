@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from nbinfer.server.errors import Refusal
+from nbinfer.server.errors import ApiError
 
 _MOST_DEPTH = 64
 _MOST_QUOTES = 4  # for each value: its key's and its own
@@ -26,10 +26,10 @@ class JsonDecoder:
         self._left -= max(sum(map(skeleton.count, (b",", b"[", b"{"))), unescaped.count(b'"') // _MOST_QUOTES)
         brackets = skeleton.translate(None, _NOT_BRACKETS)[: 2 * self._most]
         if max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0) > _MOST_DEPTH:
-            raise Refusal(f"{name} is nested more than {_MOST_DEPTH} levels deep. Flatten it.", code="invalid_json")
+            raise ApiError(f"{name} is nested more than {_MOST_DEPTH} levels deep. Flatten it.", code="invalid_json")
         if self._left < 0:
-            raise Refusal(f"A request may have {self._most:,} JSON values. Split it.", status=413, code="too_large")
+            raise ApiError(f"A request may have {self._most:,} JSON values. Split it.", status=413, code="too_large")
         try:
             return msgspec.json.decode(text)
         except (msgspec.DecodeError, UnicodeError) as error:
-            raise Refusal(f"{name} is not valid JSON in UTF-8: {error}.", code="invalid_json") from None
+            raise ApiError(f"{name} is not valid JSON in UTF-8: {error}.", code="invalid_json") from None

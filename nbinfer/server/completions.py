@@ -23,10 +23,10 @@ from nbinfer.errors import ConfigError, NbinferError, PromptError
 from nbinfer.response import Response
 from nbinfer.server.access import bearer_key
 from nbinfer.server.config import ServerConfig
-from nbinfer.server.errors import Refusal, unavailable
+from nbinfer.server.errors import ApiError, unavailable
 from nbinfer.server.metrics import Metrics
 from nbinfer.server.model import ServedModel
-from nbinfer.server.requests import Order
+from nbinfer.server.requests import CompletionRequest
 from nbinfer.server.responses import Json, usage
 
 log = logging.getLogger("nbinfer.server")
@@ -39,7 +39,7 @@ _EVENT_HEADERS = [
 ]
 
 _Result = TypeVar("_Result")
-Reader = Callable[[bytes, ServedModel, ServerConfig], Order]
+BodyParser = Callable[[bytes, ServedModel, ServerConfig], CompletionRequest]
 
 
 def json_response(value: object, status: int = 200) -> HttpResponse:
@@ -51,9 +51,9 @@ class Completions:
     """An ASGI app for the routes that generate, which share one limit."""
 
     def __init__(
-        self, readers: dict[str, Reader], model: ServedModel, config: ServerConfig, metrics: Metrics, pool: Executor
+        self, parsers: dict[str, BodyParser], model: ServedModel, config: ServerConfig, metrics: Metrics, pool: Executor
     ) -> None:
-        self._readers, self._model, self._config, self._metrics, self._pool = readers, model, config, metrics, pool
+        self._parsers, self._model, self._config, self._metrics, self._pool = parsers, model, config, metrics, pool
         self._active = 0
         self._salts: dict[str, str] = defaultdict(secrets.token_hex)  # by API key
         metrics.active.set_function(lambda: self._active)
@@ -61,18 +61,18 @@ class Completions:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._active >= (most := self._config.max_concurrent_requests):
             problem = f"The server has {most} requests already, its max_concurrent_requests. Try again shortly."
-            raise Refusal(problem, status=429, code="queue_full")
+            raise ApiError(problem, status=429, code="queue_full")
         self._active += 1
         try:
             start, body = time.monotonic(), await self._body(Request(scope, receive))
             # Reading can mean decoding images, or compiling a grammar.
-            order = await asyncio.get_running_loop().run_in_executor(self._pool, self._read, scope["path"], body)
+            request = await asyncio.get_running_loop().run_in_executor(self._pool, self._read, scope["path"], body)
             del body
             # Cached tokens and timing would tell a caller how the prompts of the owner, or of another key, begin.
             salt = self._salts[bearer_key(Headers(scope=scope)) if self._config.api_keys else ""]
-            for row in order.call.rows.values():
+            for row in request.call.rows.values():
                 row.request.cache_salt = salt
-            await self._answer(order, start, scope, receive, send)
+            await self._answer(request, start, scope, receive, send)
         finally:
             self._active -= 1
 
@@ -86,42 +86,44 @@ class Completions:
                     body += part
                     size = len(body)
         except TimeoutError:
-            raise Refusal(f"The body did not arrive within {_BODY_SECONDS} s.", status=408) from None
+            raise ApiError(f"The body did not arrive within {_BODY_SECONDS} s.", status=408) from None
         if size > most:
-            raise Refusal(
+            raise ApiError(
                 f"The body is over {most:,} bytes, the server's max_body_bytes.", status=413, code="too_large"
             )
         return bytes(body)
 
-    def _read(self, path: str, body: bytes) -> Order:
+    def _read(self, path: str, body: bytes) -> CompletionRequest:
         try:
-            return self._readers[path](body, self._model, self._config)
+            return self._parsers[path](body, self._model, self._config)
         except (ConfigError, PromptError) as error:
-            raise Refusal(str(error), code="invalid_value") from None
+            raise ApiError(str(error), code="invalid_value") from None
         except RecursionError:
-            raise Refusal("The body is nested too deeply.", code="invalid_json") from None
+            raise ApiError("The body is nested too deeply.", code="invalid_json") from None
 
-    async def _answer(self, order: Order, start: float, scope: Scope, receive: Receive, send: Send) -> None:
-        connection, rows = self._model.connection, [row.response for row in order.call.rows.values()]
+    async def _answer(
+        self, request: CompletionRequest, start: float, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        client, rows = self._model.client, [row.response for row in request.call.rows.values()]
         answers = {(row.index, row.sample): Response("", 0, 0) for row in rows}
-        inbox = _Inbox(order.call)
-        watcher = asyncio.create_task(inbox.watch(receive))
+        queue = _ChunkQueue(request.call)
+        watcher = asyncio.create_task(queue.watch(receive))
         try:
             try:
-                connection.submit(order.call)
+                client.submit(request.call)
             except NbinferError:
                 raise unavailable("closed") from None
-            chunks = self._chunks(order, inbox, answers, start)
-            if order.streams:
-                await self._stream(order, chunks, list(answers.values()), scope, send)
+            chunks = self._chunks(request, queue, answers, start)
+            if request.streams:
+                await self._stream(request, chunks, list(answers.values()), scope, send)
             else:
                 async for _ in chunks:
                     pass
-                whole = await self._work(True, order.reply.whole, list(answers.values()))
+                whole = await self._work(True, request.writer.whole, list(answers.values()))
                 await json_response(whole)(scope, receive, send)
         finally:
             watcher.cancel()
-            connection.cancel(order.call)
+            client.cancel(request.call)
             counts = usage(rows)
             self._metrics.prompt_tokens.inc(counts["prompt_tokens"])
             self._metrics.completion_tokens.inc(counts["completion_tokens"])
@@ -130,15 +132,15 @@ class Completions:
         return await asyncio.get_running_loop().run_in_executor(self._pool, work, chunks) if is_slow else work(chunks)
 
     async def _chunks(
-        self, order: Order, inbox: _Inbox, answers: dict[tuple[int, int], Response], start: float
+        self, request: CompletionRequest, queue: _ChunkQueue, answers: dict[tuple[int, int], Response], start: float
     ) -> AsyncIterator[list[Response]]:
         """All that has come since the last time, also added to `answers`. A row that fails ends the request."""
         unfinished, is_first = len(answers), True
         while unfinished:
-            chunks = await inbox.take()
+            chunks = await queue.take()
             if any(chunk.finish_reason in ("error", "abort") for chunk in chunks):
-                raise self._failure(order.call)
-            chunks = await self._work(order.reply.is_slow, order.reply.wanted, chunks)
+                raise self._failure(request.call)
+            chunks = await self._work(request.writer.is_slow, request.writer.wanted, chunks)
             for chunk in chunks:
                 answers[chunk.index, chunk.sample].extend(chunk)
             if is_first:
@@ -147,17 +149,21 @@ class Completions:
             yield chunks
         self._metrics.duration.observe(time.monotonic() - start)
 
-    def _failure(self, call: Call) -> Refusal:
-        failure = next((row.failure for row in call.rows.values() if row.failure), None)
-        if failure is None:
+    def _failure(self, call: Call) -> ApiError:
+        if (failure := call.first_failure) is None:
             return unavailable("closed")
-        refusal = Refusal.of(failure)
-        if refusal.status >= 500:
+        api_error = ApiError.of(failure)
+        if api_error.status >= 500:
             log.error("A request failed: %s", failure.message if self._model.may_log_prompts else failure.code)
-        return refusal
+        return api_error
 
     async def _stream(
-        self, order: Order, chunks: AsyncIterator[list[Response]], answers: list[Response], scope: Scope, send: Send
+        self,
+        request: CompletionRequest,
+        chunks: AsyncIterator[list[Response]],
+        answers: list[Response],
+        scope: Scope,
+        send: Send,
     ) -> None:
         async def write(events: list[Json], end: bytes = b"") -> None:
             body = b"".join(b"data: %b\n\n" % msgspec.json.encode(event) for event in events) + end
@@ -165,18 +171,18 @@ class Completions:
 
         ready: list[Response] | None = await anext(chunks)  # until here, a bad prompt can have its own status
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-        await write(order.reply.opening_chunks())
+        await write(request.writer.opening_chunks())
         try:
             while ready is not None:
-                await write(await self._work(order.reply.is_slow, order.reply.chunks, ready))
+                await write(await self._work(request.writer.is_slow, request.writer.chunks, ready))
                 ready = await anext(chunks, None)
-            last = [order.reply.usage_chunk(answers)] if order.streams_usage else []
-        except Refusal as refusal:
-            last, scope["state"]["status"] = [refusal.body()], refusal.status
+            last = [request.writer.usage_chunk(answers)] if request.streams_usage else []
+        except ApiError as api_error:
+            last, scope["state"]["status"] = [api_error.body()], api_error.status
         await write(last, b"data: [DONE]\n\n")
 
 
-class _Inbox:
+class _ChunkQueue:
     """Carries a call's chunks from the connection's thread to the event loop."""
 
     def __init__(self, call: Call) -> None:

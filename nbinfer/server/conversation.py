@@ -6,9 +6,9 @@ from typing import Any
 
 from nbinfer.config.checked import TEXT, WORD, integer, one_of, satisfying
 from nbinfer.server.bodies import JsonDecoder
-from nbinfer.server.errors import Refusal
+from nbinfer.server.errors import ApiError
 from nbinfer.server.fields import ANYTHING, LIST, OBJECT, only, read
-from nbinfer.server.media import Media
+from nbinfer.server.media import ImageLoader
 from nbinfer.vl.sizes import DETAILS, SIZE_FIELDS, least_pixels, read_processor_size, read_size
 
 _MOST_ITEMS = 8192  # of tool calls and parts; each takes a chat template as long as a message does
@@ -29,20 +29,20 @@ _FUNCTION = {"name": WORD, "arguments": ANYTHING, "parsed_arguments": ANYTHING}
 _IMAGE_SIZE = {"detail": one_of(*DETAILS), **dict.fromkeys(SIZE_FIELDS, integer(1))}
 
 
-class Conversation:
+class MessageReader:
     """Reads the messages of one request. `image_size` is its mm_processor_kwargs."""
 
-    def __init__(self, media: Media, decoder: JsonDecoder, image_size: dict[str, Any]) -> None:
+    def __init__(self, media: ImageLoader, decoder: JsonDecoder, image_size: dict[str, Any]) -> None:
         self._media, self._decoder, self._size = media, decoder, read_processor_size(image_size)
 
     def read(self, given: list[Any]) -> list[dict[str, Any]]:
         lists = (each.get(name) for each in given if isinstance(each, dict) for name in ("content", "tool_calls"))
         if sum(len(each) for each in lists if isinstance(each, list)) > _MOST_ITEMS:
             problem = f"The messages may have {_MOST_ITEMS:,} parts and tool calls in all. Send fewer."
-            raise Refusal(problem, "messages", code="invalid_value")
+            raise ApiError(problem, "messages", code="invalid_value")
         messages = [self._message(each, f"messages[{place}]") for place, each in enumerate(given)]
         if messages[-1].get("tool_calls"):
-            raise Refusal("The last message calls tools. Add a `tool` message with each result.", "messages")
+            raise ApiError("The last message calls tools. Add a `tool` message with each result.", "messages")
         return messages
 
     def _message(self, given: object, at: str) -> dict[str, Any]:
@@ -54,7 +54,7 @@ class Conversation:
         if isinstance(parts := fields.get("content"), list):
             message["content"] = [self._part(each, f"{at}.content[{place}]") for place, each in enumerate(parts)]
         elif parts is None and fields["role"] != "assistant":
-            raise Refusal(f"{at}.content is missing.", f"{at}.content", code="missing_required_parameter")
+            raise ApiError(f"{at}.content is missing.", f"{at}.content", code="missing_required_parameter")
         return message
 
     def _call(self, given: object, at: str) -> dict[str, Any]:
@@ -64,7 +64,7 @@ class Conversation:
         if isinstance(arguments, str):
             arguments = self._decoder.decode(arguments.encode() or b"{}", at)
         if not isinstance(arguments, dict):
-            raise Refusal(f"{at} must be a JSON object, written as a string.", at, code="invalid_value")
+            raise ApiError(f"{at} must be a JSON object, written as a string.", at, code="invalid_value")
         called = {"name": function["name"], "arguments": arguments}
         return {"id": fields.get("id", ""), "type": "function", "function": called}
 

@@ -10,13 +10,13 @@ _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 _CALLERS_FAULT = ("invalid_request", "invalid_config", "context_length_exceeded")
 
 
-class Refusal(Exception):
+class ApiError(Exception):
     def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None) -> None:
         super().__init__(message)
         self.param, self.status, self.code = param, status, code
 
     @classmethod
-    def of(cls, failure: Failure) -> Refusal:
+    def of(cls, failure: Failure) -> ApiError:
         """The engine's own failures quote its log and paths, which are not for a remote caller."""
         if failure.code in _CALLERS_FAULT:
             return cls(failure.message, code=failure.code)
@@ -30,6 +30,6 @@ class Refusal(Exception):
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
 
-def unavailable(state: str) -> Refusal:
+def unavailable(state: str) -> ApiError:
     way_out = " Its owner can call pipe.restart(), or start it again." * (state == "failed")
-    return Refusal(f"The pipeline's state is {state!r}.{way_out}", status=503, code="engine_unavailable")
+    return ApiError(f"The pipeline's state is {state!r}.{way_out}", status=503, code="engine_unavailable")

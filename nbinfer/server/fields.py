@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
 import math
 import reprlib
@@ -12,7 +13,7 @@ import msgspec
 
 from nbinfer.config.checked import JSON_OBJECT, TEXT, WORD, Rule, integer, list_of, one_of, satisfying
 from nbinfer.config.generation import GenerationConfig
-from nbinfer.server.errors import Refusal
+from nbinfer.server.errors import ApiError
 
 _MOST_STOPS, _LONGEST_STOP = 32, 512  # the supervisor looks for each, after each token
 _MOST_MESSAGES, _MOST_TOOLS = 2048, 512  # the supervisor runs the chat template over them, and serves nobody meanwhile
@@ -57,8 +58,10 @@ def _prompts(value: Any) -> list[Any]:
 
 # These mean the same in a request and in a GenerationConfig.
 SAMPLING = {
-    name: GenerationConfig._fields()[name].metadata["rule"]
-    for name in (
+    field.name: field.metadata["rule"]
+    for field in dataclasses.fields(GenerationConfig)
+    if field.name
+    in (
         *("n", "temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias", "top_k", "min_p"),
         *("repetition_penalty", "ignore_eos", "min_new_tokens", "stop_token_ids", "include_stop_str_in_output"),
         *("skip_special_tokens", "spaces_between_special_tokens", "max_thinking_tokens"),
@@ -117,7 +120,7 @@ STREAM_OPTIONS = {"include_usage": BOOLEAN, "include_obfuscation": only(False, "
 def read(given: object, rules: Mapping[str, Rule], *required: str, at: str = "") -> dict[str, Any]:
     """The checked fields of the object found `at` this path. As in OpenAI's API, null is the same as absent."""
     if not isinstance(given, dict):
-        raise Refusal(f"{at or 'The body'} must be a JSON object.", at or None, code="invalid_type")
+        raise ApiError(f"{at or 'The body'} must be a JSON object.", at or None, code="invalid_type")
     prefix, fields = at + "." * bool(at), {}
     for name, value in given.items():
         if value is None:
@@ -125,13 +128,13 @@ def read(given: object, rules: Mapping[str, Rule], *required: str, at: str = "")
         path = prefix + name[:100]
         if name not in rules:
             hint = "".join(f" Did you mean {each!r}?" for each in difflib.get_close_matches(name[:100], rules, 1, 0.8))
-            raise Refusal(f"{path} is not supported. Leave it out.{hint}", path, code="unsupported_parameter")
+            raise ApiError(f"{path} is not supported. Leave it out.{hint}", path, code="unsupported_parameter")
         try:
             fields[name] = rules[name].convert(value)
         except (TypeError, ValueError):
             problem = f"{path}={reprlib.repr(value)} is not allowed: it must be {rules[name].expected}."
-            raise Refusal(problem, path, code="invalid_value") from None
+            raise ApiError(problem, path, code="invalid_value") from None
     for name in required:
         if name not in fields:
-            raise Refusal(f"{prefix}{name} is missing.", prefix + name, code="missing_required_parameter")
+            raise ApiError(f"{prefix}{name} is missing.", prefix + name, code="missing_required_parameter")
     return fields

@@ -9,14 +9,14 @@ from urllib.parse import unquote, urlsplit
 
 from nbinfer.errors import PromptError
 from nbinfer.server.config import ServerConfig
-from nbinfer.server.errors import Refusal
+from nbinfer.server.errors import ApiError
 from nbinfer.vl.pixels import count_pixels
 from nbinfer.vl.sources import download, is_data_url, read_image
 
 _MOST_IMAGES, _MOST_PIXELS = 64, 160_000_000  # of a request; a small file can hold very many pixels
 
 
-class Media:
+class ImageLoader:
     """Reads the images of one request. `room` is for the bytes of those that are not in its body."""
 
     def __init__(self, config: ServerConfig, domains: list[str] | None, room: int) -> None:
@@ -31,7 +31,7 @@ class Media:
         try:
             content = self._read(url)
         except PromptError as error:
-            raise Refusal(f"{at}: {error}", at, code="invalid_image_url") from None
+            raise ApiError(f"{at}: {error}", at, code="invalid_image_url") from None
         self._room -= 0 if is_data_url(url) else len(content)
         if self._room < 0:
             raise _too_large("The body and its images, times n, are over the server's max_body_bytes.", at)
@@ -64,5 +64,5 @@ class Media:
         raise PromptError("This is no file under the server's allowed_local_media_path.")
 
 
-def _too_large(problem: str, at: str) -> Refusal:
-    return Refusal(problem, at, status=413, code="too_large")
+def _too_large(problem: str, at: str) -> ApiError:
+    return ApiError(problem, at, status=413, code="too_large")

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import re
-import weakref
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from nbinfer.client.pipeline import Pipeline
+from nbinfer.client.engine_client import EngineClient
 from nbinfer.client.prompts import unread_variables
+from nbinfer.client.requests import may_think
 from nbinfer.config.chat_template import ChatTemplateConfig
 from nbinfer.errors import ConfigError, PromptError
 from nbinfer.model.source.chat_format import ChatFormat, adapter_format
 from nbinfer.model.source.files import read_json
 from nbinfer.protocol.messages import Adapter, Opened
 from nbinfer.server.config import ServerConfig
-from nbinfer.server.errors import Refusal, unavailable
+from nbinfer.server.errors import ApiError, unavailable
 from nbinfer.server.fields import SAMPLING, read
-from nbinfer.server.tool_calls import PARSERS, Bare, Parser, Tagged
+from nbinfer.server.tool_calls import PARSERS, HermesParser, Llama3Parser, ToolCallParser
 from nbinfer.text.template import CALL_ID, CALLING, ChatTemplate
 from nbinfer.text.tokenizer import Tokenizer
 
@@ -29,7 +29,10 @@ _PROBE: list[dict[str, Any]] = [
     CALLING,
     {"role": "tool", "content": "!", "tool_call_id": CALL_ID},
 ]
-_PROBE_SHOWN = {Tagged: r'<tool_call>\s*\{[^<]*"x": 1', Bare: r'\{"name": "probe", "parameters": \{"x": 1\}\}'}
+_PROBE_SHOWN = {
+    HermesParser: r'<tool_call>\s*\{[^<]*"x": 1',
+    Llama3Parser: r'\{"name": "probe", "parameters": \{"x": 1\}\}',
+}
 _PROBE_TOOL = {"name": "probe", "description": "", "parameters": {"type": "object", "properties": {}}}
 # Byte-level vocabularies write a visible byte as itself, and the others as the characters from U+0100 on.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -39,66 +42,65 @@ _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
 
 
 class ServedModel:
-    def __init__(self, pipe: Pipeline, config: ServerConfig) -> None:
-        self._pipe = weakref.ref(pipe)  # a server does not keep an engine alive
-        self._config = config
-        self.may_log_prompts = pipe.backend_config.store_prompts == "all"
-        self._trusts_code = pipe.backend_config.trust_remote_code
-        self.connection = pipe._connection
-        self.name = config.model_name or pipe.status().model
-        self._read_files(pipe._opened)
+    """It holds the client and not the pipeline, which ends when it is collected: a server keeps no engine alive."""
+
+    def __init__(self, client: EngineClient, config: ServerConfig) -> None:
+        self.client, self._config = client, config
+        self.may_log_prompts = client.config.store_prompts == "all"
+        self.name = config.model_name or client.status().model
+        self._read_files(client.model)
 
     def _read_files(self, opened: Opened) -> None:
         self.sampling = _sampling_defaults(Path(opened.folder), self._config.generation_config)
         self._folder, self._stamp = Path(opened.folder), opened.stamp
-        self._parsers: dict[Adapter | None, type[Parser] | None] = {}
+        self._parsers: dict[Adapter | None, type[ToolCallParser] | None] = {}
         self._bytes: dict[int, bytes] = {}
         vars(self).pop("tokenizer", None)
 
-    @property
-    def pipe(self) -> Pipeline:
-        pipe, state = self._pipe(), self.connection.status().state
-        if pipe is None or state in ("failed", "closed"):
+    def refresh(self) -> None:
+        """Raises if no engine can answer."""
+        if (state := self.client.status().state) in ("failed", "closed"):
             raise unavailable(state)
-        if pipe._opened.stamp != self._stamp:  # a named pipeline has taken a retrained model
-            self._read_files(pipe._opened)
-        return pipe
+        if self.client.model.stamp != self._stamp:  # a named pipeline has taken a retrained model
+            self._read_files(self.client.model)
 
     def names(self) -> list[str]:
-        return [self.name, *self.pipe.adapters]
+        """Every request asks for these first."""
+        self.refresh()
+        return [self.name, *self.client.adapters]
 
     def require_name(self, name: str) -> None:
         if name not in self.names():
             problem = f"There is no model {name[:200]!r} here. Use {' or '.join(map(repr, self.names()))}."
-            raise Refusal(problem, "model", status=404, code="model_not_found")
+            raise ApiError(problem, "model", status=404, code="model_not_found")
 
     def require_variable(self, model: str, name: str, at: str) -> None:
-        if unread_variables([name], self.pipe._opened, [self._adapter(model)]):
+        if unread_variables([name], self.client.model, [self._adapter(model)]):
             problem = f"{at} cannot be honoured: this model's chat template does not use it. Leave it out."
-            raise Refusal(problem, at, code="unsupported_parameter")
+            raise ApiError(problem, at, code="unsupported_parameter")
 
     def require_thinking(self, model: str) -> None:
-        if not (self.pipe._opened.thinks or self._adapter(model)):
+        if not (may_think(self.client.model, [self._adapter(model)])):
             problem = "max_thinking_tokens cannot be honoured: this model marks no thoughts. Leave it out."
-            raise Refusal(problem, "max_thinking_tokens", code="unsupported_parameter")
+            raise ApiError(problem, "max_thinking_tokens", code="unsupported_parameter")
 
     def _adapter(self, model: str) -> Adapter | None:
         """Only one with a chat template of its own."""
-        adapter = None if model == self.name else self.pipe._adapters[model]
+        adapter = None if model == self.name else self.client.adapters[model]
         return adapter if adapter and adapter.template else None
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._folder, self._trusts_code)
+        return Tokenizer(self._folder, self.client.config.trust_remote_code)
 
-    def tool_parser(self, model: str) -> type[Parser] | None:
+    def tool_parser(self, model: str) -> type[ToolCallParser] | None:
         if self._config.tool_call_parser != "auto":
             return PARSERS[self._config.tool_call_parser]
         if (adapter := self._adapter(model)) not in self._parsers:
             self._parsers[adapter] = self._find_parser(adapter_format(adapter) if adapter else None)
         return self._parsers[adapter]
 
-    def _find_parser(self, own: ChatFormat | None) -> type[Parser] | None:
+    def _find_parser(self, own: ChatFormat | None) -> type[ToolCallParser] | None:
         """A model writes calls the way that its chat template shows earlier ones."""
         with suppress(PromptError):
             template = ChatTemplate(self._folder, self.tokenizer, ChatTemplateConfig(), known=own)
@@ -135,5 +137,5 @@ def _sampling_defaults(folder: Path, source: str) -> dict[str, Any]:
         raise ConfigError(f"generation_config must be 'auto', 'lmdeploy' or a folder, and there is no {path}.")
     try:
         return read({name: value for name, value in read_json(path).items() if name in _DEFAULTS}, SAMPLING)
-    except Refusal as error:
+    except ApiError as error:
         raise ConfigError(f"In {path}, {error} To leave this file aside, set generation_config='lmdeploy'.") from None

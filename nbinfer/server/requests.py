@@ -1,4 +1,4 @@
-"""From a request's body to a call of the pipeline, and the reply that will carry its answers."""
+"""From a request's body to a call of the engine, and the writer of its response."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from nbinfer.client.call import Call
 from nbinfer.config.checked import JSON_OBJECT, TEXT, one_of
 from nbinfer.server.bodies import JsonDecoder
 from nbinfer.server.config import ServerConfig
-from nbinfer.server.conversation import Conversation
-from nbinfer.server.errors import Refusal
+from nbinfer.server.conversation import MessageReader
+from nbinfer.server.errors import ApiError
 from nbinfer.server.fields import BOOLEAN, CHAT, COMPLETION, OBJECT, SAMPLING, STREAM_OPTIONS, read
-from nbinfer.server.media import Media
+from nbinfer.server.media import ImageLoader
 from nbinfer.server.model import ServedModel
-from nbinfer.server.responses import ChatReply, Reply, TextReply
+from nbinfer.server.responses import ChatWriter, ResponseWriter, TextWriter
 from nbinfer.server.tools import read_tools
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
@@ -28,40 +28,40 @@ _FORMAT = {
 _JSON_SCHEMA = {"name": TEXT, "description": TEXT, "schema": JSON_OBJECT, "strict": BOOLEAN}
 
 
-class Order(NamedTuple):
+class CompletionRequest(NamedTuple):
     call: Call
-    reply: Reply
+    writer: ResponseWriter
     streams: bool
     streams_usage: bool
 
 
-def chat(body: bytes, model: ServedModel, config: ServerConfig) -> Order:
+def chat(body: bytes, model: ServedModel, config: ServerConfig) -> CompletionRequest:
     decoder = JsonDecoder(_CHAT_VALUES)
     fields = read(decoder.decode(body), CHAT, "messages")
     keywords = _keywords(fields, 1, model, config)
-    media = Media(config, model.pipe.backend_config.allowed_media_domains, _room_beside(body, fields, config))
+    media = ImageLoader(config, model.client.config.allowed_media_domains, _room_beside(body, fields, config))
     if fields.get("logprobs"):
         keywords["logprobs"] = fields.get("top_logprobs", 0)
     elif fields.get("top_logprobs"):
-        raise Refusal("top_logprobs needs logprobs=true.", "top_logprobs")
+        raise ApiError("top_logprobs needs logprobs=true.", "top_logprobs")
     tools = read_tools(fields, model)
     keywords |= tools.keywords | {"chat_template_kwargs": _template_variables(fields, model)}
-    messages = Conversation(media, decoder, fields.get("mm_processor_kwargs", {})).read(fields["messages"])
-    reply = ChatReply(model, fields, tools)
-    return _order([messages], True, keywords, fields, reply, model)
+    messages = MessageReader(media, decoder, fields.get("mm_processor_kwargs", {})).read(fields["messages"])
+    writer = ChatWriter(model, fields, tools)
+    return _request([messages], True, keywords, fields, writer, model)
 
 
-def completion(body: bytes, model: ServedModel, config: ServerConfig) -> Order:
+def completion(body: bytes, model: ServedModel, config: ServerConfig) -> CompletionRequest:
     fields = read(JsonDecoder(_COMPLETION_VALUES).decode(body), COMPLETION, "prompt")
     prompts = fields["prompt"]
     keywords = _keywords(fields, len(prompts), model, config) | {"logprobs": fields.get("logprobs")}
     _room_beside(body, fields, config)
     keywords["max_new_tokens"] = keywords["max_new_tokens"] or _COMPLETION_TOKENS
     if fields.get("best_of") not in (None, fields.get("n", 1)):
-        raise Refusal("best_of must equal n. Ask for n answers with logprobs, and choose among them.", "best_of")
+        raise ApiError("best_of must equal n. Ask for n answers with logprobs, and choose among them.", "best_of")
     if fields.get("echo") and "logprobs" in fields:
-        raise Refusal("echo cannot go with logprobs: the server does not score prompts. See pipe.score().", "echo")
-    return _order(prompts, False, keywords, fields, TextReply(model, fields), model)
+        raise ApiError("echo cannot go with logprobs: the server does not score prompts. See pipe.score().", "echo")
+    return _request(prompts, False, keywords, fields, TextWriter(model, fields), model)
 
 
 def _room_beside(body: bytes, fields: dict[str, Any], config: ServerConfig) -> int:
@@ -69,7 +69,7 @@ def _room_beside(body: bytes, fields: dict[str, Any], config: ServerConfig) -> i
     most, copies = config.max_body_bytes, fields.get("n", 1)
     if (room := most // copies - len(body)) < 0:
         problem = f"The body times n={copies} is over {most:,} bytes, the server's max_body_bytes. Lower n."
-        raise Refusal(problem, "n", status=413, code="too_large")
+        raise ApiError(problem, "n", status=413, code="too_large")
     return int(room)
 
 
@@ -77,15 +77,15 @@ def _keywords(fields: dict[str, Any], prompts: int, model: ServedModel, config: 
     model.require_name(name := fields.setdefault("model", model.name))
     if (choices := prompts * fields.get("n", 1)) > config.max_choices:
         problem = f"This asks for {choices} answers, and the server's max_choices is {config.max_choices}. Split it."
-        raise Refusal(problem, "n" if prompts <= config.max_choices else "prompt")
+        raise ApiError(problem, "n" if prompts <= config.max_choices else "prompt")
     if choices * sum(len(fields.get(name, ())) for name in ("logit_bias", "stop_token_ids")) > _MOST_LISTED_TOKENS:
         problem = f"logit_bias and stop_token_ids may list {_MOST_LISTED_TOKENS:,} tokens for all answers together."
-        raise Refusal(problem, status=413, code="too_large")
+        raise ApiError(problem, status=413, code="too_large")
     if "max_thinking_tokens" in fields:
         model.require_thinking(name)
     lengths = {fields[name] for name in ("max_tokens", "max_completion_tokens") if name in fields}
     if len(lengths) > 1:
-        raise Refusal("max_tokens and max_completion_tokens differ. Give only one.", "max_tokens")
+        raise ApiError("max_tokens and max_completion_tokens differ. Give only one.", "max_tokens")
     return {
         **model.sampling,
         **{name: fields[name] for name in SAMPLING if name in fields},
@@ -112,31 +112,31 @@ def _template_variables(fields: dict[str, Any], model: ServedModel) -> dict[str,
     variables = dict(fields.get("chat_template_kwargs", {}))
     for name in variables:
         if name in ("messages", "tools"):
-            raise Refusal(f"Give {name} as a field of the request.", f"chat_template_kwargs.{name}")
+            raise ApiError(f"Give {name} as a field of the request.", f"chat_template_kwargs.{name}")
         model.require_variable(fields["model"], name, f"chat_template_kwargs.{name[:100]}")
     for name in fields.keys() & _TEMPLATE_FIELDS:
         model.require_variable(fields["model"], name, name)
         if variables.setdefault(name, fields[name]) != fields[name]:
-            raise Refusal(f"{name} and chat_template_kwargs.{name} differ. Give only one.", name)
+            raise ApiError(f"{name} and chat_template_kwargs.{name} differ. Give only one.", name)
     # To OpenAI's clients a final assistant message is a finished turn.
     return {"add_generation_prompt": not variables.setdefault("continue_final_message", False)} | variables
 
 
-def _order(
+def _request(
     prompts: list[Any],
     templated: bool,
     keywords: dict[str, Any],
     fields: dict[str, Any],
-    reply: Reply,
+    writer: ResponseWriter,
     model: ServedModel,
-) -> Order:
+) -> CompletionRequest:
     options = read(fields.get("stream_options", {}), STREAM_OPTIONS, at="stream_options")
     if options and not fields.get("stream"):
-        raise Refusal("stream_options needs stream=true.", "stream_options")
-    # What is left for notices, such as equal samples at temperature 0, is as OpenAI's API has it.
-    call = model.pipe._call(prompts, None, templated, False, keywords, lambda notice: None)
-    if failure := next((row.failure for row in call.rows.values() if row.failure), None):
-        raise Refusal.of(failure)
+        raise ApiError("stream_options needs stream=true.", "stream_options")
+    # Notices are dropped: what they tell of, such as equal samples at temperature 0, is normal in OpenAI's API.
+    call = model.client.build_call(prompts, None, keywords, templated, lambda notice: None)
+    if failure := call.first_failure:
+        raise ApiError.of(failure)
     for row in call.rows.values():
         row.request.from_server = True
-    return Order(call, reply, fields.get("stream", False), options.get("include_usage", False))
+    return CompletionRequest(call, writer, fields.get("stream", False), options.get("include_usage", False))

@@ -11,7 +11,7 @@ from typing import Any
 
 from nbinfer.response import Response
 from nbinfer.server.model import ServedModel
-from nbinfer.server.tool_calls import Parser, ToolCall
+from nbinfer.server.tool_calls import ToolCall, ToolCallParser
 from nbinfer.server.tools import ToolUse
 
 Json = dict[str, Any]
@@ -19,7 +19,7 @@ Json = dict[str, Any]
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
-class Reply(ABC):
+class ResponseWriter(ABC):
     _id_prefix: str
     _whole_kind: str
     _chunk_kind: str
@@ -36,7 +36,7 @@ class Reply(ABC):
         return self._envelope(self._whole_kind, choices) | {"usage": usage(answers)}
 
     def wanted(self, chunks: list[Response]) -> list[Response]:
-        """A reply may end an answer before the model does."""
+        """A response may end an answer before the model does."""
         return chunks
 
     def opening_chunks(self) -> list[Json]:
@@ -72,14 +72,14 @@ class Reply(ABC):
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
 
-class ChatReply(Reply):
+class ChatWriter(ResponseWriter):
     _id_prefix, _whole_kind, _chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, model: ServedModel, fields: Json, tools: ToolUse) -> None:
         super().__init__(model, fields)
         self._top, self._allows_several = fields.get("top_logprobs", 0), fields.get("parallel_tool_calls", True)
         self._new_parser, self.is_slow = tools.parser, tools.is_strict
-        self._parsers: dict[int, Parser] = defaultdict(tools.parser)
+        self._parsers: dict[int, ToolCallParser] = defaultdict(tools.parser)
         self._calls: Counter[int] = Counter()
         self._before_call = dict.fromkeys(range(self._samples), "")  # of each answer that has made none yet
 
@@ -130,7 +130,7 @@ class ChatReply(Reply):
         return {"token": self._token_text(token), "logprob": logprob, "bytes": list(self._model.token_bytes(token))}
 
 
-class TextReply(Reply):
+class TextWriter(ResponseWriter):
     _id_prefix, _whole_kind, _chunk_kind = "cmpl-", "text_completion", "text_completion"
 
     def __init__(self, model: ServedModel, fields: Json) -> None:

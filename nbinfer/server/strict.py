@@ -13,7 +13,7 @@ from jsonschema import Draft202012Validator, ValidationError, validators  # type
 from referencing import Registry
 
 from nbinfer.response import Response
-from nbinfer.server.errors import Refusal
+from nbinfer.server.errors import ApiError
 from nbinfer.structured.reader import Reader
 
 _SECONDS = 10.0  # for all checks of a request: a small schema can take exponential time
@@ -27,7 +27,7 @@ class StrictChecks:
         body = {keyword: value for keyword, value in schema.items() if keyword != "$schema"}
         # Under either of these, the caller's patterns would reach Python's `re`.
         if found := re.search(r'"(patternProperties|\$schema)": ', json.dumps(body)):
-            raise Refusal(f"The strict tool {name!r} cannot have {found[1]} there. Leave strict out.", "tools")
+            raise ApiError(f"The strict tool {name!r} cannot have {found[1]} there. Leave strict out.", "tools")
         kind = validators.validator_for({"$schema": str(schema.get("$schema"))}, Draft202012Validator)
         rules = kind.VALIDATORS | {keyword: partial(_by_grammar, keyword) for keyword in ("pattern", "format")}
         kind = validators.extend(kind, {keyword: partial(self._in_time, rule) for keyword, rule in rules.items()})

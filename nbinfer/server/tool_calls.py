@@ -7,6 +7,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from nbinfer.text.reply import overlap
+
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 _THINK, _THOUGHT = "<think>", "</think>"
 _PYTHON_TAG = "<|python_tag|>"
@@ -22,7 +24,7 @@ Piece = str | ToolCall
 Checks = Mapping[str, Callable[[dict[str, Any]], bool] | None]  # for each tool: whether arguments will do
 
 
-class Parser:
+class ToolCallParser:
     """Takes everything for text. Subclasses hold back what may turn out to be a call, and let it out if it is none."""
 
     arguments_key = "arguments"
@@ -65,7 +67,7 @@ class Parser:
         raise ValueError
 
 
-class Tagged(Parser):
+class HermesParser(ToolCallParser):
     """Qwen's and Hermes's: any number of <tool_call>{"name": ..., "arguments": {...}}</tool_call> among the text."""
 
     _has_called = _is_past_start = False
@@ -90,11 +92,11 @@ class Tagged(Parser):
             self._has_called |= bool(calls)
         if is_last:
             return [*pieces, self._held.rstrip() if self._has_called else self._held]
-        begun = next(length for length in range(len(OPEN) - 1, -1, -1) if self._held.endswith(OPEN[:length]))
+        begun = overlap(self._held, OPEN)
         return [*pieces, self._release(len(self._held[: len(self._held) - begun].rstrip()))]
 
 
-class Bare(Parser):
+class Llama3Parser(ToolCallParser):
     """Llama 3's: the whole answer is {"name": ..., "parameters": {...}}, or several of them."""
 
     arguments_key = "parameters"
@@ -108,7 +110,10 @@ class Bare(Parser):
         return (self._calls(text) or [self._held]) if is_last else []
 
 
-PARSERS: dict[str, type[Parser]] = {**dict.fromkeys(("hermes", "qwen", "qwen2d5", "qwen3"), Tagged), "llama3": Bare}
+PARSERS: dict[str, type[ToolCallParser]] = {
+    **dict.fromkeys(("hermes", "qwen", "qwen2d5", "qwen3"), HermesParser),
+    "llama3": Llama3Parser,
+}
 
 _STRING_OR_TAG = re.compile(rf'"(?:[^"\\\n]|\\.)*(?:"|\n|\\?\Z)|({CLOSE})')
 

@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from nbinfer.config.checked import JSON_OBJECT, TEXT, WORD, one_of
-from nbinfer.server.errors import Refusal
+from nbinfer.server.errors import ApiError
 from nbinfer.server.fields import BOOLEAN, OBJECT, read
 from nbinfer.server.model import ServedModel
 from nbinfer.server.strict import StrictChecks, schema_format
-from nbinfer.server.tool_calls import OPEN, Bare, Parser, Tagged
+from nbinfer.server.tool_calls import OPEN, HermesParser, Llama3Parser, ToolCallParser
 from nbinfer.structured.reader import Reader
 
 _TOOL = {"type": one_of("function"), "function": OBJECT}
@@ -21,7 +21,7 @@ _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": Fa
 
 class ToolUse(NamedTuple):
     keywords: dict[str, Any]  # for the pipeline
-    parser: Callable[[], Parser] = Parser
+    parser: Callable[[], ToolCallParser] = ToolCallParser
     is_strict: bool = False  # parsing then checks schemas, which may take long
 
 
@@ -29,32 +29,32 @@ def read_tools(fields: dict[str, Any], model: ServedModel) -> ToolUse:
     functions = [_function(tool, _FUNCTION, f"tools[{place}]") for place, tool in enumerate(fields.get("tools", []))]
     by_name, choice = {function["name"]: function for function in functions}, fields.get("tool_choice", "auto")
     if len(by_name) < len(functions):
-        raise Refusal("Two tools have the same name.", "tools")
+        raise ApiError("Two tools have the same name.", "tools")
     if choice == "none" or (choice == "auto" and not functions):
         return ToolUse({})
     if not functions:
-        raise Refusal("This tool_choice needs `tools`.", "tool_choice")
+        raise ApiError("This tool_choice needs `tools`.", "tool_choice")
     model.require_variable(fields["model"], "tools", "tools")
     parser = model.tool_parser(fields["model"])
     if fields.get("response_format", {}).get("type", "text") != "text":
-        raise Refusal("response_format leaves no room for a tool call. Set tool_choice='none'.", "response_format")
+        raise ApiError("response_format leaves no room for a tool call. Set tool_choice='none'.", "response_format")
     described = [{name: value for name, value in each.items() if name != "strict"} for each in functions]
     keywords: dict[str, Any] = {"tools": [{"type": "function", "function": each} for each in described]}
     if isinstance(choice, dict):
         name = _function(choice, {"name": WORD}, "tool_choice")["name"]
         if name not in by_name:
-            raise Refusal(f"tool_choice names {name!r}, which is not among the tools.", "tool_choice")
+            raise ApiError(f"tool_choice names {name!r}, which is not among the tools.", "tool_choice")
         functions = [by_name[name]]
     if choice != "auto":
-        schema = _call_schema(functions, (parser or Parser).arguments_key)
-        return ToolUse(keywords | schema_format(schema), partial(Bare, dict.fromkeys(by_name)))
+        schema = _call_schema(functions, (parser or ToolCallParser).arguments_key)
+        return ToolUse(keywords | schema_format(schema), partial(Llama3Parser, dict.fromkeys(by_name)))
     if parser is None:
-        raise Refusal(
+        raise ApiError(
             "This model writes tool calls in neither Qwen's nor Llama 3's format. Use tool_choice='required' or a "
             "named function, or start the server with tool_call_parser.",
             "tool_choice",
         )
-    if parser is Tagged and model.is_skipped(OPEN):
+    if parser is HermesParser and model.is_skipped(OPEN):
         keywords |= {"skip_special_tokens": False, "spaces_between_special_tokens": None}
     if strict := [each for each in functions if each.get("strict")]:
         Reader.of(schema_format(_call_schema(strict, parser.arguments_key)))  # refuses what a forced call would refuse

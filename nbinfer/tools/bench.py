@@ -8,15 +8,13 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import psutil
 
+from nbinfer.client.pipeline import Pipeline, releasing
 from nbinfer.errors import NbinferError
-
-if TYPE_CHECKING:
-    from nbinfer.client.pipeline import Pipeline
-    from nbinfer.response import Response
+from nbinfer.response import Response
 
 SHORT_PROMPT = 8  # tokens
 STREAMS = (1, 16)
@@ -39,7 +37,7 @@ class Figure(NamedTuple):
         return f"{self.median:.{digits}f} ({self.low:.{digits}f} to {self.high:.{digits}f})"
 
 
-class Report(NamedTuple):
+class BenchReport(NamedTuple):
     """What `nbinfer bench` finds."""
 
     model: str
@@ -55,12 +53,9 @@ class Report(NamedTuple):
     cache_tokens: int
 
 
-def bench(model: str, fields: dict[str, Any], prompt_tokens: int, new_tokens: int, rounds: int) -> Report:
-    from nbinfer.client.pipeline import Pipeline
-
+def bench(model: str, fields: dict[str, Any], prompt_tokens: int, new_tokens: int, rounds: int) -> BenchReport:
     start = time.perf_counter()
-    pipe = Pipeline(model, **fields)
-    try:
+    with releasing(Pipeline(model, **fields)) as pipe:
         load_seconds = time.perf_counter() - start
         prompt_tokens = min(prompt_tokens, _session_len(pipe) - 1)
         trials: dict[tuple[str, int], Callable[[], float]] = {}
@@ -73,9 +68,7 @@ def bench(model: str, fields: dict[str, Any], prompt_tokens: int, new_tokens: in
         prefill, decode = ({streams: found[work, streams] for streams in STREAMS} for work in ("prefill", "decode"))
         sizes = status.memory_bytes, status.gpu_bytes, status.kv_bytes_per_token, status.cache_tokens
         device = pipe.backend_config.device
-        return Report(model, device, status.kernels, load_seconds, prompt_tokens, prefill, decode, *sizes)
-    finally:
-        pipe._connection.release(wait=True)  # a named pipeline may be a notebook's, and goes on
+        return BenchReport(model, device, status.kernels, load_seconds, prompt_tokens, prefill, decode, *sizes)
 
 
 def in_turns(trials: Mapping[Key, Callable[[], float]], rounds: int) -> dict[Key, list[float]]:
@@ -116,7 +109,7 @@ def random_prompts(count: int, tokens: int, vocab_size: int) -> list[list[int]]:
 def prefill_speed(pipe: Pipeline, tokens: int = 512, streams: int = 1, **gen_fields: Any) -> float:
     """Prompt tokens a second, from the call to the first new token of every stream."""
     tokens = min(tokens, _session_len(pipe) - 1)
-    prompts = random_prompts(streams, tokens, pipe._opened.vocab_size)
+    prompts = random_prompts(streams, tokens, pipe.client.model.vocab_size)
     start = time.perf_counter()
     for chunk in pipe.stream_infer(prompts, max_new_tokens=1, ignore_eos=True, **gen_fields):
         _require_success(chunk)
@@ -126,7 +119,7 @@ def prefill_speed(pipe: Pipeline, tokens: int = 512, streams: int = 1, **gen_fie
 def decode_speed(pipe: Pipeline, streams: int = 1, tokens: int = 32, **gen_fields: Any) -> float:
     """New tokens a second, of all streams together, after short prompts."""
     length = min(SHORT_PROMPT, _session_len(pipe) // 2)
-    return speed_after(pipe, random_prompts(streams, length, pipe._opened.vocab_size), tokens, **gen_fields)
+    return speed_after(pipe, random_prompts(streams, length, pipe.client.model.vocab_size), tokens, **gen_fields)
 
 
 def speed_after(pipe: Pipeline, prompts: list[Any], tokens: int, **gen_fields: Any) -> float:
@@ -143,9 +136,7 @@ def speed_after(pipe: Pipeline, prompts: list[Any], tokens: int, **gen_fields: A
 
 
 def _session_len(pipe: Pipeline) -> int:
-    length = pipe.backend_config.session_len
-    assert length
-    return length
+    return int(pipe.client.model.config["session_len"])
 
 
 def _require_success(chunk: Response) -> None:

@@ -13,8 +13,8 @@ from typing import Any
 
 import psutil
 
-from nbinfer.client.adapters import choose_adapters
 from nbinfer.client.pipeline import Pipeline
+from nbinfer.client.plain import data_frame
 from nbinfer.client.prompts import split_batch
 from nbinfer.config.checked import WORD, changed_fields
 from nbinfer.config.engine import EngineConfig
@@ -25,6 +25,7 @@ from nbinfer.model.source.config import quantization_method, read_config
 from nbinfer.model.source.hub import locate
 from nbinfer.text.tokenizer import Tokenizer
 from nbinfer.tools.bench import decode_speed, prefill_speed
+from nbinfer.tools.compare_display import comparison_html, comparison_text
 
 _WINDOW = 1024  # tokens; a longer text is scored in parts
 _SAMPLES, _SAMPLE_TOKENS = 8, 128  # each follows a beginning of a text, of at most the same length
@@ -52,23 +53,15 @@ class Comparison(list[Measurement]):
     """A list, with a row for each setting, that prints as a table."""
 
     def to_pandas(self) -> Any:
-        try:
-            import pandas
-        except ImportError as error:
-            raise NbinferError(f"to_pandas needs pandas ({error}): pip install pandas") from None
-        return pandas.DataFrame(map(asdict, self))
+        return data_frame(map(asdict, self))
 
     def __repr__(self) -> str:
-        from nbinfer.tools.compare_display import comparison_text
-
         return comparison_text(self)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(repr(self))
 
     def _repr_html_(self) -> str:
-        from nbinfer.tools.compare_display import comparison_html
-
         return comparison_html(self)
 
 
@@ -101,7 +94,7 @@ def compare(
                 if settings is None and not rows and _can_quantize(pipe):
                     queue += _WEIGHTS
                 for name in chosen or pipe.adapters or [None]:
-                    trial = baseline or _Trial(pipe, name, texts, window)
+                    trial = baseline or _Baseline(pipe, name, texts, window)
                     label = setting | ({} if name is None else {"adapter_name": name})
                     rows.append(trial.measure(pipe, name, label, gpu_before))
                     baseline = trial
@@ -120,7 +113,7 @@ def estimate_divergence(first: list[float], other: list[float]) -> tuple[float, 
     return statistics.fmean(terms), statistics.stdev(terms) / math.sqrt(len(terms))
 
 
-class _Trial:
+class _Baseline:
     """The tokens that every setting scores: the texts, and the baseline's own continuations of them."""
 
     def __init__(self, pipe: Pipeline, adapter: str | None, texts: list[str], window: int) -> None:
@@ -146,7 +139,7 @@ class _Trial:
                 "Its tokenizer splits the texts unlike the first setting's, so their scores differ in kind."
             )
         sequences = self._samples + self._parts
-        scores = pipe._scores(sequences, choose_adapters(adapter, pipe._adapters, len(sequences)))
+        scores = pipe.client.score(sequences, adapter)
         drawn = [score for start, each in zip(self._starts, scores, strict=False) for score in each[len(start) - 1 :]]
         self._first = self._first or drawn
         perplexity = math.exp(-statistics.fmean(score for each in scores[_SAMPLES:] for score in each))
@@ -162,7 +155,7 @@ class _Trial:
         )
 
     def _tokenize(self, pipe: Pipeline) -> list[list[int]]:
-        tokenizer = Tokenizer(Path(pipe._opened.folder), pipe.backend_config.trust_remote_code)
+        tokenizer = Tokenizer(Path(pipe.client.model.folder), pipe.backend_config.trust_remote_code)
         start = tokenizer.prefix
         step = self._window - len(start)
         tokens = map(tokenizer.encode, self._texts)
@@ -172,7 +165,7 @@ class _Trial:
 
 def _can_quantize(pipe: Pipeline) -> bool:
     config = pipe.backend_config
-    is_float = quantization_method(read_config(Path(pipe._opened.folder), config.hf_overrides)) == "hf"
+    is_float = quantization_method(read_config(Path(pipe.client.model.folder), config.hf_overrides)) == "hf"
     return is_float and config.backend == "native"
 
 

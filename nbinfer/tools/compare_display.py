@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from nbinfer.display import markup, plots
 from nbinfer.display.markup import AMBER, BLUE, GREEN, RED, Html
-from nbinfer.wording import clipped, model_name, printable, size
+from nbinfer.wording import aligned, first_line, model_name, printable, size
 
 if TYPE_CHECKING:
     from nbinfer.tools.compare import Measurement
@@ -21,7 +21,9 @@ _ERROR_CHARACTERS = 400
 def comparison_html(rows: Sequence[Measurement]) -> Html:
     done = [row for row in rows if row.error is None]
     failures = [
-        markup.line(markup.badge("failed", RED), " ", markup.bold(_name(row)), " ", _problem(row))
+        markup.line(
+            markup.badge("failed", RED), " ", markup.bold(_name(row)), " ", first_line(row.error, _ERROR_CHARACTERS)
+        )
         for row in rows
         if row.error is not None
     ]
@@ -34,12 +36,14 @@ def comparison_html(rows: Sequence[Measurement]) -> Html:
 
 def comparison_text(rows: Sequence[Measurement]) -> str:
     done = [row for row in rows if row.error is None]
-    lines = [f"{_name(row)} failed: {_problem(row)}" for row in rows if row.error is not None]
+    lines = [
+        f"{_name(row)} failed: {first_line(row.error, _ERROR_CHARACTERS)}" for row in rows if row.error is not None
+    ]
     if done:
         panels = _panels(done)
         plot = [[_name(row), *(_bar(values, place) for values in panels.values())] for place, row in enumerate(done)]
-        table = _aligned([_HEADINGS, *(_cells(row, done[0]) for row in done)])
-        lines = [*table, *lines, "", *_aligned([["", *panels], *plot]), "", _legend(done[0])]
+        table = aligned([_HEADINGS, *(_cells(row, done[0]) for row in done)])
+        lines = [*table, *lines, "", *aligned([["", *panels], *plot]), "", _legend(done[0])]
     return printable("\n".join(lines))
 
 
@@ -86,14 +90,5 @@ def _legend(first: Measurement) -> str:
     )
 
 
-def _problem(row: Measurement) -> str:
-    return clipped((row.error or "").partition("\n")[0], _ERROR_CHARACTERS)
-
-
 def _bar(values: list[float], place: int) -> str:
     return ("█" * round(_BAR_WIDTH * values[place] / max(*values, 1e-12))).ljust(_BAR_WIDTH, "·")
-
-
-def _aligned(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

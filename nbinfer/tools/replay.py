@@ -26,15 +26,13 @@ IDLE_SECONDS = 3.0  # how long an engine that crashed while idle is left idle ag
 _HANG_TIMEOUT_UNDER_TOOL = 600.0  # a sanitizer is slow, and a debugger stops the engine while it reads symbols
 
 
-class Outcome(Struct):
+class ReplayResult(Struct):
     id: str  # of the crash that was replayed
     reproduced: bool
     explanation: str
     requests: int
     tool: str | None
-    crash: (
-        CrashReport | None
-    )  # the replay's own, which is not stored; under a tool its `log_tail` has the tool's output
+    crash: CrashReport | None  # the replay's own, which is not stored; under a tool, `log_tail` has the tool's output
     notices: list[str]
 
 
@@ -52,8 +50,8 @@ class Rerun:
         calls = [self._call(submit) for submit in submits]
         for call in calls:
             connection.submit(call)
-        for latch in (connection.started, *(call.done for call in calls)):
-            latch.wait()
+        for event in (connection.started, *(call.done for call in calls)):
+            event.wait()
         for error in (connection.started.error, *(call.fatal for call in calls)):
             if error and not isinstance(error, EngineCrashed):
                 raise error
@@ -68,7 +66,7 @@ class Rerun:
         return next((report for report in connection.crashes.values() if report.kind != "supervisor_died"), None)
 
     def _call(self, submit: Submit) -> Call:
-        call = Call(submit.settings, submit.template_variables, streaming=False)
+        call = Call(submit.settings, submit.template_variables)
         for index, request in enumerate(submit.requests):
             call.add(replace(request, id=next(self._ids)), index)
         return call
@@ -100,7 +98,7 @@ def unnamed_config(opening: Open) -> EngineConfig:
     return EngineConfig(**{name: value for name, value in opening.config.items() if name != "name"})
 
 
-def replay(original: CrashReport, stored: Replay, tool: str | None = None) -> Outcome:
+def replay(original: CrashReport, stored: Replay, tool: str | None = None) -> ReplayResult:
     """`tool` is "gdb" or "compute-sanitizer"."""
     with fresh_engine(stored.open, original, tool) as engine:
         crash = engine.run(stored.submits)
@@ -119,7 +117,7 @@ def replay(original: CrashReport, stored: Replay, tool: str | None = None) -> Ou
         crash.next_steps = [step.replace(crash.id, original.id) for step in crash.next_steps]
         crash.action = "This was a replay, so nbinfer stopped."
     explanation = f"Reproduced. {crash.summary}" if crash and reproduced else why_not_reproduced(crash, original)
-    return Outcome(original.id, reproduced, explanation, len(stored.submits), tool, crash, notices)
+    return ReplayResult(original.id, reproduced, explanation, len(stored.submits), tool, crash, notices)
 
 
 def is_same_crash(crash: CrashReport | None, original: CrashReport) -> bool:

@@ -46,8 +46,8 @@ def test_without_a_template_a_label_must_still_end(pipe):
 def test_a_column_keeps_its_order_and_index_and_bad_rows_fail_alone(pipe, monkeypatch):
     monkeypatch.setattr(classify, "_LABELS_AT_ONCE", 6)
     texts = pd.Series(["a", None, "b", "word " * 2000, "c", "d", "e"], index=list("tuvwxyz"))
-    submit, peaks = pipe._connection.submit, []
-    monkeypatch.setattr(pipe._connection, "submit", lambda call: (peaks.append(pipe.status().unfinished), submit(call)))
+    submit, peaks = pipe.client.submit, []
+    monkeypatch.setattr(pipe.client, "submit", lambda call: (peaks.append(pipe.status().unfinished), submit(call)))
     with pytest.warns(NbinferWarning, match="2 of 7 rows failed.* row 1: .*missing value"):
         results = pipe.classify(texts, LABELS)
     assert len(peaks) == 4 and max(peaks) <= 12
@@ -62,7 +62,7 @@ def test_a_column_keeps_its_order_and_index_and_bad_rows_fail_alone(pipe, monkey
 
 def test_an_interrupt_keeps_the_finished_rows(pipe, monkeypatch):
     monkeypatch.setattr(classify, "_LABELS_AT_ONCE", 6)
-    texts, submit, calls = pd.Series(list("abcdefgh"), index=range(10, 18)), pipe._connection.submit, []
+    texts, submit, calls = pd.Series(list("abcdefgh"), index=range(10, 18)), pipe.client.submit, []
 
     def interrupted_at_the_third(call):
         if len(calls) == 2:
@@ -72,7 +72,7 @@ def test_an_interrupt_keeps_the_finished_rows(pipe, monkeypatch):
         submit(call)
 
     expected = pipe.classify(texts[:4], LABELS)
-    monkeypatch.setattr(pipe._connection, "submit", interrupted_at_the_third)
+    monkeypatch.setattr(pipe.client, "submit", interrupted_at_the_third)
     with pytest.raises(KeyboardInterrupt):
         pipe.classify(texts, LABELS)
     frame = pipe.last_classifications.to_pandas()

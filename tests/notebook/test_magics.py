@@ -10,11 +10,12 @@ from tests.support import GPTQ, jupyter_kernel, wait_until
 LOAD = f"%nbinfer load {GPTQ} --device cpu --session-len 60000 --max-batch-size 512"
 SETUP = """
 import io, os, sys, threading, time
+from pathlib import Path
 import nbinfer
 from nbinfer import faults
 
 def last_messages():
-    return next(iter(pipe.last_job._call.rows.values())).request.messages
+    return next(iter(pipe.client.last_call.rows.values())).request.messages
 
 def segfault(input_ids, logits):
     import ctypes
@@ -177,7 +178,7 @@ def test_compare_shows_and_stores_its_rows(kernel):
 
 
 def test_logs_reach_into_the_rotated_file(kernel):
-    kernel.run("older = pipe._log_path.with_suffix('.log.1'); older.write_text('from before\\n')")
+    kernel.run("older = Path(pipe.client.model.log + '.1'); older.write_text('from before\\n')")
     assert kernel.run("%nbinfer logs -n 100000").startswith("from before\n")
     kernel.run("older.unlink()")
 

@@ -2,11 +2,12 @@
 
 import http.client
 import json
-from functools import partial
 from urllib.parse import urlsplit
 
 import openai
 import pytest
+
+from nbinfer.client.engine_client import EngineClient
 
 HI = [{"role": "user", "content": "Hi"}]
 QUIET_CLIENT = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning", "ignore:Pydantic serializer")
@@ -49,12 +50,13 @@ def metric(url, name, **labels):
 
 def steer(monkeypatch, pipe, processor):
     """Give the server's requests a logits processor, which no caller can."""
-    monkeypatch.setattr(pipe, "_call", partial(_steered_call, pipe, processor), raising=False)
 
+    def build_call(prompts, config, keywords, *rest):
+        return EngineClient.build_call(
+            pipe.client, prompts, config, keywords | {"logits_processors": [processor]}, *rest
+        )
 
-def _steered_call(pipe, processor, prompts, config, templated, streaming, keywords, notify):
-    keywords = keywords | {"logits_processors": [processor]}
-    return type(pipe)._call(pipe, prompts, config, templated, streaming, keywords, notify)
+    monkeypatch.setattr(pipe.client, "build_call", build_call)
 
 
 def scripted(tokens):

@@ -14,9 +14,9 @@ from PIL import Image
 from nbinfer import ConfigError, Pipeline
 from nbinfer.server.bodies import JsonDecoder
 from nbinfer.server.config import ServerConfig
-from nbinfer.server.conversation import Conversation
-from nbinfer.server.errors import Refusal
-from nbinfer.server.media import Media
+from nbinfer.server.conversation import MessageReader
+from nbinfer.server.errors import ApiError
+from nbinfer.server.media import ImageLoader
 from tests.server.serving import LONG, QUIET_CLIENT, client_of, connect, request
 from tests.vision_models import file_of, picture, tiny_qwen
 
@@ -119,16 +119,16 @@ def test_a_failed_start_leaves_the_old_server(pipe, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("side", "fitting", "cause"), [(1, 64, "64 images"), (8900, 2, "pixels in all")])
 def test_images_are_limited_in_number_and_pixels(side, fitting, cause):
     url = "data:image/png;base64," + base64.b64encode(file_of(Image.new("1", (side, side)))).decode()
-    media = Media(ServerConfig(), None, 0)
+    media = ImageLoader(ServerConfig(), None, 0)
     for _ in range(fitting):
         media.read(url, "url")
-    with pytest.raises(Refusal, match=cause) as caught:
+    with pytest.raises(ApiError, match=cause) as caught:
         media.read(url, "url")
     assert caught.value.status == 413
 
 
 def read_messages(messages, media, **size):
-    return Conversation(media, JsonDecoder(100), size).read(messages)
+    return MessageReader(media, JsonDecoder(100), size).read(messages)
 
 
 def test_a_callers_image_keeps_its_size_and_counts_as_large_as_it_will_be():
@@ -136,7 +136,7 @@ def test_a_callers_image_keeps_its_size_and_counts_as_large_as_it_will_be():
         content = [
             {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA", **each}} for each in options
         ]
-        return read_messages([{"role": "user", "content": content}], Media(ServerConfig(), None, 0), **size)[0][
+        return read_messages([{"role": "user", "content": content}], ImageLoader(ServerConfig(), None, 0), **size)[0][
             "content"
         ]
 
@@ -145,14 +145,14 @@ def test_a_callers_image_keeps_its_size_and_counts_as_large_as_it_will_be():
         9,
         7,
     ]
-    with pytest.raises(Refusal, match="pixels in all"):
+    with pytest.raises(ApiError, match="pixels in all"):
         parts({}, {}, {}, min_pixels=60_000_000)
 
 
 def image_from(url, domains=None, **fields):
     config = ServerConfig(**fields)
     messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
-    (part,) = read_messages(messages, Media(config, domains, config.max_body_bytes))[0]["content"]
+    (part,) = read_messages(messages, ImageLoader(config, domains, config.max_body_bytes))[0]["content"]
     assert part["type"] == "image"
     return part["image"]
 
@@ -194,7 +194,7 @@ def test_only_urls_of_allowed_hosts_are_fetched(site, monkeypatch):
         (f"http://127.0.0.1:{port}/away", allowed),
         ("http://[", allowed),
     ):
-        with pytest.raises(Refusal):
+        with pytest.raises(ApiError):
             image_from(url, **fields)
     assert asked == ["/a.png", "/away"]
 
@@ -210,15 +210,15 @@ def test_only_files_under_the_allowed_folder_are_read(tmp_path, monkeypatch):
     allowed = {"allowed_local_media_path": folder}
     assert image_from(inside.as_uri(), **allowed) == b"pixels"
     for url in (inside.as_uri(), str(inside), "open/a b.png", f"FILE://{inside}", f"file:{inside}", f"data:,{inside}"):
-        with pytest.raises(Refusal):
+        with pytest.raises(ApiError):
             image_from(url)
     messages = set()
     for name in ("../open-not.png", "%2e%2e/open-not.png", "link.png", "pipe.png", "missing.png", "a%00", ""):
-        with pytest.raises(Refusal) as caught:
+        with pytest.raises(ApiError) as caught:
             image_from(f"{folder.as_uri()}/{name}", **allowed)
         messages.add(str(caught.value))
     assert len(messages) == 1
-    with pytest.raises(Refusal, match="max_body_bytes"):
+    with pytest.raises(ApiError, match="max_body_bytes"):
         image_from(inside.as_uri(), max_body_bytes=5, **allowed)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+from pathlib import Path
 
 import openai
 import pydantic
@@ -102,7 +103,7 @@ def test_a_pydantic_class_comes_back_parsed(client):
 
 
 def test_adapters_are_models(pipe, client, monkeypatch):
-    monkeypatch.setattr(pipe, "_adapters", {})
+    monkeypatch.setattr(pipe.client, "adapters", {})
     pipe.load_adapter("team/poet", DATA / "qwen2-lora-r4-all")
     assert [model.id for model in client.models.list()] == ["tiny", "team/poet"]
     assert client.models.retrieve("team/poet").parent == "tiny"
@@ -291,5 +292,5 @@ def test_a_failure_in_mid_stream_is_an_error_that_tells_nothing_private(pipe, cl
         with pytest.raises(openai.APIError, match="engine failed") as caught:
             list(client.chat.completions.create(model="tiny", messages=HI, stream=stream, **LONG))
         assert "secret" not in str(caught.value)
-    log = pipe._log_path.read_text()
+    log = Path(pipe.client.model.log).read_text()
     assert "A request failed" in log and "secret" not in log

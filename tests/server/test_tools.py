@@ -17,8 +17,8 @@ from nbinfer import Pipeline
 from nbinfer.cli import main
 from nbinfer.model.source.chat_format import ChatFormat
 from nbinfer.server import strict
-from nbinfer.server.errors import Refusal
-from nbinfer.server.tool_calls import Bare, Tagged, ToolCall
+from nbinfer.server.errors import ApiError
+from nbinfer.server.tool_calls import HermesParser, Llama3Parser, ToolCall
 from nbinfer.text.tokenizer import Tokenizer
 from tests.server.serving import HI, LONG, QUIET_CLIENT, client_of, metric, request, scripted, steer
 from tests.support import DATA, GPTQ, all_gone, edit_json, paced, processes_of, wait_until
@@ -51,11 +51,11 @@ def parsed(parser_class, chunks):
 
 def test_calls_are_found_and_all_else_stays_text():
     for parser_class, text, expected in (
-        (Tagged, f"Let me see.\n{TAGGED_SKY}\n{TAGGED_TIME}\n", ("Let me see.", [SKY, TIME])),
-        (Tagged, f"<think>{TAGGED_TIME}</think>{TAGGED_SKY}", (f"<think>{TAGGED_TIME}</think>", [SKY])),
-        (Tagged, TAGGED_SKY.removesuffix("</tool_call>"), ("", [SKY])),
-        (Tagged, TAGGED_SKY.replace("Zürich", "</tool_call>"), ("", [ToolCall("sky", '{"at": "</tool_call>"}')])),
-        (Bare, f'<|python_tag|>{BARE_SKY}; {{"name": "time", "parameters": {{}}}}', ("", [SKY, TIME])),
+        (HermesParser, f"Let me see.\n{TAGGED_SKY}\n{TAGGED_TIME}\n", ("Let me see.", [SKY, TIME])),
+        (HermesParser, f"<think>{TAGGED_TIME}</think>{TAGGED_SKY}", (f"<think>{TAGGED_TIME}</think>", [SKY])),
+        (HermesParser, TAGGED_SKY.removesuffix("</tool_call>"), ("", [SKY])),
+        (HermesParser, TAGGED_SKY.replace("Zürich", "</tool_call>"), ("", [ToolCall("sky", '{"at": "</tool_call>"}')])),
+        (Llama3Parser, f'<|python_tag|>{BARE_SKY}; {{"name": "time", "parameters": {{}}}}', ("", [SKY, TIME])),
     ):
         assert parsed(parser_class, list(text)) == expected
     for text in (
@@ -66,7 +66,7 @@ def test_calls_are_found_and_all_else_stays_text():
         '{"name": "Ann"}',
         f"Try {BARE_SKY}",
     ):
-        assert parsed(Tagged, list(text)) == parsed(Bare, list(text)) == (text, [])
+        assert parsed(HermesParser, list(text)) == parsed(Llama3Parser, list(text)) == (text, [])
 
 
 def test_parsing_does_not_depend_on_where_chunks_end():
@@ -77,7 +77,7 @@ def test_parsing_does_not_depend_on_where_chunks_end():
         text = "".join(dice.choices(parts, k=dice.randint(1, 7)))
         cuts = sorted(dice.choices(range(len(text) + 1), k=dice.randint(1, 30)))
         chunks = [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
-        for parser_class in (Tagged, Bare):
+        for parser_class in (HermesParser, Llama3Parser):
             assert parsed(parser_class, chunks) == parsed(parser_class, [text]), chunks
 
 
@@ -87,7 +87,7 @@ def test_a_strict_tool_takes_any_spelling_of_valid_arguments():
     assert fits({"at": {"b": "aa", "a": 1e-05}})
     assert not any(map(fits, [{}, {"at": {"a": -1}}, {"at": {"b": "a" * 99 + "!"}}]))
     for part in ({"patternProperties": {"^(a+)+$": {}}}, {"$schema": "https://json-schema.org/draft/2020-12/schema"}):
-        with pytest.raises(Refusal, match="Leave strict out"):
+        with pytest.raises(ApiError, match="Leave strict out"):
             strict.StrictChecks().of("f", {"properties": {"at": part}})
 
 
@@ -156,7 +156,7 @@ def test_tool_calls_whole_and_streamed(own, folder, monkeypatch, style, answer, 
 def test_an_adapters_own_template_decides_its_tools_even_once_overwritten(pipe, tmp_path, monkeypatch):
     adapter = shutil.copytree(DATA / "qwen2-lora-r8-qv", tmp_path / "adapter")
     (adapter / "chat_template.jinja").write_text(showing_calls_as("llama3"))
-    monkeypatch.setattr(pipe, "_adapters", {})
+    monkeypatch.setattr(pipe.client, "adapters", {})
     pipe.load_adapter("tuned", adapter)
     (adapter / "chat_template.jinja").write_text("retrained")
     client = client_of(pipe.serve(port=0, model_name="base"))

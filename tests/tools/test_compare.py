@@ -5,7 +5,7 @@ import pytest
 
 import nbinfer
 from nbinfer import ConfigError, EngineConfig, Pipeline, PromptError
-from nbinfer.client import eviction as residents
+from nbinfer.client import eviction
 from nbinfer.notebook.arguments import nbinfer_parser
 from nbinfer.tools import compare as comparison
 from tests.support import DATA, GPTQ
@@ -23,7 +23,7 @@ def test_settings_run_one_at_a_time_and_a_failure_keeps_to_its_row(pipe, monkeyp
         return opened[-1]
 
     monkeypatch.setattr(comparison, "Pipeline", open_alone)
-    monkeypatch.setattr(residents, "pile_notice", lambda connection: None)
+    monkeypatch.setattr(eviction, "many_engines_notice", lambda connection: None)
     settings = [{"quant_polcy": "<4>"}, {}, {"quantization": "int4"}, EngineConfig(quant_policy=4)]
     result = nbinfer.compare(GPTQ, settings, TEXT, device="cpu", session_len=256)
     typo, first, refused, cache = result
@@ -40,7 +40,7 @@ def test_settings_run_one_at_a_time_and_a_failure_keeps_to_its_row(pipe, monkeyp
 
 @pytest.mark.slow
 def test_each_adapter_is_applied(monkeypatch):
-    monkeypatch.setattr(residents, "pile_notice", lambda connection: None)
+    monkeypatch.setattr(eviction, "many_engines_notice", lambda connection: None)
     adapters = {"qv": DATA / "qwen2-lora-r8-qv", "all": DATA / "qwen2-lora-r4-all"}
     fields = {"device": "cpu", "session_len": 256, "adapters": adapters}
     rows = nbinfer.compare(GPTQ, [{"adapter_name": None}, {}], TEXT, **fields)

@@ -14,10 +14,10 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from nbinfer.batch.local import Window
-from nbinfer.batch.plan import Item, Model, Order
+from nbinfer.batch.local import LocalWorkers
+from nbinfer.batch.plan import Item, Model, SharedSettings
 from nbinfer.batch.run import Finished
-from nbinfer.client.adapters import find_adapter
+from nbinfer.client.adapters import find_adapters
 from nbinfer.client.event import WAKE_EVERY
 from nbinfer.client.pipeline import Pipeline
 from nbinfer.client.settings import read_arguments
@@ -52,12 +52,11 @@ def look_at(recipe: Recipe, with_digest: bool) -> Model | NbinferError:
     try:
         opening = read_arguments(recipe.model, recipe.config, recipe.chat_template).message
         preprocessor = Preprocessor(opening, lambda done, total: None)
-        places = (recipe.config.adapters or {}).items()
         model = Model(
             preprocessor.describe(opening.config | {"session_len": preprocessor.session_len}, None),
             recipe.config,
             opening.chat_template,
-            {name: find_adapter(place, recipe.config.download_dir) for name, place in places},
+            find_adapters(recipe.config),
         )
         if with_digest:
             model.identify()
@@ -77,8 +76,8 @@ def unpack(table: pa.Table, kind: Any) -> Iterator[Any]:
 class Engine:
     """Ray calls it from several threads, so that the next blocks are there when one ends."""
 
-    def __init__(self, recipe: Recipe, order: bytes, digest: str, threads: int) -> None:
-        self._order, self._digest = msgspec.msgpack.decode(order, type=Order), digest
+    def __init__(self, recipe: Recipe, shared: bytes, digest: str, threads: int) -> None:
+        self._shared, self._digest = msgspec.msgpack.decode(shared, type=SharedSettings), digest
         self._lock = threading.Lock()
         self._notices: list[str] = []
         self._reported: set[str] = set()
@@ -89,7 +88,7 @@ class Engine:
         try:
             with self._taking_notices():
                 self._pipe = pipe = Pipeline(recipe.model, recipe.config, recipe.chat_template)
-            if digest and identity.digest(Path(pipe._opened.folder)) != digest:
+            if digest and identity.digest(Path(pipe.client.model.folder)) != digest:
                 raise ModelError(f"The nodes' copies of {recipe.model} differ. Give each node the same files.")
         except NbinferError as error:
             self._error = error
@@ -106,7 +105,7 @@ class Engine:
         with self._lock:
             if self._pipe:
                 with self._taking_notices():
-                    self._pipe._connection.notices.say(with_crashes=False)
+                    self._pipe.client.notices.say(with_crashes=False)
                 new = [report for report in self._pipe.crashes if report.id not in self._reported]
                 reply.crashes += self._with_replays(new)
             reply.notices = self._notices.copy()
@@ -115,17 +114,17 @@ class Engine:
     def _answer(self, items: list[Item], rows: list[Finished]) -> None:
         if self._error or not self._pipe:
             raise self._error or NbinferError("The actor has no pipeline.")
-        here = {adapter.digest: adapter for adapter in self._pipe._adapters.values()}
+        here = {adapter.digest: adapter for adapter in self._pipe.client.adapters.values()}
         for item in items:
             if adapter := item.request.adapter:
                 if adapter.digest not in here:
                     raise ModelError(f"The nodes' copies of {adapter.folder} differ. Give each node the same files.")
                 item.request.adapter = here[adapter.digest]
-        window = Window(self._pipe, self._order, watches_files=bool(self._digest))
-        window.add(items)
-        while window:
-            rows += window.finished(WAKE_EVERY)
-        window.finished(0)  # raises if the engine was given up
+        workers = LocalWorkers(self._pipe.client, self._shared, watches_files=bool(self._digest))
+        workers.add(items)
+        while workers:
+            rows += workers.finished(WAKE_EVERY)
+        workers.finished(0)  # raises if the engine was given up
 
     def _with_replays(self, reports: list[CrashReport]) -> list[tuple[CrashReport, crash_store.Replay | None]]:
         found: dict[str, crash_store.Replay] = {}
