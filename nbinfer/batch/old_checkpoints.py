@@ -18,11 +18,11 @@ from nbinfer.vl.pixels import has_deep_pixels
 if TYPE_CHECKING:
     from nbinfer.batch.plan import Model
 
-_MARKER_STARTS = "<[◁"  # of a thought's
+_MARKER_STARTS = "<[◁"  # the characters with which a thought's markers begin
 
 
 def added_tokens(folder: Path) -> dict[int, str]:
-    """By their ids. tokenizer.json is large, and so it is read only if the config does not list them."""
+    """The added tokens, by their ids. tokenizer.json is large, so it is read only if the config lacks them."""
     listed = read_json(folder / "tokenizer_config.json").get("added_tokens_decoder") or {
         each["id"]: each for each in read_json(folder / "tokenizer.json").get("added_tokens") or ()
     }
@@ -30,7 +30,7 @@ def added_tokens(folder: Path) -> dict[int, str]:
 
 
 class ReuseRules:
-    """Today's, for one call."""
+    """Decides, for one call, whether an answer of version 1 would still be given."""
 
     def __init__(self, config: GenerationConfig, variables: dict[str, Any], model: Model) -> None:
         self._config, self._model = config, model

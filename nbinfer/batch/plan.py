@@ -81,7 +81,7 @@ class Model:
     added_tokens: dict[int, str] = field(default_factory=dict)
 
     def identify(self) -> None:
-        """Where its files are, which on Ray is not where the checkpoint is."""
+        """Hash the model's files. It must run where they are, which on Ray is not where the checkpoint is."""
         folder = Path(self.opened.folder)
         self.digest, self.template = identity.digest(folder), template_digest(folder)
         self.is_revised, self.added_tokens = (
@@ -106,7 +106,7 @@ class Item(msgspec.Struct):
     key: bytes
     request: Request  # for its first sample
     earlier_keys: list[bytes] = []  # under which version 1 would have saved its answer
-    reads_otherwise: bool = False  # than in version 1
+    reads_otherwise: bool = False  # its prompt gets other tokens or pixels than in version 1
 
 
 class Plan:
@@ -139,9 +139,9 @@ class Plan:
         return self._items(source.prompts, self._adapters(source.total), salt)
 
     def saved_answer(self, item: Item, found: Mapping[bytes, Saved], has_one_prompt: bool) -> Saved | str | None:
-        """A text says why an answer of version 1 is passed over.
+        """The row's saved answer, or None, or the reason why an answer of version 1 is not used.
 
-        Under other limits, an answer holds unless the old ones or the new ones touch it.
+        An answer that was saved under another session_len or truncate is used if neither limit affects it.
         """
         session_len = self.model.opened.config["session_len"]
         limits = session_len, self.options.truncate, item.request.cuttable
@@ -223,7 +223,7 @@ class Plan:
         return iter(choose_adapters(self._adapter_names, self.model.adapters, total))
 
     def _digests(self) -> tuple[bytes, list[bytes]]:
-        """Of all that the rows share: today's, and those of version 1.
+        """The digest of all that the rows share, and the digests that version 1 had for it.
 
         Settings at their defaults are left out, so that new ones change no key.
         """

@@ -36,7 +36,7 @@ class TruncationPolicy(msgspec.Struct):
         return cls(0 if may_end_early else most, min(first, most), most)
 
     def next_attempt(self, rows: list[Row], session_len: int) -> Request | None:
-        """For a prompt's finished samples; None if they had room enough, or can get no more."""
+        """The request to run again, cut further. None if the finished `rows` had room enough, or can get no more."""
         request, answers = rows[0].request, [row.response for row in rows]
         image_tokens = max(request.image_tokens, *(row.image_tokens for row in rows))
         wanted = max(self.first, request.truncate_for)

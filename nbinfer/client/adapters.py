@@ -24,7 +24,7 @@ def find_adapter(
     adapter.read_pairs(folder)
     found = adapter.identify(folder)
     if found.template:
-        adapter_format(found)  # remembers it
+        adapter_format(found)  # caches its chat template, in case the folder is rewritten
     return found
 
 
@@ -35,7 +35,7 @@ def find_adapters(config: EngineConfig, notify: Callable[[str], None] = lambda t
 
 
 def choose_adapters(names: Any, loaded: Mapping[str, Adapter], prompts: int) -> list[Adapter | None]:
-    """For each prompt. `names` is one name or one for each prompt, and None is the base model."""
+    """An adapter for each prompt. `names` is one name or one for each prompt, and None is the base model."""
     given, is_list = split_batch(list(names) if isinstance(names, tuple) else names)
     if is_list and len(given) != prompts:
         raise ConfigError(f"There are {prompts} prompts but {len(given)} adapter names. Give one name, or one each.")

@@ -70,7 +70,7 @@ class Connection:
 
     @property
     def is_attached(self) -> bool:
-        """To a named pipeline that was running already."""
+        """Whether it joined a named pipeline that was running already."""
         return bool(self._supervisor and self._supervisor.was_running)
 
     @property

@@ -21,7 +21,7 @@ class Notices:
         self._unsaid: deque[str | CrashReport] = deque()
 
     def add(self, text: str) -> None:
-        """Each text is said once in a pipeline's life."""
+        """Each text is shown only once in a pipeline's life."""
         if text not in self._known:
             self._known.add(text)
             self._unsaid.append(text)
@@ -63,7 +63,7 @@ def _warn(text: str) -> None:
 
 
 def _without(reports: list[CrashReport], line: str) -> str:
-    """A failed row's error is the whole text of its report."""
+    """A failed row's error quotes its whole crash report, which the card has just shown."""
     for report in reports:
         line = line.replace(str(report), f"it crashed the engine. See pipe.crashes ({report.id}).")
     return line

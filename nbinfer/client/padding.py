@@ -10,7 +10,8 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
-# A record's is a dict of its fields', and a list's is that of its items. "null" is a field that never has a value.
+# A record's layout is a dict of its fields' layouts, and a list has its items' layout. "null" marks a field that
+# never has a value, and "integer" one whose integers pandas has turned into floats.
 Layout = dict[str, "Layout"] | Literal["null", "integer"] | None
 
 _of_arrays: dict[int, Layout] = {}
@@ -33,7 +34,7 @@ def cells(values: Iterable[Any], kind: Any) -> Iterator[Any]:
 
 
 def column_type(column: Any) -> Any:
-    """None unless it is of Arrow, polars or `datasets`, or of pandas on Arrow."""
+    """The type of a column of Arrow, polars, `datasets`, or pandas on Arrow. None for any other."""
     match type(column).__module__.partition(".")[0]:
         case "pyarrow":
             return getattr(column, "type", None)
@@ -63,14 +64,14 @@ def layout_of(value: Any) -> Layout:
 
 
 def without_padding(record: dict[str, Any], layout: dict[str, Layout]) -> dict[str, Any]:
-    """Its nulls were meant if no other record could have brought them. Otherwise nothing tells them from padding."""
+    """Drops the record's nulls, unless each is in a field that no record fills, and so cannot be padding."""
     if all(layout.get(name) == "null" for name, value in record.items() if value is None):
         return record
     return {name: value for name, value in record.items() if value is not None}
 
 
 def _features(column: Any) -> Any:
-    """A streamed column leaves them with its dataset."""
+    """A streamed column has no features of its own, so they are looked up in its dataset."""
     if hasattr(column, "features") or not hasattr(column, "source"):
         return getattr(column, "features", None)
     return (_features(column.source) or {}).get(column.column_name)

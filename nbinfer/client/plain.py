@@ -12,11 +12,11 @@ from nbinfer.errors import NbinferError, PromptError
 
 MOST_DEPTH = 100
 _CONVERTERS = ("as_py", "to_pylist", "to_list", "tolist")
-_PIXELS = ("image", "data")  # an array there is no list, and may be huge
+_PIXELS = ("image", "data")  # an array under these keys is an image, and stays an array
 
 
 def from_library(value: Any) -> Any:
-    """Only the outermost level."""
+    """A library's array or record as a list or a dict. What it holds is left as it is."""
     if value is None or type(value) in (str, int, float, bool, list, dict):
         return value
     if _is_object(value):
@@ -55,7 +55,7 @@ def plain_tools(given: Any) -> Any:
 
 
 def _plain(given: Any, layout: Layout = None, depth: int = 0) -> Any:
-    """As they were before a table held them. Python's own lists and dicts keep every value."""
+    """Messages or tools as they were before a table held them. Python's own lists and dicts keep every value."""
     if depth > MOST_DEPTH:
         raise PromptError(f"Messages and tools may be nested {MOST_DEPTH} levels deep at most.")
     value = from_library(given)

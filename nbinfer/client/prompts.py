@@ -90,7 +90,7 @@ def image_reader(model: Opened) -> ImageReader | None:
 
 
 def unread_variables(names: Iterable[str], model: Opened, adapters: Iterable[Adapter | None]) -> list[str]:
-    """Those that no chat template of a call reads. `adapters` has the call's, and None for the model alone."""
+    """The names that no chat template of a call reads. `adapters` has the call's, and None for the model alone."""
     unread = list(names)
     for adapter in set(adapters) if unread else ():
         read: Container[str] = model.template_variables
@@ -123,7 +123,7 @@ def _split_pair(pair: tuple[Any, ...]) -> tuple[str, list[Any]]:
 
 
 def _encode_text(prompt: Any, templated: bool, images: list[Image]) -> dict[str, Any]:
-    """Adds those of messages to `images`."""
+    """The images that it finds in messages are added to `images`."""
     if isinstance(prompt, str):
         if not (prompt.strip() if templated else prompt):
             raise PromptError("The prompt is empty. Give some text, or leave this row out.")
@@ -159,7 +159,7 @@ def _message(given: Any, place: int, images: list[Image]) -> dict[str, Any]:
         images += filter(None, found)
         texts = [None if image else _text_of_part(part, place) for part, image in zip(content, found, strict=True)]
         pieces = with_places(texts)
-        # Only then can a template tell the parts from one text.
+        # Otherwise a chat template writes the parts just as it would write the joined text.
         keeps_parts = given["role"] == "tool" or any(IMAGE_TOKEN not in pair for pair in pairwise(pieces))
         return message | {"content": joined(pieces)} | ({CONTENT_PARTS: pieces} if keeps_parts else {})
     may_lack = message.get("tool_calls") or (content is None and given["role"] != "user")

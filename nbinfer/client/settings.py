@@ -52,14 +52,16 @@ def read_arguments(
         "max_log_len": max_log_len is not None,
         "vision_config": vision_config is not None,
     }
-    idle = idle_knobs(config) + [name for name, is_given in given.items() if is_given]
-    notices = []
-    if idle:
-        notices.append(
-            f"These lmdeploy settings have no effect in nbinfer, whose results are the same: {', '.join(idle)}."
-        )
-    if config.name is None and config.idle_timeout != EngineConfig.idle_timeout:
-        notices.append("idle_timeout has no effect without a name: this engine lasts as long as its pipeline.")
+    notices = _idle_notices(config, [name for name, is_given in given.items() if is_given])
     template = asdict(chat_template_config) if isinstance(chat_template_config, ChatTemplateConfig) else None
     message = Open(locate(model_path if model is None else model), asdict(config), template, faults.from_environment())
     return PipelineSettings(message, config, notices)
+
+
+def _idle_notices(config: EngineConfig, idle_arguments: list[str]) -> list[str]:
+    notices = []
+    if idle := ", ".join(idle_knobs(config) + idle_arguments):
+        notices.append(f"These lmdeploy settings have no effect in nbinfer, whose results are the same: {idle}.")
+    if config.name is None and config.idle_timeout != EngineConfig.idle_timeout:
+        notices.append("idle_timeout has no effect without a name: this engine lasts as long as its pipeline.")
+    return notices

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from nbinfer.config.engine import EngineConfig
+from nbinfer.crash_report import CrashReport
 from nbinfer.display import markup
 from nbinfer.display.markup import AMBER, BLUE, GREEN, GREY, RED, Html
+from nbinfer.protocol.messages import Status
+from nbinfer.response import Response
 from nbinfer.wording import clipped, count, first_line, joined, model_name, size
-
-if TYPE_CHECKING:
-    from nbinfer.config.engine import EngineConfig
-    from nbinfer.crash_report import CrashReport
-    from nbinfer.protocol.messages import Status
-    from nbinfer.response import Response
 
 STATE_COLOURS = {"ready": GREEN, "starting": AMBER, "restarting": AMBER, "failed": RED}
 _FINISH_COLOURS = {"stop": GREEN, "length": GREY, "abort": AMBER, "error": RED, None: BLUE}

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from datetime import datetime
-from typing import TYPE_CHECKING
 
+from nbinfer.crash_report import CrashReport
 from nbinfer.display import frontend, markup
 from nbinfer.display.markup import Html
 from nbinfer.wording import clipped, count, joined, model_name, size
-
-if TYPE_CHECKING:
-    from nbinfer.crash_report import CrashReport
 
 _LONGEST_LISTING = 6000  # characters
 _TIMELINE_ROWS = 8

@@ -7,13 +7,11 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sized
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from nbinfer.display import frontend, markup, tracebacks
+from nbinfer.protocol.messages import Status
 from nbinfer.wording import count, duration, joined, model_name, size, speed
-
-if TYPE_CHECKING:
-    from nbinfer.protocol.messages import Status
 
 _QUIET_SECONDS = 1.0  # whatever ends sooner shows nothing
 # Updates thin out as time passes, since some front ends and runners keep every one.

@@ -20,7 +20,7 @@ def is_loopback(host: str) -> bool:
 
 
 def bearer_key(headers: Mapping[str, str]) -> str:
-    """Empty if there is none, which no key is."""
+    """Empty if there is none. A configured key is never empty."""
     scheme, _, key = headers.get("authorization", "").partition(" ")
     return key.strip() if scheme.lower() == "bearer" else ""
 
@@ -53,5 +53,5 @@ class AccessControl:
 
 
 def _digest(key: str) -> bytes:
-    """Of one length, so that a comparison does not tell a key's."""
+    """All digests are of one length, so that the time of a comparison does not reveal a key's length."""
     return hashlib.sha256(key.encode()).digest()

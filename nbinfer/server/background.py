@@ -189,7 +189,7 @@ class Server(logging.Filter):
 
 
 def tls_files(config: ServerConfig) -> dict[str, Any]:
-    """As lmdeploy finds them."""
+    """The key and the certificate, from the environment variables that lmdeploy reads."""
     files = {name: os.environ.get(name.upper(), "") for name in ("ssl_keyfile", "ssl_certfile") if config.ssl}
     if not all(map(os.path.isfile, files.values())):
         raise ConfigError("ssl needs the environment variables SSL_KEYFILE and SSL_CERTFILE, each naming a PEM file.")

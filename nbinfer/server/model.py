@@ -57,7 +57,7 @@ class ServedModel:
         self._bytes: dict[int, bytes] = {}
         vars(self).pop("tokenizer", None)
 
-    def refresh(self) -> None:
+    def _refresh(self) -> None:
         """Raises if no engine can answer."""
         if (state := self.client.status().state) in ("failed", "closed"):
             raise unavailable(state)
@@ -65,8 +65,8 @@ class ServedModel:
             self._read_files(self.client.model)
 
     def names(self) -> list[str]:
-        """Every request asks for these first."""
-        self.refresh()
+        """Every request asks for these first, so the model is refreshed here."""
+        self._refresh()
         return [self.name, *self.client.adapters]
 
     def require_name(self, name: str) -> None:
@@ -85,7 +85,7 @@ class ServedModel:
             raise ApiError(problem, "max_thinking_tokens", code="unsupported_parameter")
 
     def _adapter(self, model: str) -> Adapter | None:
-        """Only one with a chat template of its own."""
+        """The adapter of this name, if it has a chat template of its own."""
         adapter = None if model == self.name else self.client.adapters[model]
         return adapter if adapter and adapter.template else None
 
