@@ -154,6 +154,7 @@ def test_only_rows_that_a_limit_touches_run_again(pipe, path):
         assert not any(each.truncated for each in pipe.map(rows, checkpoint=path, **SHORT))
 
 
+@pytest.mark.slow
 def test_a_model_counts_by_its_content(pipe, path, model_copy):
     expected = pipe.map(ROWS, checkpoint=path, **SHORT)
     with Pipeline(model_copy, quant_policy=4, session_len=256) as copy:
@@ -318,6 +319,7 @@ def test_a_model_that_does_not_think_has_no_use_for_a_limit_on_thoughts(pipe):
         assert "reasoning" not in pipe.map(pd.Series(["a"]), max_thinking_tokens=1, **SHORT)
 
 
+@pytest.mark.slow
 def test_a_thought_is_a_column_and_is_saved(tmp_path, path):
     tokenizer = byte_level()
     folder = save_model(tmp_path / "model", tokenizer, chatml("<think>\n"), added=["<think>", "</think>"])

@@ -121,6 +121,7 @@ def test_a_cut_answer_is_kept_only_for_the_same_values(pipe, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_images_count(tmp_path):
     fields = {"truncate": True, "max_new_tokens": 8, **ends_after(99)}
     tiny_qwen(tmp_path)

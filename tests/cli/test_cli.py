@@ -130,6 +130,7 @@ def test_chat_remembers_until_it_is_cleared_and_outlives_a_bad_turn(home):
     assert "too long" in result.stderr
 
 
+@pytest.mark.slow
 def test_an_interrupt_at_a_terminal_stops_only_the_answer(home):
     keyboard, terminal = pty.openpty()
     endless = ["--device", "cpu", "--ignore-eos", "--max-new-tokens", "none", "--session-len", "100000"]

@@ -114,6 +114,7 @@ def test_banning_every_token(pipe):
         pipe("Hi", bad_token_ids=range(512))
 
 
+@pytest.mark.slow
 def test_weights_with_nan_fail_only_the_rows_that_meet_them(model_copy):
     tensors = load_file(model_copy / "model.safetensors")
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
@@ -166,6 +167,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("message", DAMAGE)
+@pytest.mark.slow
 def test_a_damaged_model(model_copy, home, message):
     DAMAGE[message](model_copy)
     with pytest.raises(ModelError, match=message):
@@ -183,6 +185,7 @@ def test_a_damaged_model(model_copy, home, message):
         ({"device": "cuda:99"}, "does not exist"),
     ],
 )
+@pytest.mark.slow
 def test_a_bad_setting_for_the_engine(home, fields, message):
     with pytest.raises(ConfigError, match=message):
         Pipeline(GPTQ, **fields)

@@ -58,6 +58,7 @@ def test_close_leaks_nothing_though_the_opening_thread_has_ended():
     wait_until(lambda: all(now <= then for now, then in zip(resources(), before, strict=True)), timeout=10)
 
 
+@pytest.mark.slow
 def test_a_script_without_a_main_guard_among_shadowing_files(tmp_path):
     (tmp_path / "work").mkdir()
     (tmp_path / "work" / "random.py").write_text("raise SystemExit('shadowed')")

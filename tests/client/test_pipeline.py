@@ -204,11 +204,21 @@ def test_a_job_can_be_watched_and_cancelled(pipe):
     assert job.result()[1].token_ids
 
 
+def test_a_bad_row_of_a_streamed_batch_gets_one_closing_chunk(pipe):
+    with pytest.warns(NbinferWarning, match="1 of 2 rows failed"):
+        chunks = list(pipe.stream_infer(["Hi", None], max_new_tokens=2))
+    assert [(chunk.finish_reason, chunk.error_code) for chunk in chunks if chunk.index] == [
+        ("error", "invalid_request")
+    ]
+    assert chunks[-1].finish_reason == "length"
+
+
 def test_a_dropped_stream_is_cancelled(pipe):
     next(pipe.stream_infer("a", logits_processors=[paced(0.05)], ignore_eos=True))
     assert pipe.last_job.result().finish_reason == "abort"
 
 
+@pytest.mark.slow
 def test_a_short_call_does_not_wait_for_a_long_batch(pipe):
     long = pipe.submit(["a"] * 20_000, SHORT)
     pipe("b", SHORT)
@@ -228,6 +238,7 @@ def test_threads_and_await_get_their_own_answers(pipe):
     assert token_ids(asyncio.run(gather())) == expected
 
 
+@pytest.mark.slow
 def test_no_message_is_lost_in_a_large_batch(pipe):
     responses = pipe([[1 + row % 400] for row in range(5000)], max_new_tokens=1, ignore_eos=True)
     assert token_ids(responses) == (token_ids(responses[:400]) * 13)[:5000]

@@ -46,6 +46,7 @@ def kernel(tmp_path, home):
 
 
 @pytest.mark.parametrize("model", [GPTQ, AWQ], ids=lambda path: path.name)
+@pytest.mark.slow
 def test_the_main_script_and_then_the_kernels_death(kernel, model):
     printed = kernel.run(f"MODEL_PATH, EXTRA = {str(model)!r}, {{}}\n{MAIN_SCRIPT}")
     assert printed.count("finish_reason='stop'") + printed.count("finish_reason='length'") == 2
@@ -131,6 +132,7 @@ def test_reruns_of_the_loading_cell_leave_one_engine(kernel):
     wait_until(lambda: len(registry.running()) == 1)
 
 
+@pytest.mark.slow
 def test_a_named_pipeline_and_its_jobs_outlast_a_kernel_restart(kernel, pipe):
     opening = "pipe = nbinfer.Pipeline(MODEL, name='x', device='cpu', quant_policy=4)"
     kernel.run(

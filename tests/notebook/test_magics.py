@@ -217,6 +217,7 @@ def test_engine_crashed_shows_the_card_in_place_of_its_text(kernel):
     assert "SIGSEGV" in shown(kernel, "%nbinfer crashes")
 
 
+@pytest.mark.slow
 def test_other_threads_draw_nothing(kernel):
     code = """
 def slow(input_ids, logits):
@@ -266,6 +267,7 @@ def test_the_dashboard_is_static_without_ipywidgets(kernel):
     assert "pip install ipywidgets" in html
 
 
+@pytest.mark.slow
 def test_the_dashboard_ends_with_its_pipeline_and_does_not_hold_it(kernel):
     threads = "sum(thread.name == 'nbinfer dashboard' for thread in threading.enumerate())"
     kernel.run(f"%nbinfer load {GPTQ} --device cpu --session-len 64 --as brief")

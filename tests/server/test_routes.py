@@ -252,6 +252,7 @@ def test_a_final_assistant_message_is_a_finished_turn_unless_it_is_to_be_continu
         )
 
 
+@pytest.mark.slow
 def test_no_value_in_any_field_is_a_server_error(url):
     from nbinfer.server import fields
 

@@ -214,6 +214,7 @@ def test_a_forced_call_follows_its_schema_in_any_format(own, monkeypatch):
             client.chat.completions.create(**asked | change)
 
 
+@pytest.mark.slow
 def test_a_stream_goes_on_across_a_kill_and_the_server_ends_with_the_pipeline(own, monkeypatch):
     url = own.serve(port=0, model_name="tiny")
     client, asked = client_of(url), {"model": "tiny", "messages": HI, "max_tokens": 60, "seed": 3} | LONG
@@ -241,6 +242,7 @@ def is_down(url):
         return True
 
 
+@pytest.mark.slow
 def test_the_command_serves_until_told_to_stop_and_tells_when_its_engine_has_failed(model_copy, home):
     flags = "--server-name localhost --server-port 0 --backend pytorch --tp 1 --cache-block-seq-len 32 --device cpu"
     command = [sys.executable, "-m", "nbinfer", "serve", "api_server", model_copy, *flags.split()]

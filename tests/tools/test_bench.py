@@ -10,6 +10,7 @@ from nbinfer.cli import main
 from tests.support import GPTQ, ROOT
 
 
+@pytest.mark.slow
 def test_the_command_fits_its_work_to_a_short_context(capsys):
     assert main(["bench", str(GPTQ), "--device", "cpu", "--session-len", "40", "--rounds", "2", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
