@@ -15,7 +15,7 @@ from benchmarks.gpu.parts import Options
 from benchmarks.gpu.results import OURS, Row, Target
 from nbinfer.tools.bench import interleaved
 from nbinfer_kernels import cuda
-from nbinfer_kernels.cuda.card import find_card
+from nbinfer_kernels.cuda.device import find_card
 from nbinfer_kernels.trials import KernelHarness, relative_error
 
 Calls = Sequence[Callable[[], object]]

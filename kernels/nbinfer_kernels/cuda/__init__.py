@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from nbinfer_kernels.cuda.card import Card, find_card
+from nbinfer_kernels.cuda.device import Card, find_card
 from nbinfer_kernels.interface import KernelSet, KernelsUnavailable
 from nbinfer_kernels.plain import keep_full_precision
 

@@ -33,9 +33,9 @@ from nbinfer_kernels.cuda.blocks import (
     load_plane,
     sealed_planes,
 )
-from nbinfer_kernels.cuda.card import Card
 from nbinfer_kernels.cuda.checks import require_paged
 from nbinfer_kernels.cuda.codes import FLOAT16_MAX, clamp, nan_beyond
+from nbinfer_kernels.cuda.device import Card
 from nbinfer_kernels.paging import Batch, CacheLayout
 
 _MOST_SEGMENTS = tl.constexpr(32)

@@ -10,8 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from nbinfer_kernels.cuda import tiles
-from nbinfer_kernels.cuda.card import Card
 from nbinfer_kernels.cuda.checks import require
+from nbinfer_kernels.cuda.device import Card
 from nbinfer_kernels.cuda.matmul import Matmul, Routes
 from nbinfer_kernels.weights import Weight
 

@@ -9,8 +9,8 @@ import triton
 from torch import Tensor
 
 from nbinfer_kernels.cuda import tiles
-from nbinfer_kernels.cuda.card import Card
 from nbinfer_kernels.cuda.checks import require
+from nbinfer_kernels.cuda.device import Card
 from nbinfer_kernels.cuda.matmul import BAND, Matmul
 from nbinfer_kernels.interface import Linear
 from nbinfer_kernels.plain import block_rows

@@ -18,8 +18,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nbinfer_kernels.cuda.card import Card
 from nbinfer_kernels.cuda.checks import require
+from nbinfer_kernels.cuda.device import Card
 from nbinfer_kernels.cuda.formats import codebooks, floats, words
 from nbinfer_kernels.cuda.formats.packed import Packed, concatenate
 from nbinfer_kernels.cuda.tiles import MOST_FILL, Ladder, Tile

@@ -25,7 +25,7 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
 from nbinfer_kernels.cuda import WARM_UP_ROWS, kernel_set_for
-from nbinfer_kernels.cuda.card import Card
+from nbinfer_kernels.cuda.device import Card
 from nbinfer_kernels.interface import KernelSet
 from nbinfer_kernels.operations import ACTIVATIONS
 from nbinfer_kernels.paging import Batch, CacheLayout

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from nbinfer_kernels import cuda, reference
-from nbinfer_kernels.cuda.card import find_card
+from nbinfer_kernels.cuda.device import find_card
 from nbinfer_kernels.trials import KernelHarness, relative_error
 
 triton = pytest.importorskip("triton")

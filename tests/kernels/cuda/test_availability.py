@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from nbinfer_kernels import cuda
-from nbinfer_kernels.cuda.card import INTERPRETER, Card
+from nbinfer_kernels.cuda.device import INTERPRETER, Card
 from nbinfer_kernels.interface import KernelsUnavailable
 
 triton = pytest.importorskip("triton")

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from nbinfer_kernels.cuda.card import Card
+from nbinfer_kernels.cuda.device import Card
 from nbinfer_kernels.trials import KernelHarness
 from nbinfer_kernels.weights import Fp8Weight, QuantWeight, Weight
 from tests.kernels.cuda.targets import Target, on_both_types, on_every_target, on_gpu, on_main_targets, ordered_dots

@@ -8,14 +8,14 @@
 #include "int8.h"
 #include "product.h"
 
-#include "sealed_product.h"
+#include "quant_product.h"
 
 #include "attention.h"
 #include "float_linear.h"
 #include "quant_linear.h"
 #include "rows.h"
 #include "screen.h"
-#include "widened_linear.h"
+#include "dequant_linear.h"
 
 #define ACTIVATION_ENTRY(name, value) name,
 #define KERNEL_TABLE(name)                                                                                             \
