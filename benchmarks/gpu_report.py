@@ -34,9 +34,9 @@ import json, torch
 from importlib.metadata import distributions
 wanted = ("torch", "triton", "transformers", "numpy")
 facts = {each.name: each.version for each in list(distributions())[::-1] if each.name in wanted}
-cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count() if torch.cuda.is_available() else 0))
+gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count() if torch.cuda.is_available() else 0))
 facts["cuda"] = torch.version.cuda
-facts["gpus"] = [f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory >> 20} MiB" for card in cards]
+facts["gpus"] = [f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory >> 20} MiB" for gpu in gpus]
 print(json.dumps(facts))
 """
 

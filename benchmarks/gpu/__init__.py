@@ -1,1 +1,1 @@
-"""Checks, times and profiles nbinfer on an NVIDIA card, beside its peers: `python -m benchmarks.gpu`."""
+"""Checks, times and profiles nbinfer on an NVIDIA GPU, beside its peers: `python -m benchmarks.gpu`."""

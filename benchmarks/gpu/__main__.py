@@ -1,4 +1,4 @@
-"""Checks, times and profiles nbinfer on an NVIDIA card, beside its peers, and marks each target met or missed."""
+"""Checks, times and profiles nbinfer on an NVIDIA GPU, beside its peers, and marks each target met or missed."""
 
 from __future__ import annotations
 

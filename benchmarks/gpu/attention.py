@@ -19,7 +19,7 @@ TOLERANCES = {0: TOLERANCE, 8: 0.03, 4: 0.3}  # against unquantized keys and val
 _CASES = ((1, 32768), (16, 8192))  # sequences, and the tokens of each
 
 
-class Context:
+class DecodeCase:
     """Sequences in shuffled blocks of a cache, and the step that decodes the last token of each."""
 
     def __init__(self, stage: Stage, config: dict[str, Any], bits: int, sequences: int, tokens: int) -> None:
@@ -66,10 +66,10 @@ def cases(stage: Stage) -> tuple[tuple[int, int], ...]:
 
 def rows(stage: Stage, shape: str) -> Iterator[Row]:
     for sequences, tokens in cases(stage):
-        plain, *quantized = (Context(stage, SHAPES[shape], bits, sequences, tokens) for bits in TOLERANCES)
+        plain, *quantized = (DecodeCase(stage, SHAPES[shape], bits, sequences, tokens) for bits in TOLERANCES)
         work, wide = f"decode attention, {shape}, {sequences} x {tokens} tokens", "16-bit cache"
 
-        def ours(context: Context) -> list[Callable[[], Tensor]]:
+        def ours(context: DecodeCase) -> list[Callable[[], Tensor]]:
             return context.ours(stage.kernels.attention, stage.copies(context.size))
 
         for context in (plain, *quantized):

@@ -1,4 +1,4 @@
-"""Whole layers from the kernels alone. Their profiles say where a step's time goes on the card."""
+"""Whole layers from the kernels alone. Their profiles say where a step's time goes on the GPU."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.checkpoint import GROUP_SIZE, SHAPES
-from benchmarks.gpu.attention import Context
+from benchmarks.gpu.attention import DecodeCase
 from benchmarks.gpu.matmul import CUBLAS, packed_bytes, shapes
 from benchmarks.gpu.results import OURS, Row
 from benchmarks.gpu.stage import DTYPE, Stage, check
@@ -22,13 +22,13 @@ _ACTIVE = 2  # experts for each row
 
 
 def dense(stage: Stage, shape: str) -> Iterator[Row]:
-    config, kernels, trials = SHAPES[shape], stage.kernels, stage.trials
-    weights = [trials.quant_weight(*size, 4, GROUP_SIZE) for size in shapes(config).values()]
+    config, kernels, harness = SHAPES[shape], stage.kernels, stage.harness
+    weights = [harness.quant_weight(*size, 4, GROUP_SIZE) for size in shapes(config).values()]
     size = sum(packed_bytes(*weight.shape) for weight in weights)
     layers = [list(map(kernels.linear, weights)) for _ in stage.copies(size)]
     gain, tokens = torch.ones(config["hidden_size"], device=stage.device), PAGE if stage.tiny else 256
 
-    def step(linears: Sequence[Linear], context: Context, x: Tensor, residual: Tensor, rotation: Tensor) -> None:
+    def step(linears: Sequence[Linear], context: DecodeCase, x: Tensor, residual: Tensor, rotation: Tensor) -> None:
         project, output, gate_up, down = linears
         qkv = project(kernels.add_norm(x, residual, gain, EPS))
         kernels.rope(qkv, rotation, context.layout, None, EPS)
@@ -37,8 +37,8 @@ def dense(stage: Stage, shape: str) -> Iterator[Row]:
         down(kernels.silu_mul(gate_up(kernels.add_norm(x, residual, gain, EPS))))
 
     for streams in (1,) if stage.tiny else (1, 64):
-        context = Context(stage, config, 0, streams, tokens)
-        x, angles = trials.activations(streams, len(gain)), trials.normal(streams, context.layout.head_size // 2)
+        context = DecodeCase(stage, config, 0, streams, tokens)
+        x, angles = harness.activations(streams, len(gain)), harness.normal(streams, context.layout.head_size // 2)
         inputs = (context, x, x.float(), torch.cat([angles.cos(), angles.sin()], dim=1))
         work = f"one layer's decode step, {shape}, {streams} x {tokens} tokens"
         row = stage.compare(work, [partial(step, linears, *inputs) for linears in layers], {})
@@ -50,8 +50,8 @@ def dense(stage: Stage, shape: str) -> Iterator[Row]:
 def mixtral(stage: Stage) -> Iterator[Row]:
     """The experts of one layer. cuBLAS is handed each expert's rows ready-made, which flatters it."""
     experts, hidden, inner = (3, 64, 32) if stage.tiny else (8, 4096, 14336)
-    kernels, trials, sizes = stage.kernels, stage.trials, ((2 * inner, hidden), (hidden, inner))
-    weights = [[trials.quant_weight(*size, 4, GROUP_SIZE) for _ in range(experts)] for size in sizes]
+    kernels, harness, sizes = stage.kernels, stage.harness, ((2 * inner, hidden), (hidden, inner))
+    weights = [[harness.quant_weight(*size, 4, GROUP_SIZE) for _ in range(experts)] for size in sizes]
     gate_up, down = (kernels.grouped(part, None) for part in weights)
     floats = [[weight.dequantize().to(DTYPE) for weight in pair] for pair in zip(*weights, strict=True)]
     del weights
@@ -63,7 +63,7 @@ def mixtral(stage: Stage) -> Iterator[Row]:
         return [F.linear(kernels.silu_mul(F.linear(x, floats[e][0])), floats[e][1]) for e, x in inputs.items()]
 
     for count in (1,) if stage.tiny else (1, 16, 64, 2048):
-        x, choice = trials.activations(count, hidden), trials.choice(count, experts, _ACTIVE)
+        x, choice = harness.activations(count, hidden), harness.choice(count, experts, _ACTIVE)
         results = {e: (choice.flatten() == e).nonzero()[:, 0] for e in choice.unique().tolist()}
         peer = partial(cublas, {e: x[places // _ACTIVE] for e, places in results.items()})
         work = f"int4 experts of a Mixtral layer, {count} rows"

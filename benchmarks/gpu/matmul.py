@@ -39,10 +39,10 @@ def packed_bytes(outputs: int, inputs: int) -> int:
 def rows(stage: Stage, shape: str) -> Iterator[Row]:
     for name, (outputs, inputs) in list(shapes(SHAPES[shape]).items())[: 1 if stage.tiny else None]:
         outputs = 64 if stage.tiny else outputs
-        weight, size = stage.trials.quant_weight(outputs, inputs, 4, GROUP_SIZE), packed_bytes(outputs, inputs)
+        weight, size = stage.harness.quant_weight(outputs, inputs, 4, GROUP_SIZE), packed_bytes(outputs, inputs)
         linears, exact = [stage.kernels.linear(weight) for _ in stage.copies(size)], weight.dequantize()
         for count, least in (_TINY_TARGETS if stage.tiny else _TARGETS).items():
-            x = stage.trials.activations(count, inputs)
+            x = stage.harness.activations(count, inputs)
             row = stage.compare(
                 f"int4 matmul, {shape} {name} ({outputs} x {inputs}), {count} rows",
                 [partial(linear, x) for linear in linears],
@@ -60,9 +60,11 @@ def _cublas(stage: Stage, x: Tensor, weight: Tensor) -> Calls:
 
 def _torch_int4(stage: Stage, x: Tensor, weight: QuantWeight) -> Calls:
     """It takes bfloat16, and a weight is `(code - 8) * scale + offset`."""
-    if stage.card.capability < 80:
+    if stage.gpu.capability < 80:
         raise RuntimeError("it needs sm_80")
-    packed = torch._convert_weight_to_int4pack(weight.codes[:, 0::2] << 4 | weight.codes[:, 1::2], 2)
+    # torch has no public name for its int4 kernel.
+    pack, multiply = torch._convert_weight_to_int4pack, torch._weight_int4pack_mm
+    packed = pack(weight.codes[:, 0::2] << 4 | weight.codes[:, 1::2], 2)
     groups = torch.stack([weight.scales.T, ((8 - weight.zeros) * weight.scales).T], dim=-1).bfloat16().contiguous()
     x, copies = x.bfloat16(), stage.copies(packed_bytes(*weight.shape))
-    return [partial(torch._weight_int4pack_mm, x, packed.clone(), GROUP_SIZE, groups.clone()) for _ in copies]
+    return [partial(multiply, x, packed.clone(), GROUP_SIZE, groups.clone()) for _ in copies]

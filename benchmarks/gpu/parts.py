@@ -33,7 +33,7 @@ class Part(NamedTuple):
     ends_worker: bool = False  # another engine's memory is freed only with its process
 
 
-_CARD = Part("card", "benchmarks.gpu.stage:describe")
+_GPU = Part("gpu", "benchmarks.gpu.stage:describe")
 
 
 def plan(tiny: bool, sweep: bool) -> list[Part]:
@@ -54,7 +54,7 @@ def plan(tiny: bool, sweep: bool) -> list[Part]:
 
 
 def run(parts: list[Part], options: Options) -> Iterator[Row]:
-    waiting, context = [_CARD, *parts], multiprocessing.get_context("spawn")
+    waiting, context = [_GPU, *parts], multiprocessing.get_context("spawn")
     while waiting:
         ours, theirs = context.Pipe(duplex=False)
         worker = context.Process(target=_work, args=(waiting, options, theirs))
@@ -67,7 +67,7 @@ def run(parts: list[Part], options: Options) -> Iterator[Row]:
                     yield message
                 if message:
                     yield Row(part.name, failure=message)
-                    waiting = [] if part is _CARD else waiting
+                    waiting = [] if part is _GPU else waiting
                 if message or part.ends_worker:
                     break
         finally:

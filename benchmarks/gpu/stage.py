@@ -1,4 +1,4 @@
-"""The card, and how work on it is checked, timed and profiled."""
+"""The GPU, and how work on it is checked, timed and profiled."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from benchmarks.gpu.parts import Options
 from benchmarks.gpu.results import OURS, Row, Target
 from nbinfer.tools.bench import interleaved
 from nbinfer_kernels import cuda
-from nbinfer_kernels.cuda.device import find_card
+from nbinfer_kernels.cuda.device import device_properties
 from nbinfer_kernels.trials import KernelHarness, relative_error
 
 Calls = Sequence[Callable[[], object]]
@@ -35,9 +35,9 @@ class Stage:
             raise SystemExit("torch finds no CUDA device. With --tiny, the benchmark tries itself out on the CPU.")
         os.environ["TRITON_INTERPRET"] = "0" if self.on_gpu else "1"
         self.device = torch.device("cuda:0" if self.on_gpu else "cpu")
-        self.card = find_card(self.device)
+        self.gpu = device_properties(self.device)
         self.kernels = cuda.kernel_set(dtype=DTYPE, device=self.device, deterministic=True)
-        self.trials = KernelHarness(self.kernels, self.device)
+        self.harness = KernelHarness(self.kernels, self.device)
 
     @cached_property
     def bandwidth(self) -> float:
@@ -129,11 +129,11 @@ def left_out(name: str, error: Exception) -> str:
 
 
 def describe(stage: Stage) -> Iterator[Row]:
-    import triton  # only once the stage has chosen between the interpreter and the card
+    import triton  # only once the stage has chosen between the interpreter and the GPU
 
     name = torch.cuda.get_device_name(stage.device) if stage.on_gpu else "No GPU"
     notes = [
-        f"{stage.kernels.name}, {stage.card.multiprocessors} multiprocessors",
+        f"{stage.kernels.name}, {stage.gpu.multiprocessors} multiprocessors",
         f"torch {torch.__version__}, Triton {triton.__version__}",
         f"measured bandwidth {stage.bandwidth / 1e9:.0f} GB/s",
         f"figures are the median (least to most) of {stage.rounds} interleaved rounds",

@@ -23,7 +23,7 @@ Generate = Callable[[list[list[int]], int], object]
 _MANY = 64  # streams
 _WITH_TARGETS = ("llama-3-8b", "tiny")
 _SHORT_SESSION, _LONG_SESSION = 256, 8192
-_SETTLING, _SAMPLE_EVERY = 1.0, 0.25  # seconds; the driver averages the card's load over up to a second
+_SETTLING, _SAMPLE_EVERY = 1.0, 0.25  # seconds; the driver averages the GPU's load over up to a second
 
 
 def busy(stage: Stage, shape: str) -> Iterator[Row]:
@@ -52,7 +52,7 @@ def busy(stage: Stage, shape: str) -> Iterator[Row]:
 
 
 def beside(stage: Stage, shape: str, peer: str) -> Iterator[Row]:
-    """Both are on the card at once, so that their rounds can take turns."""
+    """Both are on the GPU at once, so that their rounds can take turns."""
     config, tokens = SHAPES[shape], 4 if stage.tiny else 64
     counts, cache_share = ((1,), 0.03) if peer == "transformers" else ((1, _MANY), 0.2)
     fields = {"max_batch_size": counts[-1], "session_len": _SHORT_SESSION, "cache_max_entry_count": cache_share}

@@ -1,4 +1,4 @@
-"""Looks for better kernel configurations on this card, changing one field of the shipped one at a time."""
+"""Looks for better kernel configurations on this GPU, changing one field of the shipped one at a time."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from triton.errors import TritonError
 
 from benchmarks.checkpoint import GROUP_SIZE, SHAPES
-from benchmarks.gpu.attention import TOLERANCES, Context, cases
+from benchmarks.gpu.attention import TOLERANCES, DecodeCase, cases
 from benchmarks.gpu.matmul import packed_bytes, shapes
 from benchmarks.gpu.results import Row
 from benchmarks.gpu.stage import DTYPE, TOLERANCE, Stage, left_out
@@ -30,15 +30,15 @@ _ATTENTION_FIELDS = {"warps": (1, 2, 4, 8), "stages": (1, 3, 5, 7), "fill": (0, 
 
 
 def matmul(stage: Stage, shape: str) -> Iterator[Row]:
-    """A tile of None stands for cuBLAS on widened weights."""
+    """A tile of None stands for cuBLAS on dequantized weights."""
     sizes = list(shapes(SHAPES[shape]).values())[: 1 if stage.tiny else None]
-    weights = [stage.trials.quant_weight(*size, 4, GROUP_SIZE) for size in sizes]
+    weights = [stage.harness.quant_weight(*size, 4, GROUP_SIZE) for size in sizes]
     linears = [
-        [TritonLinear(weight, stage.card, DTYPE, False) for _ in stage.copies(packed_bytes(*weight.shape))]
+        [TritonLinear(weight, stage.gpu, DTYPE, False) for _ in stage.copies(packed_bytes(*weight.shape))]
         for weight in weights
     ]
-    tensor_cores = stage.card.has_tensor_cores_for(DTYPE)
-    ladder = tiles.ladder(tensor_cores, deterministic=False)
+    tensor_cores = stage.gpu.has_tensor_cores_for(DTYPE)
+    table = tiles.tile_table(tensor_cores, deterministic=False)
     largest = tiles.LARGE_TENSOR_CORES if tensor_cores else tiles.LARGE_PLAIN_CORES
 
     def prepare(inputs: list[Tensor], expected: list[Tensor], tile: tiles.Tile | None) -> Cases:
@@ -46,29 +46,29 @@ def matmul(stage: Stage, shape: str) -> Iterator[Row]:
         return list(zip(calls, expected, strict=True))
 
     for count in (1,) if stage.tiny else (1, 8, 16, 32, 64, 256, 2048):
-        inputs = [stage.trials.activations(count, weight.shape[1]) for weight in weights]
+        inputs = [stage.harness.activations(count, weight.shape[1]) for weight in weights]
         expected = [x.float() @ weight.dequantize().T for x, weight in zip(inputs, weights, strict=True)]
-        others = [tile for tile in (*ladder.values(), largest) if count / 16 <= tile.rows <= 8 * count]
-        search = Search(stage, partial(prepare, inputs, expected), tiles.choose(ladder, count), TOLERANCE)
+        others = [tile for tile in (*table.values(), largest) if count / 16 <= tile.rows <= 8 * count]
+        search = TileSearch(stage, partial(prepare, inputs, expected), tiles.choose(table, count), TOLERANCE)
         for tile in (*others, None):
             search.consider(tile)
         yield search.finish(f"int4 matmul, {shape}, {count} rows (cuda/tiles.py)", _MATMUL_FIELDS)
 
 
 def attention(stage: Stage, shape: str) -> Iterator[Row]:
-    def prepare(contexts: list[Context], tile: Any) -> Cases:
+    def prepare(contexts: list[DecodeCase], tile: Any) -> Cases:
         attend = partial(stage.kernels.attention, decode_tile=tile)  # type: ignore[call-arg]
         return [(context.ours(attend, stage.copies(context.size)), context.expected()) for context in contexts]
 
     for bits in (4,) if stage.tiny else TOLERANCES:
-        contexts = [Context(stage, SHAPES[shape], bits, *case) for case in cases(stage)]
-        shipped = choose_tile(contexts[0].layout, stage.card.has_tensor_cores_for(DTYPE), rows=1)
-        search = Search(stage, partial(prepare, contexts), shipped, TOLERANCES[bits])
+        contexts = [DecodeCase(stage, SHAPES[shape], bits, *case) for case in cases(stage)]
+        shipped = choose_tile(contexts[0].layout, stage.gpu.has_tensor_cores_for(DTYPE), rows=1)
+        search = TileSearch(stage, partial(prepare, contexts), shipped, TOLERANCES[bits])
         yield search.finish(f"decode attention, {shape}, {bits or 16} bits (cuda/attention.py)", _ATTENTION_FIELDS)
         del search, contexts
 
 
-class Search:
+class TileSearch:
     def __init__(self, stage: Stage, prepare: Callable[[Any], Cases], shipped: Any, tolerance: float) -> None:
         self._stage, self._prepare, self._tolerance = stage, prepare, tolerance
         self._shipped, self._best, self._tried, self._row = shipped, shipped, {shipped}, Row("", "us")

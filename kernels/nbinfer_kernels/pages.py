@@ -20,7 +20,7 @@ def keys_and_values(qkv: Tensor, layout: CacheLayout) -> Tensor:
     return _nan_beyond(fresh, layout.dtype).to(layout.dtype)
 
 
-def seal(pages: Tensor, bits: int, sinks: int) -> Tensor:
+def quantize_pages(pages: Tensor, bits: int, sinks: int) -> Tensor:
     """From `[pages, PAGE, key or value, kv_heads, head_size]` to their blocks."""
     keys, values = _nan_beyond(pages.float(), torch.float16).permute(2, 0, 3, 1, 4).contiguous()
     key_parts = _quantize(keys, keys[:, :, sinks:].aminmax(dim=2, keepdim=True), bits)
@@ -28,17 +28,17 @@ def seal(pages: Tensor, bits: int, sinks: int) -> Tensor:
     return torch.cat(key_parts + value_parts, dim=2)
 
 
-def unseal(sealed: Tensor, layout: CacheLayout) -> Tensor:
+def dequantize_pages(quantized: Tensor, layout: CacheLayout) -> Tensor:
     """From blocks to `[pages, PAGE, key or value, kv_heads, head_size]` float32."""
     size = layout.head_size
     code_bytes = PAGE * size * layout.bits // 8
-    parts = sealed.split([code_bytes, 2 * size, 2 * size, code_bytes, 2 * PAGE, 2 * PAGE], dim=2)
+    parts = quantized.split([code_bytes, 2 * size, 2 * size, code_bytes, 2 * PAGE, 2 * PAGE], dim=2)
 
-    def widen(shared_along: int, codes: Tensor, step: Tensor, low: Tensor) -> Tensor:
+    def dequantize(shared_along: int, codes: Tensor, step: Tensor, low: Tensor) -> Tensor:
         step, low = (part.view(torch.float16).float().unsqueeze(shared_along) for part in (step, low))
         return unpack_codes(codes, layout.bits).unflatten(2, (PAGE, size)) * step + low
 
-    both = torch.stack([widen(2, *parts[:3]), widen(3, *parts[3:])])
+    both = torch.stack([dequantize(2, *parts[:3]), dequantize(3, *parts[3:])])
     return both.permute(1, 3, 0, 2, 4)  # from [2, pages, kv_heads, PAGE, head_size]
 
 

@@ -1,14 +1,16 @@
 """The geometry of the paged KV cache, and how one step's rows map onto it.
 
 A sequence is cut into pages of `PAGE` tokens, and a layer's cache is a pool of equal blocks. A plain cache keeps each
-page in one block. A quantized cache keeps a page unquantized, spread over several *raw* blocks, until its last token
-arrives; the page is then *sealed* into one block. A query reads its own page from the raw blocks, the first tokens of
-the sequence (the attention *sinks*) from their raw block, which is kept, and all else from sealed blocks. What a query
-sees thus depends on its position alone, never on how the sequence was cut into steps.
+page in one block.
 
-A sealed block holds keys quantized per channel over the page (key outliers sit in fixed channels) and values quantized
-per token, each as `code * step + low` with `step` and `low` in float16. Page 0's key ranges leave out the sinks.
-A value that float16 cannot hold makes its whole range NaN.
+A quantized cache keeps a page unquantized, spread over several *raw* blocks, until its last token arrives. The full
+page is then quantized into one block, and cannot change any more. A query reads its own page from the raw blocks, and
+earlier pages from quantized ones. The first tokens of the sequence (the attention *sinks*) are the exception: their raw
+block is kept. What a query sees thus depends on its position alone, never on how the sequence was cut into steps.
+
+Keys are quantized per channel over the page, since their outliers sit in fixed channels, and values per token. Each is
+`code * step + low`, with `step` and `low` in float16. Page 0's key ranges leave out the sinks. A value that float16
+cannot hold makes its whole range NaN.
 
 The order of bytes within a block is private to a kernel set's `cache_write` and `attention`. Blocks are reused without
 being cleared, so unwritten bytes may be anything, NaN included.
@@ -39,10 +41,19 @@ class CacheLayout:
     dtype: torch.dtype  # of unquantized keys and values; one beyond its range becomes NaN, and so fails its request
     bits: int = 0  # 8 or 4; 0 for a plain cache
 
+    def require_supported(self) -> None:
+        """By the C and Triton kernels, which would otherwise read out of bounds."""
+        if self.head_size not in range(HEAD_SIZE_MULTIPLE, MAX_HEAD_SIZE + 1, HEAD_SIZE_MULTIPLE):
+            raise ValueError(f"head_size must be a multiple of {HEAD_SIZE_MULTIPLE} up to {MAX_HEAD_SIZE}: {self}.")
+        if not 0 < self.kv_heads <= self.heads or self.heads % self.kv_heads:
+            raise ValueError(f"heads must be a multiple of kv_heads: {self}.")
+        if self.bits not in (0, 4, 8):
+            raise ValueError(f"bits must be 0, 4 or 8: {self}.")
+
     @cached_property
     def block_bytes(self) -> int:
         if not self.bits:
-            return PAGE * self._raw_token_bytes
+            return 2 * PAGE * self.head_size * self.dtype.itemsize
         codes = 2 * PAGE * self.head_size * self.bits // 8
         return codes + 4 * self.head_size + 4 * PAGE
 
@@ -59,10 +70,6 @@ class CacheLayout:
     @property
     def qkv_width(self) -> int:
         return (self.heads + 2 * self.kv_heads) * self.head_size
-
-    @property
-    def _raw_token_bytes(self) -> int:
-        return 2 * self.head_size * self.dtype.itemsize
 
 
 class Span(NamedTuple):

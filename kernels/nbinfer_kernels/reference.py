@@ -13,11 +13,11 @@ from torch import Tensor
 
 from nbinfer_kernels.interface import Grouped, KernelSet, Linear
 from nbinfer_kernels.operations import ACTIVATIONS
-from nbinfer_kernels.pages import keys_and_values, pack_codes, raw_view, seal, unpack_codes, unseal
+from nbinfer_kernels.pages import dequantize_pages, keys_and_values, pack_codes, quantize_pages, raw_view, unpack_codes
 from nbinfer_kernels.paging import PAGE, Batch, CacheLayout, Span
 from nbinfer_kernels.weights import CodebookWeight, QuantWeight, Weight, part_multiple
 
-_WIDENED_AT_ONCE = 1 << 22  # weights; bounds the float32 copy of an output head
+_DEQUANTIZED_AT_ONCE = 1 << 22  # weights; bounds the float32 copy of an output head
 
 
 def kernel_set(dtype: torch.dtype = torch.float32) -> KernelSet:
@@ -28,9 +28,9 @@ def kernel_set(dtype: torch.dtype = torch.float32) -> KernelSet:
 
 
 def linear(weight: Weight) -> Linear:
-    """Take over `weight`, and return the function `x -> x @ W.T + bias`."""
+    """Pack `weight`, and return the function `x -> x @ W.T + bias`."""
     (outputs, inputs), bias, multiple = weight.shape, weight.bias, part_multiple(weight)
-    stride = max(1, _WIDENED_AT_ONCE // inputs // multiple) * multiple
+    stride = max(1, _DEQUANTIZED_AT_ONCE // inputs // multiple) * multiple
     parts = {first: keep_packed(weight.part(first, first + stride)) for first in range(0, outputs, stride)}
 
     def apply(x: Tensor) -> Tensor:
@@ -110,7 +110,7 @@ def activate(name: str, gate_up: Tensor, computed_in: torch.dtype = torch.float3
 
 
 def cache_write(qkv: Tensor, cache: Tensor, layout: CacheLayout, batch: Batch) -> None:
-    """Store the rows' keys and values in their raw blocks, and seal each page that they fill."""
+    """Store the rows' keys and values in their raw blocks, and quantize each page that they fill."""
     fresh = keys_and_values(qkv, layout)
     raw, blocks = raw_view(cache, layout), batch.blocks.long()
     for span in batch.listed():
@@ -120,7 +120,9 @@ def cache_write(qkv: Tensor, cache: Tensor, layout: CacheLayout, batch: Batch) -
         raw[holders, tokens % layout.raw_tokens] = fresh[span.row : span.row + span.rows]
         if layout.bits and start + span.rows == PAGE:
             full = raw[blocks[span.raw : span.raw + PAGE // layout.raw_tokens]].flatten(0, 1)
-            cache[blocks[span.history + page]] = seal(full[None], layout.bits, 0 if page else layout.raw_tokens)[0]
+            cache[blocks[span.history + page]] = quantize_pages(
+                full[None], layout.bits, 0 if page else layout.raw_tokens
+            )[0]
 
 
 def attention(qkv: Tensor, cache: Tensor, layout: CacheLayout, batch: Batch, window: int) -> Tensor:
@@ -173,7 +175,7 @@ def _visible(cache: Tensor, layout: CacheLayout, blocks: Tensor, span: Span) -> 
     own = raw[blocks[span.raw : span.raw + (start + span.rows - 1) // layout.raw_tokens + 1]]
     history = blocks[span.history : span.history + page]
     if layout.bits and page:
-        past = unseal(cache[history], layout).flatten(0, 1)
+        past = dequantize_pages(cache[history], layout).flatten(0, 1)
         past[: layout.raw_tokens] = raw[span.sinks]
     else:
         past = raw[history].flatten(0, 1).float()

@@ -152,10 +152,6 @@ class KernelHarness:
         scales, offsets = self.normal(inputs) * inputs**-0.5, self.normal(inputs) * inputs**-0.5 / 4
         return CodebookWeight(codes, main, rest, scales, offsets, outputs, self.normal(outputs) if bias else None)
 
-    def linear(self, weight: Weight, row_counts: Sequence[int]) -> Tensor:
-        apply = self.kernels.linear(weight)
-        return torch.cat([apply(self.exact_activations(rows, weight.shape[1])) for rows in row_counts])
-
     def choice(self, rows: int, experts: int, k: int) -> Tensor:
         """`k` different experts for each row."""
         return self.normal(rows, experts).topk(k).indices.int()
@@ -184,10 +180,6 @@ class KernelHarness:
         values, indexes = self.kernels.best(weight)(x, k, None) if self.kernels.best else reference.best_of(y, k)
         return torch.cat([values, y.gather(1, indexes)])
 
-    def add_norm(self, rows: int, width: int) -> Tensor:
-        residual = self.normal(rows, width)
-        return self.add_norm_of(self.activations(rows, width), residual, self.normal(width))
-
     def add_norm_of(self, x: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
         """Each row is followed by its residual."""
         normed = self.kernels.add_norm(x, residual, weight, EPS)
@@ -196,22 +188,10 @@ class KernelHarness:
     def head_norms(self, layout: CacheLayout) -> Tensor:
         return self.normal(layout.heads + layout.kv_heads, layout.head_size)
 
-    def rope(self, rows: int, layout: CacheLayout, normed: bool) -> Tensor:
-        qkv, angles = self.activations(rows, layout.qkv_width), self.normal(rows, layout.head_size // 2) * 3
-        return self.rope_of(qkv, angles, layout, self.head_norms(layout) if normed else None)
-
     def rope_of(self, qkv: Tensor, angles: Tensor, layout: CacheLayout, norm: Tensor | None) -> Tensor:
         angles = angles.double()  # so that vector code and its scalar tail agree
         self.kernels.rope(qkv, torch.cat([angles.cos(), angles.sin()], dim=1).float(), layout, norm, EPS)
         return qkv
-
-    def activate(self, name: str, rows: int, width: int) -> Tensor:
-        return self.kernels.functions[name](self.activations(rows, 2 * width) * 3)
-
-    def attention(self, layout: CacheLayout, steps: Sequence[Sequence[int]], window: int = 0) -> Tensor:
-        """Write and attend; `steps[i][s]` is the number of tokens that sequence `s` brings to step `i`."""
-        sequences = [self.activations(sum(counts), layout.qkv_width) for counts in zip(*steps, strict=True)]
-        return torch.cat(self.attend(layout, sequences, steps, window))
 
     def attend(
         self,

@@ -7,41 +7,47 @@ that selects code. `dequantize()` gives it as float32, and `part(first, end)` gi
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 GROUP_MULTIPLE = 32
 
-_Kind = TypeVar("_Kind", bound="Weight")
+
+class _RowMajor:
+    """A weight whose tensors each have a row for every output."""
+
+    by_output: ClassVar[tuple[str, ...]]  # their names; the first is `[out, in]`
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        outputs, inputs = getattr(self, self.by_output[0]).shape
+        return outputs, inputs
+
+    def part(self, first: int, end: int) -> Self:
+        return _cut(self, first, end, *self.by_output)
 
 
 @dataclass(frozen=True)
-class FloatWeight:
+class FloatWeight(_RowMajor):
     """`y = x @ values.T + bias`. Kernels use `values` in place, since a tied embedding shares it."""
 
     kernel: ClassVar[str] = "float_linear"
+    by_output = ("values",)
     values: Tensor  # [out, in], contiguous; float16, bfloat16 or float32
     bias: Tensor | None = None  # [out] float32
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return self.values.shape[0], self.values.shape[1]
-
-    @property
     def form(self) -> str:
         return str(self.values.dtype).removeprefix("torch.")
-
-    def part(self, first: int, end: int) -> FloatWeight:
-        return _cut(self, first, end, "values")
 
     def dequantize(self) -> Tensor:
         return self.values.float()
 
 
 @dataclass(frozen=True)
-class QuantWeight:
+class QuantWeight(_RowMajor):
     """`W[o, i] = (codes[o, i] - zeros[o, g]) * scales[o, g]` with `g = i // group_size`.
 
     This form lives only while a layer loads: each kernel set packs it its own way and drops the rest.
@@ -49,6 +55,7 @@ class QuantWeight:
     """
 
     kernel: ClassVar[str] = "quant_linear"
+    by_output = ("codes", "scales", "zeros")
     codes: Tensor  # [out, in] uint8, one code in each byte
     scales: Tensor  # [out, groups] float16; may be negative or zero
     zeros: Tensor  # [out, groups] float16; may be fractional, or a little outside the range of the codes
@@ -57,15 +64,8 @@ class QuantWeight:
     bias: Tensor | None = None  # [out] float32
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return self.codes.shape[0], self.codes.shape[1]
-
-    @property
     def form(self) -> str:
         return f"int{self.bits} in groups of {self.group_size}"
-
-    def part(self, first: int, end: int) -> QuantWeight:
-        return _cut(self, first, end, "codes", "scales", "zeros")
 
     def dequantize(self) -> Tensor:
         zeros, scales = (_for_each_input(part, self.group_size, self.shape[1]) for part in (self.zeros, self.scales))
@@ -73,25 +73,19 @@ class QuantWeight:
 
 
 @dataclass(frozen=True)
-class Fp8Weight:
+class Fp8Weight(_RowMajor):
     """`W[o, i] = values[o, i] * scales[o, i // group_size]`. `in` and `group_size` are as in `QuantWeight`."""
 
     kernel: ClassVar[str] = "fp8_linear"
+    by_output = ("values", "scales")
     values: Tensor  # [out, in] float8_e4m3fn, contiguous
     scales: Tensor  # [out, groups] float32
     group_size: int
     bias: Tensor | None = None  # [out] float32
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return self.values.shape[0], self.values.shape[1]
-
-    @property
     def form(self) -> str:
         return f"FP8 in groups of {self.group_size}"
-
-    def part(self, first: int, end: int) -> Fp8Weight:
-        return _cut(self, first, end, "values", "scales")
 
     def dequantize(self) -> Tensor:
         return self.values.float().mul_(_for_each_input(self.scales, self.group_size, self.shape[1]))
@@ -149,7 +143,20 @@ def part_multiple(weight: Weight) -> int:
     return weight.centroids.shape[1] if isinstance(weight, CodebookWeight) else 1
 
 
-def _cut(weight: _Kind, first: int, end: int, *names: str) -> _Kind:
+def group_shape(weight: QuantWeight | Fp8Weight) -> tuple[int, int]:
+    """The shape that its scales must have. Raises ValueError for a form that the kernels cannot pack."""
+    (outputs, inputs), size = weight.shape, weight.group_size
+    if isinstance(weight, QuantWeight) and weight.bits not in (4, 8):
+        raise ValueError(f"A quantized weight must have 4 or 8 bits, not {weight.bits} bits.")
+    if size <= 0 or size % GROUP_MULTIPLE or inputs % GROUP_MULTIPLE:
+        raise ValueError(
+            f"A quantized weight must have inputs and groups in multiples of {GROUP_MULTIPLE}, "
+            f"not {inputs} inputs in groups of {size}."
+        )
+    return outputs, -(-inputs // size)
+
+
+def _cut(weight: Any, first: int, end: int, *names: str) -> Any:
     tensors = {name: getattr(weight, name) for name in (*names, "bias")}
     return replace(weight, **{name: tensor[first:end] for name, tensor in tensors.items() if tensor is not None})
 

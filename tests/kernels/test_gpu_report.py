@@ -1,4 +1,4 @@
-"""The script for a borrowed card leaves its file whatever happens to a part."""
+"""The script for a borrowed GPU leaves its file whatever happens to a part."""
 
 import json
 import signal

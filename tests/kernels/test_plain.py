@@ -9,7 +9,8 @@ import torch
 from nbinfer_kernels import plain, reference
 from nbinfer_kernels.operations import ACTIVATIONS
 from nbinfer_kernels.paging import CacheLayout
-from nbinfer_kernels.trials import KernelHarness, relative_error
+from nbinfer_kernels.trials import relative_error
+from tests.kernels.harness import Harness
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 WEIGHTS = {
@@ -32,14 +33,14 @@ def device(request):
 @pytest.fixture(params=TOLERANCES, ids=str)
 def kernels(request, device):
     if request.param == torch.bfloat16 and device.type == "cuda" and torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("this card has no bfloat16")
+        pytest.skip("this GPU has no bfloat16")
     return plain.kernel_set(dtype=request.param, device=device, deterministic=True)
 
 
 def check(kernels, device, trial):
     actual, expected = (
-        trial(KernelHarness(kernels, device)).cpu(),
-        trial(KernelHarness(reference.kernel_set(kernels.dtype))),
+        trial(Harness(kernels, device)).cpu(),
+        trial(Harness(reference.kernel_set(kernels.dtype))),
     )
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype) and actual.is_contiguous()
     assert relative_error(actual, expected, expected.float().norm(dim=1).mean()) < TOLERANCES[kernels.dtype]
@@ -80,7 +81,7 @@ def test_long_contexts_are_gathered_in_turns(device, monkeypatch):
 
 @pytest.mark.parametrize("kind", WEIGHTS)
 def test_a_product_does_not_depend_on_its_batch(kernels, device, kind):
-    trials = KernelHarness(kernels, device)
+    trials = Harness(kernels, device)
     linear = kernels.linear(weight := WEIGHTS[kind](trials))
     x = trials.activations(270, weight.shape[1])
     x[1] = torch.nan
@@ -92,7 +93,7 @@ def test_a_product_does_not_depend_on_its_batch(kernels, device, kind):
 
 @pytest.mark.parametrize(("bits", "window"), [(0, 0), (0, 50), (4, 0)])
 def test_attention_depends_on_neither_batch_nor_chunks(kernels, device, bits, window):
-    trials, layout = KernelHarness(kernels, device), CacheLayout(3, 1, 32, kernels.dtype, bits)
+    trials, layout = Harness(kernels, device), CacheLayout(3, 1, 32, kernels.dtype, bits)
     layout = replace(layout, dtype=torch.float16) if bits and kernels.dtype == torch.float32 else layout
     qkv, other = trials.activations(300, layout.qkv_width), trials.activations(9, layout.qkv_width)
     other[3] = torch.nan

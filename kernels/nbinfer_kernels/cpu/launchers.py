@@ -12,11 +12,11 @@ from torch import Tensor, float32, int32, int64, uint8
 
 from nbinfer_kernels.cpu.checks import address, dtype_code
 from nbinfer_kernels.cpu.library import CContext, CExperts, CLayout, CScreen, CStep, CWeight, activations, failure, load
-from nbinfer_kernels.cpu.packing import streamed_bytes, take_over
+from nbinfer_kernels.cpu.packing import pack_weight, streamed_bytes
 from nbinfer_kernels.cpu.recorded_step import RecordedStep
 from nbinfer_kernels.interface import MOST_BEST, Best, Grouped, Linear
 from nbinfer_kernels.operations import FUNCTIONS
-from nbinfer_kernels.paging import HEAD_SIZE_MULTIPLE, MAX_HEAD_SIZE, Batch, CacheLayout, Span
+from nbinfer_kernels.paging import Batch, CacheLayout, Span
 from nbinfer_kernels.weights import FloatWeight, Weight
 
 _SPAN_FIELDS = len(Span._fields)
@@ -35,7 +35,7 @@ class Launchers:
         return methods | {name: partial(self._activate, kernel) for name, kernel in activations().items()}
 
     def linear(self, weight: Weight) -> Linear:
-        (outputs, inputs), described = weight.shape, take_over(weight, self._context)
+        (outputs, inputs), described = weight.shape, pack_weight(weight, self._context)
         launch, context = self._library.nb_linear, self._context
 
         def apply(x: Tensor) -> Tensor:
@@ -49,7 +49,7 @@ class Launchers:
     def grouped(self, weights: Sequence[Weight], columns: Tensor | None) -> Grouped:
         if len({(weight.shape, weight.form) for weight in weights}) != 1:
             raise ValueError("Experts must be one or more weights of one shape and form.")
-        (outputs, inputs), each = weights[0].shape, [take_over(weight, self._context) for weight in weights]
+        (outputs, inputs), each = weights[0].shape, [pack_weight(weight, self._context) for weight in weights]
         experts = CExperts((CWeight * len(each))(*each), len(each))
         least_width = inputs
         if columns is not None:
@@ -71,7 +71,7 @@ class Launchers:
 
     def best(self, weight: FloatWeight) -> Best:
         library, context = self._library, self._context
-        (outputs, inputs), described = weight.shape, take_over(weight, context)
+        (outputs, inputs), described = weight.shape, pack_weight(weight, context)
         coarse = streamed_bytes(library.nb_screen_bytes(context, described))
         screen = CScreen(ctypes.pointer(described), coarse.data_ptr())
         screen.kept = coarse
@@ -153,12 +153,7 @@ def _new_output(x: Tensor, rows: int, width: int) -> Tensor:
 @cache
 def _describe_layout(layout: CacheLayout) -> CLayout:
     dtype = dtype_code("A cache", layout.dtype)
-    if layout.head_size not in range(HEAD_SIZE_MULTIPLE, MAX_HEAD_SIZE + 1, HEAD_SIZE_MULTIPLE):
-        raise ValueError(f"head_size must be a multiple of {HEAD_SIZE_MULTIPLE} up to {MAX_HEAD_SIZE}: {layout}.")
-    if not 0 < layout.kv_heads <= layout.heads or layout.heads % layout.kv_heads:
-        raise ValueError(f"heads must be a multiple of kv_heads: {layout}.")
-    if layout.bits not in (0, 4, 8):
-        raise ValueError(f"bits must be 0, 4 or 8: {layout}.")
+    layout.require_supported()
     sizes = layout.heads, layout.kv_heads, layout.head_size, layout.raw_tokens, layout.block_bytes
     return CLayout(*sizes, dtype, layout.bits)
 

@@ -13,14 +13,14 @@ from torch import Tensor, float16, float32, int32, uint8
 from nbinfer_kernels.cpu import library
 from nbinfer_kernels.cpu.checks import address, dtype_code
 from nbinfer_kernels.cpu.library import CContext, CWeight, failure, load
-from nbinfer_kernels.weights import GROUP_MULTIPLE, CodebookWeight, FloatWeight, Fp8Weight, QuantWeight, Weight
+from nbinfer_kernels.weights import CodebookWeight, FloatWeight, Fp8Weight, QuantWeight, Weight, group_shape
 
 _MOST_BOOK_BITS = 16
 _HUGE_PAGE = 2 << 20
 
 
-def take_over(weight: Weight, context: CContext) -> CWeight:
-    """The description keeps alive all that it points to, and nothing else of `weight`."""
+def pack_weight(weight: Weight, context: CContext) -> CWeight:
+    """The result keeps alive all that it points to, and nothing else of `weight`."""
     outputs, inputs = weight.shape
     if not outputs or not inputs:
         raise ValueError(f"A weight of shape {[outputs, inputs]} is empty.")
@@ -60,10 +60,8 @@ def _(weight: FloatWeight, described: CWeight, context: CContext) -> None:
 
 @_fill.register
 def _(weight: QuantWeight, described: CWeight, context: CContext) -> None:
-    if weight.bits not in (4, 8):
-        raise ValueError(f"A quantized weight must have 4 or 8 bits, not {weight.bits} bits.")
     described.kind, described.bits, described.group_size = library.QUANT, weight.bits, weight.group_size
-    by_group = _shape_by_group(weight)
+    by_group = group_shape(weight)
     codes, scales, zeros = weight.codes.contiguous(), weight.scales.contiguous(), weight.zeros.contiguous()
     ranges = address("scales", scales, float16, *by_group), address("zeros", zeros, float16, *by_group)
     _pack(described, context, address("codes", codes, uint8, *weight.shape), *ranges)
@@ -72,7 +70,7 @@ def _(weight: QuantWeight, described: CWeight, context: CContext) -> None:
 @_fill.register
 def _(weight: Fp8Weight, described: CWeight, context: CContext) -> None:
     described.kind, described.bits, described.group_size = library.FP8, 8, weight.group_size
-    by_group, scales = _shape_by_group(weight), weight.scales.contiguous()
+    by_group, scales = group_shape(weight), weight.scales.contiguous()
     values = address("values", weight.values, torch.float8_e4m3fn, *weight.shape)
     _pack(described, context, values, address("scales", scales, float32, *by_group))
 
@@ -98,16 +96,6 @@ def _(weight: CodebookWeight, described: CWeight, context: CContext) -> None:
     described.input_offsets = _keep(described, "offsets", weight.offsets.contiguous(), float32, inputs)
     codes = weight.codes.contiguous()
     _pack(described, context, address("codes", codes, int32, -(-outputs // length), inputs))
-
-
-def _shape_by_group(weight: QuantWeight | Fp8Weight) -> tuple[int, int]:
-    (outputs, inputs), size = weight.shape, weight.group_size
-    if size <= 0 or size % GROUP_MULTIPLE or inputs % GROUP_MULTIPLE:
-        raise ValueError(
-            f"A quantized weight must have inputs and groups in multiples of {GROUP_MULTIPLE}, "
-            f"not {inputs} inputs in groups of {size}."
-        )
-    return outputs, -(-inputs // size)
 
 
 def _keep(described: CWeight, name: str, tensor: Tensor, dtype: torch.dtype, *shape: int) -> int:

@@ -1,4 +1,4 @@
-"""The CPU's counterpart of a CUDA graph: a step's calls, recorded with their addresses, to be made again unchecked.
+"""The CPU's counterpart of a CUDA graph: a step's calls, recorded with their addresses, and replayed without checks.
 
 Streaming the weights leaves Python's own code and data cold, so that checking and allocating for each of a few hundred
 launches takes a fifth of a small model's step.
@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 # What a step may ask of a tensor on the host, since the answer is the same in every replay. `__get__` is any property.
 _CONSTANT = frozenset({"__get__", "__len__", "data_ptr", "dim", "is_contiguous", "numel", "size", "stride"})
-# Of results of torch operations, which a tape must keep. A quarantined linear layer would have it keep widened weights.
+# A recording keeps the results of its torch operations. For a quarantined linear layer, those are whole weights.
 _MOST_KEPT_BYTES = 32 << 20
 
 
@@ -44,7 +44,7 @@ class RecordedStep(TorchFunctionMode):
             RecordedStep.recording = None
 
     def replay(self) -> bool:
-        """Renew `result`. False if a call has failed."""
+        """Compute `result` again, in place. False if a call has failed."""
         for function, arguments in self._calls:  # noqa: SIM110 - a generator would double the cost of a call
             if function(*arguments):
                 return False
@@ -56,13 +56,13 @@ class RecordedStep(TorchFunctionMode):
             self._calls.append((function, arguments))
 
     def note(self, function: Callable[..., None], *arguments: Any) -> None:
-        """Like `add`, for a call that a second one of `function` right after it would make pointless."""
+        """Like `add`, but replaces the last call if that was to `function` too, as for a mark that overwrites."""
         if self._calls and self._calls[-1][0] == function:
             self._calls.pop()
         self.add(function, *arguments)
 
     def new_output(self, rows: int, width: int) -> Tensor:
-        """float32 memory that lives as long as the tape. Once the step lets go of it, a later output may have it."""
+        """float32 memory that lives as long as the recording. Once the step frees it, a later output reuses it."""
         self._allocating = True
         free = self._free[rows * width]
         if not free:

@@ -1,4 +1,4 @@
-"""Kernels for NVIDIA cards, in Triton. Importing this package does not import Triton; `kernel_set` does."""
+"""Kernels for NVIDIA GPUs, in Triton. Importing this package does not import Triton; `kernel_set` does."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from nbinfer_kernels.cuda.device import Card, find_card
+from nbinfer_kernels.cuda.device import DeviceProperties, device_properties
 from nbinfer_kernels.interface import KernelSet, KernelsUnavailable
 from nbinfer_kernels.plain import keep_full_precision
 
@@ -22,32 +22,32 @@ def kernel_set(*, dtype: torch.dtype, device: torch.device, deterministic: bool,
 
     The `spare` set has one simple tile for each operation, for when the usual ones fail.
     """
-    return kernel_set_for(find_card(device), dtype, deterministic, spare)
+    return kernel_set_for(device_properties(device), dtype, deterministic, spare)
 
 
-def kernel_set_for(card: Card, dtype: torch.dtype, deterministic: bool, spare: bool = False) -> KernelSet:
-    """The kernels as configured for `card`, which need not be present: tests interpret and compile them for others."""
+def kernel_set_for(gpu: DeviceProperties, dtype: torch.dtype, deterministic: bool, spare: bool = False) -> KernelSet:
+    """The kernels as configured for `gpu`, which need not be present: tests interpret and compile them for others."""
     if dtype not in (torch.float16, torch.bfloat16, torch.float32):
         raise KernelsUnavailable(f"The Triton kernels compute in float16, bfloat16 or float32, not in {dtype}.")
-    if dtype == torch.bfloat16 and not card.has_bfloat16:
-        lacking = "Triton's interpreter" if card.interpreted else f"This GPU ({card.name})"
+    if dtype == torch.bfloat16 and not gpu.has_bfloat16:
+        lacking = "Triton's interpreter" if gpu.interpreted else f"This GPU ({gpu.name})"
         raise KernelsUnavailable(f'{lacking} cannot compute in bfloat16. Use dtype="float16" or dtype="float32".')
 
     from nbinfer_kernels.cuda import activations, attention, cache_write, grouped, linear, rowwise
 
     # From sm_90 on, Triton would give wide tiles asynchronous products. With those, Triton 3.6 overwrites registers of
-    # widened weights that a product still reads; and tiles of different widths would add in different orders.
+    # dequantized weights that a product still reads; and tiles of different widths would add in different orders.
     os.environ.update(DISABLE_MMA_V3="1", DISABLE_MMA_V5="1")
     keep_full_precision()
-    options: dict[str, Any] = {"card": card, "dtype": dtype, "deterministic": deterministic or spare, "spare": spare}
+    options: dict[str, Any] = {"gpu": gpu, "dtype": dtype, "deterministic": deterministic or spare, "spare": spare}
     functions: dict[str, Callable[..., Any]] = {
         "linear": partial(linear.linear, **options),
         "grouped": partial(grouped.TritonGrouped, **options),
         "add_norm": rowwise.add_norm,
         "rope": rowwise.rope,
         "cache_write": cache_write.cache_write,
-        "attention": partial(attention.attention, card=card, spare=spare),
+        "attention": partial(attention.attention, gpu=gpu, spare=spare),
         **{name: partial(activations.activate, name) for name in activations.GATE_FUNCTIONS},
     }
-    name = f"Triton kernels ({card.name}{'' if deterministic else ', not deterministic'})"
+    name = f"Triton kernels ({gpu.name}{'' if deterministic else ', not deterministic'})"
     return KernelSet(name, dtype, functions, (1, 33) if spare else WARM_UP_ROWS, deterministic)

@@ -4,7 +4,7 @@ A program takes a tile of one span's *queries* (its rows times the heads that sh
 running softmax: the history in order, then the sinks, then the span's own page.
 
 The pages are cut into *segments* at places that depend only on the own page's number. Each has a softmax of its own,
-and they are merged in order. A few decodes give each segment a program, so as to fill the card; otherwise one program
+and they are merged in order. A few decodes give each segment a program, so as to fill the GPU; otherwise one program
 takes them in turn. The bits are the same either way, and for any tile, so a result depends only on its position.
 """
 
@@ -31,11 +31,11 @@ from nbinfer_kernels.cuda.blocks import (
     SPAN_FIELDS,
     block_constants,
     load_plane,
-    sealed_planes,
+    quantized_planes,
 )
 from nbinfer_kernels.cuda.checks import require_paged
 from nbinfer_kernels.cuda.codes import FLOAT16_MAX, clamp, nan_beyond
-from nbinfer_kernels.cuda.device import Card
+from nbinfer_kernels.cuda.device import DeviceProperties
 from nbinfer_kernels.paging import Batch, CacheLayout
 
 _MOST_SEGMENTS = tl.constexpr(32)
@@ -75,14 +75,14 @@ def attention(
     batch: Batch,
     window: int,
     *,
-    card: Card,
+    gpu: DeviceProperties,
     spare: bool = False,
     decode_tile: Tile | None = None,
 ) -> Tensor:
     require_paged(qkv, cache, layout, batch)
     out = qkv.new_empty(len(qkv), layout.heads * layout.head_size)
     group, window = layout.heads // layout.kv_heads, min(window or _NO_WINDOW, _NO_WINDOW)
-    tensor_cores = card.has_tensor_cores_for(qkv.dtype)
+    tensor_cores = gpu.has_tensor_cores_for(qkv.dtype)
     decode_tile = decode_tile or choose_tile(layout, tensor_cores, rows=1)
     prefill_tile = choose_tile(layout, tensor_cores, rows=paging.PAGE)
     if spare:
@@ -112,7 +112,7 @@ def attention(
 
     if batch.decodes < len(batch.spans):
         launch(range(batch.decodes, len(batch.spans)), paging.PAGE, prefill_tile, out)
-    if batch.decodes and batch.decodes * layout.kv_heads >= decode_tile.fill * card.multiprocessors:
+    if batch.decodes and batch.decodes * layout.kv_heads >= decode_tile.fill * gpu.multiprocessors:
         launch(range(batch.decodes), 1, decode_tile, out)
     elif batch.decodes:
         # Flash decoding. A graph's grid cannot follow the context's length, so a short one leaves programs idle.
@@ -185,9 +185,9 @@ def _attention_kernel(
     q = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * HEAD + channel, inside, 0.0)
     if not TENSOR_CORES:
         q = q.to(tl.float32)
-    sealed_q = q
-    if BITS != 0 and q.dtype == tl.bfloat16:  # sealed pages are float16, and converting them would take far longer
-        sealed_q = nan_beyond(q, FLOAT16_MAX).to(tl.float16)
+    quantized_q = q
+    if BITS != 0 and q.dtype == tl.bfloat16:  # quantized pages are float16, and converting them would take far longer
+        quantized_q = nan_beyond(q, FLOAT16_MAX).to(tl.float16)
 
     peak, mass, total = _empty_softmax(QUERIES, PADDED_HEAD)
     merged_peak, merged_mass, merged_total = _empty_softmax(QUERIES, PADDED_HEAD)
@@ -199,7 +199,7 @@ def _attention_kernel(
         if BITS == 0:
             scores, values = _read_raw(q, block + token[:, None] * HEAD + channel, channel < HEAD, PAGE * HEAD)
         else:
-            scores, values = _read_sealed(sealed_q, block, HEAD, BITS)
+            scores, values = _read_quantized(quantized_q, block, HEAD, BITS)
             visible &= seen >= RAW_TOKENS
         peak, mass, total = _absorb(scores * (SCALE * HISTORY_UNIT), visible, values, peak, mass, total)
         if softmaxes is None:  # noqa: SIM102 (decided when compiling, unlike the next)
@@ -253,9 +253,9 @@ def _read_raw(q, at, inside, VALUES_OFFSET: tl.constexpr):
 
 
 @triton.jit
-def _read_sealed(q, block, HEAD: tl.constexpr, BITS: tl.constexpr):
+def _read_quantized(q, block, HEAD: tl.constexpr, BITS: tl.constexpr):
     """As `_read_raw`, with both divided by `SHRINK`."""
-    key_plane, value_plane = sealed_planes(block, HEAD, BITS)
+    key_plane, value_plane = quantized_planes(block, HEAD, BITS)
     codes, step, low = load_plane(key_plane, PAGE, HEAD, PAGE, q.shape[1], BITS)
     above_low = codes.to(q.dtype) * step
     if q.dtype == tl.float32:

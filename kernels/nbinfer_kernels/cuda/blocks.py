@@ -2,9 +2,9 @@
 
 A raw block holds keys `[raw_tokens, head_size]`, then values of the same shape.
 
-A sealed block holds two *planes*: keys as `[token, channel]`, then values as `[channel, token]`. A plane is its codes,
-then a float16 step for each column, then a float16 low for each column. The columns are thus both what shares a range
-and what attention sums over. At 4 bits, a byte holds two neighbouring columns, the first in its low half.
+A quantized block holds two *planes*: keys as `[token, channel]`, then values as `[channel, token]`. A plane is its
+codes, then a float16 step for each column, then a float16 low for each column. The columns are thus both what shares a
+range and what attention sums over. At 4 bits, a byte holds two neighbouring columns, the first in its low half.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ def block_constants(layout: paging.CacheLayout) -> dict[str, int]:
 
 
 @triton.jit
-def sealed_planes(block, HEAD: tl.constexpr, BITS: tl.constexpr):
+def quantized_planes(block, HEAD: tl.constexpr, BITS: tl.constexpr):
     """Byte pointers to the keys' plane and the values'."""
     keys = block.to(tl.pointer_type(tl.uint8))
     return keys, keys + (PAGE * HEAD * BITS // 8 + 4 * HEAD)

@@ -1,4 +1,4 @@
-"""Stores a step's keys and values, and seals the pages that they fill."""
+"""Stores a step's keys and values, and quantizes the pages that they fill."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from nbinfer_kernels.cuda.blocks import (
     ROWS,
     SPAN_FIELDS,
     block_constants,
-    sealed_planes,
+    quantized_planes,
     store_plane,
 )
 from nbinfer_kernels.cuda.checks import require_paged
@@ -81,14 +81,14 @@ def _cache_write_kernel(
             earlier = (token < start) & (channel < HEAD)
             page_keys = tl.where(earlier, tl.load(raw, earlier, 0.0), keys)
             page_values = tl.where(earlier, tl.load(raw + RAW_TOKENS * HEAD, earlier, 0.0), values)
-            sealed = tl.load(blocks + tl.load(span + HISTORY) + position // PAGE).to(tl.int64)
-            key_plane, value_plane = sealed_planes(cache + (sealed * KV_HEADS + kv_head) * BLOCK_ITEMS, HEAD, BITS)
-            _seal(key_plane, page_keys, tl.where(position < PAGE, RAW_TOKENS, 0), PAGE, HEAD, BITS)
-            _seal(value_plane, tl.trans(page_values), 0, HEAD, PAGE, BITS)
+            target = tl.load(blocks + tl.load(span + HISTORY) + position // PAGE).to(tl.int64)
+            key_plane, value_plane = quantized_planes(cache + (target * KV_HEADS + kv_head) * BLOCK_ITEMS, HEAD, BITS)
+            _quantize_plane(key_plane, page_keys, tl.where(position < PAGE, RAW_TOKENS, 0), PAGE, HEAD, BITS)
+            _quantize_plane(value_plane, tl.trans(page_values), 0, HEAD, PAGE, BITS)
 
 
 @triton.jit
-def _seal(plane, x, first_line, LINES: tl.constexpr, COLUMNS: tl.constexpr, BITS: tl.constexpr):
+def _quantize_plane(plane, x, first_line, LINES: tl.constexpr, COLUMNS: tl.constexpr, BITS: tl.constexpr):
     """Quantize each column of `x` over the range that it has from `first_line` on."""
     TOP: tl.constexpr = 2.0**BITS - 1
     x = nan_beyond(x, FLOAT16_MAX)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from nbinfer_kernels.paging import HEAD_SIZE_MULTIPLE, MAX_HEAD_SIZE, Batch, CacheLayout, Span
+from nbinfer_kernels.paging import Batch, CacheLayout, Span
 
 
 def require(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> None:
@@ -17,12 +17,7 @@ def require(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtyp
 
 
 def require_paged(qkv: Tensor, cache: Tensor, layout: CacheLayout, batch: Batch) -> None:
-    if layout.head_size % HEAD_SIZE_MULTIPLE or layout.head_size > MAX_HEAD_SIZE:
-        raise ValueError(
-            f"head size must be a multiple of {HEAD_SIZE_MULTIPLE} up to {MAX_HEAD_SIZE}, not {layout.head_size}"
-        )
-    if layout.heads % layout.kv_heads:
-        raise ValueError(f"{layout.heads} query heads cannot share {layout.kv_heads} key heads evenly")
+    layout.require_supported()
     if layout.dtype != qkv.dtype and (qkv.dtype, layout.dtype) != (torch.float32, torch.float16):
         raise ValueError(f"{qkv.dtype} activations cannot use a {layout.dtype} cache")
     if not 0 <= batch.decodes <= len(batch.spans):

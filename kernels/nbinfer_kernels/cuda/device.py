@@ -14,7 +14,7 @@ _FALLBACK = 'or use kernels="torch", which is slower'
 
 
 @dataclass(frozen=True)
-class Card:
+class DeviceProperties:
     capability: int  # 89 for sm_89
     multiprocessors: int
     interpreted: bool = False
@@ -28,15 +28,15 @@ class Card:
         return self.capability >= 80 and not self.interpreted
 
     def has_tensor_cores_for(self, dtype: torch.dtype) -> bool:
-        """Triton does not use those of sm_75, and on any card they would round float32 to TF32."""
+        """Triton does not use those of sm_75, and on any GPU they would round float32 to TF32."""
         return self.capability >= 80 and dtype != torch.float32
 
 
-# The interpreter runs programs one by one, so it poses as the smallest card that still splits work.
-INTERPRETER = Card(capability=80, multiprocessors=1, interpreted=True)
+# The interpreter runs programs one by one, so it poses as the smallest GPU that still splits work.
+INTERPRETER = DeviceProperties(capability=80, multiprocessors=1, interpreted=True)
 
 
-def find_card(device: torch.device) -> Card:
+def device_properties(device: torch.device) -> DeviceProperties:
     try:
         import triton
     except ImportError as error:
@@ -60,10 +60,10 @@ def find_card(device: torch.device) -> Card:
         raise KernelsUnavailable(f'This build of torch sees no NVIDIA GPU. Use device="cpu", {_FALLBACK}.')
 
     properties = torch.cuda.get_device_properties(device)
-    card = Card(10 * properties.major + properties.minor, properties.multi_processor_count)
-    if card.capability < OLDEST_CAPABILITY:
+    gpu = DeviceProperties(10 * properties.major + properties.minor, properties.multi_processor_count)
+    if gpu.capability < OLDEST_CAPABILITY:
         raise KernelsUnavailable(
-            f"The {properties.name} is {card.name}, and the Triton kernels need sm_{OLDEST_CAPABILITY} or newer. "
+            f"The {properties.name} is {gpu.name}, and the Triton kernels need sm_{OLDEST_CAPABILITY} or newer. "
             f"Choose a newer GPU, such as a T4, {_FALLBACK}."
         )
     if device.index is not None:
@@ -75,4 +75,4 @@ def find_card(device: torch.device) -> Card:
             f"Triton cannot start its CUDA driver ({error}). It needs a C compiler and Python's headers: "
             f"install them (build-essential and python3-dev on Debian or Ubuntu), {_FALLBACK}."
         ) from error
-    return card
+    return gpu

@@ -1,4 +1,4 @@
-"""Experts. The card sorts results by expert, and grids depend only on the number of rows, so graphs can hold it."""
+"""Experts. The GPU sorts results by expert, and grids depend only on the number of rows, so graphs can hold it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nbinfer_kernels.cuda import tiles
 from nbinfer_kernels.cuda.checks import require
-from nbinfer_kernels.cuda.device import Card
+from nbinfer_kernels.cuda.device import DeviceProperties
 from nbinfer_kernels.cuda.matmul import Matmul, Routes
 from nbinfer_kernels.weights import Weight
 
@@ -23,22 +23,22 @@ class TritonGrouped:
         self,
         weights: Sequence[Weight],
         columns: Tensor | None,
-        card: Card,
+        gpu: DeviceProperties,
         dtype: torch.dtype,
         deterministic: bool,
         spare: bool = False,
     ) -> None:
-        self._matmul = Matmul(weights, card, dtype)
+        self._matmul = Matmul(weights, gpu, dtype)
         self._experts, self._dtype = len(weights), dtype
         weight = self._matmul.weight
         self._columns = None if columns is None else columns.contiguous()
         if self._columns is not None:
             require("columns", self._columns, (self._experts, weight.inputs), torch.int32)
         tensor_cores = self._matmul.tensor_cores
-        usual = tiles.without_end(tiles.ladder(tensor_cores, deterministic), tensor_cores)
-        self._ladder = tiles.spare(tensor_cores) if spare else usual
+        usual = tiles.for_any_rows(tiles.tile_table(tensor_cores, deterministic), tensor_cores)
+        self._tiles = tiles.spare(tensor_cores) if spare else usual
         if deterministic:
-            self._matmul.fix_segments(self._ladder)
+            self._matmul.fix_segments(self._tiles)
 
     def __call__(self, x: Tensor, choice: Tensor) -> Tensor:
         weight, results = self._matmul.weight, choice.numel()
@@ -63,7 +63,7 @@ class TritonGrouped:
             x = gathered
         # An expert with more rows than a tile is read again, so there is room for half as many again as the mean.
         expected = min(triton.cdiv(3 * results, 2 * self._experts), len(choice))
-        tile = tiles.choose(self._ladder, expected)
+        tile = tiles.choose(self._tiles, expected)
         assert tile
         return self.multiply(x, choice, tile)
 

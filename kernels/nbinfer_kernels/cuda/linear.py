@@ -10,25 +10,29 @@ from torch import Tensor
 
 from nbinfer_kernels.cuda import tiles
 from nbinfer_kernels.cuda.checks import require
-from nbinfer_kernels.cuda.device import Card
+from nbinfer_kernels.cuda.device import DeviceProperties
 from nbinfer_kernels.cuda.matmul import BAND, Matmul
 from nbinfer_kernels.interface import Linear
 from nbinfer_kernels.plain import block_rows
 from nbinfer_kernels.plain import linear as plain_linear
 from nbinfer_kernels.weights import CodebookWeight, FloatWeight, Weight
 
-_MOST_ROWS_WITHOUT_TENSOR_CORES = 8  # on a card whose tensor cores only cuBLAS can use
+_MOST_ROWS_WITHOUT_TENSOR_CORES = 8  # on a GPU whose tensor cores only cuBLAS can use
 
 
-def linear(weight: Weight, card: Card, dtype: torch.dtype, deterministic: bool, spare: bool = False) -> Linear:
+def linear(
+    weight: Weight, gpu: DeviceProperties, dtype: torch.dtype, deterministic: bool, spare: bool = False
+) -> Linear:
     if spare or not isinstance(weight, FloatWeight) or weight.values.dtype != dtype:
-        return TritonLinear(weight, card, dtype, deterministic, spare)
+        return TritonLinear(weight, gpu, dtype, deterministic, spare)
     return plain_linear.linear(weight, dtype, block_rows(dtype) if deterministic else 0)
 
 
-def ladder(card: Card, dtype: torch.dtype, deterministic: bool, look_ups: bool = False) -> tiles.Ladder:
-    tensor_cores = card.has_tensor_cores_for(dtype)
-    usual = tiles.ladder(tensor_cores, deterministic, look_ups)
+def tile_table(
+    gpu: DeviceProperties, dtype: torch.dtype, deterministic: bool, look_ups: bool = False
+) -> tiles.TileTable:
+    tensor_cores = gpu.has_tensor_cores_for(dtype)
+    usual = tiles.tile_table(tensor_cores, deterministic, look_ups)
     if tensor_cores or dtype == torch.float32:
         return usual
     # Batches need cuBLAS here, so a row that must come out as it would in a batch needs it too.
@@ -37,24 +41,26 @@ def ladder(card: Card, dtype: torch.dtype, deterministic: bool, look_ups: bool =
 
 class TritonLinear:
     def __init__(
-        self, weight: Weight, card: Card, dtype: torch.dtype, deterministic: bool, spare: bool = False
+        self, weight: Weight, gpu: DeviceProperties, dtype: torch.dtype, deterministic: bool, spare: bool = False
     ) -> None:
-        self._matmul = Matmul([weight], card, dtype)
+        self._matmul = Matmul([weight], gpu, dtype)
         self._outputs, self._inputs = weight.shape
         self._dtype, self._bias, self._block = dtype, weight.bias, block_rows(dtype) if deterministic else 0
         look_ups = isinstance(weight, CodebookWeight)
-        self._ladder = tiles.spare(self._matmul.tensor_cores) if spare else ladder(card, dtype, deterministic, look_ups)
-        if deterministic and self._ladder:
-            self._matmul.fix_segments(self._ladder)
+        self._tiles = (
+            tiles.spare(self._matmul.tensor_cores) if spare else tile_table(gpu, dtype, deterministic, look_ups)
+        )
+        if deterministic and self._tiles:
+            self._matmul.fix_segments(self._tiles)
 
     def __call__(self, x: Tensor) -> Tensor:
         require("x", x, (len(x), self._inputs), self._dtype)
-        return self.multiply(x, tiles.choose(self._ladder, len(x)))
+        return self.multiply(x, tiles.choose(self._tiles, len(x)))
 
     def multiply(self, x: Tensor, tile: tiles.Tile | None) -> Tensor:
         """Without a tile, the weights are written out as floats for cuBLAS, which many rows repay."""
         if len(x) and tile is None:
-            return plain_linear.multiply(x, self._widened(x), self._outputs, self._bias, self._block)
+            return plain_linear.multiply(x, self._dequantized(x), self._outputs, self._bias, self._block)
         out = x.new_empty(len(x), self._outputs)
         if not (len(x) and tile):
             return out
@@ -67,8 +73,8 @@ class TritonLinear:
                 self._matmul.multiply(rows, results, tile, splits)
         return out
 
-    def _widened(self, x: Tensor) -> Iterator[Tensor]:
-        buffer = x.new_empty(self._matmul.widened_together(plain_linear.GPU_SLICE), self._inputs)
+    def _dequantized(self, x: Tensor) -> Iterator[Tensor]:
+        buffer = x.new_empty(self._matmul.dequantized_together(plain_linear.GPU_SLICE), self._inputs)
         for first in range(0, self._outputs, len(buffer)):
-            self._matmul.widen(first, widened := buffer[: self._outputs - first])
-            yield widened
+            self._matmul.dequantize(first, dequantized := buffer[: self._outputs - first])
+            yield dequantized

@@ -1,6 +1,6 @@
-"""One matmul kernel for every format of weights, for plain layers and for experts. Weights are widened in registers.
+"""One matmul kernel for every format of weights, for plain layers and for experts. It dequantizes in registers.
 
-A few rows make too few tiles to fill a card, so the inputs are split among programs. The last of them to finish adds
+A few rows make too few tiles to fill a GPU, so the inputs are split among programs. The last of them to finish adds
 their float32 sums, in order: atomic additions would change the result from run to run, and a second kernel would take
 nearly as long as a small layer. No program waits for another.
 
@@ -19,15 +19,15 @@ import triton.language as tl
 from torch import Tensor
 
 from nbinfer_kernels.cuda.checks import require
-from nbinfer_kernels.cuda.device import Card
+from nbinfer_kernels.cuda.device import DeviceProperties
 from nbinfer_kernels.cuda.formats import codebooks, floats, words
 from nbinfer_kernels.cuda.formats.packed import Packed, concatenate
-from nbinfer_kernels.cuda.tiles import MOST_FILL, Ladder, Tile
+from nbinfer_kernels.cuda.tiles import MOST_FILL, Tile, TileTable
 from nbinfer_kernels.weights import CodebookWeight, FloatWeight, Fp8Weight, Weight
 
 BAND = 8  # row tiles that go through the weights together, so that their rows stay in the L2 cache
 _FEWEST_STEPS = 2  # in a split
-_WIDENED_LANES = 64
+_DEQUANT_LANES = 64
 
 
 class Routes(NamedTuple):
@@ -38,10 +38,10 @@ class Routes(NamedTuple):
 
 
 class Matmul:
-    """One weight, or several experts, packed for the card. Calls must not overlap, as they would on two streams."""
+    """One weight, or several experts, packed for the GPU. Calls must not overlap, as they would on two streams."""
 
-    def __init__(self, weights: Sequence[Weight], card: Card, dtype: torch.dtype) -> None:
-        self.tensor_cores = card.has_tensor_cores_for(dtype)
+    def __init__(self, weights: Sequence[Weight], gpu: DeviceProperties, dtype: torch.dtype) -> None:
+        self.tensor_cores = gpu.has_tensor_cores_for(dtype)
         experts, biases = [], []
         for weight in weights:
             experts.append(_pack(weight, dtype, self.tensor_cores))
@@ -49,19 +49,19 @@ class Matmul:
             biases.append(torch.zeros(outputs, device=device) if weight.bias is None else weight.bias)
             require("bias", biases[-1], (outputs,), torch.float32)
         self.weight = concatenate(experts) if len(experts) > 1 else experts[0]
-        self._card, self._dtype, self._bias = card, dtype, torch.cat(biases)
+        self._gpu, self._dtype, self._bias = gpu, dtype, torch.cat(biases)
         # For each tile, how many of its splits have finished. Every launch leaves them at zero.
-        self._arrivals = torch.zeros(BAND * MOST_FILL * card.multiprocessors, dtype=torch.int32, device=device)
+        self._arrivals = torch.zeros(BAND * MOST_FILL * gpu.multiprocessors, dtype=torch.int32, device=device)
         self._segments = 0
 
-    def fix_segments(self, tiles: Ladder) -> None:
+    def fix_segments(self, tiles: TileTable) -> None:
         """From now on, cut the inputs where one row on the smallest tile would."""
         self._segments = self.splits(tiles[min(tiles)], 1)
 
     def splits(self, tile: Tile, row_tiles: int) -> int:
         """Among how many programs to share the inputs."""
         programs, steps = row_tiles * triton.cdiv(self.weight.lanes, tile.lanes), self.weight.steps
-        wanted = min(min(tile.fill, MOST_FILL) * self._card.multiprocessors // programs or 1, tile.splits)
+        wanted = min(min(tile.fill, MOST_FILL) * self._gpu.multiprocessors // programs or 1, tile.splits)
         if self._segments:
             return self._segments if wanted > 1 else 1
         return triton.cdiv(steps, max(triton.cdiv(steps, wanted), _FEWEST_STEPS))
@@ -98,23 +98,23 @@ class Matmul:
             enable_fp_fusion=True,
         )
 
-    def widened_together(self, most_weights: int) -> int:
-        """The number of outputs that `widen` should be given at a time."""
-        unit = _WIDENED_LANES * self.weight.vector
+    def dequantized_together(self, most_weights: int) -> int:
+        """The number of outputs that `dequantize` should be given at a time."""
+        unit = _DEQUANT_LANES * self.weight.vector
         return min(max(most_weights // self.weight.inputs // unit, 1) * unit, self.weight.outputs)
 
-    def widen(self, first: int, out: Tensor) -> None:
+    def dequantize(self, first: int, out: Tensor) -> None:
         """Fill `out`, `[outputs, inputs]`, with the weights from output `first` on."""
         weight = self.weight
         lanes = triton.cdiv(len(out), weight.vector) * weight.vector_lanes
-        _widen_kernel[weight.steps, triton.cdiv(lanes, _WIDENED_LANES)](
+        _dequantize_kernel[weight.steps, triton.cdiv(lanes, _DEQUANT_LANES)](
             weight.tensors,
             out,
-            first // weight.vector * weight.vector_lanes // _WIDENED_LANES,
+            first // weight.vector * weight.vector_lanes // _DEQUANT_LANES,
             weight.inputs,
             len(out),
             weight.lanes,
-            **self._constants(_WIDENED_LANES),
+            **self._constants(_DEQUANT_LANES),
             enable_fp_fusion=True,
         )
 
@@ -178,7 +178,7 @@ def _matmul_kernel(
     MOST_SPLITS: tl.constexpr,
     SEGMENTED: tl.constexpr,
 ):
-    """Computes the transposed result: as the left operand, a weight is widened by one warp and stays in registers."""
+    """Computes the transposed result: as the left operand, a weight is dequantized by one warp, in registers."""
     DTYPE: tl.constexpr = x.dtype.element_ty
     row_tile = tl.program_id(1) * band + tl.program_id(0) % band
     if tiles is None:
@@ -242,7 +242,7 @@ def _matmul_kernel(
 
 
 @triton.jit(do_not_specialize=["first_tile", "outputs", "lanes"])
-def _widen_kernel(
+def _dequantize_kernel(
     tensors,
     out,
     first_tile,

@@ -20,29 +20,29 @@ class Tile:
     fill: int = 4  # and at most so many programs for each multiprocessor
 
 
-Ladder = dict[int, Tile]
+TileTable = dict[int, Tile]
 """Each tile, by the most rows that it is used for."""
 
 # `fill` is about what fits at once, since a few programs more would run on alone.
 # Two warps share the loop's overhead among twice the weights.
-TENSOR_CORES: Ladder = {
+TENSOR_CORES: TileTable = {
     8: Tile(8, 64, warps=2, stages=4, splits=8, fill=8),
     16: Tile(16, 64, warps=2, stages=3, splits=8, fill=7),
     32: Tile(32, 64, warps=2, stages=3, splits=8, fill=5),
     256: Tile(64, 64, warps=4, stages=3, splits=4, fill=3),
 }
-# A look-up waits for two loads in a row, so it takes more warps to keep the card busy.
-LOOK_UPS: Ladder = {
+# A look-up waits for two loads in a row, so it takes more warps to keep the GPU busy.
+LOOK_UPS: TileTable = {
     1: Tile(1, 64, warps=4, stages=1, splits=16, fill=8),
     32: Tile(32, 64, warps=4, stages=2, splits=8, fill=8),
     128: Tile(64, 64, warps=4, stages=2, splits=4),
 }
-PLAIN_CORES: Ladder = {
+PLAIN_CORES: TileTable = {
     3: Tile(1, 64, warps=4, stages=1, splits=8, fill=6),
     8: Tile(8, 64, warps=4, stages=1, splits=8, fill=8),
     32: Tile(16, 64, warps=4, stages=1, splits=8, fill=8),
 }
-# For large batches that cannot go to cuBLAS: those of experts, whose sizes only the card knows, and deterministic ones.
+# For large batches that cannot go to cuBLAS: those of experts, whose sizes only the GPU knows, and deterministic ones.
 LARGE_TENSOR_CORES = Tile(128, 128, warps=8, stages=3)
 LARGE_PLAIN_CORES = Tile(64, 64, warps=8, stages=1)
 # The first fallback neither splits the inputs nor loads ahead.
@@ -51,26 +51,26 @@ SPARE_PLAIN_CORES = Tile(16, 64, warps=4, stages=1)
 _ANY_ROWS = 2**31
 
 
-def ladder(tensor_cores: bool, deterministic: bool, look_ups: bool = False) -> Ladder:
+def tile_table(tensor_cores: bool, deterministic: bool, look_ups: bool = False) -> TileTable:
     """Rows beyond its end go to cuBLAS.
 
-    A product by `tl.dot` adds its terms in one order whatever the tile, so a deterministic ladder may have several.
+    A product by `tl.dot` adds its terms in one order whatever the tile, so a deterministic table may have several.
     A tile of one row adds otherwise.
     """
     tiles = PLAIN_CORES if not tensor_cores else LOOK_UPS if look_ups else TENSOR_CORES
     if not deterministic:
         return tiles
     kept = {most: replace(tile, splits=MOST_SEGMENTS) for most, tile in tiles.items() if tile.rows > 1}
-    return kept | {_ANY_ROWS: kept[max(kept)]} if look_ups else without_end(kept, tensor_cores)
+    return kept | {_ANY_ROWS: kept[max(kept)]} if look_ups else for_any_rows(kept, tensor_cores)
 
 
-def without_end(tiles: Ladder, tensor_cores: bool) -> Ladder:
+def for_any_rows(tiles: TileTable, tensor_cores: bool) -> TileTable:
     return {_ANY_ROWS: LARGE_TENSOR_CORES if tensor_cores else LARGE_PLAIN_CORES} | tiles
 
 
-def spare(tensor_cores: bool) -> Ladder:
+def spare(tensor_cores: bool) -> TileTable:
     return {_ANY_ROWS: SPARE_TENSOR_CORES if tensor_cores else SPARE_PLAIN_CORES}
 
 
-def choose(tiles: Ladder, rows: int) -> Tile | None:
+def choose(tiles: TileTable, rows: int) -> Tile | None:
     return next((tile for most, tile in sorted(tiles.items()) if rows <= most), None)

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from nbinfer_kernels.pages import keys_and_values, raw_view, seal, unseal
+from nbinfer_kernels.pages import dequantize_pages, keys_and_values, quantize_pages, raw_view
 from nbinfer_kernels.paging import PAGE, Batch, CacheLayout, Span
 from nbinfer_kernels.transfers import upload
 
@@ -30,7 +30,7 @@ class _Writes:
     rows: Tensor
     holders: Tensor  # each row's raw block
     slots: Tensor  # and its place there
-    seals: list[tuple[Tensor, Tensor, int]]  # pages' raw blocks, their own blocks, and how many sinks they have
+    filled_pages: list[tuple[Tensor, Tensor, int]]  # pages' raw blocks, their own blocks, and how many sinks they have
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,8 @@ class _Reads:
 def cache_write(qkv: Tensor, cache: Tensor, layout: CacheLayout, batch: Batch) -> None:
     writes, raw = _plan_writes(batch, layout), raw_view(cache, layout)
     raw[writes.holders, writes.slots] = keys_and_values(qkv.index_select(0, writes.rows), layout)
-    for holders, blocks, sinks in writes.seals:
-        cache.index_copy_(0, blocks, seal(raw[holders].flatten(1, 2), layout.bits, sinks))
+    for holders, blocks, sinks in writes.filled_pages:
+        cache.index_copy_(0, blocks, quantize_pages(raw[holders].flatten(1, 2), layout.bits, sinks))
 
 
 def attention(
@@ -79,7 +79,7 @@ def _context(cache: Tensor, layout: CacheLayout, reads: _Reads, dtype: torch.dty
     if not layout.bits:
         tokens = raw[torch.cat([reads.history, reads.own], dim=1)].flatten(1, 2).to(dtype)
     else:
-        past = unseal(cache[reads.history.flatten()], layout).to(dtype).unflatten(0, reads.history.shape)
+        past = dequantize_pages(cache[reads.history.flatten()], layout).to(dtype).unflatten(0, reads.history.shape)
         tokens = torch.cat([past.flatten(1, 2), raw[reads.own].flatten(1, 2).to(dtype)], dim=1)
         first = tokens[:, : layout.raw_tokens]
         first.copy_(raw[reads.sinks].to(dtype).where(reads.seen[:, :1, None, None, None] == 0, first))
@@ -93,14 +93,14 @@ def _plan_writes(batch: Batch, layout: CacheLayout) -> _Writes:
     places = [(span, span.position % PAGE + offset, offset) for span in spans for offset in range(span.rows)]
     table = [(span.row + offset, span.raw + token // size, token % size) for span, token, offset in places]
     rows, entries, slots = upload(table, blocks.device, torch.int64).view(-1, 3).unbind(1)
-    seals = []
+    filled_pages = []
     filled = [span for span in spans if layout.bits and span.position % PAGE + span.rows == PAGE]
     for is_first in {span.position < PAGE for span in filled}:
         alike = [span for span in filled if (span.position < PAGE) == is_first]
         listed = [[span.history + span.position // PAGE, *range(span.raw, span.raw + PAGE // size)] for span in alike]
         found = blocks[upload(listed, blocks.device)]
-        seals.append((found[:, 1:], found[:, 0], size * is_first))
-    return _Writes(rows, blocks[entries], slots, seals)
+        filled_pages.append((found[:, 1:], found[:, 0], size * is_first))
+    return _Writes(rows, blocks[entries], slots, filled_pages)
 
 
 @lru_cache(maxsize=2)  # a model may have layers with and without a window

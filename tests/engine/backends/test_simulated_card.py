@@ -62,7 +62,13 @@ def test_the_simulation_notices_what_a_card_would(card):
         assert len(card.waits) == 1
 
 
-@pytest.mark.parametrize("folder", CHECKPOINTS, ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "folder",
+    [
+        pytest.param(path, id=path.name, marks=[] if path.name == "mixtral-awq" else [pytest.mark.slow])
+        for path in CHECKPOINTS
+    ],
+)
 def test_each_checkpoint_loads_and_answers(card, folder):
     engine, case = on_card(folder, checked=folder.name == "mixtral-awq"), expected_cases(folder)[1]
     assert engine.score(case["input_ids"]) == pytest.approx(case["logprobs"], abs=0.15)
@@ -97,7 +103,7 @@ def test_images(qwen, card):
     assert (tokens, logprobs) == (expected[0], pytest.approx(expected[1], abs=1e-3))
 
 
-@pytest.mark.parametrize("bits", [0, 4])
+@pytest.mark.parametrize("bits", [pytest.param(0, marks=pytest.mark.slow), 4])
 def test_the_host_waits_once_a_step(card, bits):
     engine, folder = on_card(quant_policy=bits, checked=False).engine, DATA / "qwen2-lora-r8-qv"
     tasks = [generation(random_ids(30, row), 4, **SETTINGS[row % len(SETTINGS)]) for row in range(64)]

@@ -57,7 +57,7 @@ def spoiled(own, field, spoil):
 
 @pytest.mark.parametrize("field", ["linear", "add_norm", *ACTIVATIONS, "attention"])
 def test_half_a_percent_is_caught_in_float16(field):
-    """A CPU computes in float32, so the limit of a card's type is tried on the kernels that can run in it here."""
+    """A CPU computes in float32, so the limit of a GPU's type is tried on the kernels that can run in it here."""
     own = plain.kernel_set(dtype=torch.float16, device=torch.device("cpu"), deterministic=True)
 
     def check(kernels):

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from nbinfer_kernels import cpu, reference
 from nbinfer_kernels.interface import KernelSet
-from nbinfer_kernels.trials import KernelHarness
 from nbinfer_kernels.weights import FloatWeight
+from tests.kernels.harness import Harness
 from tests.support import DATA
 
 each_set = pytest.mark.parametrize("isa", cpu.instruction_sets())
@@ -34,11 +34,11 @@ def assert_same(kernels: KernelSet, weight: FloatWeight, x: Tensor, allowed: Ten
     [(1, 9000, 256, torch.float16), (35, 1003, 100, torch.bfloat16), (3, 7, 3, torch.float32)],
 )
 def test_shapes(isa: str, rows: int, outputs: int, inputs: int, dtype: torch.dtype) -> None:
-    t = KernelHarness(cpu.kernel_set(exact=False, threads=3, isa=isa))
+    t = Harness(cpu.kernel_set(exact=False, threads=3, isa=isa))
     assert_same(t.kernels, t.float_weight(outputs, inputs, dtype, bias=rows > 1), t.activations(rows, inputs))
 
 
-AWKWARD: dict[str, Callable[[KernelHarness, Tensor], Tensor]] = {
+AWKWARD: dict[str, Callable[[Harness, Tensor], Tensor]] = {
     "equal rows": lambda t, w: w[:40].repeat(50, 1),
     "all zero": lambda t, w: w * 0,
     "large mean": lambda t, w: w + t.normal(128) * 300,
@@ -56,7 +56,7 @@ AWKWARD: dict[str, Callable[[KernelHarness, Tensor], Tensor]] = {
 @each_set
 @pytest.mark.parametrize("name", AWKWARD)
 def test_awkward_weights_and_rows(isa: str, name: str) -> None:
-    t = KernelHarness(cpu.kernel_set(exact=False, threads=2, isa=isa))
+    t = Harness(cpu.kernel_set(exact=False, threads=2, isa=isa))
     x = t.activations(8, 128)
     x[1], x[2], x[3, 7], x[4, 9] = 0, 1, 1e4, torch.nan
     x[5] *= (t.normal(128) * 3).exp()
@@ -65,14 +65,14 @@ def test_awkward_weights_and_rows(isa: str, name: str) -> None:
 
 @each_set
 def test_only_allowed_outputs_compete(isa: str) -> None:
-    t = KernelHarness(cpu.kernel_set(exact=False, threads=2, isa=isa))
+    t = Harness(cpu.kernel_set(exact=False, threads=2, isa=isa))
     allowed = t.integers(2**32, 35, 63)
     allowed[0], allowed[1], allowed[33], allowed[33, 62] = -1, 0, 0, -1
     assert_same(t.kernels, t.float_weight(1987, 64, torch.float16), t.activations(35, 64), allowed)
 
 
 def test_unfit_arguments_are_refused() -> None:
-    t = KernelHarness(cpu.kernel_set(exact=False, threads=1))
+    t = Harness(cpu.kernel_set(exact=False, threads=1))
     best, x = t.kernels.best(t.float_weight(300, 64, torch.float16)), t.activations(1, 64)
     for k in (0, 257):
         with pytest.raises(ValueError, match="k must be from 1 to 256"):

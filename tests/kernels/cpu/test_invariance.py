@@ -14,16 +14,17 @@ from nbinfer_kernels import cpu
 from nbinfer_kernels.interface import KernelSet
 from nbinfer_kernels.operations import ACTIVATIONS
 from nbinfer_kernels.paging import CacheLayout
-from nbinfer_kernels.trials import EPS, KernelHarness
+from nbinfer_kernels.trials import EPS
 from nbinfer_kernels.weights import Weight
+from tests.kernels.harness import Harness
 
 ROWS = 53
 
 pytestmark = [pytest.mark.parametrize("isa", cpu.instruction_sets()), pytest.mark.parametrize("seed", range(3))]
 
 
-def trials(isa: str, seed: int, threads: int = 1, exact: bool = True) -> KernelHarness:
-    return KernelHarness(cpu.kernel_set(exact=exact, threads=threads, isa=isa), seed=seed)
+def trials(isa: str, seed: int, threads: int = 1, exact: bool = True) -> Harness:
+    return Harness(cpu.kernel_set(exact=exact, threads=threads, isa=isa), seed=seed)
 
 
 def assert_rows_are_independent(

@@ -13,34 +13,35 @@ from nbinfer_kernels import cpu, reference
 from nbinfer_kernels.interface import KernelSet
 from nbinfer_kernels.operations import ACTIVATIONS
 from nbinfer_kernels.paging import PAGE, CacheLayout
-from nbinfer_kernels.trials import KernelHarness, relative_error
+from nbinfer_kernels.trials import relative_error
 from nbinfer_kernels.weights import FloatWeight, QuantWeight
+from tests.kernels.harness import Harness
 
 FLOAT32_ERROR = 5e-6
 INT8_ERROR = 0.015
 FLOATS = [float16, bfloat16, float32]
-# Prefills that start and end inside pages, beside decodes that fill and seal them.
+# Prefills that start and end inside pages, beside decodes that fill and quantize them.
 STEPS = [[70, 1, 31], [1, 40, 1], [1, 1, 1], [27, 0, 64]]
 
 pytestmark = pytest.mark.parametrize("isa", cpu.instruction_sets())
 
 
-def error(isa: str, trial: Callable[[KernelHarness], Tensor], exact: bool = True) -> float:
+def error(isa: str, trial: Callable[[Harness], Tensor], exact: bool = True) -> float:
     kernels = cpu.kernel_set(exact=exact, threads=2, isa=isa)
-    return relative_error(trial(KernelHarness(kernels)), trial(KernelHarness(reference.kernel_set())))
+    return relative_error(trial(Harness(kernels)), trial(Harness(reference.kernel_set())))
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 130, 896), (7, 33, 100), (5, 19, 3), (61, 47, 4864)])
 def test_float_linear(isa: str, dtype: torch.dtype, rows: int, outputs: int, inputs: int) -> None:
-    def trial(t: KernelHarness) -> Tensor:
+    def trial(t: Harness) -> Tensor:
         return t.kernels.linear(t.float_weight(outputs, inputs, dtype, bias=rows > 1))(t.activations(rows, inputs))
 
     assert error(isa, trial, exact=False) < FLOAT32_ERROR
 
 
 @pytest.mark.parametrize("dtype", [float16, bfloat16], ids=str)
-def test_every_16_bit_weight_widens_exactly(isa: str, dtype: torch.dtype) -> None:
+def test_every_16_bit_weight_converts_exactly(isa: str, dtype: torch.dtype) -> None:
     values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)[:, None]
     y = cpu.kernel_set(exact=True, threads=1, isa=isa).linear(FloatWeight(values))(torch.ones(1, 1))
     torch.testing.assert_close(y, values.float().T, rtol=0, atol=0, equal_nan=True)
@@ -53,7 +54,7 @@ def test_every_16_bit_weight_widens_exactly(isa: str, dtype: torch.dtype) -> Non
     [(1, 128, 896, 128), (6, 77, 576, 32), (3, 41, 160, 64), (9, 50, 96, 128), (61, 47, 4864, 128)],
 )
 def test_quant_linear(isa: str, exact: bool, bits: int, rows: int, outputs: int, inputs: int, group_size: int) -> None:
-    def trial(t: KernelHarness) -> Tensor:
+    def trial(t: Harness) -> Tensor:
         weight = t.quant_weight(outputs, inputs, bits, group_size, bias=rows % 2 == 0)
         return t.kernels.linear(weight)(t.activations(rows, inputs))
 
@@ -62,7 +63,7 @@ def test_quant_linear(isa: str, exact: bool, bits: int, rows: int, outputs: int,
 
 @pytest.mark.parametrize("bits", [4, 8])
 def test_int8_mode_only_rounds_the_activations(isa: str, bits: int) -> None:
-    def trial(t: KernelHarness) -> Tensor:
+    def trial(t: Harness) -> Tensor:
         whole = (t.normal(5, 8, 32) * 40).round().clamp(-127, 127)
         whole[..., 0] = 127
         x = whole * 2 ** (t.normal(5, 8, 1) * 3).round()
@@ -130,14 +131,14 @@ def test_attention_cache_types_and_windows(isa: str, window: int, dtype: torch.d
 @pytest.mark.parametrize(("heads", "head_size"), [(13, 16), (7, 64), (3, 80), (1, 256)])
 def test_integer_attention_adds_little_to_what_4_bits_lose(isa: str, heads: int, head_size: int, window: int) -> None:
     def attended(kernels: KernelSet, bits: int) -> Tensor:
-        t, layout = KernelHarness(kernels), CacheLayout(heads, 1, head_size, float16, bits)
+        t, layout = Harness(kernels), CacheLayout(heads, 1, head_size, float16, bits)
         qkv = t.activations(200, layout.qkv_width)
         qkv[:, heads * head_size + 3] += 200  # as Qwen2's key biases do
         return t.attend(layout, [qkv], [[150], [1], [49]], window)[0]
 
-    unquantized, widened = (attended(reference.kernel_set(), bits) for bits in (0, 4))
+    unquantized, dequantized = (attended(reference.kernel_set(), bits) for bits in (0, 4))
     in_integers = attended(cpu.kernel_set(exact=False, threads=2, isa=isa), 4)
-    assert 0.01 < (in_integers - widened).norm() / (widened - unquantized).norm() < 0.15
+    assert 0.01 < (in_integers - dequantized).norm() / (dequantized - unquantized).norm() < 0.15
 
 
 @pytest.mark.parametrize("bits", [0, 8, 4])
@@ -149,7 +150,7 @@ def test_awkward_values_are_stored_as_the_reference_does(
     """Values near float16's limit, among its subnormals, constant, and so close that `low` rounds past them."""
     layout = CacheLayout(1, 1, 32, dtype, bits)
 
-    def trial(t: KernelHarness) -> Tensor:
+    def trial(t: Harness) -> Tensor:
         qkv = t.normal(2 * PAGE + 5, layout.qkv_width) * spread + offset
         qkv[:, :32] = t.normal(len(qkv), 32) / (spread + offset)
         return t.attend(layout, [qkv], [[len(qkv)]])[0]
@@ -161,7 +162,7 @@ def test_awkward_values_are_stored_as_the_reference_does(
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
 def test_a_poisoned_row_stays_poisoned_and_alone(isa: str, poison: float, exact: bool) -> None:
     kernels: KernelSet = cpu.kernel_set(exact=exact, threads=2, isa=isa)
-    t = KernelHarness(kernels)
+    t = Harness(kernels)
     weights = t.float_weight(40, 128, float16), t.quant_weight(40, 128, 4, 64), t.quant_weight(40, 128, 8, 32)
     for column in (0, 45, 127):
         x = t.activations(5, 128)
@@ -178,7 +179,7 @@ def test_a_poisoned_row_stays_poisoned_and_alone(isa: str, poison: float, exact:
 @pytest.mark.parametrize("part", ["query", "key", "value"])
 def test_nan_reaches_only_the_rows_that_see_it(isa: str, part: str, dtype: torch.dtype, bits: int) -> None:
     layout = CacheLayout(1, 1, 32, dtype, bits)
-    t = KernelHarness(cpu.kernel_set(exact=dtype == float32, threads=2, isa=isa))
+    t = Harness(cpu.kernel_set(exact=dtype == float32, threads=2, isa=isa))
     sick, well = t.activations(80, layout.qkv_width), t.activations(80, layout.qkv_width)
     sick[40, 32 * ["query", "key", "value"].index(part) + 3] = torch.nan
     from_sick, from_well = t.attend(layout, [sick, well], [[80, 80]])

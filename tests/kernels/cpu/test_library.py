@@ -20,7 +20,8 @@ import nbinfer_kernels
 from nbinfer_kernels import cpu
 from nbinfer_kernels.interface import KernelsUnavailable
 from nbinfer_kernels.paging import Batch, CacheLayout, Span
-from nbinfer_kernels.trials import EPS, KernelHarness
+from nbinfer_kernels.trials import EPS
+from tests.kernels.harness import Harness
 
 LAYOUT = CacheLayout(4, 2, 32, float16, 4)
 # The last row of page 1, whose history, raw blocks and sinks are all in use.
@@ -28,8 +29,8 @@ SPAN = Span(row=0, rows=1, position=63, history=0, raw=2, sinks=6)
 
 
 @pytest.fixture
-def trials() -> KernelHarness:
-    return KernelHarness(cpu.kernel_set(exact=False, threads=2))
+def trials() -> Harness:
+    return Harness(cpu.kernel_set(exact=False, threads=2))
 
 
 def batch_of(*spans: Span) -> Batch:
@@ -55,6 +56,7 @@ def test_impossible_settings_are_refused() -> None:
         cpu.kernel_set(exact=True, threads=0)
 
 
+@pytest.mark.slow
 def test_a_missing_or_broken_library_is_explained(tmp_path: Path) -> None:
     ignored = shutil.ignore_patterns("*.so", "csrc", "cuda", "__pycache__")
     shutil.copytree(Path(nbinfer_kernels.__file__).parent, tmp_path / "nbinfer_kernels", ignore=ignored)
@@ -77,7 +79,7 @@ for attempt in range(2):
     assert "will not load" in broken and "_native.so" in broken
 
 
-def test_a_float_weight_is_used_in_place_and_kept_alive(trials: KernelHarness) -> None:
+def test_a_float_weight_is_used_in_place_and_kept_alive(trials: Harness) -> None:
     weight, x = trials.float_weight(600, 512, float16, bias=True), trials.activations(2, 512)
     linear = trials.kernels.linear(weight)
     before = linear(x)
@@ -87,12 +89,12 @@ def test_a_float_weight_is_used_in_place_and_kept_alive(trials: KernelHarness) -
     assert torch.equal(linear(-x), before)
 
 
-def test_no_rows_give_no_rows(trials: KernelHarness) -> None:
+def test_no_rows_give_no_rows(trials: Harness) -> None:
     assert trials.kernels.linear(trials.quant_weight(5, 32, 4, 32))(torch.empty(0, 32)).shape == (0, 5)
     assert trials.add_norm(0, 8).shape == trials.activate("silu_mul", 0, 8).shape == (0, 8)
 
 
-def test_callers_on_several_threads_take_turns(trials: KernelHarness) -> None:
+def test_callers_on_several_threads_take_turns(trials: Harness) -> None:
     weight, inputs = trials.quant_weight(256, 512, 4, 128), [trials.activations(rows, 512) for rows in range(1, 9)]
     expected = [trials.kernels.linear(weight)(x) for x in inputs]
 
@@ -105,7 +107,7 @@ def test_callers_on_several_threads_take_turns(trials: KernelHarness) -> None:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads thread states from /proc")
-def test_idle_workers_sleep(trials: KernelHarness) -> None:
+def test_idle_workers_sleep(trials: Harness) -> None:
     trials.activate("silu_mul", 64, 1024)
 
     def running_threads() -> int:
@@ -129,12 +131,12 @@ def test_idle_workers_sleep(trials: KernelHarness) -> None:
     ],
     ids=["width", "dtype", "strides", "rank", "device"],
 )
-def test_unfit_activations_are_refused(trials: KernelHarness, x: torch.Tensor) -> None:
+def test_unfit_activations_are_refused(trials: Harness, x: torch.Tensor) -> None:
     with pytest.raises(ValueError, match=r"x must be a contiguous torch\.float32"):
         trials.kernels.linear(trials.quant_weight(8, 64, 4, 32))(x)
 
 
-def test_unfit_weights_are_refused(trials: KernelHarness) -> None:
+def test_unfit_weights_are_refused(trials: Harness) -> None:
     weight = trials.quant_weight(8, 64, 4, 32)
     for unfit, cause in [
         (replace(weight, bits=3), "3 bits"),
@@ -149,7 +151,7 @@ def test_unfit_weights_are_refused(trials: KernelHarness) -> None:
             trials.kernels.linear(unfit)
 
 
-def test_other_unfit_arguments_are_refused(trials: KernelHarness) -> None:
+def test_other_unfit_arguments_are_refused(trials: Harness) -> None:
     kernels, qkv = trials.kernels, trials.activations(1, LAYOUT.qkv_width)
     with pytest.raises(ValueError, match="residual"):
         kernels.add_norm(torch.ones(2, 8), torch.ones(1, 8), torch.ones(8), EPS)
@@ -166,7 +168,7 @@ def test_other_unfit_arguments_are_refused(trials: KernelHarness) -> None:
 @pytest.mark.parametrize(
     "change", [{"row": 1}, {"rows": -1}, {"position": -1}, {"history": 6}, {"history": -2}, {"raw": 3}], ids=str
 )
-def test_a_span_that_points_outside_is_refused(trials: KernelHarness, change: dict[str, int]) -> None:
+def test_a_span_that_points_outside_is_refused(trials: Harness, change: dict[str, int]) -> None:
     qkv, batch = trials.activations(1, LAYOUT.qkv_width), batch_of(SPAN._replace(**change))
     with pytest.raises(ValueError, match="span"):
         trials.kernels.cache_write(qkv, empty_cache(), LAYOUT, batch)
@@ -174,7 +176,7 @@ def test_a_span_that_points_outside_is_refused(trials: KernelHarness, change: di
         trials.kernels.attention(qkv, empty_cache(), LAYOUT, batch, 0)
 
 
-def test_a_block_beyond_the_cache_is_refused(trials: KernelHarness) -> None:
+def test_a_block_beyond_the_cache_is_refused(trials: Harness) -> None:
     qkv = trials.activations(1, LAYOUT.qkv_width)
     with pytest.raises(ValueError, match="span"):
         trials.kernels.cache_write(qkv, empty_cache(5), LAYOUT, batch_of(SPAN))
@@ -182,7 +184,7 @@ def test_a_block_beyond_the_cache_is_refused(trials: KernelHarness) -> None:
         trials.kernels.attention(qkv, empty_cache(6), LAYOUT, batch_of(SPAN), 0)
 
 
-def test_neighbouring_spans_give_what_one_span_does(trials: KernelHarness) -> None:
+def test_neighbouring_spans_give_what_one_span_does(trials: Harness) -> None:
     qkv, cache = trials.activations(5, LAYOUT.qkv_width), empty_cache()
     whole = SPAN._replace(rows=5, position=40)
     trials.kernels.cache_write(qkv, cache, LAYOUT, batch_of(whole))
@@ -192,7 +194,7 @@ def test_neighbouring_spans_give_what_one_span_does(trials: KernelHarness) -> No
         assert torch.equal(trials.kernels.attention(qkv, cache, LAYOUT, batch_of(*spans), 0), expected)
 
 
-def test_padding_spans_are_skipped(trials: KernelHarness) -> None:
+def test_padding_spans_are_skipped(trials: Harness) -> None:
     qkv, padding = trials.activations(3, LAYOUT.qkv_width), Span(-5, 0, 2**30 + 32, -(2**31), 2**31 - 1, -1)
     results = []
     for batch in batch_of(SPAN), batch_of(padding, SPAN, padding):

@@ -11,9 +11,9 @@ from nbinfer.system.processes import anonymous_file
 from nbinfer_kernels import cpu
 from nbinfer_kernels.cpu.library import activations, load
 from nbinfer_kernels.cpu.recorded_step import RecordedStep
-from nbinfer_kernels.trials import KernelHarness
 from tests.engine import harness
 from tests.engine.harness import LocalEngine, generation, random_ids
+from tests.kernels.harness import Harness
 from tests.support import DATA, GPTQ
 
 
@@ -83,7 +83,7 @@ def test_a_fault_at_a_phase_leaves_steps_replayed(replays: list[bool]) -> None:
 
 
 def test_outputs_share_memory_only_once_they_are_dead() -> None:
-    t = KernelHarness(cpu.kernel_set(exact=False, threads=1))
+    t = Harness(cpu.kernel_set(exact=False, threads=1))
     linear, x, addresses = t.kernels.linear(t.float_weight(64, 64, torch.float16)), t.activations(2, 64), set()
 
     def step() -> torch.Tensor:

@@ -10,14 +10,15 @@ import pytest
 import torch
 
 from nbinfer_kernels import cpu, reference
-from nbinfer_kernels.trials import KernelHarness, relative_error
+from nbinfer_kernels.trials import relative_error
 from nbinfer_kernels.weights import Fp8Weight, Weight
 from tests.kernels.cpu.test_invariance import assert_linear_is_independent
 from tests.kernels.cpu.test_kernels import FLOAT32_ERROR, INT8_ERROR, error
+from tests.kernels.harness import Harness
 
-Draw = Callable[[KernelHarness], Weight]
+Draw = Callable[[Harness], Weight]
 
-WIDENED: dict[str, Draw] = {
+DEQUANTIZED: dict[str, Draw] = {
     "fp8 by output": methodcaller("fp8_weight", 70, 896, 896, bias=True),
     "fp8 short group": methodcaller("fp8_weight", 33, 352, 96),
     "fp8 blocks": methodcaller("fp8_weight", 5, 4864, 128),
@@ -39,16 +40,16 @@ each_set = pytest.mark.parametrize("isa", cpu.instruction_sets())
 
 
 @each_set
-@pytest.mark.parametrize("name", WIDENED)
-def test_widened_weights(isa: str, name: str) -> None:
-    assert error(isa, lambda t: t.linear(WIDENED[name](t), (1, 7, 130)), exact=False) < FLOAT32_ERROR
-    assert_linear_is_independent(isa, 0, WIDENED[name](KernelHarness(reference.kernel_set())), exact=False)
+@pytest.mark.parametrize("name", DEQUANTIZED)
+def test_dequantized_weights(isa: str, name: str) -> None:
+    assert error(isa, lambda t: t.linear(DEQUANTIZED[name](t), (1, 7, 130)), exact=False) < FLOAT32_ERROR
+    assert_linear_is_independent(isa, 0, DEQUANTIZED[name](Harness(reference.kernel_set())), exact=False)
 
 
-@pytest.mark.parametrize("name", WIDENED)
+@pytest.mark.parametrize("name", DEQUANTIZED)
 def test_the_reference_unpacks_what_it_was_given(monkeypatch: pytest.MonkeyPatch, name: str) -> None:
-    monkeypatch.setattr(reference, "_WIDENED_AT_ONCE", 2000)
-    weight = replace(WIDENED[name](KernelHarness(reference.kernel_set())), bias=None)
+    monkeypatch.setattr(reference, "_DEQUANTIZED_AT_ONCE", 2000)
+    weight = replace(DEQUANTIZED[name](Harness(reference.kernel_set())), bias=None)
     x = torch.eye(weight.shape[1])[:200]
     assert torch.equal(reference.linear(weight)(x), weight.dequantize().T[:200])
 
@@ -58,7 +59,7 @@ def test_the_reference_unpacks_what_it_was_given(monkeypatch: pytest.MonkeyPatch
     "dtypes", [(torch.bfloat16,) * 2, (torch.float32,) * 2, (torch.float64, torch.float16)], ids=str
 )
 def test_books_of_any_float_type(isa: str, dtypes: tuple[torch.dtype, torch.dtype]) -> None:
-    def trial(t: KernelHarness) -> torch.Tensor:
+    def trial(t: Harness) -> torch.Tensor:
         weight = t.codebook_weight(40, 50, 8, 64, 16)
         books = {"centroids": weight.centroids.to(dtypes[0]), "residuals": weight.residuals.to(dtypes[1])}
         return t.linear(replace(weight, **books), [3])
@@ -67,7 +68,7 @@ def test_books_of_any_float_type(isa: str, dtypes: tuple[torch.dtype, torch.dtyp
 
 
 @each_set
-def test_every_fp8_value_widens_exactly(isa: str) -> None:
+def test_every_fp8_value_dequantizes_exactly(isa: str) -> None:
     values = torch.zeros(256, 32, dtype=torch.uint8)
     values[:, 5] = torch.arange(256)
     weight = Fp8Weight(values.view(torch.float8_e4m3fn), torch.ones(256, 1), 32)
@@ -87,7 +88,7 @@ def test_experts(isa: str, name: str, width: int, exact: bool) -> None:
 @each_set
 @pytest.mark.parametrize("name", EXPERTS)
 def test_an_expert_gives_each_row_the_bits_of_a_linear_layer(isa: str, name: str) -> None:
-    alone, t = (KernelHarness(cpu.kernel_set(exact=False, threads=threads, isa=isa)) for threads in (1, 3))
+    alone, t = (Harness(cpu.kernel_set(exact=False, threads=threads, isa=isa)) for threads in (1, 3))
     weights = [EXPERTS[name](t) for _ in range(5)]
     x, choice = t.activations(150, weights[0].shape[1]), t.choice(150, 5, 3)
     by_expert = torch.stack([alone.kernels.linear(weight)(x) for weight in weights], dim=1)
@@ -96,7 +97,7 @@ def test_an_expert_gives_each_row_the_bits_of_a_linear_layer(isa: str, name: str
 
 
 def test_unfit_arguments_are_refused() -> None:
-    t = KernelHarness(kernels := cpu.kernel_set(exact=False, threads=1))
+    t = Harness(kernels := cpu.kernel_set(exact=False, threads=1))
     weights, choice = [EXPERTS["int8"](t) for _ in range(3)], t.choice(2, 3, 2)
     with pytest.raises(ValueError, match="one shape and form"):
         kernels.grouped([*weights, EXPERTS["fp8"](t)], None)

@@ -1,4 +1,4 @@
-"""Compiles the Triton kernels for a card that is not there, and prints one JSON line for each compiled variant.
+"""Compiles the Triton kernels for a GPU that is not there, and prints one JSON line for each compiled variant.
 
     python -m tests.kernels.cuda.compiler 89 [--all]
 
@@ -25,7 +25,7 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
 from nbinfer_kernels.cuda import WARM_UP_ROWS, kernel_set_for
-from nbinfer_kernels.cuda.device import Card
+from nbinfer_kernels.cuda.device import DeviceProperties
 from nbinfer_kernels.interface import KernelSet
 from nbinfer_kernels.operations import ACTIVATIONS
 from nbinfer_kernels.paging import Batch, CacheLayout
@@ -122,8 +122,8 @@ def attention(kernels: KernelSet, heads: int, kv_heads: int, head_size: int, bit
     return run
 
 
-def workloads(card: Card, everything: bool) -> Iterator[tuple[str, Callable[[], Run]]]:
-    """Each card takes a share, since everything on every card is too slow for a test."""
+def workloads(gpu: DeviceProperties, everything: bool) -> Iterator[tuple[str, Callable[[], Run]]]:
+    """Each GPU takes a share, since everything on every GPU is too slow for a test."""
     half, brain, exact = torch.float16, torch.bfloat16, torch.float32
     shares: dict[int, list[tuple[Any, ...]]] = {
         75: [
@@ -158,11 +158,11 @@ def workloads(card: Card, everything: bool) -> Iterator[tuple[str, Callable[[], 
             (brain, "spare", attention, 32, 8, 128, 0),
         ],
     }
-    cases = dict.fromkeys(chain(*shares.values())) if everything else shares[card.capability]
+    cases = dict.fromkeys(chain(*shares.values())) if everything else shares[gpu.capability]
     for dtype, mode, prepare, *arguments in cases:
-        dtype = half if dtype == brain and not card.has_bfloat16 else dtype
+        dtype = half if dtype == brain and not gpu.has_bfloat16 else dtype
         name = " ".join(map(str, [prepare.__name__, *arguments, dtype, mode])).replace("torch.", "")
-        yield name, partial(prepare, kernel_set_for(card, dtype, mode != "fast", mode == "spare"), *arguments)
+        yield name, partial(prepare, kernel_set_for(gpu, dtype, mode != "fast", mode == "spare"), *arguments)
 
 
 def inspect(workload: str, compiled: Any, after_warm_up: bool) -> Variant:
@@ -225,7 +225,7 @@ def compile_instead_of_launching(capability: int) -> dict[str, Any]:
 
 def main(capability: int, everything: bool) -> None:
     compiled = compile_instead_of_launching(capability)
-    for name, prepare in workloads(Card(capability, multiprocessors=128), everything):
+    for name, prepare in workloads(DeviceProperties(capability, multiprocessors=128), everything):
         compiled.clear()
         run = prepare()
         for rows in WARM_UP_ROWS:

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from nbinfer_kernels import cuda, reference
-from nbinfer_kernels.cuda.device import find_card
-from nbinfer_kernels.trials import KernelHarness, relative_error
+from nbinfer_kernels.cuda.device import device_properties
+from nbinfer_kernels.trials import relative_error
+from tests.kernels.harness import Harness
 
 triton = pytest.importorskip("triton")
 
@@ -40,27 +41,27 @@ TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 class Target:
     device: str
     dtype: torch.dtype
-    as_sm_75: bool = False  # take the paths of a card whose tensor cores Triton cannot use
+    as_sm_75: bool = False  # take the paths of a GPU whose tensor cores Triton cannot use
 
-    def trials(self, deterministic: bool = False, spare: bool = False) -> KernelHarness:
+    def trials(self, deterministic: bool = False, spare: bool = False) -> Harness:
         if triton.knobs.runtime.interpret != (self.device == "cpu"):
             pytest.skip("a process runs Triton either in the interpreter or on the GPU")
-        card = find_card(torch.device(self.device))
-        if self.dtype == torch.bfloat16 and not card.has_bfloat16:
-            pytest.skip(f"{card.name} has no bfloat16")
-        card = replace(card, capability=75) if self.as_sm_75 else card
-        return KernelHarness(cuda.kernel_set_for(card, self.dtype, deterministic, spare), self.device)
+        gpu = device_properties(torch.device(self.device))
+        if self.dtype == torch.bfloat16 and not gpu.has_bfloat16:
+            pytest.skip(f"{gpu.name} has no bfloat16")
+        gpu = replace(gpu, capability=75) if self.as_sm_75 else gpu
+        return Harness(cuda.kernel_set_for(gpu, self.dtype, deterministic, spare), self.device)
 
     def check(
         self,
-        trial: Callable[[KernelHarness], Tensor],
+        trial: Callable[[Harness], Tensor],
         deterministic: bool = False,
         floor: float = 0,
         spare: bool = False,
     ) -> None:
         """The reference runs on the CPU: on a GPU torch divides by multiplying, which moves some cache codes."""
         actual = trial(self.trials(deterministic, spare)).cpu()
-        expected = trial(KernelHarness(reference.kernel_set(self.dtype)))
+        expected = trial(Harness(reference.kernel_set(self.dtype)))
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
         error = relative_error(actual, expected)
         assert error < max(TOLERANCES[self.dtype], floor), f"relative error {error:.2g}"
@@ -86,10 +87,10 @@ _GPU = [_case(Target("cuda", dtype), pytest.mark.gpu) for dtype in TOLERANCES]
 _GPU.append(_case(Target("cuda", torch.float16, as_sm_75=True), pytest.mark.gpu))
 _HALF = _case(Target("cpu", torch.float16))
 _EXACT = _case(Target("cpu", torch.float32), pytest.mark.slow)
-_OLD_CARD = _case(Target("cpu", torch.float16, as_sm_75=True), pytest.mark.slow)
+_OLD_GPU = _case(Target("cpu", torch.float16, as_sm_75=True), pytest.mark.slow)
 
 on_gpu = pytest.mark.parametrize("target", _GPU)
-on_every_target = pytest.mark.parametrize("target", [_HALF, _EXACT, _OLD_CARD, *_GPU])
+on_every_target = pytest.mark.parametrize("target", [_HALF, _EXACT, _OLD_GPU, *_GPU])
 on_both_types = pytest.mark.parametrize("target", [_HALF, _EXACT, *_GPU])
 # For tests of indexing rather than arithmetic, which the interpreter would take too long to repeat.
 on_main_targets = pytest.mark.parametrize("target", [_HALF, *_GPU])

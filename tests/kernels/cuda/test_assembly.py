@@ -1,4 +1,4 @@
-"""The interpreter skips the inline PTX that widens codes, so its few instructions are emulated here."""
+"""The interpreter skips the inline PTX that dequantizes codes, so its few instructions are emulated here."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ def test_fp8_weights(byte: int) -> None:
     assert torch.equal(codes.fp8_as_float16.fn(WORDS, byte).float()[finite] * 256, expected[finite])
 
 
-def test_sealed_pages() -> None:
+def test_quantized_pages() -> None:
     packed = WORDS.view(torch.uint8)
     halves = torch.stack([packed & 15, packed >> 4], dim=1).flatten()
     assert torch.equal(emulate(codes._QUARTER_BYTES.value, 2, packed).view(torch.float16) * 4, packed.half())

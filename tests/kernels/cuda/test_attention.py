@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from nbinfer_kernels.paging import PAGE, Batch, CacheLayout, Span
-from nbinfer_kernels.trials import KernelHarness
 from tests.kernels.cuda.targets import Target, on_both_types, on_every_target, on_gpu, on_main_targets, ordered_dots
+from tests.kernels.harness import Harness
 
-# Pages are sealed by a whole prefill span, by the rest of a begun page and by a decode; decodes ride with prefills.
+# Pages are quantized by a whole prefill span, by the rest of a begun page and by a decode; decodes ride with prefills.
 MIXED_STEPS = [[63, 5], [1, 28], [1, 1]]
-ONE_SEALED_PAGE = [[34], [1]]
+ONE_FULL_PAGE = [[34], [1]]
 
 
-def int32(trials: KernelHarness, values: object) -> Tensor:
+def int32(trials: Harness, values: object) -> Tensor:
     return torch.tensor(values, dtype=torch.int32, device=trials.device)
 
 
@@ -28,8 +28,9 @@ def test_prefill_and_decode(target: Target, bits: int) -> None:
 @on_main_targets
 @pytest.mark.parametrize("bits", [0, pytest.param(8, marks=pytest.mark.gpu), 4])
 @pytest.mark.parametrize(("group", "head_size"), [(7, 32), (1, 80), (3, 96), (4, 128), (1, 256), (20, 16)])
+@pytest.mark.slow
 def test_head_shapes(target: Target, group: int, head_size: int, bits: int) -> None:
-    target.check(lambda t: t.attention(CacheLayout(group, 1, head_size, target.dtype, bits), ONE_SEALED_PAGE))
+    target.check(lambda t: t.attention(CacheLayout(group, 1, head_size, target.dtype, bits), ONE_FULL_PAGE))
 
 
 @on_main_targets
@@ -49,7 +50,7 @@ def test_decode_in_splits(target: Target, bits: int) -> None:
 def test_outlying_and_constant_channels(target: Target, bits: int) -> None:
     layout = CacheLayout(2, 1, 32, target.dtype, bits)
 
-    def trial(trials: KernelHarness) -> Tensor:
+    def trial(trials: Harness) -> Tensor:
         qkv = trials.activations(66, layout.qkv_width)
         queries, keys, values = qkv.split([64, 32, 32], dim=1)
         queries[:, 3] += 8
@@ -71,15 +72,15 @@ def test_what_a_float16_cache_cannot_hold_becomes_nan(target: Target, bits: int,
     trials, layout = target.trials(), CacheLayout(1, 1, 32, torch.float16, bits)
     qkv = trials.activations(35, layout.qkv_width)
     qkv[10, column] = -1e6
-    assert trials.attend(layout, [qkv], ONE_SEALED_PAGE)[0][10:].isnan().any(dim=1).all()
+    assert trials.attend(layout, [qkv], ONE_FULL_PAGE)[0][10:].isnan().any(dim=1).all()
 
 
 @on_both_types
 @pytest.mark.parametrize("bits", [8, 4])
-def test_a_sealed_page_holds_the_limits_of_float16(target: Target, bits: int) -> None:
+def test_a_quantized_page_holds_the_limits_of_float16(target: Target, bits: int) -> None:
     layout, limit = CacheLayout(1, 1, 32, target.dtype, bits), torch.finfo(torch.float16).max
 
-    def trial(trials: KernelHarness) -> Tensor:
+    def trial(trials: Harness) -> Tensor:
         qkv = trials.activations(34, layout.qkv_width)
         queries, keys, values = qkv.split(32, dim=1)
         queries[:, 0] = 1  # so later rows attend to token 20 alone
@@ -116,7 +117,7 @@ def test_the_spare_tile(target: Target) -> None:
 @on_main_targets
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("column", [40, 70], ids=["key", "value"])
-def test_nan_survives_sealing_and_stays_in_its_sequence(target: Target, column: int) -> None:
+def test_nan_survives_quantizing_and_stays_in_its_sequence(target: Target, column: int) -> None:
     trials = target.trials()
     layout = CacheLayout(1, 1, 32, target.dtype, bits=4)
     poisoned, healthy = trials.activations(33, layout.qkv_width), trials.activations(5, layout.qkv_width)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from nbinfer_kernels import cuda
-from nbinfer_kernels.cuda.device import INTERPRETER, Card
+from nbinfer_kernels.cuda.device import INTERPRETER, DeviceProperties
 from nbinfer_kernels.interface import KernelsUnavailable
 
 triton = pytest.importorskip("triton")
@@ -23,6 +23,7 @@ def without_interpreter(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
 
 
+@pytest.mark.slow
 def test_importing_the_package_does_not_import_triton() -> None:
     script = "import sys; sys.modules['triton'] = None; import nbinfer_kernels.cuda"
     subprocess.run([sys.executable, "-c", script], check=True)
@@ -47,7 +48,7 @@ def test_cpu_without_the_interpreter() -> None:
 
 
 @pytest.mark.usefixtures("without_interpreter")
-def test_old_card(monkeypatch: pytest.MonkeyPatch) -> None:
+def test_old_gpu(monkeypatch: pytest.MonkeyPatch) -> None:
     properties = SimpleNamespace(name="Tesla P100", major=6, minor=0, multi_processor_count=56)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
@@ -55,19 +56,19 @@ def test_old_card(monkeypatch: pytest.MonkeyPatch) -> None:
         load("cuda")
 
 
-@pytest.mark.parametrize("card", [INTERPRETER, Card(75, 40)])
-def test_missing_bfloat16(card: Card) -> None:
+@pytest.mark.parametrize("gpu", [INTERPRETER, DeviceProperties(75, 40)])
+def test_missing_bfloat16(gpu: DeviceProperties) -> None:
     with pytest.raises(KernelsUnavailable, match="cannot compute in bfloat16"):
-        cuda.kernel_set_for(card, torch.bfloat16, deterministic=False)
+        cuda.kernel_set_for(gpu, torch.bfloat16, deterministic=False)
 
 
 @pytest.mark.parametrize(
-    ("card", "deterministic", "details"),
+    ("gpu", "deterministic", "details"),
     [
         (INTERPRETER, True, "interpreter"),
-        (Card(89, 128), True, "sm_89"),
-        (Card(75, 40), False, "sm_75, not deterministic"),
+        (DeviceProperties(89, 128), True, "sm_89"),
+        (DeviceProperties(75, 40), False, "sm_75, not deterministic"),
     ],
 )
-def test_name(card: Card, deterministic: bool, details: str) -> None:
-    assert cuda.kernel_set_for(card, torch.float16, deterministic).name == f"Triton kernels ({details})"
+def test_name(gpu: DeviceProperties, deterministic: bool, details: str) -> None:
+    assert cuda.kernel_set_for(gpu, torch.float16, deterministic).name == f"Triton kernels ({details})"

@@ -1,4 +1,4 @@
-"""The GPU benchmark on tiny shapes, so that it does not fail on its first real card."""
+"""The GPU benchmark on tiny shapes, so that it does not fail on its first real GPU."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""What the interpreter cannot show: that the kernels compile for real cards, fit them, and use them well."""
+"""What the interpreter cannot show: that the kernels compile for real GPUs, fit them, and use them well."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def test_registers_hardly_spill(variants: list[SimpleNamespace]) -> None:
 
 def test_16_bit_products_use_tensor_cores_and_load_ahead(variants: list[SimpleNamespace], capability: int) -> None:
     if capability < 80:
-        pytest.skip("Triton does not use this card's tensor cores")
+        pytest.skip("Triton does not use this GPU's tensor cores")
     products = [v for v in variants if v.kernel in MULTIPLYING and "float32" not in v.workload]
     assert [
         v for v in products if v.tile_rows > 1 and not (v.tensor_cores and (v.early_loads or "spare" in v.workload))
@@ -99,7 +99,7 @@ def test_nothing_compiles_after_the_warm_up(variants: list[SimpleNamespace]) -> 
 
 
 def test_no_product_is_asynchronous(variants: list[SimpleNamespace]) -> None:
-    """Triton 3.6 overwrites the registers that such a product reads its widened weights from."""
+    """Triton 3.6 overwrites the registers that such a product reads its dequantized weights from."""
     assert [v for v in variants if v.asynchronous_products] == []
 
 

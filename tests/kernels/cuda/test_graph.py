@@ -14,7 +14,7 @@ ROWS, WIDTH, PAGES = 4, 256, 4
 @on_gpu
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_a_replayed_decode_step_matches_an_eager_one(target: Target, deterministic: bool) -> None:
-    """One padded batch through every kernel, while its only sequence grows and seals pages."""
+    """One padded batch through every kernel, while its only sequence grows and quantizes pages."""
     trials = target.trials(deterministic)
     kernels, layout = trials.kernels, CacheLayout(4, 2, 64, target.dtype, bits=4)
     project = kernels.linear(trials.quant_weight(layout.qkv_width, WIDTH, 4, 128, bias=True))

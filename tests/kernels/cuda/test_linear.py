@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from nbinfer_kernels.cuda.device import Card
-from nbinfer_kernels.trials import KernelHarness
+from nbinfer_kernels.cuda.device import DeviceProperties
 from nbinfer_kernels.weights import Fp8Weight, QuantWeight, Weight
 from tests.kernels.cuda.targets import Target, on_both_types, on_every_target, on_gpu, on_main_targets, ordered_dots
+from tests.kernels.harness import Harness
 
-FORMATS: dict[str, Callable[[KernelHarness, int, int], Weight]] = {
+FORMATS: dict[str, Callable[[Harness, int, int], Weight]] = {
     "float": lambda t, outputs, inputs: t.float_weight(outputs, inputs, t.kernels.dtype, bias=True),
     "int4": lambda t, outputs, inputs: t.quant_weight(outputs, inputs, 4, 128, bias=True),
     "int8": lambda t, outputs, inputs: t.quant_weight(outputs, inputs, 8, 32),
@@ -47,14 +47,14 @@ def test_every_way_of_multiplying(target: Target, kind: str) -> None:
 
 @on_main_targets
 @pytest.mark.parametrize("kind", ["int4", "int8", "codebook"])
-def test_widening_in_parts(target: Target, kind: str, monkeypatch: pytest.MonkeyPatch) -> None:
+def test_dequantizing_in_parts(target: Target, kind: str, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr("nbinfer_kernels.plain.linear.GPU_SLICE", 256 * 32)
     target.check(lambda t: t.linear(FORMATS[kind](t, 410, 32), [300]))
 
 
 @on_both_types
 @pytest.mark.parametrize("bits", [4, 8])
-def test_every_integer_code_is_widened_exactly(target: Target, bits: int) -> None:
+def test_every_integer_code_is_dequantized_exactly(target: Target, bits: int) -> None:
     trials = target.trials()
     weight = trials.quant_weight(64, 128, bits, 128)
     weight = replace(weight, scales=torch.ones_like(weight.scales), zeros=torch.zeros_like(weight.zeros))
@@ -64,16 +64,16 @@ def test_every_integer_code_is_widened_exactly(target: Target, bits: int) -> Non
 
 @on_both_types
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_every_fp8_code_is_widened_exactly(target: Target) -> None:
+def test_every_fp8_code_is_dequantized_exactly(target: Target) -> None:
     """Each in both bytes of a word. The last two outputs each hold a NaN."""
     finite = torch.tensor([code for code in range(256) if code & 0x7F != 0x7F] + [0, 0], dtype=torch.uint8)
     codes = torch.cat([finite, finite.roll(32), finite[:128]]).view(10, 64)
     codes[8, 3], codes[9, 40] = 0x7F, 0xFF
     values = codes.to(target.device).view(torch.float8_e4m3fn)
     linear = target.trials().kernels.linear(Fp8Weight(values, torch.ones(10, 1, device=target.device), 64))
-    widened = linear(torch.eye(64, dtype=target.dtype, device=target.device)).T
-    assert torch.equal(widened[:8], values[:8].to(target.dtype))
-    assert widened[8:].isnan().all()
+    dequantized = linear(torch.eye(64, dtype=target.dtype, device=target.device)).T
+    assert torch.equal(dequantized[:8], values[:8].to(target.dtype))
+    assert dequantized[8:].isnan().all()
 
 
 @on_both_types
@@ -96,12 +96,12 @@ def test_the_spare_tile(target: Target) -> None:
 def test_the_start_up_check_reaches_every_tile(capability: int, dtype: torch.dtype, deterministic: bool) -> None:
     from nbinfer_kernels.cuda import WARM_UP_ROWS, linear, tiles
 
-    card = Card(capability, 40)
-    tensor_cores = card.has_tensor_cores_for(dtype)
-    experts = tiles.without_end(tiles.ladder(tensor_cores, deterministic), tensor_cores)
-    for ladder in (experts, *(linear.ladder(card, dtype, deterministic, look_ups) for look_ups in (False, True))):
-        reached = {tiles.choose(ladder, rows) for rows in WARM_UP_ROWS}
-        assert reached == {tiles.choose(ladder, rows) for rows in range(1, 1000)}
+    gpu = DeviceProperties(capability, 40)
+    tensor_cores = gpu.has_tensor_cores_for(dtype)
+    experts = tiles.for_any_rows(tiles.tile_table(tensor_cores, deterministic), tensor_cores)
+    for table in (experts, *(linear.tile_table(gpu, dtype, deterministic, look_ups) for look_ups in (False, True))):
+        reached = {tiles.choose(table, rows) for rows in WARM_UP_ROWS}
+        assert reached == {tiles.choose(table, rows) for rows in range(1, 1000)}
 
 
 @on_every_target
@@ -133,7 +133,7 @@ def test_experts_in_splits(target: Target) -> None:
 def test_many_rows_crowd_on_few_experts(target: Target) -> None:
     """More choices than the routing takes at once, for more tiles than a band. The first and last experts are idle."""
 
-    def trial(trials: KernelHarness) -> torch.Tensor:
+    def trial(trials: Harness) -> torch.Tensor:
         experts = trials.kernels.grouped([FORMATS["float"](trials, 20, 16) for _ in range(5)], None)
         return experts(trials.activations(600, 16), trials.integers(8, 600, 2).clamp(1, 3))
 
@@ -154,18 +154,20 @@ def test_an_experts_row_does_not_depend_on_its_batch(target: Target) -> None:
         assert torch.equal(experts(x[row, None].clone(), choice[row, None]), together[2 * row : 2 * row + 2])
 
 
-@pytest.mark.parametrize("card", [Card(75, 40), Card(80, 108), Card(90, 132)], ids=["T4", "A100", "H100"])
-def test_decoding_fills_the_card(card: Card) -> None:
+@pytest.mark.parametrize(
+    "gpu", [DeviceProperties(75, 40), DeviceProperties(80, 108), DeviceProperties(90, 132)], ids=["T4", "A100", "H100"]
+)
+def test_decoding_fills_the_gpu(gpu: DeviceProperties) -> None:
     """Every layer of Llama-3-8B, and the large one of Qwen2.5-0.5B."""
     from nbinfer_kernels.cuda import matmul, tiles
 
     for outputs, inputs in [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (9728, 896)]:
         codes = torch.empty(outputs, inputs, dtype=torch.uint8, device="meta")
         groups = codes[:, ::128].half()
-        layer = matmul.Matmul([QuantWeight(codes, groups, groups, 4, 128)], card, torch.float16)
+        layer = matmul.Matmul([QuantWeight(codes, groups, groups, 4, 128)], gpu, torch.float16)
         for rows in (1, 16):
-            tile = tiles.choose(tiles.ladder(layer.tensor_cores, deterministic=False), rows)
-            assert outputs // tile.lanes * layer.splits(tile, 1) > 3 * card.multiprocessors
+            tile = tiles.choose(tiles.tile_table(layer.tensor_cores, deterministic=False), rows)
+            assert outputs // tile.lanes * layer.splits(tile, 1) > 3 * gpu.multiprocessors
 
 
 @on_main_targets

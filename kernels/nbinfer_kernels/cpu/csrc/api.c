@@ -64,12 +64,12 @@ nb_status nb_cache_write(const nb_context *context, const nb_layout *layout, con
     const kernel_table *kernels = runnable_kernels(context->isa);
     /* Narrowing an element costs several times what the other kernels spend on one. */
     int64_t token_work = 8 * layout->kv_heads * layout->head_size, tasks = step->span_count * layout->kv_heads;
-    int seal_threads = thread_count(context, filled_pages * PAGE * token_work);
+    int quant_threads = thread_count(context, filled_pages * PAGE * token_work);
     cache_job job = {.layout = layout, .step = step, .scratch_floats = cache_scratch_floats(layout, 0)};
-    job.scratch = pool_acquire(seal_threads * job.scratch_floats * sizeof(float));
+    job.scratch = pool_acquire(quant_threads * job.scratch_floats * sizeof(float));
     if (!job.scratch) return NB_NO_MEMORY;
     pool_run(thread_count(context, step->rows * token_work), kernels->store_tokens, &job, tasks, POOL_ANY_RUN);
-    if (layout->bits && filled_pages) pool_run(seal_threads, kernels->seal_page, &job, tasks, 1);
+    if (layout->bits && filled_pages) pool_run(quant_threads, kernels->quantize_page, &job, tasks, 1);
     pool_release();
     return NB_OK;
 }
@@ -108,7 +108,7 @@ nb_status nb_attention(const nb_context *context, const nb_layout *layout, const
     if (!(joined.span_count = join_spans(step, NULL, &most_rows))) return NB_OK;
     const int threads = thread_count(context, scores * layout->heads * layout->head_size);
     const int64_t group = layout->heads / layout->kv_heads, whole_tasks = joined.span_count * layout->kv_heads;
-    /* Each part widens the pages again, so heads are split only to feed threads that would stand idle. */
+    /* Each part converts the pages again, so heads are split only to feed threads that would stand idle. */
     const int64_t parts = smaller(group, larger(1, threads / whole_tasks));
     cache_job job = {layout, &joined, y, window, parts, NULL, cache_scratch_floats(layout, most_rows * group)};
     job.exact = context->exact;

@@ -135,11 +135,11 @@ typedef struct {
 typedef struct {
     const char *name;
     int lanes;
-    pool_task *float_linear, *exact_linear, *int8_linear, *widened_linear; /* a task for each band and panel */
+    pool_task *float_linear, *exact_linear, *int8_linear, *dequant_linear; /* a task for each band and panel */
     pool_task *round_row, *add_norm, *rope;                                /* for each row */
     pool_task *survey_columns, *coarsen_panel;                             /* for each block; for each panel */
     pool_task *prepare_screening, *set_bar, *rescore, *rank;               /* for each row; rescore, and section */
-    pool_task *store_tokens, *seal_page;                                   /* for each span and KV head */
+    pool_task *store_tokens, *quantize_page;                               /* for each span and KV head */
     pool_task *attention;                                                  /* for each span, KV head and part */
     EACH_ACTIVATION(ACTIVATION_FIELD)                                      /* for each row */
 } kernel_table;
@@ -177,13 +177,13 @@ INLINE bool acquire_arena(arena *memory) { return (*memory = (arena){pool_acquir
 INLINE int64_t window_start(int64_t position, int64_t window) { return window ? larger(0, position + 1 - window) : 0; }
 
 /* A panel is the outputs that a kernel computes together. */
-enum { FLOAT_PANEL = 4, QUANT_PANEL_VECTORS = 2, WIDENED_PANEL = 32, WIDENED_INPUTS = 128, CODES_AHEAD = 32 };
+enum { FLOAT_PANEL = 4, QUANT_PANEL_VECTORS = 2, DEQUANT_PANEL = 32, DEQUANT_INPUTS = 128, CODES_AHEAD = 32 };
 /* With so few rows memory sets the pace, and a core draws a third more from several streams than from one. */
 enum { STREAMED_ROWS = 3, MOST_STREAMS = 4 };
 
 INLINE int64_t panel_outputs(const nb_weight *weight, int lanes) {
-    if (weight->kind == NB_CODEBOOK) return larger(1, WIDENED_PANEL / weight->group_size) * weight->group_size;
-    if (weight->kind == NB_FP8) return WIDENED_PANEL;
+    if (weight->kind == NB_CODEBOOK) return larger(1, DEQUANT_PANEL / weight->group_size) * weight->group_size;
+    if (weight->kind == NB_FP8) return DEQUANT_PANEL;
     return weight->kind == NB_QUANT ? QUANT_PANEL_VECTORS * lanes : FLOAT_PANEL;
 }
 
@@ -217,8 +217,8 @@ INLINE float *output_row(const linear_job *job, int64_t row) {
     return job->y + (job->targets ? job->targets[row] : row) * job->weight->outputs;
 }
 
-/* The floats in a row of a widened panel: whole pairs of the widest vectors. */
-INLINE int64_t widened_width(int64_t panel_outputs) { return round_up(panel_outputs, 32); }
+/* The floats in a row of a dequantized panel: whole pairs of the widest vectors. */
+INLINE int64_t dequant_width(int64_t panel_outputs) { return round_up(panel_outputs, 32); }
 
 /* A job whose scratch arrays come from `memory`, for a caller that holds the pool. */
 linear_job plan_linear(const nb_context *context, const nb_weight *weight, int64_t rows, arena *memory);

@@ -5,22 +5,22 @@ enum {
     BAND_BYTES = 192 * 1024,
     BAND_MULTIPLE = 12,
     LEAST_TASKS = 6, /* for each thread, so that they finish together */
-    /* Enough to make widening a small part of the work. */
-    WIDENED_BAND_ROWS = 120,
+    /* Enough to make dequantizing a small part of the work. */
+    DEQUANT_BAND_ROWS = 120,
 };
 
 static bool is_rounded(const nb_context *context, const nb_weight *weight) {
     return weight->kind == NB_QUANT && !context->exact;
 }
 
-static bool is_widened(const nb_weight *weight) { return weight->kind == NB_FP8 || weight->kind == NB_CODEBOOK; }
+static bool needs_dequant(const nb_weight *weight) { return weight->kind == NB_FP8 || weight->kind == NB_CODEBOOK; }
 
 static int64_t row_bytes(const nb_context *context, const nb_weight *weight) {
     return is_rounded(context, weight) ? weight->inputs / BLOCK * sizeof(int8_block) : weight->inputs * sizeof(float);
 }
 
 static int64_t most_band_rows(const nb_context *context, const nb_weight *weight) {
-    if (is_widened(weight)) return WIDENED_BAND_ROWS;
+    if (needs_dequant(weight)) return DEQUANT_BAND_ROWS;
     return round_up(divide_up(BAND_BYTES, row_bytes(context, weight)), BAND_MULTIPLE);
 }
 
@@ -41,7 +41,7 @@ static int threads_for(const nb_context *context, const linear_job *job) {
 static pool_task *multiplier(const nb_context *context, const nb_weight *weight) {
     const kernel_table *kernels = runnable_kernels(context->isa);
     if (weight->kind == NB_QUANT) return context->exact ? kernels->exact_linear : kernels->int8_linear;
-    return is_widened(weight) ? kernels->widened_linear : kernels->float_linear;
+    return needs_dequant(weight) ? kernels->dequant_linear : kernels->float_linear;
 }
 
 linear_job plan_linear(const nb_context *context, const nb_weight *weight, int64_t rows, arena *memory) {
@@ -49,9 +49,9 @@ linear_job plan_linear(const nb_context *context, const nb_weight *weight, int64
     linear_job job = {.weight = weight, .panels = divide_up(weight->outputs, outputs)};
     set_rows(context, &job, rows);
     if (is_rounded(context, weight)) job.rounded_x = take(memory, rows * row_bytes(context, weight));
-    /* The widened inputs, and the band's partial and total sums. */
-    if (is_widened(weight))
-        job.scratch_bytes = (WIDENED_INPUTS + 2 * WIDENED_BAND_ROWS) * widened_width(outputs) * sizeof(float);
+    /* The dequantized inputs, and the band's partial and total sums. */
+    if (needs_dequant(weight))
+        job.scratch_bytes = (DEQUANT_INPUTS + 2 * DEQUANT_BAND_ROWS) * dequant_width(outputs) * sizeof(float);
     job.scratch = take(memory, threads_for(context, &job) * job.scratch_bytes);
     return job;
 }

@@ -39,7 +39,7 @@ static void pack_fp8(pack_job job, uint8_t *out, int64_t first, int64_t outputs,
             const uint8_t *values = (const uint8_t *)job.codes + (first + o) * inputs + group * size;
             bool has_nan = false;
             for (int64_t i = 0; i < count; i++) has_nan |= ((out[(4 + i) * width + o] = values[i]) & 0x7f) == 0x7f;
-            /* Widening would read FP8's NaN as a number. */
+            /* Dequantizing would read FP8's NaN as a number. */
             float scale = has_nan ? NAN : ((const float *)job.scales)[(first + o) * groups + group];
             memcpy(out + 4 * o, &scale, sizeof scale);
         }

@@ -18,7 +18,7 @@ from torch import Tensor
 from nbinfer_kernels.cuda.checks import require
 from nbinfer_kernels.cuda.codes import centred, fp8_as_float16
 from nbinfer_kernels.cuda.formats.packed import MOST_LANES, Packed
-from nbinfer_kernels.weights import GROUP_MULTIPLE, Fp8Weight, QuantWeight
+from nbinfer_kernels.weights import GROUP_MULTIPLE, Fp8Weight, QuantWeight, group_shape
 
 _SLAB = tl.constexpr(GROUP_MULTIPLE)
 _PANEL = tl.constexpr(64)
@@ -27,7 +27,7 @@ _PANEL = tl.constexpr(64)
 def pack_integers(weight: QuantWeight, dtype: torch.dtype) -> Packed:
     """A weight is `(code - middle) * scale + offset`. In float32, the kernel works the offset out from the zero."""
     scales, second = weight.scales, weight.zeros
-    require("scales", scales.contiguous(), _group_shape(weight, weight.bits), torch.float16)
+    require("scales", scales.contiguous(), group_shape(weight), torch.float16)
     require("zeros", second.contiguous(), scales.shape, torch.float16)
     if dtype != torch.float32:
         arithmetic = dtype if weight.bits == 4 else torch.float16
@@ -39,21 +39,11 @@ def pack_integers(weight: QuantWeight, dtype: torch.dtype) -> Packed:
 
 def pack_fp8(weight: Fp8Weight) -> Packed:
     require("values", weight.values, weight.shape, torch.float8_e4m3fn)
-    require("scales", weight.scales.contiguous(), _group_shape(weight, 8), torch.float32)
+    require("scales", weight.scales.contiguous(), group_shape(weight), torch.float32)
     codes = weight.values.view(torch.uint8)
     # The kernel would read the code for NaN as 480, so the scales carry it.
     scales = (weight.scales * 256).masked_fill_((codes & 0x7F).amax(dim=1, keepdim=True) == 0x7F, torch.nan)
     return _pack(codes, scales.view(torch.int32), 8, weight.group_size, fp8=True)
-
-
-def _group_shape(weight: QuantWeight | Fp8Weight, bits: int) -> tuple[int, int]:
-    outputs, inputs = weight.shape
-    if bits not in (4, 8) or inputs % GROUP_MULTIPLE or weight.group_size % GROUP_MULTIPLE:
-        raise ValueError(
-            f"weights must have 4 or 8 bits, and inputs and groups in multiples of {GROUP_MULTIPLE}, "
-            f"not {bits} bits and {inputs} inputs in groups of {weight.group_size}"
-        )
-    return outputs, triton.cdiv(inputs, weight.group_size)
 
 
 def _pack(codes: Tensor, groups: Tensor, bits: int, group_size: int, fp8: bool) -> Packed:
@@ -98,15 +88,15 @@ def _read(step, first, end, inputs, LANES: tl.constexpr, DTYPE: tl.constexpr, FO
                 own = groups + panel * ((steps * SLABS + GROUP_SLABS - 1) // GROUP_SLABS) * _PANEL + lane % _PANEL
                 group = tl.load(own + (step * SLABS + index) // GROUP_SLABS * _PANEL)
         if FP8:
-            slab = _widen_fp8(packed, group[:, None], index, DTYPE)
+            slab = _dequantize_fp8(packed, group[:, None], index, DTYPE)
         else:
-            slab = _widen_integers(packed, group[:, None], index, BITS, DTYPE)
+            slab = _dequantize_integers(packed, group[:, None], index, BITS, DTYPE)
         slabs += (slab,)  # type: ignore[assignment]
     return slabs
 
 
 @triton.jit
-def _widen_integers(packed, pair, INDEX: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr):
+def _dequantize_integers(packed, pair, INDEX: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr):
     # bfloat16 has too few digits for 8-bit codes.
     ARITHMETIC: tl.constexpr = tl.bfloat16 if DTYPE.is_bf16() and BITS == 4 else tl.float16
     codes = centred(packed, INDEX * BITS, BITS, ARITHMETIC)
@@ -119,6 +109,6 @@ def _widen_integers(packed, pair, INDEX: tl.constexpr, BITS: tl.constexpr, DTYPE
 
 
 @triton.jit
-def _widen_fp8(packed, scale, INDEX: tl.constexpr, DTYPE: tl.constexpr):
+def _dequantize_fp8(packed, scale, INDEX: tl.constexpr, DTYPE: tl.constexpr):
     ARITHMETIC: tl.constexpr = tl.float16 if DTYPE.is_fp16() else tl.float32
     return fp8_as_float16(packed, INDEX).to(ARITHMETIC) * scale.to(tl.float32, bitcast=True).to(ARITHMETIC)

@@ -19,6 +19,6 @@
 
 #define ACTIVATION_ENTRY(name, value) name,
 #define KERNEL_TABLE(name)                                                                                             \
-    {name, LANES, float_linear, exact_linear, int8_linear, widened_linear, round_row, add_norm, rope,                  \
-     survey_columns, coarsen_panel, prepare_screening, set_bar, rescore, rank, store_tokens, seal_page, attention,     \
+    {name, LANES, float_linear, exact_linear, int8_linear, dequant_linear, round_row, add_norm, rope,                  \
+     survey_columns, coarsen_panel, prepare_screening, set_bar, rescore, rank, store_tokens, quantize_page, attention, \
      EACH_ACTIVATION(ACTIVATION_ENTRY)}

@@ -1,4 +1,4 @@
-/* Attention a page at a time, with a running softmax. Each page is widened once for all the queries that share it.
+/* Attention a page at a time, with a running softmax. Each page is converted once for all the queries that share it.
  * A query's sums run over its pages and tokens in order, whether it comes as a prefill or as a decode. */
 
 typedef struct {
@@ -34,9 +34,9 @@ INLINE void weigh(float *scores, softmax_state *state, float *output, int64_t he
 
 /* Queries `query` to `last - 1` take in the page's tokens `first` to `end - 1`. The other tokens may hold NaN, so a
  * weight of zero would not be enough to keep them out. */
-static void attend(const query_set *set, int64_t query, int64_t last, wide_page page, int64_t first, int64_t end,
-                   errand *given) {
-    errand next = *given;
+static void attend(const query_set *set, int64_t query, int64_t last, float_page page, int64_t first, int64_t end,
+                   prefetcher *given) {
+    prefetcher next = *given;
     const int64_t stride = page.stride, size = set->head_size;
     _Alignas(CACHE_LINE) float scores[QUERY_BATCH * PAGE];
     for (int64_t count; query < last; query += count) {
@@ -57,52 +57,53 @@ static void attend(const query_set *set, int64_t query, int64_t last, wide_page 
 }
 
 /* The same for a whole 4-bit page, in integers. */
-static void attend_sealed(const query_set *set, int64_t query, int64_t last, const nb_layout *layout,
-                          const uint8_t *block, errand *next) {
+static void attend_quantized(const query_set *set, int64_t query, int64_t last, const nb_layout *layout,
+                             const uint8_t *block, prefetcher *next) {
     const int64_t size = set->head_size, stride = padded_head_size(layout);
     _Alignas(CACHE_LINE) float scores[QUERY_BATCH * PAGE];
-    sealed_matrix keys, values;
+    quant_matrix keys, values;
     open_matrix(&keys, block, size, PAGE);
-    open_matrix(&values, block + sealed_key_bytes(layout), PAGE, size);
+    open_matrix(&values, block + quant_key_bytes(layout), PAGE, size);
     for (int64_t count; query < last; query += count) {
         count = tile_height(last - query, QUERY_BATCH);
         next->pace = next->done < layout->block_bytes ? CACHE_LINE : 0;
         float *vectors = set->vectors + query * stride, *outputs = set->outputs + query * stride;
-        multiply_sealed((product){scores, vectors, NULL, PAGE, stride, .errand = next}, &keys, count, false);
+        multiply_quant((product){scores, vectors, NULL, PAGE, stride, .prefetcher = next}, &keys, count, false);
         for (int64_t q = 0; q < count; q++)
             weigh(scores + q * PAGE, set->states + query + q, outputs + q * stride, size);
-        multiply_sealed((product){outputs, scores, NULL, stride, PAGE, .errand = next}, &values, count, true);
+        multiply_quant((product){outputs, scores, NULL, stride, PAGE, .prefetcher = next}, &values, count, true);
     }
 }
 
-static void widen_page(wide_page page, const cache_job *job, const nb_span *span, int64_t kv_head, int64_t number) {
+static void read_page(float_page page, const cache_job *job, const nb_span *span, int64_t kv_head, int64_t number) {
     const nb_layout *layout = job->layout;
     const int64_t own = span->position / PAGE;
     if (number == own) {
-        widen_own(page, job, span, kv_head);
+        read_own_page(page, job, span, kv_head);
         return;
     }
     const uint8_t *block = listed_block(job, span->history + number, kv_head);
     if (layout->bits) {
-        widen_sealed(page, layout, block);
-        if (!number) widen_raw(page, layout, block_at(job, span->sinks, kv_head), 0);
+        dequantize_page(page, layout, block);
+        if (!number) read_raw(page, layout, block_at(job, span->sinks, kv_head), 0);
     } else {
-        widen_raw(page, layout, block, 0);
+        read_raw(page, layout, block, 0);
     }
 }
 
 /* Blocks are scattered, so the hardware cannot guess the one after page `number`. */
-INLINE errand next_block(const cache_job *job, const nb_span *span, int64_t kv_head, int64_t number, int64_t queries) {
+INLINE prefetcher next_block(const cache_job *job, const nb_span *span, int64_t kv_head, int64_t number,
+                             int64_t queries) {
     const nb_layout *layout = job->layout;
     const int64_t own = span->position / PAGE, entry = number + 1 < own ? span->history + number + 1 : span->raw;
     /* A turn of a product's loop has about ten multiply-adds, and at least four. */
     const int64_t turns = 2 * PAGE * layout->head_size / LANES * larger(2 * queries, 5) / 20;
     const int64_t pace = number < own ? smaller(CACHE_LINE, layout->block_bytes / turns) : 0;
-    return (errand){listed_block(job, entry, kv_head), number < own ? 0 : layout->block_bytes, pace};
+    return (prefetcher){listed_block(job, entry, kv_head), number < own ? 0 : layout->block_bytes, pace};
 }
 
-static void attend_pages(const query_set *set, int64_t heads, wide_page page, const cache_job *job, const nb_span *span,
-                         int64_t kv_head) {
+static void attend_pages(const query_set *set, int64_t heads, float_page page, const cache_job *job,
+                         const nb_span *span, int64_t kv_head) {
     const nb_layout *layout = job->layout;
     const int64_t own = span->position / PAGE;
     for (int64_t number = window_start(span->position, job->window) / PAGE; number <= own; number++) {
@@ -112,10 +113,10 @@ static void attend_pages(const query_set *set, int64_t heads, wide_page page, co
         if (job->window) whole = larger(0, smaller(whole, start + job->window - span->position));
         /* Page 0 keeps its sinks apart. */
         const bool in_integers = layout->bits == 4 && !job->exact && number && whole;
-        if (!in_integers || whole < span->rows) widen_page(page, job, span, kv_head, number);
-        errand next = next_block(job, span, kv_head, number, span->rows * heads);
+        if (!in_integers || whole < span->rows) read_page(page, job, span, kv_head, number);
+        prefetcher next = next_block(job, span, kv_head, number, span->rows * heads);
         if (in_integers)
-            attend_sealed(set, 0, whole * heads, layout, listed_block(job, span->history + number, kv_head), &next);
+            attend_quantized(set, 0, whole * heads, layout, listed_block(job, span->history + number, kv_head), &next);
         else
             attend(set, 0, whole * heads, page, 0, PAGE, &next);
         for (int64_t r = whole; r < span->rows; r++) {
@@ -138,7 +139,7 @@ static void attention(const void *untyped, int64_t index, int worker) {
     const int64_t skipped = group * part / job->parts, heads = group * (part + 1) / job->parts - skipped;
     const int64_t first_head = kv_head * group + skipped, queries = span->rows * heads;
 
-    wide_page page = scratch_page(job, worker);
+    float_page page = scratch_page(job, worker);
     const int64_t stride = page.stride;
     /* Lanes that reach no result should not hold leftovers either: subnormals among them would be slow. */
     if (size < stride || span->position < PAGE) memset(page.keys, 0, 2 * PAGE * stride * sizeof(float));

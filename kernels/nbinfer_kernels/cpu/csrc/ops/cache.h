@@ -1,8 +1,8 @@
-/* The bytes of the cache: storing tokens, sealing pages, and widening either back to float32.
+/* The bytes of the cache: storing tokens, quantizing pages, and converting either back to float32.
  *
  * Keys are transposed, so that scores need no horizontal sum and both halves of a page are matrices whose rows share a
- * quantization range. A raw block is keys [head_size, raw_tokens], then values [raw_tokens, head_size]. A sealed block
- * is keys [head_size, PAGE], then values [PAGE, head_size], each as codes, then its rows' steps, then their lows.
+ * quantization range. A raw block is keys [head_size, raw_tokens], then values [raw_tokens, head_size]. A quantized
+ * block is keys [head_size, PAGE], then values [PAGE, head_size], each as codes, then its rows' steps, then their lows.
  * 4-bit codes are [rows / WORD_CODES, columns] words like those of a weight's plane, ready for byte dot products. */
 
 #define FLOAT16_MAX 65504.0f
@@ -13,12 +13,12 @@ typedef struct {
     float *keys;   /* [head_size, PAGE] */
     float *values; /* [PAGE, stride] */
     int64_t stride;
-} wide_page;
+} float_page;
 
-INLINE wide_page scratch_page(const cache_job *job, int worker) {
+INLINE float_page scratch_page(const cache_job *job, int worker) {
     float *scratch = job->scratch + worker * job->scratch_floats;
     int64_t stride = padded_head_size(job->layout);
-    return (wide_page){scratch, scratch + PAGE * stride, stride};
+    return (float_page){scratch, scratch + PAGE * stride, stride};
 }
 
 INLINE uint8_t *block_at(const cache_job *job, int64_t block, int64_t kv_head) {
@@ -29,7 +29,7 @@ INLINE uint8_t *listed_block(const cache_job *job, int64_t entry, int64_t kv_hea
     return block_at(job, job->step->blocks[entry], kv_head);
 }
 
-INLINE int64_t sealed_key_bytes(const nb_layout *layout) { return layout->head_size * (PAGE * layout->bits / 8 + 4); }
+INLINE int64_t quant_key_bytes(const nb_layout *layout) { return layout->head_size * (PAGE * layout->bits / 8 + 4); }
 
 /* A value that its type cannot hold must fail the request. Infinity would not: a score of -inf only hides its key. */
 INLINE vf nan_beyond(vf v, float limit) { return choose(magnitude(v) > limit, splat(NAN), v); }
@@ -82,8 +82,8 @@ static void store_tokens(const void *untyped, int64_t index, int worker) {
     }
 }
 
-INLINE void widen_matrix(float *to, int64_t stride, const uint8_t *from, int64_t rows, int64_t columns,
-                         const int dtype) {
+INLINE void convert_matrix(float *to, int64_t stride, const uint8_t *from, int64_t rows, int64_t columns,
+                           const int dtype) {
     const int64_t bytes = dtype_bytes(dtype);
     if (columns >= LANES) {
         for (int64_t r = 0; r < rows; r++, to += stride)
@@ -100,35 +100,36 @@ INLINE void widen_matrix(float *to, int64_t stride, const uint8_t *from, int64_t
     }
 }
 
-INLINE void widen_raw_as(wide_page page, const nb_layout *layout, const uint8_t *block, int64_t token,
+INLINE void read_raw_as(float_page page, const nb_layout *layout, const uint8_t *block, int64_t token,
                          const int dtype) {
     const int64_t size = layout->head_size, tokens = layout->raw_tokens;
     if (tokens == PAGE) /* a constant lets the compiler unroll the common case */
-        widen_matrix(page.keys, PAGE, block, size, PAGE, dtype);
+        convert_matrix(page.keys, PAGE, block, size, PAGE, dtype);
     else
-        widen_matrix(page.keys + token, PAGE, block, size, tokens, dtype);
+        convert_matrix(page.keys + token, PAGE, block, size, tokens, dtype);
     block += size * tokens * dtype_bytes(dtype);
-    widen_matrix(page.values + token * page.stride, page.stride, block, tokens, size, dtype);
+    convert_matrix(page.values + token * page.stride, page.stride, block, tokens, size, dtype);
 }
 
 /* Fill the page from `token` on with the tokens of one raw block. */
-static void widen_raw(wide_page page, const nb_layout *layout, const uint8_t *block, int64_t token) {
+static void read_raw(float_page page, const nb_layout *layout, const uint8_t *block, int64_t token) {
     if (layout->dtype == NB_FLOAT16)
-        widen_raw_as(page, layout, block, token, NB_FLOAT16);
+        read_raw_as(page, layout, block, token, NB_FLOAT16);
     else if (layout->dtype == NB_BFLOAT16)
-        widen_raw_as(page, layout, block, token, NB_BFLOAT16);
+        read_raw_as(page, layout, block, token, NB_BFLOAT16);
     else
-        widen_raw_as(page, layout, block, token, NB_FLOAT32);
+        read_raw_as(page, layout, block, token, NB_FLOAT32);
 }
 
 /* The span's own page, at least as far as its last row. */
-static void widen_own(wide_page page, const cache_job *job, const nb_span *span, int64_t kv_head) {
+static void read_own_page(float_page page, const cache_job *job, const nb_span *span, int64_t kv_head) {
     int64_t entry = span->raw;
     for (int64_t token = 0; token < span->position % PAGE + span->rows; token += job->layout->raw_tokens)
-        widen_raw(page, job->layout, listed_block(job, entry++, kv_head), token);
+        read_raw(page, job->layout, listed_block(job, entry++, kv_head), token);
 }
 
-INLINE void unseal_matrix(float *to, int64_t stride, const uint8_t *codes, int64_t rows, int64_t columns, int bits) {
+INLINE void dequantize_matrix(float *to, int64_t stride, const uint8_t *codes, int64_t rows, int64_t columns,
+                              int bits) {
     const uint8_t *ranges = codes + rows * columns * bits / 8;
     float steps[2 * MAX_HEAD_SIZE];
     const float *lows = steps + rows;
@@ -152,9 +153,9 @@ INLINE void unseal_matrix(float *to, int64_t stride, const uint8_t *codes, int64
     }
 }
 
-static void widen_sealed(wide_page page, const nb_layout *layout, const uint8_t *block) {
-    unseal_matrix(page.keys, PAGE, block, layout->head_size, PAGE, layout->bits);
-    unseal_matrix(page.values, page.stride, block + sealed_key_bytes(layout), PAGE, layout->head_size, layout->bits);
+static void dequantize_page(float_page page, const nb_layout *layout, const uint8_t *block) {
+    dequantize_matrix(page.keys, PAGE, block, layout->head_size, PAGE, layout->bits);
+    dequantize_matrix(page.values, page.stride, block + quant_key_bytes(layout), PAGE, layout->head_size, layout->bits);
 }
 
 /* Store `value` as a float16, and return what was stored. */
@@ -166,8 +167,8 @@ INLINE float keep_float16(uint8_t *to, float value) {
 }
 
 /* The first `skipped` columns take no part in a row's range. */
-static void seal_matrix(uint8_t *codes, float *from, int64_t stride, int64_t rows, int64_t columns, int64_t skipped,
-                        int bits) {
+static void quantize_matrix(uint8_t *codes, float *from, int64_t stride, int64_t rows, int64_t columns, int64_t skipped,
+                            int bits) {
     const float top = (float)((1 << bits) - 1);
     uint8_t *steps = codes + rows * columns * bits / 8, *lows = steps + 2 * rows;
     for (int64_t r = 0; r < rows; r++, from += stride) {
@@ -198,15 +199,16 @@ static void seal_matrix(uint8_t *codes, float *from, int64_t stride, int64_t row
     }
 }
 
-static void seal_page(const void *untyped, int64_t index, int worker) {
+static void quantize_page(const void *untyped, int64_t index, int worker) {
     const cache_job *job = untyped;
     const nb_layout *layout = job->layout;
     const nb_span *span = job->step->spans + index / layout->kv_heads;
     if (!span->rows || span->position % PAGE + span->rows < PAGE) return;
     const int64_t kv_head = index % layout->kv_heads, number = span->position / PAGE;
-    wide_page page = scratch_page(job, worker);
-    widen_own(page, job, span, kv_head);
+    float_page page = scratch_page(job, worker);
+    read_own_page(page, job, span, kv_head);
     uint8_t *block = listed_block(job, span->history + number, kv_head);
-    seal_matrix(block, page.keys, PAGE, layout->head_size, PAGE, number ? 0 : layout->raw_tokens, layout->bits);
-    seal_matrix(block + sealed_key_bytes(layout), page.values, page.stride, PAGE, layout->head_size, 0, layout->bits);
+    quantize_matrix(block, page.keys, PAGE, layout->head_size, PAGE, number ? 0 : layout->raw_tokens, layout->bits);
+    quantize_matrix(block + quant_key_bytes(layout), page.values, page.stride, PAGE, layout->head_size, 0,
+                    layout->bits);
 }

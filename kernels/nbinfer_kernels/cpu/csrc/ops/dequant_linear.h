@@ -1,5 +1,5 @@
-/* x @ W.T for FP8 and codebook weights, in float32. A few inputs of one panel at a time are widened into the L1 cache,
- * and multiplied there by all the rows of a band. */
+/* x @ W.T for FP8 and codebook weights, in float32. A few inputs of one panel at a time are dequantized into the L1
+ * cache, and multiplied there by all the rows of a band. */
 
 enum { CACHED_BOOK_BITS = 12 }; /* a larger book's entries are worth prefetching */
 
@@ -10,40 +10,40 @@ typedef struct {
     float *wide, *partial, *sums; /* each with rows of `width` */
 } band;
 
-static void multiply_widened(const band *rows, int64_t input, int64_t depth) {
+static void multiply_dequantized(const band *rows, int64_t input, int64_t depth) {
     const int64_t width = rows->width;
     const product part = {rows->partial, rows->x + input, rows->wide, width, rows->inputs, width, depth};
     multiply(part, rows->rows, width, false);
 }
 
 static void multiply_fp8(const band *rows, const uint8_t *values, int64_t input, int64_t depth) {
-    errand next = {values, WIDENED_INPUTS * WIDENED_PANEL, WIDENED_PANEL};
+    prefetcher next = {values, DEQUANT_INPUTS * DEQUANT_PANEL, DEQUANT_PANEL};
     if (rows->rows <= WIDE_PRODUCT_ROWS) { /* so few are served sooner from registers */
-        const int64_t width = WIDENED_PANEL;
+        const int64_t width = DEQUANT_PANEL;
         const product direct = {rows->partial, rows->x + input, values, width, rows->inputs, width, depth, &next, true};
         WITH_HEIGHT(rows->rows, WIDE_PRODUCT_ROWS, product_rows(direct, width, ROWS, false))
         return;
     }
     float *wide = rows->wide;
-    for (int64_t first = 0; first < depth * WIDENED_PANEL; first += WIDENED_PANEL) {
+    for (int64_t first = 0; first < depth * DEQUANT_PANEL; first += DEQUANT_PANEL) {
         prefetch(values, next.done + first);
-        UNROLL for (int i = 0; i < WIDENED_PANEL; i += LANES) store(wide + first + i, load_fp8(values + first + i));
+        UNROLL for (int i = 0; i < DEQUANT_PANEL; i += LANES) store(wide + first + i, load_fp8(values + first + i));
     }
-    multiply_widened(rows, input, depth);
+    multiply_dequantized(rows, input, depth);
 }
 
 static void add_fp8_panel(band rows, const nb_weight *weight, const uint8_t *stream) {
     for (int64_t input = 0; input < rows.inputs;) {
         const uint8_t *scales = stream;
-        stream += 4 * WIDENED_PANEL;
+        stream += 4 * DEQUANT_PANEL;
         for (int64_t end = smaller(input + weight->group_size, rows.inputs), depth; input < end; input += depth) {
-            depth = smaller(WIDENED_INPUTS, end - input);
+            depth = smaller(DEQUANT_INPUTS, end - input);
             multiply_fp8(&rows, stream, input, depth);
-            for (int64_t i = 0; i < rows.rows * WIDENED_PANEL; i += LANES) {
-                vf scale = load(scales + i % WIDENED_PANEL * sizeof(float)) * 256.0f;
+            for (int64_t i = 0; i < rows.rows * DEQUANT_PANEL; i += LANES) {
+                vf scale = load(scales + i % DEQUANT_PANEL * sizeof(float)) * 256.0f;
                 store(rows.sums + i, fused(load(rows.partial + i), scale, load(rows.sums + i)));
             }
-            stream += depth * WIDENED_PANEL;
+            stream += depth * DEQUANT_PANEL;
         }
     }
 }
@@ -92,29 +92,29 @@ INLINE void look_up_as(float *to, int64_t width, const nb_weight *weight, const 
 
 static void add_codebook_panel(band rows, const nb_weight *weight, const uint8_t *panel) {
     /* Lanes that reach no result should not hold leftovers either: subnormals among them would be slow. */
-    if (panel_outputs(weight, LANES) < rows.width) memset(rows.wide, 0, WIDENED_INPUTS * rows.width * sizeof(float));
+    if (panel_outputs(weight, LANES) < rows.width) memset(rows.wide, 0, DEQUANT_INPUTS * rows.width * sizeof(float));
     for (int64_t input = 0, end; input < rows.inputs; input = end) {
-        end = smaller(input + WIDENED_INPUTS, rows.inputs);
+        end = smaller(input + DEQUANT_INPUTS, rows.inputs);
         if (weight->dtype == NB_FLOAT16)
             look_up_as(rows.wide, rows.width, weight, panel, input, end, NB_FLOAT16);
         else if (weight->dtype == NB_BFLOAT16)
             look_up_as(rows.wide, rows.width, weight, panel, input, end, NB_BFLOAT16);
         else
             look_up_as(rows.wide, rows.width, weight, panel, input, end, NB_FLOAT32);
-        multiply_widened(&rows, input, end - input);
+        multiply_dequantized(&rows, input, end - input);
         for (int64_t i = 0; i < rows.rows * rows.width; i += LANES)
             store(rows.sums + i, load(rows.sums + i) + load(rows.partial + i));
     }
 }
 
-static void widened_linear(const void *untyped, int64_t index, int worker) {
+static void dequant_linear(const void *untyped, int64_t index, int worker) {
     const linear_job *job = untyped;
     const nb_weight *weight = job->weight;
     const int64_t row = index / job->panels * job->band_rows, rows = smaller(job->band_rows, job->rows - row);
-    const int64_t outputs = panel_outputs(weight, LANES), width = widened_width(outputs), inputs = weight->inputs;
+    const int64_t outputs = panel_outputs(weight, LANES), width = dequant_width(outputs), inputs = weight->inputs;
     const uint8_t *panel = (const uint8_t *)weight->data + index % job->panels * panel_bytes(weight, outputs);
     /* The look-ups' overrun ends in `partial`, before that is written. */
-    float *wide = (float *)(job->scratch + worker * job->scratch_bytes), *partial = wide + WIDENED_INPUTS * width;
+    float *wide = (float *)(job->scratch + worker * job->scratch_bytes), *partial = wide + DEQUANT_INPUTS * width;
     float *sums = partial + rows * width;
     memset(sums, 0, rows * width * sizeof(float));
     const band part = {job->x + row * inputs, rows, inputs, width, wide, partial, sums};

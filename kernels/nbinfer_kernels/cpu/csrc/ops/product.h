@@ -6,14 +6,14 @@ enum { PRODUCT_ROWS = 6, WIDE_PRODUCT_ROWS = 3 };
 typedef struct {
     const uint8_t *start;
     int64_t done, pace; /* in bytes */
-} errand;
+} prefetcher;
 
 typedef struct {
     float *c;
     const float *a;
     const void *b;
     int64_t c_stride, a_stride, b_stride, depth;
-    errand *errand; /* may be NULL */
+    prefetcher *prefetcher; /* may be NULL */
     bool b_is_fp8;  /* as load_fp8 reads it, and not float32 */
 } product;
 
@@ -24,11 +24,11 @@ INLINE void product_tile(product p, int64_t column, const int rows, const int ve
     const uint8_t *b = (const uint8_t *)p.b + column * size;
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
         sums[r][v] = adding ? load(c + r * p.c_stride + v * LANES) : (vf){0};
-    const void *ahead = p.errand ? beyond(p.errand->start, p.errand->done) : NULL;
-    const int64_t pace = p.errand ? p.errand->pace : 0;
-    if (p.errand) p.errand->done += p.depth * pace;
+    const void *ahead = p.prefetcher ? beyond(p.prefetcher->start, p.prefetcher->done) : NULL;
+    const int64_t pace = p.prefetcher ? p.prefetcher->pace : 0;
+    if (p.prefetcher) p.prefetcher->done += p.depth * pace;
     for (int64_t k = 0; k < p.depth; k++, b += p.b_stride * size) {
-        if (p.errand) prefetch(ahead, k * pace);
+        if (p.prefetcher) prefetch(ahead, k * pace);
         vf w[4];
         UNROLL for (int v = 0; v < vectors; v++) w[v] = p.b_is_fp8 ? load_fp8(b + v * LANES) : load(b + v * sizeof(vf));
         UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)

@@ -1,13 +1,13 @@
-/* Queries times a page's 4-bit keys, and weights times its values, without widening either.
+/* Queries times a page's 4-bit keys, and weights times its values, without dequantizing either.
  *
- * A row of a sealed matrix is middle + (code - 7.5) * step. The left operand meets the middles in float32, takes in the
- * steps, and is only then rounded to int8. Its error thus meets nothing but a code's distance from 7.5, and adds about
- * a hundredth to the variance that the 4 bits have caused already. */
+ * A row of a quantized matrix is middle + (code - 7.5) * step. The left operand is multiplied by the middles in
+ * float32, and by the steps before it is rounded to int8. Its rounding error is thus scaled only by a code's distance
+ * from 7.5, and adds about a hundredth to the variance that the 4 bits have caused already. */
 
 #define MIDDLE_CODE 7.5f
 
 enum {
-    SEALED_TILE_ROWS = INT8_TILE_ROWS < 4 ? INT8_TILE_ROWS : 4,
+    QUANT_TILE_ROWS = INT8_TILE_ROWS < 4 ? INT8_TILE_ROWS : 4,
     QUERY_BATCH = 2 * PRODUCT_ROWS,
     MOST_HEAD_BLOCKS = MAX_HEAD_SIZE / BLOCK,
 };
@@ -16,11 +16,11 @@ typedef struct {
     const uint8_t *codes;
     int64_t blocks, columns;
     _Alignas(CACHE_LINE) float steps[MAX_HEAD_SIZE], middles[MAX_HEAD_SIZE];
-} sealed_matrix;
+} quant_matrix;
 
 /* Rows and columns are padded to whole blocks. The words read for those lie within the cache's block, and are worth
  * nothing: the rows have no step, and the columns reach no result. */
-INLINE void open_matrix(sealed_matrix *matrix, const uint8_t *codes, int64_t rows, int64_t columns) {
+INLINE void open_matrix(quant_matrix *matrix, const uint8_t *codes, int64_t rows, int64_t columns) {
     const uint8_t *steps = codes + rows * columns / 2, *lows = steps + 2 * rows;
     matrix->codes = codes, matrix->blocks = divide_up(rows, BLOCK), matrix->columns = columns;
     for (int64_t r = 0; r < matrix->blocks * BLOCK; r += LANES) {
@@ -30,7 +30,7 @@ INLINE void open_matrix(sealed_matrix *matrix, const uint8_t *codes, int64_t row
     }
 }
 
-INLINE void sealed_tile(product p, const sealed_matrix *matrix, const int8_block *a, const float *offsets, bool adding,
+INLINE void quant_tile(product p, const quant_matrix *matrix, const int8_block *a, const float *offsets, bool adding,
                         const int rows) {
     const int64_t pitch = 4 * matrix->columns;
     for (int64_t column = 0; column < matrix->columns; column += VECTORS * LANES) {
@@ -46,13 +46,13 @@ INLINE void sealed_tile(product p, const sealed_matrix *matrix, const int8_block
 }
 
 /* As `multiply`, for up to QUERY_BATCH rows, with `matrix` in the place of b. */
-static void multiply_sealed(product p, const sealed_matrix *matrix, int64_t rows, bool adding) {
+static void multiply_quant(product p, const quant_matrix *matrix, int64_t rows, bool adding) {
     int8_block rounded[QUERY_BATCH][MOST_HEAD_BLOCKS];
     _Alignas(CACHE_LINE) float scaled[QUERY_BATCH * MAX_HEAD_SIZE];
     float peaks[QUERY_BATCH], offsets[QUERY_BATCH];
     vf at_middles[QUERY_BATCH]; /* these also carry any NaN to the result */
     const int64_t blocks = matrix->blocks;
-    errand next = *p.errand;
+    prefetcher next = *p.prefetcher;
     /* In two passes, so that one row's long chain of operations overlaps the next row's. */
     for (int64_t r = 0; r < rows; r++) {
         vf sum = {0}, largest = {0};
@@ -68,7 +68,7 @@ static void multiply_sealed(product p, const sealed_matrix *matrix, int64_t rows
         }
         at_middles[r] = sum, peaks[r] = lane_max(largest);
     }
-    *p.errand = next;
+    *p.prefetcher = next;
     for (int64_t r = 0; r < rows; r++) {
         vf sum = {0};
         const float peak = peaks[r];
@@ -77,7 +77,7 @@ static void multiply_sealed(product p, const sealed_matrix *matrix, int64_t rows
         offsets[r] = lane_sum(at_middles[r] - sum * MIDDLE_CODE);
     }
     for (int64_t r = 0, height; r < rows; r += height, p.c += height * p.c_stride) {
-        height = tile_height(rows - r, SEALED_TILE_ROWS);
-        WITH_HEIGHT(height, SEALED_TILE_ROWS, sealed_tile(p, matrix, rounded[r], offsets + r, adding, ROWS))
+        height = tile_height(rows - r, QUANT_TILE_ROWS);
+        WITH_HEIGHT(height, QUANT_TILE_ROWS, quant_tile(p, matrix, rounded[r], offsets + r, adding, ROWS))
     }
 }

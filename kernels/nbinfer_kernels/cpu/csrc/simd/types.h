@@ -3,7 +3,7 @@
  *   vf fused(vf a, vf b, vf c)         a * b + c, rounded the same way at every call
  *   vf maximum(vf a, vf b)             either one, if one is NaN
  *   float lane_sum(vf), lane_max(vf)
- *   vf load_f16(const void *)          LANES elements each, widened
+ *   vf load_f16(const void *)          LANES elements each, converted
  *   vu load_u16(const void *), load_u8(const void *)
  *   vf load_fp8(const void *)          E4M3 divided by 256, which is its bits placed in a float16; NaN is not kept
  *   void store_i8(void *, vi)          LANES values within the range of int8
