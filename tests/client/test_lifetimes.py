@@ -95,13 +95,13 @@ def tight_memory(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(
         "import os, sys\n"
         "if 'nbinfer_engine' in sys.orig_argv:\n"
-        "    from nbinfer.supervisor import registry\n"
+        "    from nbinfer.state import registry\n"
         "    from nbinfer.system import limits\n"
         "    def available_memory():\n"
         "        return 1000 if any(one.status.state == 'ready' for one in registry.running()) else 1 << 30\n"
         "    limits.available_memory = available_memory\n"
     )
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
 
 
 @pytest.mark.slow
