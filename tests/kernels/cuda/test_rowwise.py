@@ -24,6 +24,7 @@ def test_rope(target: Target, heads: int, kv_heads: int, head_size: int, normed:
 @on_both_types
 @pytest.mark.parametrize("width", [50, 4864])
 @pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.filterwarnings("ignore:overflow encountered")
 def test_activation(target: Target, name: str, width: int) -> None:
     target.check(lambda t: t.activate(name, 3, width))
 
