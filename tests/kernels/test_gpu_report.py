@@ -25,7 +25,7 @@ def test_endless():
 def test_parts_that_fail_die_or_hang_keep_their_results(tmp_path, monkeypatch):
     (tests := tmp_path / "test_some.py").write_text(TESTS)
     parts = [
-        Part("dies", 60, ["-c", "import os; print('last words', flush=True); os.abort()"]),
+        Part("dies", 60, ["-c", "import os; print('final output', flush=True); os.abort()"]),
         Part("hangs", 99, ["-m", "pytest", "-p", "benchmarks.gpu_report", str(tests)]),
         Part("runs the copy", 60, ["-c", "import nbinfer; print(nbinfer.__file__)"]),
     ]
@@ -44,7 +44,7 @@ def test_parts_that_fail_die_or_hang_keep_their_results(tmp_path, monkeypatch):
     report = json.loads((tmp_path / "report.json").read_text())
     *_, died, hung, last = report["parts"]
     assert report["finished"] and report["format_version"] == 1 and report["machine"]["torch"]
-    assert (died["outcome"], died["output"]) == ("failed", "last words\n")
+    assert (died["outcome"], died["output"]) == ("failed", "final output\n")
     assert [test["outcome"] for test in hung["tests"]] == ["passed", "failed"] and "== 3" in hung["tests"][1]["error"]
     assert (hung["outcome"], last["outcome"], last["output"]) == ("failed", "passed", "nbinfer/__init__.py\n")
 

@@ -81,9 +81,9 @@ def test_long_contexts_are_gathered_in_turns(device, monkeypatch):
 
 @pytest.mark.parametrize("kind", WEIGHTS)
 def test_a_product_does_not_depend_on_its_batch(kernels, device, kind):
-    trials = Harness(kernels, device)
-    linear = kernels.linear(weight := WEIGHTS[kind](trials))
-    x = trials.activations(270, weight.shape[1])
+    harness = Harness(kernels, device)
+    linear = kernels.linear(weight := WEIGHTS[kind](harness))
+    x = harness.activations(270, weight.shape[1])
     x[1] = torch.nan
     together = linear(x)
     assert together[1].isnan().all()
@@ -93,10 +93,10 @@ def test_a_product_does_not_depend_on_its_batch(kernels, device, kind):
 
 @pytest.mark.parametrize(("bits", "window"), [(0, 0), (0, 50), (4, 0)])
 def test_attention_depends_on_neither_batch_nor_chunks(kernels, device, bits, window):
-    trials, layout = Harness(kernels, device), CacheLayout(3, 1, 32, kernels.dtype, bits)
+    harness, layout = Harness(kernels, device), CacheLayout(3, 1, 32, kernels.dtype, bits)
     layout = replace(layout, dtype=torch.float16) if bits and kernels.dtype == torch.float32 else layout
-    qkv, other = trials.activations(300, layout.qkv_width), trials.activations(9, layout.qkv_width)
+    qkv, other = harness.activations(300, layout.qkv_width), harness.activations(9, layout.qkv_width)
     other[3] = torch.nan
-    [whole] = trials.attend(layout, [qkv], [[300]], window)
-    _, chunked = trials.attend(layout, [other, qkv], [[7, 31], [1, 1], [1, 223], [0, 1], [0, 43], [0, 1]], window)
+    [whole] = harness.attend(layout, [qkv], [[300]], window)
+    _, chunked = harness.attend(layout, [other, qkv], [[7, 31], [1, 1], [1, 223], [0, 1], [0, 43], [0, 1]], window)
     assert torch.equal(whole, chunked)

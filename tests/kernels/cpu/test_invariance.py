@@ -23,7 +23,7 @@ ROWS = 53
 pytestmark = [pytest.mark.parametrize("isa", cpu.instruction_sets()), pytest.mark.parametrize("seed", range(3))]
 
 
-def trials(isa: str, seed: int, threads: int = 1, exact: bool = True) -> Harness:
+def harness(isa: str, seed: int, threads: int = 1, exact: bool = True) -> Harness:
     return Harness(cpu.kernel_set(exact=exact, threads=threads, isa=isa), seed=seed)
 
 
@@ -40,13 +40,13 @@ def assert_rows_are_independent(
 
 
 def assert_linear_is_independent(isa: str, seed: int, weight: Weight, exact: bool) -> None:
-    x = trials(isa, seed).activations(ROWS, weight.shape[1])
+    x = harness(isa, seed).activations(ROWS, weight.shape[1])
     assert_rows_are_independent(isa, seed, lambda kernels: kernels.linear(weight), x, exact)
 
 
 @pytest.mark.parametrize("dtype", [float16, bfloat16, float32], ids=str)
 def test_float_linear(isa: str, seed: int, dtype: torch.dtype) -> None:
-    weight = trials(isa, seed).float_weight(70 + seed, (576, 101, 2050)[seed], dtype, bias=True)
+    weight = harness(isa, seed).float_weight(70 + seed, (576, 101, 2050)[seed], dtype, bias=True)
     assert_linear_is_independent(isa, seed, weight, exact=True)
 
 
@@ -54,17 +54,17 @@ def test_float_linear(isa: str, seed: int, dtype: torch.dtype) -> None:
 @pytest.mark.parametrize("bits", [4, 8])
 def test_quant_linear(isa: str, seed: int, bits: int, exact: bool) -> None:
     inputs, group_size = [(576, 32), (160, 64), (4864, 128)][seed]
-    weight = trials(isa, seed).quant_weight(70 + seed, inputs, bits, group_size, bias=True)
+    weight = harness(isa, seed).quant_weight(70 + seed, inputs, bits, group_size, bias=True)
     assert_linear_is_independent(isa, seed, weight, exact)
 
 
 def test_a_weight_wide_enough_to_be_read_in_several_streams(isa: str, seed: int) -> None:
-    weight = trials(isa, seed).quant_weight(2501 + 40 * seed, 96, (4, 8, 4)[seed], 64, bias=True)
+    weight = harness(isa, seed).quant_weight(2501 + 40 * seed, 96, (4, 8, 4)[seed], 64, bias=True)
     assert_linear_is_independent(isa, seed, weight, exact=False)
 
 
 def test_row_kernels(isa: str, seed: int) -> None:
-    t = trials(isa, seed)
+    t = harness(isa, seed)
     layout = CacheLayout(14, 2, (64, 80, 128)[seed], float16)
     x, weight, norm = (
         t.activations(ROWS, layout.qkv_width),
@@ -102,14 +102,14 @@ def random_steps(lengths: list[int], draw: random.Random) -> list[list[int]]:
 def test_attention(isa: str, seed: int, window: int, bits: int, exact: bool) -> None:
     heads, kv_heads, head_size, dtype = [(14, 2, 64, float16), (9, 3, 80, bfloat16), (2, 2, 128, float32)][seed]
     layout = CacheLayout(heads, kv_heads, head_size, dtype, bits)
-    t, draw = trials(isa, seed, 1, exact), random.Random(seed + window + bits)
+    t, draw = harness(isa, seed, 1, exact), random.Random(seed + window + bits)
     lengths = [draw.randint(97, 130), draw.randint(1, 64), 64]
     sequences = [t.activations(length, layout.qkv_width) for length in lengths]
     expected = [t.attend(layout, [qkv], [[len(qkv)]], window)[0] for qkv in sequences]
 
     for threads in (1, 2, 5):
-        mixed = trials(isa, seed, threads, exact).attend(layout, sequences, random_steps(lengths, draw), window)
+        mixed = harness(isa, seed, threads, exact).attend(layout, sequences, random_steps(lengths, draw), window)
         assert all(map(torch.equal, mixed, expected))
     # With this many threads and one span, a KV head's query heads are shared out.
-    (decoded,) = trials(isa, seed, 6, exact).attend(layout, sequences[:1], [[1]] * lengths[0], window)
+    (decoded,) = harness(isa, seed, 6, exact).attend(layout, sequences[:1], [[1]] * lengths[0], window)
     assert torch.equal(decoded, expected[0])

@@ -29,7 +29,7 @@ SPAN = Span(row=0, rows=1, position=63, history=0, raw=2, sinks=6)
 
 
 @pytest.fixture
-def trials() -> Harness:
+def harness() -> Harness:
     return Harness(cpu.kernel_set(exact=False, threads=2))
 
 
@@ -79,9 +79,9 @@ for attempt in range(2):
     assert "will not load" in broken and "_native.so" in broken
 
 
-def test_a_float_weight_is_used_in_place_and_kept_alive(trials: Harness) -> None:
-    weight, x = trials.float_weight(600, 512, float16, bias=True), trials.activations(2, 512)
-    linear = trials.kernels.linear(weight)
+def test_a_float_weight_is_used_in_place_and_kept_alive(harness: Harness) -> None:
+    weight, x = harness.float_weight(600, 512, float16, bias=True), harness.activations(2, 512)
+    linear = harness.kernels.linear(weight)
     before = linear(x)
     weight.values.neg_()
     del weight
@@ -89,14 +89,14 @@ def test_a_float_weight_is_used_in_place_and_kept_alive(trials: Harness) -> None
     assert torch.equal(linear(-x), before)
 
 
-def test_no_rows_give_no_rows(trials: Harness) -> None:
-    assert trials.kernels.linear(trials.quant_weight(5, 32, 4, 32))(torch.empty(0, 32)).shape == (0, 5)
-    assert trials.add_norm(0, 8).shape == trials.activate("silu_mul", 0, 8).shape == (0, 8)
+def test_no_rows_give_no_rows(harness: Harness) -> None:
+    assert harness.kernels.linear(harness.quant_weight(5, 32, 4, 32))(torch.empty(0, 32)).shape == (0, 5)
+    assert harness.add_norm(0, 8).shape == harness.activate("silu_mul", 0, 8).shape == (0, 8)
 
 
-def test_callers_on_several_threads_take_turns(trials: Harness) -> None:
-    weight, inputs = trials.quant_weight(256, 512, 4, 128), [trials.activations(rows, 512) for rows in range(1, 9)]
-    expected = [trials.kernels.linear(weight)(x) for x in inputs]
+def test_callers_on_several_threads_take_turns(harness: Harness) -> None:
+    weight, inputs = harness.quant_weight(256, 512, 4, 128), [harness.activations(rows, 512) for rows in range(1, 9)]
+    expected = [harness.kernels.linear(weight)(x) for x in inputs]
 
     def hammer(index: int) -> bool:
         linear = cpu.kernel_set(exact=False, threads=1 + index).linear(weight)
@@ -107,8 +107,8 @@ def test_callers_on_several_threads_take_turns(trials: Harness) -> None:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads thread states from /proc")
-def test_idle_workers_sleep(trials: Harness) -> None:
-    trials.activate("silu_mul", 64, 1024)
+def test_idle_workers_sleep(harness: Harness) -> None:
+    harness.activate("silu_mul", 64, 1024)
 
     def running_threads() -> int:
         stats = [path.read_text() for path in Path("/proc/self/task").glob("*/stat")]
@@ -131,28 +131,28 @@ def test_idle_workers_sleep(trials: Harness) -> None:
     ],
     ids=["width", "dtype", "strides", "rank", "device"],
 )
-def test_unfit_activations_are_refused(trials: Harness, x: torch.Tensor) -> None:
+def test_unfit_activations_are_refused(harness: Harness, x: torch.Tensor) -> None:
     with pytest.raises(ValueError, match=r"x must be a contiguous torch\.float32"):
-        trials.kernels.linear(trials.quant_weight(8, 64, 4, 32))(x)
+        harness.kernels.linear(harness.quant_weight(8, 64, 4, 32))(x)
 
 
-def test_unfit_weights_are_refused(trials: Harness) -> None:
-    weight = trials.quant_weight(8, 64, 4, 32)
+def test_unfit_weights_are_refused(harness: Harness) -> None:
+    weight = harness.quant_weight(8, 64, 4, 32)
     for unfit, cause in [
         (replace(weight, bits=3), "3 bits"),
         (replace(weight, group_size=48), "groups of 48"),
         (replace(weight, group_size=64), "scales"),
         (replace(weight, zeros=weight.zeros.float()), "zeros"),
         (replace(weight, bias=torch.ones(7)), "bias"),
-        (trials.float_weight(8, 64, torch.float64), "float64"),
-        (trials.float_weight(0, 64, float16), "empty"),
+        (harness.float_weight(8, 64, torch.float64), "float64"),
+        (harness.float_weight(0, 64, float16), "empty"),
     ]:
         with pytest.raises(ValueError, match=cause):
-            trials.kernels.linear(unfit)
+            harness.kernels.linear(unfit)
 
 
-def test_other_unfit_arguments_are_refused(trials: Harness) -> None:
-    kernels, qkv = trials.kernels, trials.activations(1, LAYOUT.qkv_width)
+def test_other_unfit_arguments_are_refused(harness: Harness) -> None:
+    kernels, qkv = harness.kernels, harness.activations(1, LAYOUT.qkv_width)
     with pytest.raises(ValueError, match="residual"):
         kernels.add_norm(torch.ones(2, 8), torch.ones(1, 8), torch.ones(8), EPS)
     with pytest.raises(ValueError, match="gate_up"):
@@ -168,37 +168,37 @@ def test_other_unfit_arguments_are_refused(trials: Harness) -> None:
 @pytest.mark.parametrize(
     "change", [{"row": 1}, {"rows": -1}, {"position": -1}, {"history": 6}, {"history": -2}, {"raw": 3}], ids=str
 )
-def test_a_span_that_points_outside_is_refused(trials: Harness, change: dict[str, int]) -> None:
-    qkv, batch = trials.activations(1, LAYOUT.qkv_width), batch_of(SPAN._replace(**change))
+def test_a_span_that_points_outside_is_refused(harness: Harness, change: dict[str, int]) -> None:
+    qkv, batch = harness.activations(1, LAYOUT.qkv_width), batch_of(SPAN._replace(**change))
     with pytest.raises(ValueError, match="span"):
-        trials.kernels.cache_write(qkv, empty_cache(), LAYOUT, batch)
+        harness.kernels.cache_write(qkv, empty_cache(), LAYOUT, batch)
     with pytest.raises(ValueError, match="span"):
-        trials.kernels.attention(qkv, empty_cache(), LAYOUT, batch, 0)
+        harness.kernels.attention(qkv, empty_cache(), LAYOUT, batch, 0)
 
 
-def test_a_block_beyond_the_cache_is_refused(trials: Harness) -> None:
-    qkv = trials.activations(1, LAYOUT.qkv_width)
+def test_a_block_beyond_the_cache_is_refused(harness: Harness) -> None:
+    qkv = harness.activations(1, LAYOUT.qkv_width)
     with pytest.raises(ValueError, match="span"):
-        trials.kernels.cache_write(qkv, empty_cache(5), LAYOUT, batch_of(SPAN))
+        harness.kernels.cache_write(qkv, empty_cache(5), LAYOUT, batch_of(SPAN))
     with pytest.raises(ValueError, match="span"):
-        trials.kernels.attention(qkv, empty_cache(6), LAYOUT, batch_of(SPAN), 0)
+        harness.kernels.attention(qkv, empty_cache(6), LAYOUT, batch_of(SPAN), 0)
 
 
-def test_neighbouring_spans_give_what_one_span_does(trials: Harness) -> None:
-    qkv, cache = trials.activations(5, LAYOUT.qkv_width), empty_cache()
+def test_neighbouring_spans_give_what_one_span_does(harness: Harness) -> None:
+    qkv, cache = harness.activations(5, LAYOUT.qkv_width), empty_cache()
     whole = SPAN._replace(rows=5, position=40)
-    trials.kernels.cache_write(qkv, cache, LAYOUT, batch_of(whole))
+    harness.kernels.cache_write(qkv, cache, LAYOUT, batch_of(whole))
     singles = [SPAN._replace(row=row, position=40 + row) for row in range(5)]
-    expected = trials.kernels.attention(qkv, cache, LAYOUT, batch_of(whole), 0)
+    expected = harness.kernels.attention(qkv, cache, LAYOUT, batch_of(whole), 0)
     for spans in singles, singles[::-1]:
-        assert torch.equal(trials.kernels.attention(qkv, cache, LAYOUT, batch_of(*spans), 0), expected)
+        assert torch.equal(harness.kernels.attention(qkv, cache, LAYOUT, batch_of(*spans), 0), expected)
 
 
-def test_padding_spans_are_skipped(trials: Harness) -> None:
-    qkv, padding = trials.activations(3, LAYOUT.qkv_width), Span(-5, 0, 2**30 + 32, -(2**31), 2**31 - 1, -1)
+def test_padding_spans_are_skipped(harness: Harness) -> None:
+    qkv, padding = harness.activations(3, LAYOUT.qkv_width), Span(-5, 0, 2**30 + 32, -(2**31), 2**31 - 1, -1)
     results = []
     for batch in batch_of(SPAN), batch_of(padding, SPAN, padding):
         cache = empty_cache()
-        trials.kernels.cache_write(qkv, cache, LAYOUT, batch)
-        results.append((cache, trials.kernels.attention(qkv, cache, LAYOUT, batch, 0)[0]))
+        harness.kernels.cache_write(qkv, cache, LAYOUT, batch)
+        results.append((cache, harness.kernels.attention(qkv, cache, LAYOUT, batch, 0)[0]))
     assert all(map(torch.equal, *results))

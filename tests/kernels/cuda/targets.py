@@ -43,7 +43,7 @@ class Target:
     dtype: torch.dtype
     as_sm_75: bool = False  # take the paths of a GPU whose tensor cores Triton cannot use
 
-    def trials(self, deterministic: bool = False, spare: bool = False) -> Harness:
+    def harness(self, deterministic: bool = False, spare: bool = False) -> Harness:
         if triton.knobs.runtime.interpret != (self.device == "cpu"):
             pytest.skip("a process runs Triton either in the interpreter or on the GPU")
         gpu = device_properties(torch.device(self.device))
@@ -60,7 +60,7 @@ class Target:
         spare: bool = False,
     ) -> None:
         """The reference runs on the CPU: on a GPU torch divides by multiplying, which moves some cache codes."""
-        actual = trial(self.trials(deterministic, spare)).cpu()
+        actual = trial(self.harness(deterministic, spare)).cpu()
         expected = trial(Harness(reference.kernel_set(self.dtype)))
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
         error = relative_error(actual, expected)

@@ -15,8 +15,8 @@ MIXED_STEPS = [[63, 5], [1, 28], [1, 1]]
 ONE_FULL_PAGE = [[34], [1]]
 
 
-def int32(trials: Harness, values: object) -> Tensor:
-    return torch.tensor(values, dtype=torch.int32, device=trials.device)
+def int32(harness: Harness, values: object) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32, device=harness.device)
 
 
 @on_every_target
@@ -50,14 +50,14 @@ def test_decode_in_splits(target: Target, bits: int) -> None:
 def test_outlying_and_constant_channels(target: Target, bits: int) -> None:
     layout = CacheLayout(2, 1, 32, target.dtype, bits)
 
-    def trial(trials: Harness) -> Tensor:
-        qkv = trials.activations(66, layout.qkv_width)
+    def trial(harness: Harness) -> Tensor:
+        qkv = harness.activations(66, layout.qkv_width)
         queries, keys, values = qkv.split([64, 32, 32], dim=1)
         queries[:, 3] += 8
         keys[:, 3:6] += 100
         keys[:, 9] = 0.5
         values[20] = 1
-        return trials.attend(layout, [qkv], [[65], [1]])[0]
+        return harness.attend(layout, [qkv], [[65], [1]])[0]
 
     target.check(trial, floor=2e-4)  # float32 itself rounds scores this large by about 1e-5
 
@@ -69,10 +69,10 @@ def test_outlying_and_constant_channels(target: Target, bits: int) -> None:
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("column", [40, 70], ids=["key", "value"])
 def test_what_a_float16_cache_cannot_hold_becomes_nan(target: Target, bits: int, column: int) -> None:
-    trials, layout = target.trials(), CacheLayout(1, 1, 32, torch.float16, bits)
-    qkv = trials.activations(35, layout.qkv_width)
+    harness, layout = target.harness(), CacheLayout(1, 1, 32, torch.float16, bits)
+    qkv = harness.activations(35, layout.qkv_width)
     qkv[10, column] = -1e6
-    assert trials.attend(layout, [qkv], ONE_FULL_PAGE)[0][10:].isnan().any(dim=1).all()
+    assert harness.attend(layout, [qkv], ONE_FULL_PAGE)[0][10:].isnan().any(dim=1).all()
 
 
 @on_both_types
@@ -80,15 +80,15 @@ def test_what_a_float16_cache_cannot_hold_becomes_nan(target: Target, bits: int,
 def test_a_quantized_page_holds_the_limits_of_float16(target: Target, bits: int) -> None:
     layout, limit = CacheLayout(1, 1, 32, target.dtype, bits), torch.finfo(torch.float16).max
 
-    def trial(trials: Harness) -> Tensor:
-        qkv = trials.activations(34, layout.qkv_width)
+    def trial(harness: Harness) -> Tensor:
+        qkv = harness.activations(34, layout.qkv_width)
         queries, keys, values = qkv.split(32, dim=1)
         queries[:, 0] = 1  # so later rows attend to token 20 alone
         keys[20, 0], keys[21, 0] = limit, -limit
         values[20, 0], values[20, 1] = limit, -limit
-        attended = trials.attend(layout, [qkv], [[33], [1]])[0][-2:]
+        attended = harness.attend(layout, [qkv], [[33], [1]])[0][-2:]
         # The reference rounds a value just past the limit to infinity.
-        return attended.nan_to_num(torch.nan) if trials.kernels.name.startswith("reference") else attended
+        return attended.nan_to_num(torch.nan) if harness.kernels.name.startswith("reference") else attended
 
     target.check(trial)
 
@@ -98,12 +98,12 @@ def test_a_quantized_page_holds_the_limits_of_float16(target: Target, bits: int)
 @ordered_dots()
 def test_a_row_depends_on_neither_batch_nor_chunks(target: Target, bits: int, window: int) -> None:
     """Two segments, taken in turn by the prefill's tile and by a decode's, and split among programs."""
-    trials = target.trials()
+    harness = target.harness()
     layout = CacheLayout(1, 1, 32, target.dtype, bits)
-    qkv, other = trials.activations(196, layout.qkv_width), trials.activations(9, layout.qkv_width)
-    [whole] = trials.attend(layout, [qkv], [[196]], window)
+    qkv, other = harness.activations(196, layout.qkv_width), harness.activations(9, layout.qkv_width)
+    [whole] = harness.attend(layout, [qkv], [[196]], window)
     for padding in (0, 1024 if target.device == "cuda" else 3):
-        _, chunked = trials.attend(
+        _, chunked = harness.attend(
             layout, [other, qkv], [[7, 31], [1, 1], [1, 159], [0, 1], [0, 3], [0, 1]], window, padding
         )
         assert torch.equal(whole, chunked)
@@ -118,39 +118,39 @@ def test_the_spare_tile(target: Target) -> None:
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("column", [40, 70], ids=["key", "value"])
 def test_nan_survives_quantizing_and_stays_in_its_sequence(target: Target, column: int) -> None:
-    trials = target.trials()
+    harness = target.harness()
     layout = CacheLayout(1, 1, 32, target.dtype, bits=4)
-    poisoned, healthy = trials.activations(33, layout.qkv_width), trials.activations(5, layout.qkv_width)
+    poisoned, healthy = harness.activations(33, layout.qkv_width), harness.activations(5, layout.qkv_width)
     poisoned[20, column] = torch.nan
-    poisoned, healthy = trials.attend(layout, [poisoned, healthy], [[32, 4], [1, 1]])
+    poisoned, healthy = harness.attend(layout, [poisoned, healthy], [[32, 4], [1, 1]])
     assert poisoned[-1].isnan().any()
     assert healthy.isfinite().all()
 
 
 @on_main_targets
 def test_padding_spans_are_skipped(target: Target) -> None:
-    trials = target.trials()
+    harness = target.harness()
     layout = CacheLayout(1, 1, 32, target.dtype, bits=4)
     cache = torch.full((2, 1, layout.block_bytes), 255, dtype=torch.uint8, device=target.device)
     padding = Span(row=0, rows=0, position=PAGE, history=0, raw=1, sinks=1)
-    batch = Batch(int32(trials, [padding, Span(1, 1, 0, 0, 0, 0), padding]), int32(trials, [0, 1]), decodes=2)
-    qkv = trials.activations(3, layout.qkv_width)
-    trials.kernels.cache_write(qkv, cache, layout, batch)
-    assert torch.equal(trials.kernels.attention(qkv, cache, layout, batch, 0)[1], qkv[1, -32:])
+    batch = Batch(int32(harness, [padding, Span(1, 1, 0, 0, 0, 0), padding]), int32(harness, [0, 1]), decodes=2)
+    qkv = harness.activations(3, layout.qkv_width)
+    harness.kernels.cache_write(qkv, cache, layout, batch)
+    assert torch.equal(harness.kernels.attention(qkv, cache, layout, batch, 0)[1], qkv[1, -32:])
     assert (cache[1] == 255).all()
 
 
 @on_main_targets
 def test_mismatched_caches_are_refused(target: Target) -> None:
-    trials = target.trials()
+    harness = target.harness()
     layout = CacheLayout(1, 1, 32, target.dtype)
     cache = torch.zeros((1, 1, layout.block_bytes), dtype=torch.uint8, device=target.device)
-    batch = Batch(int32(trials, [Span(0, 1, 0, 0, 0, 0)]), int32(trials, [0]), decodes=1)
-    qkv = trials.activations(1, layout.qkv_width)
+    batch = Batch(int32(harness, [Span(0, 1, 0, 0, 0, 0)]), int32(harness, [0]), decodes=1)
+    qkv = harness.activations(1, layout.qkv_width)
     with pytest.raises(ValueError, match="cache must be"):
-        trials.kernels.cache_write(qkv, cache, replace(layout, bits=4), batch)
+        harness.kernels.cache_write(qkv, cache, replace(layout, bits=4), batch)
     with pytest.raises(ValueError, match="spans must be"):
-        trials.kernels.attention(qkv, cache, layout, replace(batch, spans=batch.spans.long()), 0)
+        harness.kernels.attention(qkv, cache, layout, replace(batch, spans=batch.spans.long()), 0)
 
 
 @on_gpu
@@ -168,12 +168,12 @@ def test_blocks_beyond_four_gibibytes(target: Target) -> None:
         pytest.skip("needs 10 GiB of free GPU memory")
 
     def attend(first_block: int) -> Tensor:
-        trials = target.trials()
+        harness = target.harness()
         cache = torch.empty((first_block + 18, 2, layout.block_bytes), dtype=torch.uint8, device=target.device)
         spans = [Span(0, PAGE, 0, 0, 1, first_block + 1), Span(PAGE, 2, PAGE, 0, 17, first_block + 1)]
-        batch = Batch(int32(trials, spans), int32(trials, range(first_block, first_block + 18)), decodes=0)
-        qkv = trials.activations(PAGE + 2, layout.qkv_width)
-        trials.kernels.cache_write(qkv, cache, layout, batch)
-        return trials.kernels.attention(qkv, cache, layout, batch, 0)
+        batch = Batch(int32(harness, spans), int32(harness, range(first_block, first_block + 18)), decodes=0)
+        qkv = harness.activations(PAGE + 2, layout.qkv_width)
+        harness.kernels.cache_write(qkv, cache, layout, batch)
+        return harness.kernels.attention(qkv, cache, layout, batch, 0)
 
     assert torch.equal(attend((9 << 30) // (2 * layout.block_bytes)), attend(0))

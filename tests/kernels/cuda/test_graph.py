@@ -15,12 +15,14 @@ ROWS, WIDTH, PAGES = 4, 256, 4
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_a_replayed_decode_step_matches_an_eager_one(target: Target, deterministic: bool) -> None:
     """One padded batch through every kernel, while its only sequence grows and quantizes pages."""
-    trials = target.trials(deterministic)
-    kernels, layout = trials.kernels, CacheLayout(4, 2, 64, target.dtype, bits=4)
-    project = kernels.linear(trials.quant_weight(layout.qkv_width, WIDTH, 4, 128, bias=True))
-    expand = kernels.linear(trials.float_weight(2 * WIDTH, WIDTH, target.dtype))
-    experts = kernels.grouped([trials.fp8_weight(WIDTH, WIDTH, 64) for _ in range(5)], trials.integers(WIDTH, 5, WIDTH))
-    x, gain, angles = trials.activations(ROWS, WIDTH), trials.normal(WIDTH), trials.normal(ROWS, 32)
+    harness = target.harness(deterministic)
+    kernels, layout = harness.kernels, CacheLayout(4, 2, 64, target.dtype, bits=4)
+    project = kernels.linear(harness.quant_weight(layout.qkv_width, WIDTH, 4, 128, bias=True))
+    expand = kernels.linear(harness.float_weight(2 * WIDTH, WIDTH, target.dtype))
+    experts = kernels.grouped(
+        [harness.fp8_weight(WIDTH, WIDTH, 64) for _ in range(5)], harness.integers(WIDTH, 5, WIDTH)
+    )
+    x, gain, angles = harness.activations(ROWS, WIDTH), harness.normal(WIDTH), harness.normal(ROWS, 32)
     rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
     raw_blocks = PAGE // layout.raw_tokens
     blocks = torch.arange(PAGES * (1 + raw_blocks), dtype=torch.int32, device=target.device)
@@ -40,7 +42,7 @@ def test_a_replayed_decode_step_matches_an_eager_one(target: Target, determinist
         replayed = step(graph_cache)
 
     for position in range(PAGES * PAGE):
-        x.copy_(trials.activations(ROWS, WIDTH))
+        x.copy_(harness.activations(ROWS, WIDTH))
         batch.spans[0] = torch.tensor(Span(0, 1, position, 0, PAGES + position // PAGE * raw_blocks, PAGES))
         graph.replay()
         assert torch.equal(replayed[0], step(eager_cache)[0])

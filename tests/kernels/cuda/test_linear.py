@@ -55,11 +55,11 @@ def test_dequantizing_in_parts(target: Target, kind: str, monkeypatch: pytest.Mo
 @on_both_types
 @pytest.mark.parametrize("bits", [4, 8])
 def test_every_integer_code_is_dequantized_exactly(target: Target, bits: int) -> None:
-    trials = target.trials()
-    weight = trials.quant_weight(64, 128, bits, 128)
+    harness = target.harness()
+    weight = harness.quant_weight(64, 128, bits, 128)
     weight = replace(weight, scales=torch.ones_like(weight.scales), zeros=torch.zeros_like(weight.zeros))
     identity = torch.eye(128, dtype=target.dtype, device=target.device)
-    assert torch.equal(trials.kernels.linear(weight)(identity).T, weight.codes.to(target.dtype))
+    assert torch.equal(harness.kernels.linear(weight)(identity).T, weight.codes.to(target.dtype))
 
 
 @on_both_types
@@ -70,7 +70,7 @@ def test_every_fp8_code_is_dequantized_exactly(target: Target) -> None:
     codes = torch.cat([finite, finite.roll(32), finite[:128]]).view(10, 64)
     codes[8, 3], codes[9, 40] = 0x7F, 0xFF
     values = codes.to(target.device).view(torch.float8_e4m3fn)
-    linear = target.trials().kernels.linear(Fp8Weight(values, torch.ones(10, 1, device=target.device), 64))
+    linear = target.harness().kernels.linear(Fp8Weight(values, torch.ones(10, 1, device=target.device), 64))
     dequantized = linear(torch.eye(64, dtype=target.dtype, device=target.device)).T
     assert torch.equal(dequantized[:8], values[:8].to(target.dtype))
     assert dequantized[8:].isnan().all()
@@ -108,9 +108,9 @@ def test_the_start_up_check_reaches_every_tile(capability: int, dtype: torch.dty
 @pytest.mark.parametrize(("kind", "inputs"), [("int4", 544), ("codebook", 70)])
 @ordered_dots()
 def test_a_row_does_not_depend_on_its_batch(target: Target, kind: str, inputs: int) -> None:
-    trials = target.trials(deterministic=True)
-    linear = trials.kernels.linear(FORMATS[kind](trials, 40, inputs))
-    x = trials.activations(270, inputs)
+    harness = target.harness(deterministic=True)
+    linear = harness.kernels.linear(FORMATS[kind](harness, 40, inputs))
+    x = harness.activations(270, inputs)
     x[1] = torch.nan
     together = linear(x)
     assert together[1].isnan().all()
@@ -133,9 +133,9 @@ def test_experts_in_splits(target: Target) -> None:
 def test_many_rows_crowd_on_few_experts(target: Target) -> None:
     """More choices than the routing takes at once, for more tiles than a band. The first and last experts are idle."""
 
-    def trial(trials: Harness) -> torch.Tensor:
-        experts = trials.kernels.grouped([FORMATS["float"](trials, 20, 16) for _ in range(5)], None)
-        return experts(trials.activations(600, 16), trials.integers(8, 600, 2).clamp(1, 3))
+    def trial(harness: Harness) -> torch.Tensor:
+        experts = harness.kernels.grouped([FORMATS["float"](harness, 20, 16) for _ in range(5)], None)
+        return experts(harness.activations(600, 16), harness.integers(8, 600, 2).clamp(1, 3))
 
     target.check(trial)
 
@@ -143,9 +143,9 @@ def test_many_rows_crowd_on_few_experts(target: Target) -> None:
 @on_main_targets
 @ordered_dots()
 def test_an_experts_row_does_not_depend_on_its_batch(target: Target) -> None:
-    trials = target.trials(deterministic=True)
-    experts = trials.kernels.grouped([FORMATS["fp8"](trials, 40, 288) for _ in range(3)], None)
-    x, choice = trials.activations(60, 288), trials.choice(60, 3, 2)
+    harness = target.harness(deterministic=True)
+    experts = harness.kernels.grouped([FORMATS["fp8"](harness, 40, 288) for _ in range(3)], None)
+    x, choice = harness.activations(60, 288), harness.choice(60, 3, 2)
     x[1] = torch.nan
     choice[2] = torch.tensor([-1, 3])  # rows that are padding may choose anything
     together = experts(x, choice)
@@ -172,22 +172,22 @@ def test_decoding_fills_the_gpu(gpu: DeviceProperties) -> None:
 
 @on_main_targets
 def test_bad_operands_are_refused(target: Target) -> None:
-    trials = target.trials()
-    weight = trials.quant_weight(8, 64, 4, 32)
-    linear, experts = trials.kernels.linear(weight), trials.kernels.grouped([weight, weight], None)
-    for x in (trials.activations(2, 32), trials.activations(2, 128)[:, ::2], trials.activations(2, 64).double()):
+    harness = target.harness()
+    weight = harness.quant_weight(8, 64, 4, 32)
+    linear, experts = harness.kernels.linear(weight), harness.kernels.grouped([weight, weight], None)
+    for x in (harness.activations(2, 32), harness.activations(2, 128)[:, ::2], harness.activations(2, 64).double()):
         with pytest.raises(ValueError, match="x must be a contiguous"):
             linear(x)
     with pytest.raises(ValueError, match="x must be a contiguous"):
-        experts(trials.activations(3, 64), trials.choice(2, 2, 2))
+        experts(harness.activations(3, 64), harness.choice(2, 2, 2))
     with pytest.raises(ValueError, match="choice must be"):
-        experts(trials.activations(2, 64), trials.choice(2, 2, 2).long())
+        experts(harness.activations(2, 64), harness.choice(2, 2, 2).long())
     with pytest.raises(ValueError, match="48 inputs"):
-        trials.kernels.linear(trials.quant_weight(8, 48, 4, 32))
+        harness.kernels.linear(harness.quant_weight(8, 48, 4, 32))
     with pytest.raises(ValueError, match="one shape and form"):
-        trials.kernels.grouped([weight, trials.quant_weight(8, 64, 8, 32)], None)
-    assert linear(trials.activations(0, 64)).shape == (0, 8)
-    assert experts(trials.activations(0, 64), trials.choice(0, 2, 2)).shape == (0, 8)
+        harness.kernels.grouped([weight, harness.quant_weight(8, 64, 8, 32)], None)
+    assert linear(harness.activations(0, 64)).shape == (0, 8)
+    assert experts(harness.activations(0, 64), harness.choice(0, 2, 2)).shape == (0, 8)
 
 
 @on_gpu
@@ -209,8 +209,8 @@ def test_real_experts(target: Target, kind: str, deterministic: bool) -> None:
 @on_gpu
 def test_split_sums_never_vary(target: Target) -> None:
     """The interpreter runs programs in turn, and so cannot show that the last split sees the others' sums."""
-    trials = target.trials()
-    linear = trials.kernels.linear(trials.quant_weight(4096, 4096, 4, 128))
-    inputs = [trials.activations(16, 4096) for _ in range(2)]
+    harness = target.harness()
+    linear = harness.kernels.linear(harness.quant_weight(4096, 4096, 4, 128))
+    inputs = [harness.activations(16, 4096) for _ in range(2)]
     results = torch.stack([linear(inputs[turn % 2]) for turn in range(1000)]).unflatten(0, (-1, 2))
     assert (results == results[0]).all()

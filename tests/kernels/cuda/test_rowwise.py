@@ -34,4 +34,4 @@ def test_activation(target: Target, name: str, width: int) -> None:
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_an_activation_survives_extreme_gates(target: Target, name: str) -> None:
     gate_up = torch.tensor([[-1024.0, 1024.0, 2.0, 2.0]], dtype=target.dtype, device=target.device)
-    assert target.trials().kernels.functions[name](gate_up).tolist() == [[0, 2048]]
+    assert target.harness().kernels.functions[name](gate_up).tolist() == [[0, 2048]]
