@@ -9,7 +9,7 @@ from typing import Any
 from nbinfer.batch import results, sources, values
 from nbinfer.batch.local import Answers
 from nbinfer.batch.plan import Options, Plan
-from nbinfer.batch.run import Run
+from nbinfer.batch.run import BatchRunner
 from nbinfer.batch.template import Template
 from nbinfer.client.notices import Notices
 from nbinfer.config.chat_template import ChatTemplateConfig
@@ -51,7 +51,7 @@ def map(
 
     is_dataset = isinstance(dataset, ray.data.Dataset)
     source = None if is_dataset else sources.read(dataset, fields)
-    recipe, notices = actor.Recipe(_for_other_nodes(model), config, chat_template_config), Notices()
+    recipe, notices = actor.PipelineArguments(_for_other_nodes(model), config, chat_template_config), Notices()
     with cluster.connected(address):
         placement = cluster.place(config, concurrency)
         found = pool.examine(recipe, placement, with_digest=bool(checkpoint))
@@ -59,9 +59,9 @@ def map(
         if source is None:
             source = (held := frames.HeldDataset(dataset)).source(fields)
         answers = Answers("token_ids" in plan.columns or not (is_dataset or values.library_of(dataset)))
-        workers = pool.ActorPool(recipe, placement, plan.order, found.digest, notices)
+        workers = pool.ActorPool(recipe, placement, plan.shared, found.digest, notices)
         try:
-            Run(plan, workers, notices, answers.add).through(source)
+            BatchRunner(plan, workers, notices, answers.add).through(source)
         except EngineCrashed as error:
             error.responses = answers.rows
             raise

@@ -12,8 +12,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from nbinfer.batch import results, sources, values
-from nbinfer.batch.plan import Item, Model, Options, Plan, SharedSettings
-from nbinfer.batch.run import BatchRunner, Finished
+from nbinfer.batch.plan import BatchModel, BatchRow, Options, Plan, SharedSettings
+from nbinfer.batch.run import BatchRunner, FinishedRow
 from nbinfer.batch.template import Template
 from nbinfer.client.call import Call, Row, new_id
 from nbinfer.client.engine_client import EngineClient
@@ -51,7 +51,7 @@ def map_rows(
 def plan_for(
     client: EngineClient, options: Options, gen_config: GenerationConfig | None, keywords: Mapping[str, Any]
 ) -> Plan:
-    model = Model(client.model, client.config, client.chat_template, client.adapters)
+    model = BatchModel(client.model, client.config, client.chat_template, client.adapters)
     if options.checkpoint:
         model.identify()
     return Plan(model, options, gen_config, keywords, client.notices.add)
@@ -105,7 +105,7 @@ class LocalWorkers:
         free = self._size - len(self._open)
         return free if free >= self._size // 4 and not self._failed else 0
 
-    def add(self, items: list[Item]) -> None:
+    def add(self, items: list[BatchRow]) -> None:
         self._submit({item.position: item.request for item in items})
 
     def _submit(self, firsts: dict[int, Request]) -> None:
@@ -125,7 +125,7 @@ class LocalWorkers:
     def no_more(self) -> None:
         pass
 
-    def finished(self, wait: float) -> list[Finished]:
+    def finished(self, wait: float) -> list[FinishedRow]:
         if self._submit_error and self._ends.empty():
             raise self._submit_error
         if self._failed and not self._open and (error := self._failed.fatal):
@@ -147,7 +147,7 @@ class LocalWorkers:
         if again:
             self._submit(again)
         return [
-            Finished(position, [row.response for row in rows], session_len)
+            FinishedRow(position, [row.response for row in rows], session_len)
             for position, rows in ended.items()
             if position not in again
         ]

@@ -16,7 +16,7 @@ from nbinfer.state.checkpoint import Sample, Saved
 from nbinfer.vl.pixels import has_deep_pixels
 
 if TYPE_CHECKING:
-    from nbinfer.batch.plan import Model
+    from nbinfer.batch.plan import BatchModel
 
 _MARKER_STARTS = "<[◁"  # the characters with which a thought's markers begin
 
@@ -32,7 +32,7 @@ def added_tokens(folder: Path) -> dict[int, str]:
 class ReuseRules:
     """Decides, for one call, whether an answer of version 1 would still be given."""
 
-    def __init__(self, config: GenerationConfig, variables: dict[str, Any], model: Model) -> None:
+    def __init__(self, config: GenerationConfig, variables: dict[str, Any], model: BatchModel) -> None:
         self._config, self._model = config, model
         self._is_seeded = (
             config.do_sample and config.temperature > 0 and config.top_k != 1 and config.random_seed is not None

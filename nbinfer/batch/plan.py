@@ -67,7 +67,7 @@ class Options:
 
 
 @dataclass
-class Model:
+class BatchModel:
     """What answers the rows."""
 
     opened: Opened
@@ -99,7 +99,7 @@ class SharedSettings(msgspec.Struct):
     truncation: TruncationPolicy | None  # with `truncate`
 
 
-class Item(msgspec.Struct):
+class BatchRow(msgspec.Struct):
     """A row's request, with its place in the data and its key in the checkpoint."""
 
     position: int
@@ -112,7 +112,7 @@ class Item(msgspec.Struct):
 class Plan:
     def __init__(
         self,
-        model: Model,
+        model: BatchModel,
         options: Options,
         gen_config: GenerationConfig | None,
         keywords: Mapping[str, Any],
@@ -127,18 +127,18 @@ class Plan:
         self._config = config = self._builder.config(gen_config)
         variables = self._builder.template_variables
         truncation = TruncationPolicy.for_answers(config, model.opened) if options.truncate else None
-        self.shared = self.order = SharedSettings(sampling_params(config), variables, config.n, truncation)
+        self.shared = SharedSettings(sampling_params(config), variables, config.n, truncation)
         self.reader = Reader.of(self.shared.settings.fields)
         self.columns = results.column_names(config, options.truncate, model.opened.thinks)
         self.has_read_images = False
         self._rules = old_checkpoints.ReuseRules(config, variables, model)
         self._digest, self._earlier_digests = self._digests() if options.checkpoint else (b"", [])
 
-    def items(self, source: Source, salt: bytes) -> Iterator[Item | PromptError]:
+    def items(self, source: Source, salt: bytes) -> Iterator[BatchRow | PromptError]:
         """Each row's request, or what is wrong with its prompt."""
         return self._items(source.prompts, self._adapters(source.total), salt)
 
-    def saved_answer(self, item: Item, found: Mapping[bytes, Saved], has_one_prompt: bool) -> Saved | str | None:
+    def saved_answer(self, item: BatchRow, found: Mapping[bytes, Saved], has_one_prompt: bool) -> Saved | str | None:
         """The row's saved answer, or None, or the reason why an answer of version 1 is not used.
 
         An answer that was saved under another session_len or truncate is used if neither limit affects it.
@@ -163,7 +163,7 @@ class Plan:
 
     def _items(
         self, prompts: Iterator[Any], adapters: Iterator[Adapter | None], salt: bytes
-    ) -> Iterator[Item | PromptError]:
+    ) -> Iterator[BatchRow | PromptError]:
         seen: Counter[bytes] = Counter()
         for position, prompt in enumerate(prompts):
             adapter = next(adapters)
@@ -172,7 +172,7 @@ class Plan:
             except PromptError as error:
                 yield error.with_traceback(None)
 
-    def _item(self, position: int, prompt: Any, adapter: Adapter | None, salt: bytes, seen: Counter[bytes]) -> Item:
+    def _item(self, position: int, prompt: Any, adapter: Adapter | None, salt: bytes, seen: Counter[bytes]) -> BatchRow:
         fields, truncation = self._builder.prompt_fields(prompt, self._image_reader()), self.shared.truncation
         content = [adapter and self._adapter_digest(adapter), {name: fields[name] for name in sorted(fields)}]
         same = _hash([self._digest, *content])
@@ -198,7 +198,7 @@ class Plan:
         ending = repeats.to_bytes(4)
         earlier_keys = [_hash([each, *content]) + ending for each in self._earlier_digests]
         reads_otherwise = bool(earlier_keys) and old_checkpoints.is_revised(fields, self.model.opened)
-        return Item(position, same + ending + _KEY_VERSION, request, earlier_keys, reads_otherwise)
+        return BatchRow(position, same + ending + _KEY_VERSION, request, earlier_keys, reads_otherwise)
 
     def _adapter_digest(self, adapter: Adapter) -> str:
         """Trainers often save the model's own template beside an adapter, which changes nothing."""
@@ -251,6 +251,3 @@ class Plan:
 
 def _hash(content: list[Any]) -> bytes:
     return hashlib.sha256(msgspec.msgpack.encode(content)).digest()[:_HASH_BYTES]
-
-
-Order = SharedSettings

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
-from nbinfer.batch.plan import Item, Plan
+from nbinfer.batch.plan import BatchRow, Plan
 from nbinfer.batch.sources import Source
 from nbinfer.client.call import with_samples
 from nbinfer.client.event import WAKE_EVERY
@@ -29,7 +29,7 @@ _READING_GRACE = 2.0  # seconds past the timeout, for images, and for an iterato
 _QUIET_FAILURE = 10.0  # seconds for which saving may fail before the user hears of it
 
 
-class Finished(NamedTuple):
+class FinishedRow(NamedTuple):
     position: int
     samples: list[Response]
     session_len: int
@@ -43,11 +43,11 @@ class Workers(Protocol):
     def room(self) -> int:
         """How many more rows they want now."""
 
-    def add(self, items: list[Item]) -> None: ...
+    def add(self, items: list[BatchRow]) -> None: ...
 
     def no_more(self) -> None: ...
 
-    def finished(self, wait: float) -> list[Finished]:
+    def finished(self, wait: float) -> list[FinishedRow]:
         """Raises what keeps them from going on, once all that did finish has been taken."""
 
     def activity(self) -> progress.Activity: ...
@@ -92,7 +92,7 @@ class BatchRunner:
             raise
         self._notices.say(*self._problems(), *self._unsaved())
 
-    def _work(self, items: Iterator[Item | PromptError], tick: Callable[[], None]) -> None:
+    def _work(self, items: Iterator[BatchRow | PromptError], tick: Callable[[], None]) -> None:
         while (self._running or not self._has_read_all) and time.monotonic() < self._plan.options.deadline:
             if room := self._room():
                 if missing := self._take(items, room):
@@ -110,7 +110,7 @@ class BatchRunner:
             return 0
         return min(self._workers.room(), _READ_AT_ONCE)
 
-    def _take(self, items: Iterator[Item | PromptError], most: int) -> list[Item]:
+    def _take(self, items: Iterator[BatchRow | PromptError], most: int) -> list[BatchRow]:
         """Reads more rows, and returns those that need an engine."""
         until, taken = time.monotonic() + _LONGEST_READ, []
         for item in items:
@@ -141,7 +141,7 @@ class BatchRunner:
                 )
         return [item for item in taken if item.position in self._running]
 
-    def _keep(self, rows: list[Finished]) -> None:
+    def _keep(self, rows: list[FinishedRow]) -> None:
         for position, samples, session_len in rows:  # first, since a user's validator or an interrupt may follow
             if self._checkpoint and all(sample.finish_reason in ("stop", "length") for sample in samples):
                 stored = [msgspec.convert(sample, Sample, from_attributes=True) for sample in samples]
@@ -193,7 +193,7 @@ class BatchRunner:
         finally:
             self._workers.stop()
 
-    def _abort_the_rest(self, items: Iterator[Item | PromptError], source: Source) -> None:
+    def _abort_the_rest(self, items: Iterator[BatchRow | PromptError], source: Source) -> None:
         """Rows that an earlier run has saved still get their answers, but finding one takes reading its images."""
         until = time.monotonic() + _READING_GRACE
         while True:
@@ -244,6 +244,3 @@ class BatchRunner:
                 f"{count(checkpoint.unsaved, 'finished row')} could not be saved in {checkpoint.path} "
                 f"({checkpoint.problem}), and would be generated again."
             )
-
-
-Run = BatchRunner

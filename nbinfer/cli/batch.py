@@ -13,8 +13,7 @@ from nbinfer.batch.files.table import BadFile, format_of, pyarrow
 from nbinfer.batch.local import plan_for, run_on
 from nbinfer.batch.plan import Options
 from nbinfer.batch.template import Template
-from nbinfer.cli.commands import Commands
-from nbinfer.cli.commands import open_pipeline as _opened
+from nbinfer.cli.commands import Commands, open_pipeline
 from nbinfer.cli.output import say, warn
 from nbinfer.config.flags import add_flags, read_flags
 from nbinfer.config.generation import GenerationConfig
@@ -55,7 +54,7 @@ def _batch(arguments: Namespace) -> int:
         warn(notice)
     # Answers wait on disk, in a file without a name: memory stays bounded, and a kill leaves nothing behind.
     with tempfile.TemporaryFile(dir=output.parent) as answers:
-        with _opened(arguments) as pipe:
+        with open_pipeline(arguments) as pipe:
             plan = plan_for(pipe.client, options, config, {"adapter_name": arguments.adapter_name})
             prompts = reading.prompts(table, template)
             tally = run_on(pipe.client, plan, prompts, lambda row: pickle.dump(row, answers)).tally

@@ -120,6 +120,3 @@ def _typed_lines() -> Iterator[str]:
             yield input(">>> ").strip()
         except EOFError:
             return say("")
-
-
-_stream = print_stream

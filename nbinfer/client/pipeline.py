@@ -52,7 +52,7 @@ class Pipeline:
             settings = read_arguments(
                 model, backend_config, chat_template_config, log_level, max_log_len, **engine_fields
             )
-        self.client = self._connection = EngineClient(settings)
+        self.client = EngineClient(settings)
         self.last_classifications: Classifications | None = None  # of the latest `classify`, even an interrupted one
         # Jobs keep their pipeline alive, so it must not hold them: a cycle would delay freeing the engine.
         self._jobs: weakref.WeakValueDictionary[int, Job] = weakref.WeakValueDictionary()
@@ -241,14 +241,6 @@ class Pipeline:
 
     def _repr_html_(self) -> str:
         return pipeline_html(self.status(), self.backend_config, self.crashes)
-
-    @property
-    def _adapters(self) -> dict[str, Any]:
-        return self.client.adapters
-
-    @_adapters.setter
-    def _adapters(self, adapters: dict[str, Any]) -> None:
-        self.client.adapters = adapters
 
     def _build_call(
         self, prompts: Any, gen_config: GenerationConfigs, templated: bool, keywords: dict[str, Any]

@@ -86,7 +86,6 @@ def generation_call(
     model: Opened,
     adapters: Mapping[str, Adapter],
     notify: Callable[[str], None],
-    streaming: bool = False,
 ) -> Call:
     keywords = dict(keywords)
     chosen = choose_adapters(keywords.pop("adapter_name", None), adapters, len(prompts))

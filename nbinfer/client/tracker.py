@@ -55,6 +55,3 @@ class CallTracker:
         for call in calls:
             call.renumber()
         self._calls = {number: call for call in calls for number in call.open_ids()}
-
-
-Ledger = CallTracker

@@ -17,7 +17,7 @@ from nbinfer.crash_report import CrashReport
 from nbinfer.errors import ConfigError, ModelError
 from nbinfer.protocol.messages import IMAGE_TOKEN, Request, SamplingParams, Submit
 from nbinfer.state.crash_store import Replay
-from nbinfer.tools.replay import Rerun, fresh_engine, is_same_crash, unnamed_config, why_not_reproduced
+from nbinfer.tools.replay import ReplayEngine, fresh_engine, is_same_crash, unnamed_config, why_not_reproduced
 from nbinfer.tools.replay_script import write_script
 from nbinfer.wording import count
 
@@ -130,7 +130,7 @@ class _CrashSearch:
         self._tell(f"Trial {self.starts}: {all_of_them}, one at a time: no crash")
         return None
 
-    def _start(self, case: Replay) -> AbstractContextManager[Rerun]:
+    def _start(self, case: Replay) -> AbstractContextManager[ReplayEngine]:
         self.starts += 1
         return fresh_engine(case.open, self._original)
 

@@ -36,7 +36,7 @@ class ReplayResult(Struct):
     notices: list[str]
 
 
-class Rerun:
+class ReplayEngine:
     """One fresh engine. Requests that are given before it is ready begin in the same step."""
 
     def __init__(self, connection: Connection, original: CrashReport) -> None:
@@ -73,7 +73,7 @@ class Rerun:
 
 
 @contextmanager
-def fresh_engine(opening: Open, original: CrashReport, tool: str | None = None) -> Iterator[Rerun]:
+def fresh_engine(opening: Open, original: CrashReport, tool: str | None = None) -> Iterator[ReplayEngine]:
     config, folder = asdict(unnamed_config(opening)), opening.folder
     if folder and not _has_its_files(opening):
         config["revision"], folder = hub.commit_of(folder) or config["revision"], None
@@ -83,7 +83,7 @@ def fresh_engine(opening: Open, original: CrashReport, tool: str | None = None) 
     connection = Connection(replace(opening, config=config, debugging=debugging, folder=folder))
     try:
         connection.open()
-        yield Rerun(connection, original)
+        yield ReplayEngine(connection, original)
     finally:
         connection.close(wait=True)
 

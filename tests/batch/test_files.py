@@ -215,7 +215,7 @@ def test_a_failed_write_leaves_the_old_output(tmp_path):
 
 
 def test_the_command_resumes(pipe, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("nbinfer.cli.batch._opened", lambda arguments: nullcontext(pipe))
+    monkeypatch.setattr("nbinfer.cli.batch.open_pipeline", lambda arguments: nullcontext(pipe))
     source, output = tmp_path / "a.csv", tmp_path / "out.csv"
     source.write_text(CSV + "4,\n", encoding="utf-8")
     command = ["batch", str(GPTQ), str(source), "--template", "{ID}: {review text}", "--choices", "=yes", "=no"]

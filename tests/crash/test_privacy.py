@@ -73,7 +73,7 @@ def test_a_message_that_looks_like_a_traceback_is_left_out_too():
 def test_what_a_dying_supervisor_printed_is_withheld_once_it_has_served(home, policy):
     with Pipeline(GPTQ, device="cpu", store_prompts=policy) as pipe:
         assert request(pipe.serve(port=0), "/v1/chat/completions", CALLERS)[0] == 200
-        supervisor = pipe._connection._supervisor
+        supervisor = pipe.client._supervisor
         supervisor._output.write(b"Warning: cannot read caller-text\n")
         os.kill(supervisor.pid, signal.SIGKILL)
         wait_until(lambda: pipe.crashes)

@@ -51,11 +51,9 @@ def test_a_script_sends_the_same_adapters_and_labels(pipe, monkeypatch):
         Request(3, messages=asked, answer="good", adapter=adapter),
         Request(4, text="raw", answer="yes"),
     ]
-    sent, submit = [], pipe._connection.submit
-    monkeypatch.setattr(pipe, "_adapters", {})
-    monkeypatch.setattr(
-        pipe._connection, "submit", lambda call: (sent.extend(call.submission().requests), submit(call))
-    )
+    sent, submit = [], pipe.client.submit
+    monkeypatch.setattr(pipe.client, "adapters", {})
+    monkeypatch.setattr(pipe.client, "submit", lambda call: (sent.extend(call.submission().requests), submit(call)))
     run_with(pipe, case_of(*requests), monkeypatch)
     essentials = [(request.prompt, request.adapter, request.answer) for request in sent]
     assert all((request.prompt, request.adapter, request.answer) in essentials for request in requests)

@@ -9,7 +9,7 @@ import torch
 
 from nbinfer import EngineConfig, GenerationConfig
 from nbinfer.client.requests import generation_call
-from nbinfer.client.tracker import Ledger
+from nbinfer.client.tracker import CallTracker
 from nbinfer.crash.environment import new_report
 from nbinfer.protocol.messages import Failure, Open, Output, Task
 from nbinfer.supervisor.journal import Journal
@@ -32,12 +32,12 @@ def copied(task):
 @torch.inference_mode()
 def answer(runner, preprocessor, prompts, configs, dice=None):
     """With `dice`, steps crash at random, and the supervisor dies with some of them."""
-    options = {"templated": True, "streaming": False, "model": preprocessor.describe({}, None), "notify": pytest.fail}
-    call, ledger = generation_call(prompts, configs, {}, adapters={}, **options), Ledger()
-    ledger.add(call)
+    options = {"templated": True, "model": preprocessor.describe({}, None), "notify": pytest.fail}
+    call, tracker = generation_call(prompts, configs, {}, adapters={}, **options), CallTracker()
+    tracker.add(call)
     journal = Journal()
     recovery = Recovery(journal.active)
-    while ledger:
+    while tracker:
         if not journal:
             journal.add(call.submission())
         scheduler = Scheduler(BlockPool(400, CacheLayout(4, 2, 64, torch.float16, 4), 400), 8, 128)
@@ -54,7 +54,7 @@ def answer(runner, preprocessor, prompts, configs, dice=None):
             outputs, finished = runner.finish(runner.sample(chunks, hidden, scheduler.running)), set()
             for output in outputs:
                 entry = journal.active[output.id]
-                ledger.apply(delta := journal.record(output))
+                tracker.apply(delta := journal.record(output))
                 recovery.progressed(entry, bool(delta.finish_reason))
                 finished |= {output.id} if delta.finish_reason else set()
             scheduler.complete(chunks, finished)
@@ -65,7 +65,7 @@ def answer(runner, preprocessor, prompts, configs, dice=None):
             step = [chunk.sequence.task.id for chunk in chunks]
             for entry in recovery.judge(new_report("segfault"), "", step, None, busy=True).failed:
                 failure = Failure("engine_crashed", "convicted")
-                ledger.apply(journal.record(Output(entry.request.id, finish_reason="error", failure=failure)))
+                tracker.apply(journal.record(Output(entry.request.id, finish_reason="error", failure=failure)))
     return call.responses()
 
 

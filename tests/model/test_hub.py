@@ -242,7 +242,7 @@ with nbinfer.Pipeline("lab/tiny", device="cpu") as pipe:
     print([path.read_text() for path in nbinfer.system.folders.home().glob("running/*.json")])
     job = pipe.submit("Hi", logits_processors=[telling])
     while not pipe.crashes:
-        pipe._connection.flush()
+        pipe.client.flush()
     print("crashed", pipe.crashes, "HF_TOKEN" in os.environ)
 """
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pytest
 
 from nbinfer import NbinferWarning, Pipeline
-from nbinfer.cli.generate import _stream
+from nbinfer.cli.generate import print_stream
 from tests.structured.test_structured import regex, schema
 from tests.support import paced, wait_until
 from tests.text.replies import ScriptedModel, byte_level, chatml, save_model, sentencepiece
@@ -193,7 +193,7 @@ def test_a_real_engine_with_speculation_kills_chats_and_labels(models, home, cap
 
         session = pipe.chat("Well?", stream_response=True, logits_processors=scripted)
         capsys.readouterr()
-        _stream(session)
+        print_stream(session)
         assert capsys.readouterr() == ('{"n": 4}\n', thought + "\n\n")
         assert (session.response.reasoning, session.history) == (thought, [("Well?", '{"n": 4}')])
 

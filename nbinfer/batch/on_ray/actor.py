@@ -15,8 +15,8 @@ import msgspec
 import pyarrow as pa
 
 from nbinfer.batch.local import LocalWorkers
-from nbinfer.batch.plan import Item, Model, SharedSettings
-from nbinfer.batch.run import Finished
+from nbinfer.batch.plan import BatchModel, BatchRow, SharedSettings
+from nbinfer.batch.run import FinishedRow
 from nbinfer.client.adapters import find_adapters
 from nbinfer.client.event import WAKE_EVERY
 from nbinfer.client.pipeline import Pipeline
@@ -32,27 +32,25 @@ from nbinfer.supervisor.preprocessor import Preprocessor
 
 
 @dataclass
-class Recipe:
-    """The arguments of a Pipeline."""
-
+class PipelineArguments:
     model: str
     config: EngineConfig
     chat_template: ChatTemplateConfig | None
 
 
-class Reply(msgspec.Struct):
-    rows: list[Finished] = []
+class ActorReply(msgspec.Struct):
+    rows: list[FinishedRow] = []
     notices: list[str] = []
     crashes: list[tuple[CrashReport, crash_store.Replay | None]] = []
     failure: Failure | None = None  # that ends the whole batch
 
 
-def look_at(recipe: Recipe, with_digest: bool) -> Model | NbinferError:
+def look_at(recipe: PipelineArguments, with_digest: bool) -> BatchModel | NbinferError:
     """The driver may have neither the model's files nor a GPU. An error is returned, which keeps it as it is."""
     try:
         opening = read_arguments(recipe.model, recipe.config, recipe.chat_template).message
         preprocessor = Preprocessor(opening, lambda done, total: None)
-        model = Model(
+        model = BatchModel(
             preprocessor.describe(opening.config | {"session_len": preprocessor.session_len}, None),
             recipe.config,
             opening.chat_template,
@@ -73,10 +71,10 @@ def unpack(table: pa.Table, kind: Any) -> Iterator[Any]:
     return (msgspec.msgpack.decode(message, type=kind) for message in table["message"].to_pylist())
 
 
-class Engine:
+class EngineActor:
     """Ray calls it from several threads, so that the next blocks are there when one ends."""
 
-    def __init__(self, recipe: Recipe, shared: bytes, digest: str, threads: int) -> None:
+    def __init__(self, recipe: PipelineArguments, shared: bytes, digest: str, threads: int) -> None:
         self._shared, self._digest = msgspec.msgpack.decode(shared, type=SharedSettings), digest
         self._lock = threading.Lock()
         self._notices: list[str] = []
@@ -94,9 +92,9 @@ class Engine:
             self._error = error
 
     def __call__(self, block: pa.Table) -> pa.Table:
-        reply = Reply()
+        reply = ActorReply()
         try:
-            for items in unpack(block, list[Item]):
+            for items in unpack(block, list[BatchRow]):
                 self._answer(items, reply.rows)
         except NbinferError as error:
             report = error.report if isinstance(error, EngineCrashed) else None
@@ -111,7 +109,7 @@ class Engine:
             reply.notices = self._notices.copy()
         return pack(reply)
 
-    def _answer(self, items: list[Item], rows: list[Finished]) -> None:
+    def _answer(self, items: list[BatchRow], rows: list[FinishedRow]) -> None:
         if self._error or not self._pipe:
             raise self._error or NbinferError("The actor has no pipeline.")
         here = {adapter.digest: adapter for adapter in self._pipe.client.adapters.values()}

@@ -15,8 +15,8 @@ import ray.data
 
 from nbinfer.batch.on_ray import actor
 from nbinfer.batch.on_ray.cluster import Placement, place, room_for
-from nbinfer.batch.plan import Item, Model, Order
-from nbinfer.batch.run import Finished
+from nbinfer.batch.plan import BatchModel, BatchRow, SharedSettings
+from nbinfer.batch.run import FinishedRow
 from nbinfer.client.notices import Notices
 from nbinfer.config.checked import with_fields
 from nbinfer.crash_report import CrashReport
@@ -34,7 +34,7 @@ _LOOK_EVERY = 2.0  # seconds between looks at the nodes
 _CHECK = "Check that every node has this version of nbinfer and enough memory, and see Ray's logs."
 
 
-def examine(recipe: actor.Recipe, placement: Placement, with_digest: bool) -> Model:
+def examine(recipe: actor.PipelineArguments, placement: Placement, with_digest: bool) -> BatchModel:
     """Finds what is wrong with a model before any engine loads it."""
     task = ray.remote(num_cpus=placement.cpus, num_gpus=placement.gpus)(actor.look_at)
     try:
@@ -49,11 +49,18 @@ def examine(recipe: actor.Recipe, placement: Placement, with_digest: bool) -> Mo
 class ActorPool:
     takes_all_at_once = True
 
-    def __init__(self, recipe: actor.Recipe, placement: Placement, order: Order, digest: str, notices: Notices) -> None:
+    def __init__(
+        self,
+        recipe: actor.PipelineArguments,
+        placement: Placement,
+        shared: SharedSettings,
+        digest: str,
+        notices: Notices,
+    ) -> None:
         device = "cuda" if placement.gpus else "cpu"
         self._recipe = replace(recipe, config=with_fields(recipe.config, {"device": device}))
-        self._placement, self._order, self._digest, self._notices = placement, order, digest, notices
-        self._open: dict[int, Item] = {}  # by position
+        self._placement, self._shared, self._digest, self._notices = placement, shared, digest, notices
+        self._open: dict[int, BatchRow] = {}  # by position
         self._round: _Round | None = None
         self._crashes: dict[str, CrashReport] = {}
         self._error: NbinferError | None = None
@@ -63,17 +70,17 @@ class ActorPool:
     def room(self) -> int:
         return sys.maxsize
 
-    def add(self, items: list[Item]) -> None:
+    def add(self, items: list[BatchRow]) -> None:
         self._open.update((item.position, item) for item in items)
 
     def no_more(self) -> None:
         if self._open:
             self._start_round()
 
-    def finished(self, wait: float) -> list[Finished]:
+    def finished(self, wait: float) -> list[FinishedRow]:
         if self._error:
             raise self._error
-        rows: list[Finished] = []
+        rows: list[FinishedRow] = []
         if self._round:
             rows = [row for reply in self._round.replies(wait) for row in self._take(reply)]
             if self._round.has_ended:
@@ -104,16 +111,16 @@ class ActorPool:
 
     def _start_round(self) -> None:
         items, config = list(self._open.values()), self._recipe.config
-        size = max(_BLOCK_ROWS // self._order.samples, 1)
+        size = max(_BLOCK_ROWS // self._shared.samples, 1)
         blocks = [actor.pack(items[start : start + size]) for start in range(0, len(items), size)]
         in_flight = 2 * config.max_batch_size if config.max_batch_size else _ROWS_IN_FLIGHT[config.device]
         calls = max(in_flight * config.dp // _BLOCK_ROWS, 2)
         self._placement = self._placement._replace(actors=min(self._placement.actors, len(blocks)))
         threads = 0 if self._placement.gpus else self._placement.cpus
-        arguments = self._recipe, msgspec.msgpack.encode(self._order), self._digest, threads
+        arguments = self._recipe, msgspec.msgpack.encode(self._shared), self._digest, threads
         self._round = _Round(blocks, arguments, self._placement, calls)
 
-    def _take(self, reply: actor.Reply) -> list[Finished]:
+    def _take(self, reply: actor.ActorReply) -> list[FinishedRow]:
         for text in reply.notices:
             self._notices.add(text)
         for report, replay in reply.crashes:
@@ -157,7 +164,7 @@ class _Round:
         task = ray.remote(num_cpus=0, max_calls=1, max_retries=0, label_selector=here)(_execute)
         self._blocks = task.remote(*arguments)
 
-    def replies(self, wait: float) -> Iterator[actor.Reply]:
+    def replies(self, wait: float) -> Iterator[actor.ActorReply]:
         """Those that have come back. It waits only for the first."""
         while not self.has_ended and ray.wait([self._blocks], timeout=wait)[0]:
             try:
@@ -166,7 +173,7 @@ class _Round:
                 self.has_ended, self.problem = True, str(error)
                 return
             self.has_answered, wait = True, 0
-            yield from actor.unpack(block, actor.Reply)
+            yield from actor.unpack(block, actor.ActorReply)
 
     def stop(self, is_finishing: bool = False) -> None:
         """An interrupt lets Ray Data free its share of the cluster. Killing the task then ends the actors it owns."""
@@ -195,7 +202,7 @@ def _execute(blocks: list[Any], arguments: tuple[Any, ...], placement: Placement
         enable_true_multi_threading=True,
     )
     answered = ray.data.from_blocks(blocks).map_batches(
-        actor.Engine,
+        actor.EngineActor,
         batch_size=None,
         batch_format="pyarrow",
         compute=strategy,
