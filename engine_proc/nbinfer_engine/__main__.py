@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 import zmq
 
-from nbinfer.crash.flight_recorder import Death, FlightRecorder
+from nbinfer.crash.flight_recorder import FatalError, FlightRecorder
 from nbinfer.crash.stacks import record_on_signals
 from nbinfer.protocol.messages import EngineArguments, ToEngine
 from nbinfer.protocol.transport import Channel
@@ -41,8 +41,8 @@ def main() -> None:
         serve(channel, flight_recorder, injector)
     except BaseException as error:
         trace = without_secrets(traceback.format_exc())
-        flight_recorder.death.set(
-            Death(fatal_kind(error) or "exception", f"{type(error).__name__}: {error}"[:2000], trace[-20000:])
+        flight_recorder.fatal_error.set(
+            FatalError(fatal_kind(error) or "exception", f"{type(error).__name__}: {error}"[:2000], trace[-20000:])
         )
         # Tearing down in order can hang on a poisoned CUDA context.
         os._exit(1)

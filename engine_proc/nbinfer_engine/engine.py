@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nbinfer.crash.flight_recorder import FlightRecorder
 from nbinfer.crash_report import Step
-from nbinfer.protocol.messages import Failure, Output, Ready, SamplingParams, Task
+from nbinfer.protocol.messages import Failure, Ready, SamplingParams, Task, TaskOutput
 from nbinfer_engine.diagnostics.injector import Injector
 from nbinfer_engine.diagnostics.kernel_monitor import KernelMonitor
 from nbinfer_engine.model_runner import ModelRunner, PendingStep
@@ -20,7 +20,7 @@ from nbinfer_engine.scheduling.sequence import Sequence
 
 
 class StepResult(NamedTuple):
-    outputs: list[Output]
+    outputs: list[TaskOutput]
     sequences: list[Sequence]
     phase: str
 
@@ -55,7 +55,7 @@ class Engine:
         outputs = self._finish(chunks, self._launch(chunks))
         return StepResult(outputs, [chunk.sequence for chunk in chunks], phase)
 
-    def outgrown(self, sequences: Iterable[Sequence]) -> list[Output]:
+    def outgrown(self, sequences: Iterable[Sequence]) -> list[TaskOutput]:
         """The supervisor checks lengths against the first engine's cache, and this one may have found less memory."""
         longest = self.scheduler.pool.longest_sequence
         message = (
@@ -63,7 +63,7 @@ class Engine:
             "call pipe.restart()."
         )
         ids = [sequence.task.id for sequence in sequences if len(sequence.tokens) > longest]
-        return [Output(number, finish_reason="error", failure=Failure("out_of_memory", message)) for number in ids]
+        return [TaskOutput(number, finish_reason="error", failure=Failure("out_of_memory", message)) for number in ids]
 
     def _schedule(self) -> list[Chunk]:
         """The kernels want the chunks of one token first."""
@@ -92,7 +92,7 @@ class Engine:
         self._ahead = self._launch_ahead(sampling) if self.overlaps and not eager else None
         return sampling
 
-    def _finish(self, chunks: list[Chunk], sampling: PendingStep) -> list[Output]:
+    def _finish(self, chunks: list[Chunk], sampling: PendingStep) -> list[TaskOutput]:
         """Wait for the tokens, and let go of the sequences that have ended."""
         outputs = self.runner.finish(sampling) + self.outgrown(chunk.sequence for chunk in chunks)
         finished = {output.id for output in outputs if output.finish_reason}

@@ -7,7 +7,7 @@ from typing import NoReturn
 import torch
 
 from nbinfer.crash.flight_recorder import FlightRecorder
-from nbinfer.protocol.messages import Arm
+from nbinfer.protocol.messages import ArmFaults
 from nbinfer.protocol.transport import Channel, wait_for
 from nbinfer_engine.backends.native.executor import NativeExecutor
 from nbinfer_engine.distributed.faults import SharedInjector
@@ -23,7 +23,7 @@ def follow(supervisor: Channel, engine: Engine, flight_recorder: FlightRecorder,
         injector.reach("idle")
         wait_for([supervisor.socket, leader.socket], None)
         for message in supervisor.receive():
-            if isinstance(message, Arm):
+            if isinstance(message, ArmFaults):
                 injector.obey(message)
         for step in leader.receive():
             activity = step.activity

@@ -10,19 +10,19 @@ from nbinfer.crash.flight_recorder import FlightRecorder
 from nbinfer.crash_report import Step
 from nbinfer.errors import ConfigError, ModelError
 from nbinfer.protocol.messages import (
-    Arm,
+    ArmFaults,
     Cancel,
     Failed,
     Failure,
     Load,
-    NeedsRoom,
+    MemoryFreed,
+    NeedsMemory,
     Notice,
-    Output,
-    Room,
-    Run,
+    RunTasks,
     SamplingParams,
-    Stepped,
+    StepOutputs,
     Task,
+    TaskOutput,
 )
 from nbinfer.protocol.transport import Channel
 from nbinfer_engine.diagnostics.failures import RowFailed
@@ -44,12 +44,12 @@ def serve(channel: Channel, flight_recorder: FlightRecorder, injector: SharedInj
             for message in channel.receive(timeout=None):
                 if isinstance(message, kind):
                     return message
-                if isinstance(message, Arm):
+                if isinstance(message, ArmFaults):
                     injector.obey(message)
 
     def ask_for_room(device: torch.device) -> bool:
-        channel.send(NeedsRoom(str(device)))
-        return wait_for(Room).freed
+        channel.send(NeedsMemory(str(device)))
+        return wait_for(MemoryFreed).freed
 
     flight_recorder.enter("idle")
     load = wait_for(Load)
@@ -81,12 +81,12 @@ def _receive(channel: Channel, engine: Engine, flight_recorder: FlightRecorder, 
     while True:
         for message in channel.receive(timeout):
             match message:
-                case Run():
+                case RunTasks():
                     if refused := _admit(_tasks(message, engine.settings), engine, flight_recorder):
-                        channel.send(Stepped(refused))
+                        channel.send(StepOutputs(refused))
                 case Cancel():
                     engine.scheduler.remove(set(message.ids))
-                case Arm():
+                case ArmFaults():
                     injector.obey(message)
         if engine.scheduler:
             return
@@ -94,7 +94,7 @@ def _receive(channel: Channel, engine: Engine, flight_recorder: FlightRecorder, 
         timeout = None
 
 
-def _tasks(run: Run, known: dict[int, SamplingParams]) -> list[Task]:
+def _tasks(run: RunTasks, known: dict[int, SamplingParams]) -> list[Task]:
     for key in run.dropped_settings:
         del known[key]
     known.update(run.new_settings)
@@ -103,7 +103,7 @@ def _tasks(run: Run, known: dict[int, SamplingParams]) -> list[Task]:
     return run.tasks
 
 
-def _admit(tasks: list[Task], engine: Engine, flight_recorder: FlightRecorder) -> list[Output]:
+def _admit(tasks: list[Task], engine: Engine, flight_recorder: FlightRecorder) -> list[TaskOutput]:
     """Returns the failures of those that cannot run."""
     refused = []
     for task in tasks:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from nbinfer.protocol.messages import Failure, Output
+from nbinfer.protocol.messages import Failure, TaskOutput
 from nbinfer_engine.backends.interface import Executor
 from nbinfer_engine.diagnostics.failures import RowFailed
 from nbinfer_engine.sampling.gumbel import log_softmax
@@ -65,7 +65,7 @@ class ModelRunner:
             sampler.start(due)
         return sampling
 
-    def finish(self, sampling: PendingStep) -> list[Output]:
+    def finish(self, sampling: PendingStep) -> list[TaskOutput]:
         outputs = [
             output for sampler, due in sampling.samplers for output in self._generate(sampler, due, sampling.chunks)
         ]
@@ -80,7 +80,7 @@ class ModelRunner:
 
     def _generate(
         self, sampler: FullSampler | ScreenedSampler, due: PendingRows, chunks: dict[Sequence, Chunk]
-    ) -> list[Output]:
+    ) -> list[TaskOutput]:
         """Each sequence draws from its rows in turn, for as long as it draws its draft tokens."""
         outputs = []
         while due:
@@ -105,7 +105,7 @@ class ModelRunner:
         return torch.cat([log_softmax(self.executor.logits(rows)).gather(1, ids) for rows, ids in parts])[:, 0]
 
 
-def _record_scores(chunk: Chunk, scores: list[float]) -> list[Output]:
+def _record_scores(chunk: Chunk, scores: list[float]) -> list[TaskOutput]:
     sequence, first = chunk.sequence, chunk.start + chunk.tokens + 1 - len(scores)
     try:
         require_usable(sum(scores))
@@ -115,13 +115,15 @@ def _record_scores(chunk: Chunk, scores: list[float]) -> list[Output]:
     return [] if sequence.pending else [_output(sequence, "stop")]
 
 
-def failed(task_id: int, error: RowFailed) -> Output:
+def failed(task_id: int, error: RowFailed) -> TaskOutput:
     failure = Failure(error.code, str(error))
-    return Output(task_id, finish_reason="error", failure=failure, prompt_tokens=error.prompt_tokens)
+    return TaskOutput(task_id, finish_reason="error", failure=failure, prompt_tokens=error.prompt_tokens)
 
 
 def _output(
     sequence: Sequence, finish_reason: str | None, token: int | None = None, logprobs: dict[int, float] | None = None
-) -> Output:
+) -> TaskOutput:
     task, scores = sequence.task, sequence.scores if sequence.scoring else None
-    return Output(task.id, token, logprobs, sequence.cached_tokens or 0, finish_reason, None, scores, len(task.prompt))
+    return TaskOutput(
+        task.id, token, logprobs, sequence.cached_tokens or 0, finish_reason, None, scores, len(task.prompt)
+    )

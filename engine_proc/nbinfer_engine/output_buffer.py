@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from nbinfer.protocol.messages import Output, Stepped
+from nbinfer.protocol.messages import StepOutputs, TaskOutput
 from nbinfer_engine.scheduling.sequence import Sequence
 
 _LONGEST_WAIT = 0.08  # seconds; a stream still looks smooth
@@ -15,13 +15,13 @@ _MOST_STEPS = 5
 class OutputBuffer:
     """What a crash takes with it was never delivered, and is computed again."""
 
-    def __init__(self, send: Callable[[Stepped], None]) -> None:
+    def __init__(self, send: Callable[[StepOutputs], None]) -> None:
         self._send = send
-        self._held: list[Output] = []
+        self._held: list[TaskOutput] = []
         self._steps = 0
         self._sent_at = self._stepped_at = time.monotonic()
 
-    def add(self, outputs: list[Output], sequences: list[Sequence]) -> None:
+    def add(self, outputs: list[TaskOutput], sequences: list[Sequence]) -> None:
         now = time.monotonic()
         next_step_ends, self._stepped_at = 2 * now - self._stepped_at, now
         self._held += outputs
@@ -32,7 +32,7 @@ class OutputBuffer:
 
     def flush(self) -> None:
         if self._held:
-            self._send(Stepped(self._held))
+            self._send(StepOutputs(self._held))
         self._held, self._steps, self._sent_at = [], 0, time.monotonic()
 
 

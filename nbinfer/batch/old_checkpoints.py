@@ -12,7 +12,7 @@ from nbinfer.config.generation import GenerationConfig, is_constrained
 from nbinfer.model.source.chat_format import token_text
 from nbinfer.model.source.files import read_json
 from nbinfer.protocol.messages import Opened, Request
-from nbinfer.state.checkpoint import Sample, Saved
+from nbinfer.state.checkpoint import SavedRow, SavedSample
 from nbinfer.vl.pixels import has_deep_pixels
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class ReuseRules:
             token.strip() and token in word and token != word for word in config.stop_words or () for token in tokens
         )
 
-    def change(self, request: Request, saved: Saved, has_one_prompt: bool) -> str | None:
+    def change(self, request: Request, saved: SavedRow, has_one_prompt: bool) -> str | None:
         """Why the row may get another answer now. `has_one_prompt` is about all that version 1 saved in the file."""
         config = self._config
         if self._model.is_revised:
@@ -64,7 +64,7 @@ class ReuseRules:
             return "the model's thought was not kept apart from its answer then"
         return None
 
-    def _may_hold_bad_word(self, request: Request, sample: Sample) -> bool:
+    def _may_hold_bad_word(self, request: Request, sample: SavedSample) -> bool:
         """More spellings are banned now, which changes nothing for an answer that has none of them."""
         words = [word.strip() for word in self._config.bad_words or ()]
         before = (request.messages[-1].get("content") if request.messages else request.text) or ""
@@ -74,7 +74,7 @@ class ReuseRules:
             for stop in self._config.stop_words or [""]
         )
 
-    def _may_hold_thought(self, sample: Sample) -> bool:
+    def _may_hold_thought(self, sample: SavedSample) -> bool:
         """A thought that the prompt opened shows only by its end, which a limit may have come before."""
         if self._is_told_not_to_think:
             return sample.text.lstrip().startswith(tuple(_MARKER_STARTS))

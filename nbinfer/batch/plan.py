@@ -31,7 +31,7 @@ from nbinfer.model import revisions
 from nbinfer.model.adapter import template_digest
 from nbinfer.model.source import identity
 from nbinfer.protocol.messages import Adapter, Opened, Request, SamplingParams
-from nbinfer.state.checkpoint import Saved
+from nbinfer.state.checkpoint import SavedRow
 from nbinfer.structured.reader import Reader
 
 # Any other engine setting is part of the key, so a new one is safe until it is listed.
@@ -138,7 +138,9 @@ class Plan:
         """Each row's request, or what is wrong with its prompt."""
         return self._items(source.prompts, self._adapters(source.total), salt)
 
-    def saved_answer(self, item: BatchRow, found: Mapping[bytes, Saved], has_one_prompt: bool) -> Saved | str | None:
+    def saved_answer(
+        self, item: BatchRow, found: Mapping[bytes, SavedRow], has_one_prompt: bool
+    ) -> SavedRow | str | None:
         """The row's saved answer, or None, or the reason why an answer of version 1 is not used.
 
         An answer that was saved under another session_len or truncate is used if neither limit affects it.

@@ -19,7 +19,7 @@ from nbinfer.client.outcome import ran_out_thinking
 from nbinfer.display import progress
 from nbinfer.errors import NbinferError, PromptError
 from nbinfer.response import Response
-from nbinfer.state.checkpoint import Checkpoint, Sample, Saved
+from nbinfer.state.checkpoint import Checkpoint, SavedRow, SavedSample
 from nbinfer.wording import count
 
 _READ_AT_ONCE = 500
@@ -128,7 +128,7 @@ class BatchRunner:
         found = checkpoint.load(keys) if checkpoint else {}
         for item in taken:
             saved = checkpoint and self._plan.saved_answer(item, found, checkpoint.has_one_earlier_prompt)
-            if isinstance(saved, Saved):
+            if isinstance(saved, SavedRow):
                 self.tally.restored += 1
                 self._hold(item.position, [Response(**msgspec.structs.asdict(sample)) for sample in saved.samples])
                 continue
@@ -144,9 +144,9 @@ class BatchRunner:
     def _keep(self, rows: list[FinishedRow]) -> None:
         for position, samples, session_len in rows:  # first, since a user's validator or an interrupt may follow
             if self._checkpoint and all(sample.finish_reason in ("stop", "length") for sample in samples):
-                stored = [msgspec.convert(sample, Sample, from_attributes=True) for sample in samples]
+                stored = [msgspec.convert(sample, SavedSample, from_attributes=True) for sample in samples]
                 key, cuttable = self._running[position]
-                self._checkpoint.add(key, Saved(stored, session_len, self._plan.options.truncate, cuttable))
+                self._checkpoint.add(key, SavedRow(stored, session_len, self._plan.options.truncate, cuttable))
         for position, samples, _ in rows:
             del self._running[position]
             self._hold(position, samples)

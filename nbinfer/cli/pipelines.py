@@ -16,7 +16,7 @@ from nbinfer.cli.commands import Commands
 from nbinfer.cli.output import say, say_json, say_result, table
 from nbinfer.errors import NbinferError
 from nbinfer.state import registry
-from nbinfer.state.registry import Running
+from nbinfer.state.registry import RegistryEntry
 from nbinfer.supervisor import log
 from nbinfer.system.folders import newest_first
 from nbinfer.system.processes import STOP_SIGNAL, wait_until_gone
@@ -45,7 +45,7 @@ def _ps(options: Namespace) -> int:
     return 0
 
 
-def _row(entry: Running) -> list[object]:
+def _row(entry: RegistryEntry) -> list[object]:
     status, up = entry.status, timedelta(seconds=max(0, round(time.time() - entry.started)))
     # Ranks are joined by a plus, and replicas by a comma.
     engines = ",".join("+".join(str(rank.pid) for rank in replica.ranks) or "-" for replica in status.replicas)
@@ -121,7 +121,7 @@ def _log_of(name: str | None) -> Path:
     raise NbinferError(f"There is no log of {name!r}. `nbinfer ps` shows the names, and {log.folder()} has all logs.")
 
 
-def _find(name: str) -> Running | None:
+def _find(name: str) -> RegistryEntry | None:
     running = registry.running()
     named = [entry for entry in running if entry.name == name]
     return next(iter(named or [entry for entry in running if str(entry.supervisor_pid) == name]), None)

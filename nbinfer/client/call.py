@@ -14,7 +14,7 @@ import msgspec
 from nbinfer.client.event import OneShotEvent
 from nbinfer.crash_report import CrashReport
 from nbinfer.errors import NbinferError
-from nbinfer.protocol.messages import Delta, Failure, Keep, Request, SamplingParams, Submit
+from nbinfer.protocol.messages import Delta, Failure, KeptJob, Request, SamplingParams, Submit
 from nbinfer.response import Response, ResponseList
 from nbinfer.structured.reader import Reader
 
@@ -63,7 +63,7 @@ class Call:
         self._lock = threading.Lock()
 
     @classmethod
-    def from_kept(cls, kept: Keep, reports: Mapping[str, CrashReport]) -> Call:
+    def from_kept(cls, kept: KeptJob, reports: Mapping[str, CrashReport]) -> Call:
         call = cls(kept.submit.settings, kept.submit.template_variables)
         call.is_batch, call.is_job, call.is_last_job = kept.is_batch, True, True
         for request, answer, index in zip(kept.submit.requests, kept.answers, kept.indexes, strict=True):
@@ -71,10 +71,10 @@ class Call:
             call.apply(answer, reports.get(answer.failure.report_id) if answer.failure else None)
         return call
 
-    def to_keep(self) -> Keep:
+    def to_keep(self) -> KeptJob:
         rows = self.rows.values()
         submit = Submit([row.request for row in rows], self._settings, self._template_variables)
-        return Keep(submit, [_answer(row) for row in rows], [row.response.index for row in rows], self.is_batch)
+        return KeptJob(submit, [_answer(row) for row in rows], [row.response.index for row in rows], self.is_batch)
 
     @property
     def fatal(self) -> NbinferError | None:

@@ -121,7 +121,7 @@ class Connection:
             raise
 
     def arm(self, faults: list[Fault]) -> None:
-        self._post_checked(lambda: self._send(protocol.Arm(faults)))
+        self._post_checked(lambda: self._send(protocol.ArmFaults(faults)))
 
     def unload(self) -> None:
         self._post(lambda: self._send(protocol.Unload()))
@@ -217,10 +217,10 @@ class Connection:
                     self._record_crash(message.report, message.heard)
                 case protocol.Failed():
                     self._fail(message.failure)
-                case protocol.Keep():
+                case protocol.KeptJob():
                     self._tracker.add(Call.from_kept(message, self.crashes))
-                case protocol.NeedsRoom():
-                    self._send(protocol.Room(eviction.evict_one_for(self, message.device)))
+                case protocol.NeedsMemory():
+                    self._send(protocol.MemoryFreed(eviction.evict_one_for(self, message.device)))
 
     def _send(self, message: protocol.Message) -> None:
         if self._supervisor:

@@ -94,7 +94,7 @@ def find_or_start(context: zmq.Context[Any], opening: Open, environment: dict[st
         ) from None
 
 
-def _attach(context: zmq.Context[Any], opening: Open, found: registry.Running) -> SupervisorProcess:
+def _attach(context: zmq.Context[Any], opening: Open, found: registry.RegistryEntry) -> SupervisorProcess:
     way_out = f"Choose another name, or end it with `nbinfer stop {found.name}`, which also drops its jobs."
     if found.version != __version__:
         raise ConfigError(f"The pipeline named {found.name!r} was started by nbinfer {found.version}. {way_out}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from nbinfer.client.call import Call
 from nbinfer.crash_report import CrashReport
 from nbinfer.protocol.messages import Delta, Failure
-from nbinfer.supervisor.archive import with_job
+from nbinfer.supervisor.kept_jobs import with_job
 
 
 class CallTracker:

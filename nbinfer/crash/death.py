@@ -7,7 +7,7 @@ from typing import IO, Any
 
 from nbinfer.crash.diagnosis import SIGNAL_KINDS
 from nbinfer.crash.environment import new_report
-from nbinfer.crash.flight_recorder import Death
+from nbinfer.crash.flight_recorder import FatalError
 from nbinfer.crash_report import CrashReport
 from nbinfer.system.limits import out_of_memory_kills
 from nbinfer.system.processes import read_end, signal_name
@@ -22,7 +22,7 @@ def report_death(
     earlier_oom_kills: int,
     python_stack: IO[bytes],
     native_stack: IO[bytes],
-    fatal: Death | None = None,
+    fatal: FatalError | None = None,
     stopped: bool = False,
     withheld: bool = False,
     **facts: Any,

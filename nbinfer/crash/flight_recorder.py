@@ -20,7 +20,7 @@ _STEPS_KEPT = 16
 _Value = TypeVar("_Value")
 
 
-class Activity(msgspec.Struct, array_like=True):
+class EngineActivity(msgspec.Struct, array_like=True):
     phase: str = "import"
     requests: list[int] = []  # the ids in the current step
     synchronous: bool = True  # each kernel ends before the next one starts
@@ -37,7 +37,7 @@ class Platform(msgspec.Struct):
     facts: dict[str, str]
 
 
-class Death(msgspec.Struct):
+class FatalError(msgspec.Struct):
     """Why the engine is about to exit of its own accord."""
 
     kind: str
@@ -86,8 +86,8 @@ class FlightRecorder:
         self.loaded: _Slot[tuple[int, int]] = _Slot(memory, 768, 256, tuple[int, int])  # bytes read, and in all
         self.user_call: _Slot[UserCall] = _Slot(memory, 1024, 3072, UserCall)
         self.platform: _Slot[Platform] = _Slot(memory, 4096, 4096, Platform)
-        self.death: _Slot[Death] = _Slot(memory, 8192, _SIZE // 2 - 8192, Death)
-        self.activity: _Slot[Activity] = _Slot(memory, _SIZE // 2, _SIZE // 2, Activity)
+        self.fatal_error: _Slot[FatalError] = _Slot(memory, 8192, _SIZE // 2 - 8192, FatalError)
+        self.activity: _Slot[EngineActivity] = _Slot(memory, _SIZE // 2, _SIZE // 2, EngineActivity)
 
     def mark(self, label: bytes = b"", rows: int = 0) -> None:
         """Count progress, and name the kernel that starts now; without a label, none is running."""
@@ -96,12 +96,12 @@ class FlightRecorder:
 
     def enter(self, phase: str) -> None:
         self.injected.set(None)  # a fault that fired in an earlier phase was not fatal
-        self.activity.set(Activity(phase, steps=self._steps))
+        self.activity.set(EngineActivity(phase, steps=self._steps))
         self.mark()
 
     def enter_step(self, step: Step, requests: Sequence[int], synchronous: bool) -> None:
         self._steps = [*self._steps[1 - _STEPS_KEPT :], step]
-        self.activity.set(Activity(step.phase, list(requests), synchronous, self._steps))
+        self.activity.set(EngineActivity(step.phase, list(requests), synchronous, self._steps))
         self.mark()
 
     def ticks(self) -> int:

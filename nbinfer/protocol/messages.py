@@ -155,7 +155,7 @@ class Cancel(Message):
     ids: list[int]
 
 
-class Arm(Message):
+class ArmFaults(Message):
     """Also sent on to the engine."""
 
     faults: list[Fault]
@@ -167,7 +167,7 @@ class Restart(Message):
     reopen: bool = False  # only if nothing is unfinished, and with the hub's latest revision
 
 
-class Keep(Message):
+class KeptJob(Message):
     """A job that outlasts its client. The supervisor runs what is unfinished, and sends it to clients that attach."""
 
     submit: Submit  # of all its requests
@@ -180,8 +180,8 @@ class Unload(Message):
     """End the engine if it is idle; the next request starts another."""
 
 
-class Room(Message):
-    """The answer to NeedsRoom: whether the client has unloaded another pipeline. Also sent on to the engine."""
+class MemoryFreed(Message):
+    """The answer to NeedsMemory: whether the client has unloaded another pipeline. Also sent on to the engine."""
 
     freed: bool
 
@@ -190,7 +190,7 @@ class Detach(Message):
     pass
 
 
-ToSupervisor = Open | Submit | Keep | Cancel | Arm | Restart | Unload | Room | Detach
+ToSupervisor = Open | Submit | KeptJob | Cancel | ArmFaults | Restart | Unload | MemoryFreed | Detach
 
 
 # Supervisor to client.
@@ -281,13 +281,13 @@ class Crashed(Message):
     heard: bool = False  # an earlier client has already been told
 
 
-class NeedsRoom(Message):
-    """The engine is short of memory, and waits for Room. Also sent by the engine."""
+class NeedsMemory(Message):
+    """The engine is short of memory, and waits for MemoryFreed. Also sent by the engine."""
 
     device: str
 
 
-ToClient = Status | Opened | Failed | Progress | Notice | Crashed | Keep | NeedsRoom
+ToClient = Status | Opened | Failed | Progress | Notice | Crashed | KeptJob | NeedsMemory
 
 
 # Supervisor to engine.
@@ -301,7 +301,7 @@ class EngineArguments(Struct):
     flight_recorder: int
     python_stack: int
     native_stack: int
-    armed: Arm
+    armed: ArmFaults
 
 
 class Load(Message):
@@ -362,14 +362,14 @@ class Task(Struct, omit_defaults=True):
         return "score" if self.settings is None else "generate"
 
 
-class Run(Message):
+class RunTasks(Message):
     tasks: list[Task]  # without their settings, which the engine puts back before anything reads a task
     settings_keys: list[int | None]  # for each task
     new_settings: dict[int, SamplingParams]
     dropped_settings: list[int]
 
 
-ToEngine = Load | Run | Cancel | Arm | Room
+ToEngine = Load | RunTasks | Cancel | ArmFaults | MemoryFreed
 
 
 # Engine to supervisor.
@@ -383,7 +383,7 @@ class Ready(Message):
     cache_tokens: int
 
 
-class Output(Struct, array_like=True):
+class TaskOutput(Struct, array_like=True):
     id: int
     token: int | None = None
     logprobs: dict[int, float] | None = None
@@ -394,8 +394,8 @@ class Output(Struct, array_like=True):
     prompt_tokens: int = 0  # as the engine counts them, with each image's
 
 
-class Stepped(Message):
-    outputs: list[Output]
+class StepOutputs(Message):
+    outputs: list[TaskOutput]
 
 
-FromEngine = Ready | Failed | Stepped | Notice | NeedsRoom
+FromEngine = Ready | Failed | StepOutputs | Notice | NeedsMemory

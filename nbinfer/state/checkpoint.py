@@ -32,7 +32,7 @@ _HAS_ONE_EARLIER_PROMPT = "SELECT substr(min(key), 1, 16) = substr(max(key), 1, 
 _Result = TypeVar("_Result")
 
 
-class Sample(msgspec.Struct, omit_defaults=True):
+class SavedSample(msgspec.Struct, omit_defaults=True):
     """Fields of a Response."""
 
     text: str
@@ -45,8 +45,8 @@ class Sample(msgspec.Struct, omit_defaults=True):
     reasoning: str | None = None
 
 
-class Saved(msgspec.Struct):
-    samples: list[Sample]
+class SavedRow(msgspec.Struct):
+    samples: list[SavedSample]
     # These matter to few rows, so they are no part of the key.
     session_len: int
     truncate: bool
@@ -81,14 +81,14 @@ class Checkpoint:
     def unsaved(self) -> int:
         return len(self._unsaved)
 
-    def load(self, keys: Sequence[bytes]) -> dict[bytes, Saved]:
+    def load(self, keys: Sequence[bytes]) -> dict[bytes, SavedRow]:
         """A row that is not as it was written counts as missing."""
         query = f"SELECT key, CAST(answer AS BLOB), checksum FROM answers WHERE key IN ({','.join('?' * len(keys))})"
         rows = self._with_retries(lambda: self._database.execute(query, keys).fetchall())
         intact = ((key, answer) for key, answer, checksum in rows if zlib.crc32(key + answer) == checksum)
-        return {key: msgspec.msgpack.decode(answer, type=Saved) for key, answer in intact}
+        return {key: msgspec.msgpack.decode(answer, type=SavedRow) for key, answer in intact}
 
-    def add(self, key: bytes, saved: Saved) -> None:
+    def add(self, key: bytes, saved: SavedRow) -> None:
         answer = msgspec.msgpack.encode(saved)
         self._unsaved.append((key, answer, zlib.crc32(key + answer)))
 

@@ -16,7 +16,7 @@ from nbinfer.system.folders import home, newest_first, write_atomically
 from nbinfer.system.processes import is_alive
 
 
-class Running(msgspec.Struct):
+class RegistryEntry(msgspec.Struct):
     name: str
     model: str
     owner_pid: int | None  # None for a named pipeline, which has no owner
@@ -32,7 +32,7 @@ class Running(msgspec.Struct):
 def publish(opening: Open, supervisor_pid: int, folder: Path, status: Status, log: Path | None = None) -> None:
     """Raises OSError if the file cannot be written."""
     name = opening.config.get("name")
-    entry = Running(
+    entry = RegistryEntry(
         name or f"{Path(opening.model).name}-{supervisor_pid}",
         opening.model,
         None if name else opening.client_pid,
@@ -48,7 +48,7 @@ def publish(opening: Open, supervisor_pid: int, folder: Path, status: Status, lo
 
 
 @contextmanager
-def claiming(name: str) -> Iterator[Running | None]:
+def claiming(name: str) -> Iterator[RegistryEntry | None]:
     """The pipeline of this name, if it runs. No other process can claim a name until the block ends."""
     import fcntl
 
@@ -64,13 +64,13 @@ def withdraw(supervisor_pid: int) -> None:
         _path(supervisor_pid).unlink()
 
 
-def running() -> list[Running]:
+def running() -> list[RegistryEntry]:
     """Newest first. Entries of supervisors that have died are removed."""
     found = []
     for path in newest_first(_path(0).parent, f"{_host()}-*.json"):
         with suppress(OSError):
             with suppress(msgspec.DecodeError, psutil.Error):
-                entry = msgspec.json.decode(path.read_bytes(), type=Running)
+                entry = msgspec.json.decode(path.read_bytes(), type=RegistryEntry)
                 process = psutil.Process(entry.supervisor_pid)
                 # The slack is for a clock that has been set since.
                 if is_alive(process) and (

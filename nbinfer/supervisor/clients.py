@@ -19,20 +19,20 @@ from nbinfer.protocol.messages import (
     Delta,
     Detach,
     Failed,
-    Keep,
+    KeptJob,
+    MemoryFreed,
     Message,
-    NeedsRoom,
+    NeedsMemory,
     Notice,
     Open,
     Opened,
     Progress,
-    Room,
     Status,
     Submit,
     ToSupervisor,
 )
 from nbinfer.protocol.transport import Hub
-from nbinfer.supervisor.archive import KeptJobs
+from nbinfer.supervisor.kept_jobs import KeptJobs
 from nbinfer.system.processes import is_alive
 
 _CHECK_EVERY = 0.1  # seconds
@@ -77,7 +77,7 @@ class Clients:
                 self._status = message
             case Opened():
                 self._opened = message
-            case NeedsRoom():
+            case NeedsMemory():
                 self._engine_awaits_memory = True
             case Notice() if message not in self._news:
                 self._news.append(message)
@@ -98,7 +98,7 @@ class Clients:
                 yield self._translate(peer, Detach())
         if self._engine_awaits_memory and not self._attached:
             self._engine_awaits_memory = False
-            yield Room(freed=False)
+            yield MemoryFreed(freed=False)
 
     def close(self) -> None:
         self._hub.close(linger=0.2)
@@ -118,7 +118,7 @@ class Clients:
         match message:
             case Submit():
                 self._attached[peer].waiting_for.update(request.id for request in message.requests)
-            case Keep():
+            case KeptJob():
                 return self._kept.add(message)
             case Detach():
                 return Cancel(list(self._attached.pop(peer).waiting_for))
@@ -129,7 +129,7 @@ class Clients:
                     self._note_deltas(deltas := [Delta(number, finish_reason="abort") for number in kept])
                     total = self._status.tokens_generated if self._status else 0
                     self._hub.send(self._attached.keys() - {peer}, Progress(deltas, total))
-            case Room():
+            case MemoryFreed():
                 self._engine_awaits_memory = False
         return message
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from itertools import islice
 
 from nbinfer.config.engine import EngineConfig
-from nbinfer.protocol.messages import Delta, Failure, Message, Output, Progress
+from nbinfer.protocol.messages import Delta, Failure, Message, Progress, TaskOutput
 from nbinfer.supervisor.journal import Journal, JournalEntry, Prepare
 from nbinfer.supervisor.replica import Replica
 from nbinfer.supervisor.routing import Router
@@ -41,7 +41,7 @@ class Dispatcher:
         for replica in self._replicas:
             replica.send_tasks(self._config.store_prompts)
 
-    def record(self, replica: Replica, outputs: list[Output]) -> list[Delta]:
+    def record(self, replica: Replica, outputs: list[TaskOutput]) -> list[Delta]:
         """Enter an engine's outputs in the journal. Returns what the clients may now see."""
         deltas, stopped = [], []
         for output in outputs:
@@ -62,7 +62,9 @@ class Dispatcher:
     def record_failure(self, replica: Replica, entries: list[JournalEntry], failure: Failure) -> list[Delta]:
         for entry in entries:
             replica.forget(entry.task.id)
-        return [self.journal.record(Output(each.task.id, finish_reason="error", failure=failure)) for each in entries]
+        return [
+            self.journal.record(TaskOutput(each.task.id, finish_reason="error", failure=failure)) for each in entries
+        ]
 
     def deliver(self, deltas: list[Delta]) -> None:
         self._send(Progress(deltas, sum(replica.tokens_generated for replica in self._replicas)))

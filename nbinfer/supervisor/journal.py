@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.errors import NbinferError
-from nbinfer.protocol.messages import Delta, Failure, Output, Request, SamplingParams, Submit, Task
+from nbinfer.protocol.messages import Delta, Failure, Request, SamplingParams, Submit, Task, TaskOutput
 from nbinfer.supervisor.prompts import PromptTooLong
 from nbinfer.supervisor.recovery.strikes import Strikes
 from nbinfer.text.stream import Piece, TextStream
@@ -49,7 +49,7 @@ class JournalEntry:
         self._delivered = len(self.task.output)  # output tokens that the client has
         self._logprobs: list[dict[int, float]] = []  # of the tokens not yet delivered
 
-    def record(self, output: Output) -> Delta:
+    def record(self, output: TaskOutput) -> Delta:
         """Add one of the engine's outputs, and return what the client may now see."""
         task, config, stream = self.task, self.config, self.stream
         finish_reason, pieces = output.finish_reason, []
@@ -137,7 +137,7 @@ class Journal:
                 entries.append(result)
         return entries, ended
 
-    def record(self, output: Output) -> Delta:
+    def record(self, output: TaskOutput) -> Delta:
         delta = self.active[output.id].record(output)
         if delta.finish_reason:
             self.active.pop(output.id).call.has_success |= delta.failure is None

@@ -12,7 +12,7 @@ from nbinfer.config.engine import EngineConfig
 from nbinfer.crash.diagnosis import explain
 from nbinfer.crash_report import CrashReport
 from nbinfer.protocol.faults import Fault
-from nbinfer.protocol.messages import Failed, Failure, Load, Message, NeedsRoom, Notice, Open, Ready, Stepped
+from nbinfer.protocol.messages import Failed, Failure, Load, Message, NeedsMemory, Notice, Open, Ready, StepOutputs
 from nbinfer.protocol.quarantine import Quarantine
 from nbinfer.supervisor.dispatcher import Dispatcher
 from nbinfer.supervisor.log import log
@@ -173,7 +173,7 @@ class ReplicaPool:
 
     def _handle(self, replica: Replica, rank: EngineProcess, message: Message) -> None:
         match message:
-            case Stepped():
+            case StepOutputs():
                 deltas = self.dispatcher.record(replica, message.outputs)
                 self._close_trial(replica)  # first, so that the call that ends with these deltas hears of it
                 self.dispatcher.deliver(deltas)
@@ -186,7 +186,7 @@ class ReplicaPool:
             case Notice():
                 log.info("%s", message.text)
                 self._send(message)
-            case NeedsRoom():
+            case NeedsMemory():
                 self.memory_requests.ask(rank, message)
             case Failed():
                 self._give_up(replica, message.failure)

@@ -21,7 +21,19 @@ from nbinfer.config.checked import changed_fields
 from nbinfer.config.engine import EngineConfig
 from nbinfer.errors import NbinferError
 from nbinfer.model.source.identity import remember, stamp
-from nbinfer.protocol.messages import Arm, Cancel, Failure, Message, Notice, Open, Restart, Room, Status, Submit, Unload
+from nbinfer.protocol.messages import (
+    ArmFaults,
+    Cancel,
+    Failure,
+    MemoryFreed,
+    Message,
+    Notice,
+    Open,
+    Restart,
+    Status,
+    Submit,
+    Unload,
+)
 from nbinfer.protocol.transport import wait_for
 from nbinfer.state import registry
 from nbinfer.supervisor.clients import Clients
@@ -144,12 +156,12 @@ class Supervisor:
                     pool.start()
             case Unload():
                 pool.unload()
-            case Room():
+            case MemoryFreed():
                 pool.memory_requests.answer(message)
             case Cancel():
                 self._dispatcher.cancel(message.ids)
                 pool.drop_trials_of(message.ids)
-            case Arm():
+            case ArmFaults():
                 pool.arm(message.faults)
             case Restart(reopen=True) if self._journal:
                 self._publish()  # the client waits for an answer

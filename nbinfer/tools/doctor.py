@@ -59,7 +59,7 @@ class Examination(Struct):
     notices: list[str]
 
 
-class TrialOrder(Struct):
+class DoctorRequest(Struct):
     """The command line of the throwaway process, which answers with a JSON line for each event."""
 
     parent_pid: int
@@ -70,17 +70,17 @@ class TrialOrder(Struct):
     faults: list[faults.Fault]
 
 
-class Prepared(Struct, tag=True):
+class KernelsLoaded(Struct, tag=True):
     facts: dict[str, str]
     notices: list[str]
 
 
-class Trying(Struct, tag=True):
+class TrialStarted(Struct, tag=True):
     kernel: str
     case: str
 
 
-Event = Prepared | Trying | KernelResult
+Event = KernelsLoaded | TrialStarted | KernelResult
 
 
 def examine(device: str = "auto", kernels: str = "auto", timeout: float = 120.0) -> Examination:
@@ -92,7 +92,7 @@ def examine(device: str = "auto", kernels: str = "auto", timeout: float = 120.0)
     results: dict[str, KernelResult] = {}
     while untried := [name for name in KERNELS if name not in results]:
         for event in _run_trials(config, untried):
-            if isinstance(event, Prepared):
+            if isinstance(event, KernelsLoaded):
                 facts |= event.facts
                 notices += event.notices
             else:
@@ -143,19 +143,19 @@ def _examine_home() -> HomeFolder:
     return HomeFolder(str(home()), problem, free, len(crash_store.ids()))
 
 
-def _run_trials(config: EngineConfig, kernels: list[str]) -> Iterator[Prepared | KernelResult]:
+def _run_trials(config: EngineConfig, kernels: list[str]) -> Iterator[KernelsLoaded | KernelResult]:
     """One process, which yields at least one result: its death is the result of the kernel that it was trying."""
     reading, writing = os.pipe()
     with open(reading, "rb", buffering=0) as pipe, anonymous_file() as output:
         try:
             armed = faults.from_environment()
-            process = _spawn(TrialOrder(os.getpid(), writing, config.device, config.kernels, kernels, armed), output)
+            process = _spawn(DoctorRequest(os.getpid(), writing, config.device, config.kernels, kernels, armed), output)
         finally:
             os.close(writing)
         left, trying = list(kernels), None
         try:
             for event in _events(pipe, config.hang_timeout):
-                if isinstance(event, Trying):
+                if isinstance(event, TrialStarted):
                     trying = event
                     continue
                 if isinstance(event, KernelResult):
@@ -177,7 +177,7 @@ def _run_trials(config: EngineConfig, kernels: list[str]) -> Iterator[Prepared |
         yield from (KernelResult(name, status, f"{cause}, while loading torch and the kernels", text) for name in left)
 
 
-def _spawn(arguments: TrialOrder, output: IO[bytes]) -> subprocess.Popen[bytes]:
+def _spawn(arguments: DoctorRequest, output: IO[bytes]) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         python_command("nbinfer_engine.diagnostics.doctor", msgspec.json.encode(arguments).decode()),
         stdin=subprocess.DEVNULL,

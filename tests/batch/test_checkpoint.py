@@ -26,7 +26,7 @@ from nbinfer.batch.plan import Options, Plan
 from nbinfer.batch.sources import Source
 from nbinfer.model.source import identity
 from nbinfer.protocol.messages import Adapter
-from nbinfer.state.checkpoint import Checkpoint, Sample, Saved
+from nbinfer.state.checkpoint import Checkpoint, SavedRow, SavedSample
 from tests.support import DATA, GPTQ, SAMPLED, edit_json, token_ids, wait_until
 from tests.text.replies import END, byte_level, chatml, save_model
 
@@ -294,7 +294,7 @@ def test_an_answer_of_version_1_is_passed_over_only_if_a_change_touches_it(pipe,
     def is_used(text="Yes.", model=model, ids=(1, 2), end="stop", **fields):
         plan = Plan(model, Options(path), None, fields, print)
         item = next(plan.items(Source(iter(["Hi"]), 1), b""))
-        saved = Saved([Sample(text, len(ids), 9, end, list(ids))], 512, False)
+        saved = SavedRow([SavedSample(text, len(ids), 9, end, list(ids))], 512, False)
         return plan.saved_answer(item, {item.earlier_keys[0]: saved}, False) is saved
 
     def opened(**change):

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from nbinfer.protocol.messages import Output
+from nbinfer.protocol.messages import TaskOutput
 from nbinfer_engine import output_buffer as buffer
 from nbinfer_engine.scheduling.sequence import Sequence
 from tests.engine.harness import generation
@@ -18,6 +18,6 @@ def test_only_quick_steps_of_unsuspected_requests_wait(monkeypatch, seconds, alo
     box, task.alone_until = buffer.OutputBuffer(sent.append), alone_until
     for step in range(7):
         clock.monotonic = lambda step=step: (step + 1) * seconds
-        box.add([Output(task.id, step, finish_reason="length" if step == 6 else None)], [Sequence(task)])
+        box.add([TaskOutput(task.id, step, finish_reason="length" if step == 6 else None)], [Sequence(task)])
     assert [len(message.outputs) for message in sent] == sizes
     assert [output.token for message in sent for output in message.outputs] == list(range(7))

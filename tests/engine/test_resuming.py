@@ -11,7 +11,7 @@ from nbinfer import EngineConfig, GenerationConfig
 from nbinfer.client.requests import generation_call
 from nbinfer.client.tracker import CallTracker
 from nbinfer.crash.environment import new_report
-from nbinfer.protocol.messages import Failure, Open, Output, Task
+from nbinfer.protocol.messages import Failure, Open, Task, TaskOutput
 from nbinfer.supervisor.journal import Journal
 from nbinfer.supervisor.preprocessor import Preprocessor
 from nbinfer.supervisor.recovery.policy import Recovery
@@ -65,7 +65,7 @@ def answer(runner, preprocessor, prompts, configs, dice=None):
             step = [chunk.sequence.task.id for chunk in chunks]
             for entry in recovery.judge(new_report("segfault"), "", step, None, busy=True).failed:
                 failure = Failure("engine_crashed", "convicted")
-                tracker.apply(journal.record(Output(entry.request.id, finish_reason="error", failure=failure)))
+                tracker.apply(journal.record(TaskOutput(entry.request.id, finish_reason="error", failure=failure)))
     return call.responses()
 
 

@@ -12,25 +12,25 @@ import torch
 
 from nbinfer import EngineConfig
 from nbinfer.crash.environment import new_report
-from nbinfer.crash.flight_recorder import Activity
+from nbinfer.crash.flight_recorder import EngineActivity
 from nbinfer.crash_report import KernelCall
 from nbinfer.protocol.messages import (
     Cancel,
     Crashed,
     Failed,
     Load,
-    NeedsRoom,
+    MemoryFreed,
+    NeedsMemory,
     Notice,
     Open,
-    Output,
     Progress,
     Ready,
     Request,
-    Room,
     SamplingParams,
-    Stepped,
+    StepOutputs,
     Submit,
     Task,
+    TaskOutput,
 )
 from nbinfer.supervisor.preprocessor import Preprocessor
 from nbinfer.supervisor.process.engine_process import Evidence
@@ -87,9 +87,9 @@ class ScriptedProcess:
                 outputs = []
                 for sequence in self._step:
                     token = next_token(sequence.tokens)
-                    outputs.append(Output(sequence.task.id, token, finish_reason=sequence.append(token)))
+                    outputs.append(TaskOutput(sequence.task.id, token, finish_reason=sequence.append(token)))
                 self._scheduler.complete(chunks, {output.id for output in outputs if output.finish_reason})
-                yield Stepped(outputs)
+                yield StepOutputs(outputs)
 
     def examine(self, activity):
         kind, culprit, kernel = self.death
@@ -102,7 +102,7 @@ class ScriptedProcess:
         return bool(self.death)
 
     def activity(self):
-        return Activity("idle")
+        return EngineActivity("idle")
 
     def failed_first(self):
         return ()
@@ -298,11 +298,11 @@ def test_ranks_that_need_room_ask_the_client_one_at_a_time():
 
     def ask(name, device):
         channel = SimpleNamespace(send=answers[name].append, socket=SimpleNamespace(closed=False))
-        requests.ask(SimpleNamespace(channel=channel), NeedsRoom(device))
+        requests.ask(SimpleNamespace(channel=channel), NeedsMemory(device))
 
     for name, device in (("a", "cuda:0"), ("b", "cuda:1"), ("c", "cuda:2")):
         ask(name, device)
-    requests.answer(Room(False))
-    requests.answer(Room(True))
-    assert asked == [NeedsRoom("cuda:0"), NeedsRoom("cuda:1")]
-    assert answers == {"a": [Room(False)], "b": [Room(True)], "c": [Room(True)]}
+    requests.answer(MemoryFreed(False))
+    requests.answer(MemoryFreed(True))
+    assert asked == [NeedsMemory("cuda:0"), NeedsMemory("cuda:1")]
+    assert answers == {"a": [MemoryFreed(False)], "b": [MemoryFreed(True)], "c": [MemoryFreed(True)]}

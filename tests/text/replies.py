@@ -5,7 +5,7 @@ import json
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from nbinfer.protocol.messages import Open, Output, Request, SamplingParams
+from nbinfer.protocol.messages import Open, Request, SamplingParams, TaskOutput
 from nbinfer.response import Response
 from nbinfer.supervisor.journal import QueuedCall
 from nbinfer.supervisor.preprocessor import Preprocessor
@@ -102,7 +102,7 @@ class ScriptedModel:
                     allowed = [each for each in range(VOCAB_SIZE) if words[each >> 5] >> (each & 31) & 1]
                     token = dice.choice(allowed) if dice else allowed[0]
             ending = sequence.append(token)
-            delta = entry.record(Output(1, token, finish_reason="stop" if self.masks.closes(sequence) else ending))
+            delta = entry.record(TaskOutput(1, token, finish_reason="stop" if self.masks.closes(sequence) else ending))
             response.extend(Response(delta.text, 0, 0, delta.finish_reason, delta.tokens, reasoning=delta.reasoning))
             if sequence.generated == restart_at:
                 entry = restart_at = None

@@ -14,7 +14,7 @@ from nbinfer.config.engine import EngineConfig
 from nbinfer.crash.flight_recorder import FlightRecorder
 from nbinfer.errors import ConfigError
 from nbinfer.system.processes import anonymous_file, forbid_core_dumps, make_disposable
-from nbinfer.tools.doctor import Event, KernelResult, Prepared, TrialOrder, Trying
+from nbinfer.tools.doctor import DoctorRequest, Event, KernelResult, KernelsLoaded, TrialStarted
 from nbinfer_engine.devices import choose_device, describe_platform, kernel_family
 from nbinfer_engine.diagnostics.failures import BrokenKernel
 from nbinfer_engine.diagnostics.injector import Injector
@@ -28,27 +28,27 @@ from nbinfer_kernels.trials import KernelHarness, error_limit, largest_error
 
 
 def main() -> None:
-    order = msgspec.json.decode(sys.argv[1], type=TrialOrder)
-    make_disposable(order.parent_pid)
+    request = msgspec.json.decode(sys.argv[1], type=DoctorRequest)
+    make_disposable(request.parent_pid)
     forbid_core_dumps()
     faulthandler.enable(all_threads=False)
-    with torch.inference_mode(), open(order.events, "wb") as pipe:
-        for event in _examine(order):
+    with torch.inference_mode(), open(request.events, "wb") as pipe:
+        for event in _examine(request):
             pipe.write(msgspec.json.encode(event) + b"\n")
             pipe.flush()
     os._exit(0)  # tearing down in order can hang on a poisoned CUDA context
 
 
-def _examine(order: TrialOrder) -> Iterator[Event]:
+def _examine(request: DoctorRequest) -> Iterator[Event]:
     notices: list[str] = []
     try:
-        device, facts, sets = _load_kernels(order, notices.append)
+        device, facts, sets = _load_kernels(request, notices.append)
     except (ConfigError, BrokenKernel) as error:
-        yield Prepared({}, [*notices, str(error)])
-        yield from (KernelResult(name, "unavailable", "see the notices") for name in order.kernels)
+        yield KernelsLoaded({}, [*notices, str(error)])
+        yield from (KernelResult(name, "unavailable", "see the notices") for name in request.kernels)
         return
-    yield Prepared(facts, notices)
-    for name in order.kernels:
+    yield KernelsLoaded(facts, notices)
+    for name in request.kernels:
         for event in _try_kernel(name, sets, device):
             yield event
             # A failed kernel may have damaged the process, so the next one gets a new one.
@@ -57,14 +57,14 @@ def _examine(order: TrialOrder) -> Iterator[Event]:
 
 
 def _load_kernels(
-    order: TrialOrder, notify: Callable[[str], None]
+    request: DoctorRequest, notify: Callable[[str], None]
 ) -> tuple[torch.device, dict[str, str], dict[torch.dtype, KernelSet]]:
-    config = EngineConfig(device=order.device, kernels=order.family)
+    config = EngineConfig(device=request.device, kernels=request.family)
     device = choose_device(config, notify)
     config.kernels = kernel_family(config, device)  # "auto" would fall back on plain torch, and pass
     with anonymous_file() as file:
         flight_recorder = FlightRecorder(file.fileno())
-    injector = Injector(flight_recorder, order.faults)
+    injector = Injector(flight_recorder, request.faults)
     injector.device = str(device)
     injector.reach("load")
     monitor = KernelMonitor(flight_recorder, injector, device)
@@ -82,7 +82,7 @@ def _try_kernel(name: str, sets: dict[torch.dtype, KernelSet], device: torch.dev
             trial = _sample_trial(name, dtype, bits)
             limit = error_limit(kernels, trial)
             case = ", ".join(filter(None, [str(dtype).removeprefix("torch."), variant]))
-            yield Trying(name, case)
+            yield TrialStarted(name, case)
             try:
                 results = KernelHarness(kernels, device).run(trial)
                 expected = KernelHarness(reference.kernel_set(kernels.dtype), device, thorough=False).run(trial)[0]

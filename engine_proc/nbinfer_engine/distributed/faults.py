@@ -6,18 +6,18 @@ from contextlib import suppress
 from pathlib import Path
 
 from nbinfer.crash.flight_recorder import FlightRecorder
-from nbinfer.protocol.messages import Arm
+from nbinfer.protocol.messages import ArmFaults
 from nbinfer_engine.diagnostics.injector import Injector
 
 
 class SharedInjector(Injector):
     """A fault strikes its own rank, and no more often than its `times` in all engines together."""
 
-    def __init__(self, flight_recorder: FlightRecorder, armed: Arm) -> None:
+    def __init__(self, flight_recorder: FlightRecorder, armed: ArmFaults) -> None:
         super().__init__(flight_recorder, armed.faults)
         self._armed = armed
 
-    def obey(self, armed: Arm) -> None:
+    def obey(self, armed: ArmFaults) -> None:
         self._armed = armed
         self.arm(armed.faults)
 

@@ -11,7 +11,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from nbinfer.config.engine import EngineConfig
-from nbinfer.crash.flight_recorder import Activity, FlightRecorder
+from nbinfer.crash.flight_recorder import EngineActivity, FlightRecorder
 from nbinfer.errors import ConfigError
 from nbinfer.protocol.messages import Adapter, Load, Message
 from nbinfer.protocol.transport import Channel
@@ -45,7 +45,7 @@ class TensorMetadata(Struct, array_like=True):
 class StepMessage(Message):
     """A step. It comes by a socket, on which an idle rank can wait at no cost; its tensors follow as broadcasts."""
 
-    activity: Activity
+    activity: EngineActivity
     tensors: list[TensorMetadata]  # x, and the rotations
     spans: list[list[int]]
     blocks: list[int]
@@ -101,7 +101,10 @@ class TensorParallelGroup:
         if not self._followers:
             return
         batch, tensors = inputs.batch, [inputs.x, *inputs.rotations]
-        activity, metadata = self._flight_recorder.activity.get() or Activity(), list(map(TensorMetadata.of, tensors))
+        activity, metadata = (
+            self._flight_recorder.activity.get() or EngineActivity(),
+            list(map(TensorMetadata.of, tensors)),
+        )
         tables = batch.spans.tolist(), batch.blocks.tolist(), batch.decodes
         step = StepMessage(activity, metadata, *tables, inputs.adapted)
         for follower in self._followers:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from nbinfer.protocol.messages import Arm, Load, Loading
+from nbinfer.protocol.messages import ArmFaults, Load, Loading
 from nbinfer.supervisor.process.engine_process import EngineProcess, Evidence
 
 
@@ -25,7 +25,7 @@ class EngineHandle:
             scratch = f"{load.scratch}-{load.replica}-{number}"
             rank.channel.send(replace(load, scratch=scratch, rank=number, rendezvous=str(self._rendezvous)))
 
-    def arm(self, armed: Arm) -> None:
+    def arm(self, armed: ArmFaults) -> None:
         for number, rank in enumerate(self.ranks):
             rank.channel.send(replace(armed, rank=number))
 

@@ -16,9 +16,18 @@ import msgspec
 import zmq
 
 from nbinfer.crash.death import report_death
-from nbinfer.crash.flight_recorder import Activity, FlightRecorder
+from nbinfer.crash.flight_recorder import EngineActivity, FlightRecorder
 from nbinfer.crash_report import COLLECTIVE, CrashReport, MemorySample
-from nbinfer.protocol.messages import Arm, EngineArguments, FromEngine, RankStatus, Ready, Run, SamplingParams, Task
+from nbinfer.protocol.messages import (
+    ArmFaults,
+    EngineArguments,
+    FromEngine,
+    RankStatus,
+    Ready,
+    RunTasks,
+    SamplingParams,
+    Task,
+)
 from nbinfer.protocol.transport import Channel
 from nbinfer.supervisor.log import log
 from nbinfer.supervisor.process.watchdog import Watchdog
@@ -42,7 +51,7 @@ class Evidence(NamedTuple):
 
 class EngineProcess:
     def __init__(
-        self, context: zmq.Context[Any], folder: Path, armed: Arm, wrapper: list[str], hang_timeout: float
+        self, context: zmq.Context[Any], folder: Path, armed: ArmFaults, wrapper: list[str], hang_timeout: float
     ) -> None:
         """Raises OSError if the process cannot be started."""
         self.ready: Ready | None = None
@@ -83,7 +92,9 @@ class EngineProcess:
         new = {key: settings for key, settings in needed.items() if key not in self._settings}
         dropped, self._settings = [key for key in self._settings if key not in needed], needed
         keys = [id(task.settings) if task.settings else None for task in tasks]
-        self.channel.send(Run([msgspec.structs.replace(task, settings=None) for task in tasks], keys, new, dropped))
+        self.channel.send(
+            RunTasks([msgspec.structs.replace(task, settings=None) for task in tasks], keys, new, dropped)
+        )
 
     def read_output(self) -> None:
         for pipe in list(self.pipes):
@@ -100,15 +111,15 @@ class EngineProcess:
     def has_exited(self) -> bool:
         return self._process.poll() is not None
 
-    def activity(self) -> Activity:
-        return self._recorder.activity.get() or Activity()
+    def activity(self) -> EngineActivity:
+        return self._recorder.activity.get() or EngineActivity()
 
     def is_stalled(self, busy: bool, starting: bool) -> bool:
         return self._watchdog.is_hung(self._recorder.ticks(), busy, starting)
 
     def failed_first(self) -> tuple[bool, ...]:
         """A sort key, largest for the rank that failed first. The others wait for it, or raise on losing it."""
-        kernel, error = self._recorder.kernel(confirmed=False), self._recorder.death.get()
+        kernel, error = self._recorder.kernel(confirmed=False), self._recorder.fatal_error.get()
         waits = kernel is not None and kernel.name == COLLECTIVE
         if self.has_exited():
             return True, not (waits and error)
@@ -127,11 +138,11 @@ class EngineProcess:
             self.pid, self.ready.config["device"] if self.ready else "", sample.engine_bytes if sample else 0
         )
 
-    def examine(self, activity: Activity) -> Evidence:
+    def examine(self, activity: EngineActivity) -> Evidence:
         """What a process that has exited or hung left behind. A hung one is asked for its stacks first."""
         recorder, code = self._recorder, self._process.poll()
         kernel, user_call = recorder.kernel(confirmed=activity.synchronous), recorder.user_call.get()
-        error, platform, fault = recorder.death.get(), recorder.platform.get(), recorder.injected.get()
+        error, platform, fault = recorder.fatal_error.get(), recorder.platform.get(), recorder.injected.get()
         stopped = code is None and is_stopped(self.pid)
         if code is None:
             for number in (signal.SIGUSR1, signal.SIGCONT):

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from nbinfer.config.engine import EngineConfig
 from nbinfer.protocol.faults import Fault
-from nbinfer.protocol.messages import Arm, Debugging
+from nbinfer.protocol.messages import ArmFaults, Debugging
 from nbinfer.supervisor.process.engine_handle import EngineHandle
 from nbinfer.supervisor.process.engine_process import EngineProcess
 from nbinfer.system.limits import available_memory
@@ -31,7 +31,7 @@ class Launcher:
         self._context, self._folder, self._config, self._debugging = context, folder, config, debugging
         self._wants_standbys = False
         self._serials = count()
-        self._armed = Arm([])
+        self._armed = ArmFaults([])
         self._fired: Counter[int | None] = Counter()  # crashes, by the index of the armed fault that caused them
 
     def launch(self) -> EngineHandle:
@@ -55,7 +55,7 @@ class Launcher:
         if wanted:
             with suppress(OSError):  # they only save time
                 for _ in range(min(self._config.tp - len(self.standbys), available_memory() // _ROOM_FOR_STANDBY)):
-                    self.standbys.append(self._spawn(Arm([])))
+                    self.standbys.append(self._spawn(ArmFaults([])))
 
     def drop_dead_standbys(self) -> None:
         for standby in [standby for standby in self.standbys if standby.has_exited()]:
@@ -64,7 +64,7 @@ class Launcher:
 
     def arm(self, faults: list[Fault], running: list[EngineHandle]) -> None:
         """Arm the running engines, and those to come."""
-        self._armed = Arm(faults, str(self._folder / f"faults-{next(self._serials)}"))
+        self._armed = ArmFaults(faults, str(self._folder / f"faults-{next(self._serials)}"))
         self._fired.clear()
         for engine in running:
             engine.arm(self._armed)
@@ -84,6 +84,6 @@ class Launcher:
         while self.standbys:
             self.standbys.pop().close()
 
-    def _spawn(self, armed: Arm) -> EngineProcess:
+    def _spawn(self, armed: ArmFaults) -> EngineProcess:
         wrapper = self._debugging.wrapper if self._debugging else []
         return EngineProcess(self._context, self._folder, armed, wrapper, self._config.hang_timeout)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from nbinfer.protocol.messages import Message, NeedsRoom, Room
+from nbinfer.protocol.messages import MemoryFreed, Message, NeedsMemory
 from nbinfer.supervisor.process.engine_process import EngineProcess
 
 
@@ -13,14 +13,14 @@ class MemoryRequests:
 
     def __init__(self, send: Callable[[Message], None]) -> None:
         self._send = send
-        self._asking: list[tuple[EngineProcess, NeedsRoom]] = []
+        self._asking: list[tuple[EngineProcess, NeedsMemory]] = []
 
-    def ask(self, rank: EngineProcess, request: NeedsRoom) -> None:
+    def ask(self, rank: EngineProcess, request: NeedsMemory) -> None:
         self._asking.append((rank, request))
         if len(self._asking) == 1:
             self._send(request)
 
-    def answer(self, answer: Room) -> None:
+    def answer(self, answer: MemoryFreed) -> None:
         asking, self._asking = self._asking, []
         for rank, request in asking:
             if rank.channel.socket.closed:

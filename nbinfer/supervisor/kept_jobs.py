@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import msgspec
 
-from nbinfer.protocol.messages import Delta, Keep, Submit
+from nbinfer.protocol.messages import Delta, KeptJob, Submit
 
 _FINISHED_KEPT = 100
 _Job = TypeVar("_Job")
@@ -24,10 +24,10 @@ def with_job(jobs: list[_Job], job: _Job, is_finished: Callable[[_Job], bool]) -
 
 class KeptJobs:
     def __init__(self) -> None:
-        self.jobs: list[Keep] = []
+        self.jobs: list[KeptJob] = []
         self.unfinished: dict[int, Delta] = {}  # their answers so far, by request id
 
-    def add(self, job: Keep) -> Submit:
+    def add(self, job: KeptJob) -> Submit:
         """Returns the job's unfinished requests."""
         self.jobs = with_job(self.jobs, job, lambda old: all(answer.finish_reason for answer in old.answers))
         requests = []
