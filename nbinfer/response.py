@@ -86,12 +86,12 @@ class Response:
         return upward.response_html(self)
 
 
-class ResponseList(list[Response]):
+class Batch(list[Response]):
     """A list in every way, except that a notebook shows only some of its rows."""
 
     def __getitem__(self, place: Any) -> Any:
         found = super().__getitem__(place)
-        return ResponseList(found) if isinstance(place, slice) else found
+        return Batch(found) if isinstance(place, slice) else found
 
     def _repr_html_(self) -> str | None:
         return upward.batch_html(self) if self._holds_only_responses() else None
@@ -106,6 +106,3 @@ class ResponseList(list[Response]):
 
     def _holds_only_responses(self) -> bool:
         return all(isinstance(item, Response) for item in self)
-
-
-Batch = ResponseList  # the name in some stored pickles

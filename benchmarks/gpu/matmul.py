@@ -63,7 +63,7 @@ def _torch_int4(stage: Stage, x: Tensor, weight: QuantWeight) -> Calls:
     if stage.gpu.capability < 80:
         raise RuntimeError("it needs sm_80")
     # torch has no public name for its int4 kernel.
-    pack, multiply = torch._convert_weight_to_int4pack, torch._weight_int4pack_mm
+    pack, multiply = torch._convert_weight_to_int4pack, torch._weight_int4pack_mm  # noqa: SLF001
     packed = pack(weight.codes[:, 0::2] << 4 | weight.codes[:, 1::2], 2)
     groups = torch.stack([weight.scales.T, ((8 - weight.zeros) * weight.scales).T], dim=-1).bfloat16().contiguous()
     x, copies = x.bfloat16(), stage.copies(packed_bytes(*weight.shape))

@@ -32,7 +32,7 @@ from nbinfer.model.adapter import template_digest
 from nbinfer.model.source import identity
 from nbinfer.protocol.messages import Adapter, Opened, Request, SamplingParams
 from nbinfer.state.checkpoint import SavedRow
-from nbinfer.structured.reader import Reader
+from nbinfer.structured.answer_parser import AnswerParser
 
 # Any other engine setting is part of the key, so a new one is safe until it is listed.
 _NOT_IN_THE_KEY = {
@@ -128,7 +128,7 @@ class Plan:
         variables = self._builder.template_variables
         truncation = TruncationPolicy.for_answers(config, model.opened) if options.truncate else None
         self.shared = SharedSettings(sampling_params(config), variables, config.n, truncation)
-        self.reader = Reader.of(self.shared.settings.fields)
+        self.reader = AnswerParser.of(self.shared.settings.fields)
         self.columns = results.column_names(config, options.truncate, model.opened.thinks)
         self.has_read_images = False
         self._rules = old_checkpoints.ReuseRules(config, variables, model)

@@ -7,7 +7,7 @@ from typing import Any
 
 from nbinfer.batch.values import library_of
 from nbinfer.config.generation import GenerationConfig, is_constrained
-from nbinfer.response import Response, ResponseList
+from nbinfer.response import Batch, Response
 
 _COUNTS = ("input_token_len", "generate_token_len")
 
@@ -52,7 +52,7 @@ def like(data: Any, answers: list[Response], names: list[str]) -> Any:
             return arrow(answers, names)
         case "datasets":
             return _hugging_face(data, arrow(answers, names))
-    return ResponseList(answers)
+    return Batch(answers)
 
 
 def arrow(answers: Sequence[Response], names: Sequence[str]) -> Any:

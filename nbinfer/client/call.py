@@ -15,8 +15,8 @@ from nbinfer.client.event import OneShotEvent
 from nbinfer.crash_report import CrashReport
 from nbinfer.errors import NbinferError
 from nbinfer.protocol.messages import Delta, Failure, KeptJob, Request, SamplingParams, Submit
-from nbinfer.response import Response, ResponseList
-from nbinfer.structured.reader import Reader
+from nbinfer.response import Batch, Response
+from nbinfer.structured.answer_parser import AnswerParser
 
 # Clients of one named pipeline must not collide.
 new_id = count(secrets.randbits(62)).__next__
@@ -32,7 +32,7 @@ class Row:
     report: CrashReport | None = None
     scores: list[float] | None = None
     image_tokens: int = 0
-    reader: Reader | None = None  # until a constrained answer has been read
+    reader: AnswerParser | None = None  # until a constrained answer has been read
 
     def read(self) -> Response:
         """The answer so far, parsed if it is finished. Not for the connection's thread: a user's validators run."""
@@ -59,7 +59,7 @@ class Call:
         # Called in the connection's thread with each chunk. It must not block.
         self.on_chunk: Callable[[Response], object] | None = None
         self._settings, self._template_variables = settings, template_variables
-        self._readers = [Reader.of(each.fields) for each in settings]
+        self._readers = [AnswerParser.of(each.fields) for each in settings]
         self._lock = threading.Lock()
 
     @classmethod
@@ -157,7 +157,7 @@ class Call:
             rows = [(row, _snapshot(row.response)) for row in self.rows.values()]
         for row, seen in rows:
             by_prompt.setdefault(seen.index, []).append(row.read() if seen.finish_reason else seen)
-        return ResponseList(map(with_samples, by_prompt.values()))
+        return Batch(map(with_samples, by_prompt.values()))
 
 
 def with_samples(samples: list[Response]) -> Response:

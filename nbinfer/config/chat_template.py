@@ -7,14 +7,14 @@ import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from nbinfer.config.checked import TEXT, WORD, Checked, list_of, one_of, optional, setting
+from nbinfer.config.checked import TEXT, WORD, ValidatedConfig, list_of, one_of, optional, setting
 from nbinfer.errors import ConfigError
 
 MARKERS = ("system", "eosys", "user", "eoh", "assistant", "eoa", "tool", "eotool", "separator")
 
 
 @dataclass
-class ChatTemplateConfig(Checked):
+class ChatTemplateConfig(ValidatedConfig):
     """`meta_instruction` is a default system prompt. Any of the markers replaces the model's own template."""
 
     model_name: str = setting("hf", WORD)

@@ -15,7 +15,7 @@ from typing import Any, ClassVar, NamedTuple
 from nbinfer.errors import ConfigError
 
 
-class Rule(NamedTuple):
+class Validator(NamedTuple):
     """What a setting accepts."""
 
     expected: str  # completes "it must be ..."
@@ -39,44 +39,44 @@ def _is_number(value: object, kind: type) -> bool:
     return isinstance(value, kind) and not isinstance(value, bool)
 
 
-def integer(low: int, high: int = 2**31 - 1) -> Rule:
+def integer(low: int, high: int = 2**31 - 1) -> Validator:
     expected = f"an integer from {low} " + ("up" if high == 2**31 - 1 else f"to {high}")
-    return Rule(
+    return Validator(
         expected, lambda value: int(_require(_is_number(value, numbers.Integral) and low <= value <= high, value))
     )
 
 
-def number(low: float, high: float) -> Rule:
-    return Rule(
+def number(low: float, high: float) -> Validator:
+    return Validator(
         f"a number from {low} to {high}",
         lambda value: float(_require(_is_number(value, numbers.Real) and low <= value <= high, value)),
     )
 
 
-def positive(below: float = math.inf) -> Rule:
-    return Rule(
+def positive(below: float = math.inf) -> Validator:
+    return Validator(
         "a number above 0" + (f" and below {below}" if below < math.inf else ""),
         lambda value: float(_require(_is_number(value, numbers.Real) and 0 < value < below, value)),
     )
 
 
-def one_of(*choices: object) -> Rule:
-    return Rule(" or ".join(map(repr, choices)), lambda value: choices[choices.index(value)])
+def one_of(*choices: object) -> Validator:
+    return Validator(" or ".join(map(repr, choices)), lambda value: choices[choices.index(value)])
 
 
-def optional(rule: Rule) -> Rule:
-    return Rule(f"{rule.expected}, or None", lambda value: None if value is None else rule.convert(value))
+def optional(rule: Validator) -> Validator:
+    return Validator(f"{rule.expected}, or None", lambda value: None if value is None else rule.convert(value))
 
 
-def list_of(rule: Rule) -> Rule:
+def list_of(rule: Validator) -> Validator:
     def convert(values: Any) -> list[Any]:
         return [rule.convert(value) for value in _require(not isinstance(values, str | bytes | Mapping), values)]
 
-    return Rule(f"a list in which each item is {rule.expected}", convert)
+    return Validator(f"a list in which each item is {rule.expected}", convert)
 
 
-def satisfying(expected: str, test: Callable[[Any], object]) -> Rule:
-    return Rule(expected, lambda value: _require(test(value), value))
+def satisfying(expected: str, test: Callable[[Any], object]) -> Validator:
+    return Validator(expected, lambda value: _require(test(value), value))
 
 
 def _json_object(value: Any) -> Any:
@@ -88,14 +88,14 @@ def _json_object(value: Any) -> Any:
     return json.loads(json.dumps({**value}, ensure_ascii=False).encode(), parse_int=sendable)
 
 
-JSON_OBJECT = Rule("a dict of JSON values", _json_object)
+JSON_OBJECT = Validator("a dict of JSON values", _json_object)
 FLAG = one_of(True, False)
-TEXT = Rule("a string", lambda value: str.encode(value).decode())
-WORD = Rule("a string that is not empty", lambda value: TEXT.convert(_require(value, value)))
-PATH = Rule("a path", lambda value: os.path.abspath(os.path.expanduser(WORD.convert(os.fspath(value)))))
+TEXT = Validator("a string", lambda value: str.encode(value).decode())
+WORD = Validator("a string that is not empty", lambda value: TEXT.convert(_require(value, value)))
+PATH = Validator("a path", lambda value: os.path.abspath(os.path.expanduser(WORD.convert(os.fspath(value)))))
 
 
-def setting(default: Any, rule: Rule) -> Any:
+def setting(default: Any, rule: Validator) -> Any:
     return dataclasses.field(default=default, metadata={"rule": rule})
 
 
@@ -115,7 +115,7 @@ class _RoutesUnknownKeywords(type):
         return made
 
 
-class Checked(metaclass=_RoutesUnknownKeywords):
+class ValidatedConfig(metaclass=_RoutesUnknownKeywords):
     """The base of a dataclass whose fields are each declared by `setting`."""
 
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
@@ -142,24 +142,20 @@ class Checked(metaclass=_RoutesUnknownKeywords):
             raise AttributeError(f"{type(self).__name__} has no setting {name!r}")
         return self.lmdeploy_fields[name].default
 
-    @classmethod
-    def _fields(cls) -> dict[str, dataclasses.Field[Any]]:
-        return {name: cls.__dataclass_fields__[name] for name in rules_of(cls)}
-
 
 @cache
-def rules_of(config_class: type[Checked]) -> dict[str, Rule]:
+def rules_of(config_class: type[ValidatedConfig]) -> dict[str, Validator]:
     """Each setting's rule, by its name."""
     return {each.name: each.metadata["rule"] for each in dataclasses.fields(config_class) if "rule" in each.metadata}
 
 
-def changed_fields(config: Checked) -> dict[str, Any]:
+def changed_fields(config: ValidatedConfig) -> dict[str, Any]:
     """The fields that are not at their defaults."""
     values = {name: getattr(config, name) for name in rules_of(type(config))}
     return {name: value for name, value in values.items() if value != config.__dataclass_fields__[name].default}
 
 
-def idle_knobs(config: Checked) -> list[str]:
+def idle_knobs(config: ValidatedConfig) -> list[str]:
     """The fields of lmdeploy's that were set, and have no effect here."""
     return [name for name, field in config.lmdeploy_fields.items() if getattr(config, name) != field.default]
 

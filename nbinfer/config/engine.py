@@ -12,8 +12,8 @@ from nbinfer.config.checked import (
     JSON_OBJECT,
     PATH,
     WORD,
-    Checked,
-    Rule,
+    ValidatedConfig,
+    Validator,
     integer,
     list_of,
     one_of,
@@ -25,11 +25,12 @@ from nbinfer.config.checked import (
 from nbinfer.config.lmdeploy_fields import LMDEPLOY_ENGINE_FIELDS
 
 _DTYPES = one_of("auto", "float16", "bfloat16", "float32")
-_DTYPE = Rule(_DTYPES.expected, lambda value: _DTYPES.convert(str(value).removeprefix("torch.")))
+_DTYPE = Validator(_DTYPES.expected, lambda value: _DTYPES.convert(str(value).removeprefix("torch.")))
 _DEVICES = satisfying("'auto', 'cpu', 'cuda' or 'cuda:N'", re.compile(r"auto|cpu|cuda(:\d+)?").fullmatch)
-_DEVICE = Rule(_DEVICES.expected, lambda value: _DEVICES.convert(str(value)))
-_TRUST = Rule(FLAG.expected, lambda value: value is not None and FLAG.convert(value))  # transformers' scripts pass None
-_ADAPTERS = Rule(
+_DEVICE = Validator(_DEVICES.expected, lambda value: _DEVICES.convert(str(value)))
+# transformers' scripts pass None.
+_TRUST = Validator(FLAG.expected, lambda value: value is not None and FLAG.convert(value))
+_ADAPTERS = Validator(
     "a dict from names to folders or hub ids",
     lambda value: {WORD.convert(name): WORD.convert(os.fspath(place)) for name, place in {**value}.items()},
 )
@@ -40,7 +41,7 @@ _NAME = satisfying(
 
 
 @dataclass(kw_only=True)
-class EngineConfig(Checked):
+class EngineConfig(ValidatedConfig):
     """How a model is loaded and run. docs/settings.md describes each field."""
 
     lmdeploy_fields = LMDEPLOY_ENGINE_FIELDS

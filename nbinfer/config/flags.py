@@ -9,7 +9,7 @@ from functools import partial
 from types import NoneType, UnionType
 from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
-from nbinfer.config.checked import Checked, Rule, rules_of
+from nbinfer.config.checked import ValidatedConfig, Validator, rules_of
 
 _PREFIX = "setting_"  # keeps the fields apart from the parser's other arguments
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -20,7 +20,7 @@ _PLACEHOLDERS = {bool: "true|false", int: "N", float: "X", str: "TEXT", dict: "J
 class _Flag(NamedTuple):
     name: str
     default: Any
-    rule: Rule
+    rule: Validator
     kind: type  # of the value, or of a list's items
     is_list: bool
     is_optional: bool
@@ -49,7 +49,7 @@ class FlagParser(argparse.ArgumentParser):
         return super().parse_known_args(args, namespace)
 
 
-def add_flags(parser: argparse.ArgumentParser, config_class: type[Checked]) -> None:
+def add_flags(parser: argparse.ArgumentParser, config_class: type[ValidatedConfig]) -> None:
     """Add `--kebab-case`, and an unlisted `--snake_case`, for each field that can be written on a command line."""
     group = parser.add_argument_group(f"{config_class.__name__} fields")
     for flag in _flags(config_class):
@@ -75,13 +75,13 @@ def add_flags(parser: argparse.ArgumentParser, config_class: type[Checked]) -> N
             group.add_argument("--" + flag.name, help=argparse.SUPPRESS, **options)
 
 
-def read_flags(namespace: argparse.Namespace, config_class: type[Checked]) -> dict[str, Any]:
+def read_flags(namespace: argparse.Namespace, config_class: type[ValidatedConfig]) -> dict[str, Any]:
     """The fields whose flags were given."""
     given = vars(namespace)
     return {name: given[_PREFIX + name] for name in rules_of(config_class) if _PREFIX + name in given}
 
 
-def _flags(config_class: type[Checked]) -> Iterator[_Flag]:
+def _flags(config_class: type[ValidatedConfig]) -> Iterator[_Flag]:
     hints = get_type_hints(config_class)
     for name, rule in rules_of(config_class).items():
         default = getattr(config_class, name)

@@ -9,8 +9,8 @@ from typing import Any
 from nbinfer.config.checked import (
     FLAG,
     WORD,
-    Checked,
-    Rule,
+    ValidatedConfig,
+    Validator,
     changed_fields,
     integer,
     list_of,
@@ -41,16 +41,16 @@ def _choices(value: Any) -> list[str]:
     return sorted(choices) if isinstance(value, set | frozenset) else choices  # stored answers are keyed by settings
 
 
-_BIASES = optional(Rule("a dict from token ids to numbers from -100 to 100", _biases))
-_CHOICES = optional(Rule("a list of one or more strings that are not empty", _choices))
+_BIASES = optional(Validator("a dict from token ids to numbers from -100 to 100", _biases))
+_CHOICES = optional(Validator("a list of one or more strings that are not empty", _choices))
 
 
 def _unsupported(default: object, way_out: str) -> Any:
-    return setting(default, Rule(f"{default!r}: {way_out}", one_of(default).convert))
+    return setting(default, Validator(f"{default!r}: {way_out}", one_of(default).convert))
 
 
 @dataclass
-class GenerationConfig(Checked):
+class GenerationConfig(ValidatedConfig):
     """How tokens are chosen, and when to stop. The fields keep lmdeploy's order; docs/settings.md describes them."""
 
     n: int = setting(1, integer(1, 4096))

@@ -7,7 +7,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from nbinfer.config.checked import JSON_OBJECT, Rule
+from nbinfer.config.checked import JSON_OBJECT, Validator
 from nbinfer.config.constraint_limits import check_size
 from nbinfer.errors import ConfigError
 
@@ -76,7 +76,7 @@ def _convert(value: Any) -> dict[str, Any]:
     return made
 
 
-RESPONSE_FORMAT = Rule(
+RESPONSE_FORMAT = Validator(
     "a Pydantic class, {'type': 'json_schema', 'json_schema': {'schema': {...}}}, {'type': 'json_object'}, "
     "{'type': 'regex_schema', 'regex_schema': '...'} or {'type': 'text'}",
     _convert,

@@ -39,7 +39,7 @@ def reduce_native(value: Any) -> tuple[Any, ...] | None:
 
 def library_name(library: ctypes.CDLL) -> str:
     # ctypes documents it as public. The underscore keeps it apart from the library's functions.
-    return library._name  # noqa: SLF001, RUF100
+    return library._name  # noqa: SLF001
 
 
 def _load_library(kind: type[ctypes.CDLL], name: str, signatures: dict[str, tuple[Any, Any, Any]]) -> ctypes.CDLL:

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from nbinfer.config.checked import integer, one_of, optional, unknown_name
+from nbinfer.config.checked import integer, one_of, optional, rules_of, unknown_name
 from nbinfer.config.engine import EngineConfig
 from nbinfer.errors import ConfigError
 from nbinfer.protocol.quarantine import KERNELS
@@ -43,8 +43,8 @@ class Fault(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
                 rule.convert(getattr(self, name))
             except (TypeError, ValueError):
                 raise ConfigError(f"A fault's `{name}` must be {rule.expected}, not {getattr(self, name)!r}.") from None
-        for name in self.settings.keys() - EngineConfig._fields().keys():
-            raise unknown_name(name, "EngineConfig", EngineConfig._fields())
+        for name in self.settings.keys() - rules_of(EngineConfig).keys():
+            raise unknown_name(name, "EngineConfig", rules_of(EngineConfig))
         if self.rank and self.token is not None:
             raise ConfigError("Only rank 0 sees the prompts, so a fault with a `token` cannot strike another rank.")
         if self.kind == "nan" and self.at not in KERNELS:

@@ -10,8 +10,8 @@ from nbinfer.config.checked import (
     FLAG,
     PATH,
     WORD,
-    Checked,
-    Rule,
+    ValidatedConfig,
+    Validator,
     integer,
     list_of,
     one_of,
@@ -24,19 +24,19 @@ from nbinfer.server.tool_calls import PARSERS
 DEFAULT_PORT = 23333
 
 
-def _one_or_more(expected: str, pattern: str) -> Rule:
+def _one_or_more(expected: str, pattern: str) -> Validator:
     several = list_of(satisfying(expected, re.compile(pattern).fullmatch))
     # An empty list of keys is more likely a mistake than a wish for an open server.
     return optional(
-        Rule(several.expected, lambda value: several.convert([value] if isinstance(value, str) else value or [""]))
+        Validator(several.expected, lambda value: several.convert([value] if isinstance(value, str) else value or [""]))
     )
 
 
-_FOLDER = Rule("a folder that exists", lambda value: satisfying("", os.path.isdir).convert(PATH.convert(value)))
+_FOLDER = Validator("a folder that exists", lambda value: satisfying("", os.path.isdir).convert(PATH.convert(value)))
 
 
 @dataclass(kw_only=True)
-class ServerConfig(Checked):
+class ServerConfig(ValidatedConfig):
     """docs/server.md describes each field."""
 
     host: str = setting("127.0.0.1", WORD)
@@ -51,5 +51,5 @@ class ServerConfig(Checked):
     max_body_bytes: int = setting(32 << 20, integer(1))
     max_concurrent_requests: int = setting(512, integer(1))
     max_choices: int = setting(128, integer(1, 4096))
-    generation_config: str = setting("auto", Rule("'auto', 'lmdeploy' or a folder", WORD.convert))
+    generation_config: str = setting("auto", Validator("'auto', 'lmdeploy' or a folder", WORD.convert))
     tool_call_parser: str = setting("auto", one_of("auto", *PARSERS))

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from nbinfer.config.checked import JSON_OBJECT, TEXT, WORD, Rule, integer, list_of, one_of, satisfying
+from nbinfer.config.checked import JSON_OBJECT, TEXT, WORD, Validator, integer, list_of, one_of, satisfying
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.server.errors import ApiError
 
@@ -24,22 +24,22 @@ BOOLEAN = satisfying("true or false", lambda value: isinstance(value, bool))
 OBJECT = satisfying("an object", lambda value: isinstance(value, dict))
 ITEMS = satisfying("a list that is not empty", lambda value: isinstance(value, list) and value)
 LIST = satisfying("a list", lambda value: isinstance(value, list))
-ANYTHING = Rule("anything", lambda value: value)
+ANYTHING = Validator("anything", lambda value: value)
 
 
-def only(value: object, reason: str) -> Rule:
+def only(value: object, reason: str) -> Validator:
     """For a feature that is missing. Clients often send the value that leaves it off."""
-    return Rule(f"left out: {reason}", one_of(value).convert)
+    return Validator(f"left out: {reason}", one_of(value).convert)
 
 
-def _within(rule: Rule, most_items: int, most_bytes: float = math.inf) -> Rule:
+def _within(rule: Validator, most_items: int, most_bytes: float = math.inf) -> Validator:
     def convert(value: Any) -> Any:
         if len(value) > most_items or (most_bytes < math.inf and len(msgspec.json.encode(value)) > most_bytes):
             raise ValueError
         return rule.convert(value)
 
     size = f" and {most_bytes:,} bytes" * (most_bytes < math.inf)
-    return Rule(f"{rule.expected}, of up to {most_items:,} items{size}", convert)
+    return Validator(f"{rule.expected}, of up to {most_items:,} items{size}", convert)
 
 
 def _stops(value: Any) -> list[str]:
@@ -67,14 +67,14 @@ SAMPLING = {
         *("skip_special_tokens", "spaces_between_special_tokens", "max_thinking_tokens"),
     )
 }
-SAMPLING["top_k"] = Rule("an integer from -1 up", lambda value: max(0, integer(-1).convert(value)))
+SAMPLING["top_k"] = Validator("an integer from -1 up", lambda value: max(0, integer(-1).convert(value)))
 
 _SHARED = SAMPLING | {
     "model": TEXT,
     "max_tokens": integer(1),
     "max_completion_tokens": integer(1),
     "seed": integer(-(2**63), 2**64 - 1),
-    "stop": Rule(f"up to {_MOST_STOPS} strings of 1 to {_LONGEST_STOP} characters", _stops),
+    "stop": Validator(f"up to {_MOST_STOPS} strings of 1 to {_LONGEST_STOP} characters", _stops),
     "stream": BOOLEAN,
     "stream_options": OBJECT,
     "response_format": OBJECT,
@@ -108,7 +108,7 @@ CHAT = _SHARED | {
     "prediction": only(None, "start the server with speculative_tokens, and put the text in the prompt"),
 }
 COMPLETION = _SHARED | {
-    "prompt": Rule("a string, a list of token ids, or a list of either", _prompts),
+    "prompt": Validator("a string, a list of token ids, or a list of either", _prompts),
     "logprobs": integer(0, 20),
     "echo": BOOLEAN,
     "best_of": integer(1),
@@ -117,7 +117,7 @@ COMPLETION = _SHARED | {
 STREAM_OPTIONS = {"include_usage": BOOLEAN, "include_obfuscation": only(False, "chunks are not padded")}
 
 
-def read(given: object, rules: Mapping[str, Rule], *required: str, at: str = "") -> dict[str, Any]:
+def read(given: object, rules: Mapping[str, Validator], *required: str, at: str = "") -> dict[str, Any]:
     """The checked fields of the object found `at` this path. As in OpenAI's API, null is the same as absent."""
     if not isinstance(given, dict):
         raise ApiError(f"{at or 'The body'} must be a JSON object.", at or None, code="invalid_type")

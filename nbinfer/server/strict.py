@@ -14,7 +14,7 @@ from referencing import Registry
 
 from nbinfer.response import Response
 from nbinfer.server.errors import ApiError
-from nbinfer.structured.reader import Reader
+from nbinfer.structured.answer_parser import AnswerParser
 
 _SECONDS = 10.0  # for all checks of a request: a small schema can take exponential time
 
@@ -54,7 +54,7 @@ def schema_format(schema: dict[str, Any]) -> dict[str, Any]:
 
 def _by_grammar(keyword: str, validator: object, value: str, instance: object, schema: object) -> Iterator[Exception]:
     """On a caller's pattern, Python's `re` could take exponential time."""
-    if isinstance(instance, str) and (reader := Reader.of(schema_format({"type": "string", keyword: value}))):
+    if isinstance(instance, str) and (reader := AnswerParser.of(schema_format({"type": "string", keyword: value}))):
         reader.read(response := Response(json.dumps(instance, ensure_ascii=False), 0, 0, "stop"))
         if response.parse_error:
             yield ValidationError(f"It does not fit its {keyword}.")

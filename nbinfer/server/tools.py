@@ -12,7 +12,7 @@ from nbinfer.server.fields import BOOLEAN, OBJECT, read
 from nbinfer.server.model import ServedModel
 from nbinfer.server.strict import StrictChecks, schema_format
 from nbinfer.server.tool_calls import OPEN, HermesParser, Llama3Parser, ToolCallParser
-from nbinfer.structured.reader import Reader
+from nbinfer.structured.answer_parser import AnswerParser
 
 _TOOL = {"type": one_of("function"), "function": OBJECT}
 _FUNCTION = {"name": WORD, "description": TEXT, "parameters": JSON_OBJECT, "strict": BOOLEAN}
@@ -57,7 +57,8 @@ def read_tools(fields: dict[str, Any], model: ServedModel) -> ToolUse:
     if parser is HermesParser and model.is_skipped(OPEN):
         keywords |= {"skip_special_tokens": False, "spaces_between_special_tokens": None}
     if strict := [each for each in functions if each.get("strict")]:
-        Reader.of(schema_format(_call_schema(strict, parser.arguments_key)))  # refuses what a forced call would refuse
+        # Refuses what a forced call would refuse.
+        AnswerParser.of(schema_format(_call_schema(strict, parser.arguments_key)))
     checker = StrictChecks()
     checks = {each["name"]: checker.of(each["name"], _parameters(each)) for each in strict}
     return ToolUse(keywords, partial(parser, dict.fromkeys(by_name) | checks), bool(strict))

@@ -18,7 +18,7 @@ from nbinfer.display import progress
 from nbinfer.notebook.arguments import generate_parser
 from nbinfer.notebook.variables import fill
 from nbinfer.protocol.messages import Delta, Failure, Loading, Request, Status
-from nbinfer.response import ResponseList
+from nbinfer.response import Batch
 
 HOSTILE = "<script>alert(1)</script><img src=x> `<i>` $x$ \ud800"
 
@@ -37,7 +37,7 @@ def tags(html):
 
 
 def batch(rows, text="text"):
-    return ResponseList(Response(text, 1, 1, "stop", [1], index=index) for index in range(rows))
+    return Batch(Response(text, 1, 1, "stop", [1], index=index) for index in range(rows))
 
 
 def report(text):
@@ -56,7 +56,7 @@ def test_no_text_becomes_markup():
     failed = Response(HOSTILE, 1, 1, "error", error=HOSTILE)
     session = Session(None)
     session.system, session.history = HOSTILE, [(HOSTILE, HOSTILE), ([{"role": HOSTILE, "content": HOSTILE}], "")]
-    pages = [each._repr_html_() for each in (failed, ResponseList([failed]), session, report(HOSTILE))]
+    pages = [each._repr_html_() for each in (failed, Batch([failed]), session, report(HOSTILE))]
     for html in [*pages, display.job_html([failed])]:
         assert "&lt;script&gt;" in html
         assert not tags(html) & {"script", "img", "i", "style"}
@@ -69,7 +69,7 @@ def test_a_batch_is_a_list():
     assert rows == list(rows)
     assert (repr(rows), str(rows)) == (repr(list(rows)), str(list(rows)))
     assert pickle.loads(pickle.dumps(rows)) == rows
-    assert isinstance(rows[1:], ResponseList)
+    assert isinstance(rows[1:], Batch)
     rows.append("anything")
     assert rows._repr_html_() is None
     assert "anything" in pretty(rows)
@@ -81,7 +81,7 @@ def test_a_long_batch_shows_its_ends_and_its_first_failures():
     for form in (rows._repr_html_(), pretty(rows)):
         assert len(form) < 20_000
         assert all(part in form for part in ("50,000 rows", "1 failed", "777", "too long", "49999"))
-    assert "0 rows" in ResponseList()._repr_html_()
+    assert "0 rows" in Batch()._repr_html_()
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nbinfer import GenerationConfig
-from nbinfer.structured.reader import Reader
+from nbinfer.structured.answer_parser import AnswerParser
 from tests.structured.test_structured import Mood, regex, schema
 from tests.text.replies import ScriptedModel, byte_level, chatml, save_model, sentencepiece
 
@@ -39,7 +39,7 @@ def unchanged(model, text, dice, prompt="Well?", **fields):
     script = model.spell(text, dice)
     reply = model.reply(script, prompt, restart_at=dice.randrange(len(script) + 1), **fields)
     assert (reply.token_ids, reply.finish_reason) == (script, "stop")
-    if reader := Reader.of(fields):
+    if reader := AnswerParser.of(fields):
         reader.read(reply)
     return reply
 
@@ -195,6 +195,6 @@ def bounded(kind, **rules):
 )
 def test_everyday_fields_are_enforced(kind, good, bad):
     row = pydantic.create_model("Row", value=(kind, ...))
-    reader = Reader.of(vars(GenerationConfig(response_format=row)))
+    reader = AnswerParser.of(vars(GenerationConfig(response_format=row)))
     row.model_validate_json(json.dumps({"value": good}))
     assert reader._is_whole(json.dumps({"value": good})) and not reader._is_whole(json.dumps({"value": bad}))

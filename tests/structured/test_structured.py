@@ -14,7 +14,7 @@ import pytest
 
 from nbinfer import ConfigError, GenerationConfig, NbinferError, NbinferWarning, Pipeline
 from nbinfer.structured import checker
-from nbinfer.structured.reader import Reader
+from nbinfer.structured.answer_parser import AnswerParser
 from tests.support import GPTQ, paced, token_ids, wait_until
 
 SAMPLED = {"do_sample": True, "temperature": 2.0, "top_k": 0, "random_seed": 3}
@@ -231,7 +231,7 @@ def test_what_crashes_the_compiler_is_refused_and_the_deepest_allowed_schema_run
 
 
 def test_a_checker_that_has_ended_is_replaced():
-    reader = Reader.of({"response_format": regex("a+")})
+    reader = AnswerParser.of({"response_format": regex("a+")})
     assert reader._is_whole("aa")
     for process, _ in checker._idle:
         process.kill()
@@ -260,13 +260,13 @@ def test_other_bad_constraints_are_refused(pipe):
 )
 def test_what_a_schema_admits(body, text, is_whole):
     for spelling in (schema(body), {"type": "json_schema", "json_schema": json.dumps(body), "regex_schema": None}):
-        assert Reader.of({"response_format": spelling})._is_whole(text) == is_whole
+        assert AnswerParser.of({"response_format": spelling})._is_whole(text) == is_whole
 
 
 def test_the_client_never_imports_the_compiler():
     code = (
-        "import sys, nbinfer.client.pipeline, nbinfer.structured.reader as r\n"
-        "assert r.Reader.of({'response_format': {'type': 'json_object'}})._is_whole('{}')\n"
+        "import sys, nbinfer.client.pipeline, nbinfer.structured.answer_parser as r\n"
+        "assert r.AnswerParser.of({'response_format': {'type': 'json_object'}})._is_whole('{}')\n"
         "assert not {'llguidance', 'pydantic', 'torch', 'numpy'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

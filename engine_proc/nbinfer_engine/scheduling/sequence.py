@@ -34,7 +34,7 @@ class Sequence:
 
     def __init__(self, task: Task, patch: PromptPatch | None = None) -> None:
         self.task, self.patch = task, patch
-        self.scoring = task.settings is None
+        self.scoring = task.kind == "score"
         self.config = GenerationConfig(**task.settings.fields) if task.settings else GenerationConfig()
         self.tokens = task.prompt[:-1] if self.scoring else list(task.prompt)
         salts = task.cache_salt, task.adapter and task.adapter.digest, patch and patch.key

@@ -20,7 +20,7 @@ from nbinfer_engine.diagnostics.failures import RowFailed
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-IMAGES_NEED = "Images need transformers 5.17 or later, and Pillow: pip install 'nbinfer[transformers]'."
+IMAGES_NEED = "Images need transformers 5.15 or later, and Pillow: pip install 'nbinfer[transformers]'."
 
 
 def read_pixels(task: Task, place: int) -> Image:
@@ -49,7 +49,7 @@ def require_places(task: Task, places: int) -> None:
 
 
 def require_room(task: Task, tokens: int, session_len: int) -> None:
-    if tokens + max(bool(task.settings), len(task.output)) > session_len:
+    if tokens + max(task.kind == "generate", len(task.output)) > session_len:
         raise RowFailed(
             "context_length_exceeded",
             f"The prompt is too long: with its images it has {tokens} tokens, but session_len allows "

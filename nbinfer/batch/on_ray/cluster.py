@@ -56,7 +56,7 @@ def loopback_only() -> Iterator[None]:
         # Otherwise Ray learns its address by a route to a public DNS server, and listens on every interface.
         _set_variable(undo, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         try:
-            from ray._private import node, ray_constants  # noqa: PLC2701, RUF100
+            from ray._private import node, ray_constants
 
             set_attribute(undo, ray_constants, "ENABLE_RAY_CLUSTER", False)  # that variable, as it was read on import
             # Even with the dashboard and usage statistics off, this process would query the clouds' metadata addresses.

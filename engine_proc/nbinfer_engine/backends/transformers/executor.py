@@ -58,7 +58,7 @@ class TransformersExecutor:
         if not task.images:
             return Sequence(task)
         prompt, _ = self._images.process(task, self._session_len)
-        answer = [] if task.settings else task.prompt[task.scored_from :]
+        answer = task.prompt[task.scored_from :] if task.kind == "score" else []
         sequence = Sequence(lengthened(task, prompt + answer, self._session_len))
         self._image_ends[sequence] = len(prompt)
         return sequence

@@ -104,5 +104,5 @@ class PaddedBatch:
         )
         outputs = model(**inputs | {"return_dict": True})
         # Private by name, but it is the hook that models override, and it has no public counterpart.
-        self._inputs = model._update_model_kwargs_for_generation(outputs, self._inputs)
+        self._inputs = model._update_model_kwargs_for_generation(outputs, self._inputs)  # noqa: SLF001
         return outputs.logits[:, -wanted:]

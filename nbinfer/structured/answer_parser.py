@@ -20,7 +20,7 @@ _WHY_CUT_OFF = {
 _STILL_THINKING = " The model was still thinking: raise max_new_tokens, or set max_thinking_tokens."
 
 
-class Reader:
+class AnswerParser:
     def __init__(self, constraint: Constraint, response_format: Any) -> None:
         checker.first_bytes(constraint)
         self._constraint = constraint
@@ -29,7 +29,7 @@ class Reader:
         self._parse = model.model_validate_json if model else json.loads if constraint.kind == "json" else str
 
     @classmethod
-    def of(cls, fields: Mapping[str, Any]) -> Reader | None:
+    def of(cls, fields: Mapping[str, Any]) -> AnswerParser | None:
         """None for free text. `fields` are those of a GenerationConfig. Raises ConfigError."""
         check_size(fields.get("response_format"), "response_format")  # the server's are not checked yet
         constraint = constraint_of(fields)
