@@ -27,7 +27,7 @@ class Budget:
         config: EngineConfig,
         pressure: int = 0,
     ) -> None:
-        self._layouts = layouts = spec.cache_layouts(scope)
+        self._layouts = layouts = spec.cache(scope).layouts
         self._spec, self._scope, self._device, self._activation_bytes = spec, scope, device, activation_bytes
         self._config, self._pressure = config, pressure
         self.block_bytes = sum(layout.kv_heads * layout.block_bytes for layout in layouts)
@@ -64,7 +64,7 @@ class Budget:
     def working_bytes(self) -> int:
         """An estimate for the largest step: activations, logits, the sampler's copies, and one dequantized weight."""
         spec, scope = self._spec, self._scope
-        widths = [[block.part.working_width(scope) for block in layer] for layer in spec.layers]
+        widths = spec.working_widths(scope)
         row = 6 * spec.hidden_size + max(map(sum, widths))
         logits = (self.sequences * 18 + min(self.sequences, DRAWN_AT_ONCE) * 64) * spec.vocab_size
         dequantized = min(max(map(max, widths)) * spec.hidden_size, 1 << 25)

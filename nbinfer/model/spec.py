@@ -11,6 +11,7 @@ import msgspec
 
 from nbinfer.errors import ModelError
 from nbinfer.model import architectures
+from nbinfer.model.cache import CacheSpec
 from nbinfer.model.layers.attention import Attention
 from nbinfer.model.layers.mlp import Experts, Mlp
 from nbinfer.model.layers.rope import Rope
@@ -18,7 +19,6 @@ from nbinfer.model.layers.scope import Declared, Scope, Spelling
 from nbinfer.model.plugins import find_module, module_names
 from nbinfer.model.source.config import NotNative, quantization_method, read_config
 from nbinfer_kernels.operations import Trial
-from nbinfer_kernels.paging import CacheLayout
 
 Part = Attention | Mlp | Experts
 
@@ -71,6 +71,9 @@ class ModelSpec:
         ropes = [attention.rope for attention in self.attentions]
         return [rope for place, rope in enumerate(ropes) if ropes.index(rope) == place]
 
+    def working_widths(self, scope: Scope) -> list[list[int]]:
+        return [[block.part.working_width(scope) for block in layer] for layer in self.layers]
+
     def scope(self, rank: int = 0, ranks: int = 1, cache_dtype: Any = None, cache_bits: int = 0) -> Scope:
         return Scope(self.hidden_size, self.norm_offset, {}, rank, ranks, cache_dtype, cache_bits)
 
@@ -78,9 +81,10 @@ class ModelSpec:
         for index, layer in enumerate(self.layers):
             yield from ((block, scope.within(f"model.layers.{index}")) for block in layer)
 
-    def cache_layouts(self, scope: Scope) -> list[CacheLayout]:
-        """One for each attention layer. Raises ConfigError if so many ranks cannot share one."""
-        return [attention.layout(scope) for attention in self.attentions]
+    def cache(self, scope: Scope) -> CacheSpec:
+        """Raises ConfigError if so many ranks cannot share a layer."""
+        attentions = self.attentions
+        return CacheSpec([each.layout(scope) for each in attentions], [each.window for each in attentions], [])
 
     def trials(self, scope: Scope) -> Iterator[Trial]:
         yield Trial("add_norm", width=self.hidden_size)

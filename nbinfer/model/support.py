@@ -110,7 +110,7 @@ def choose_backend(folder: Path, config: EngineConfig, headers: dict[str, Tensor
         if config.backend == "native":
             raise ModelError(f"{error} Use backend='auto' or 'transformers'.") from None
         return _on_transformers(folder, config, values, headers, f"{error} ")
-    spec.cache_layouts(spec.scope(0, config.tp))  # refuses more ranks than heads
+    spec.cache(spec.scope(0, config.tp))  # refuses more ranks than heads
     stored = StoredModel(folder, spec, headers)
     if spec.sees_images:
         tower_tensors(folder, values, headers, spec.hidden_size)

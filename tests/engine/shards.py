@@ -33,7 +33,7 @@ class Ranks:
         ids, first = torch.tensor(ids), self._models[0]
 
         def run(model):
-            return model.forward(first.embed(ids), model.lone_prompt(len(ids)))
+            return model.forward_prompt(first.embed(ids, torch.arange(len(ids))))
 
         with ThreadPoolExecutor(len(self._models)) as threads:
             hidden, *others = threads.map(run, self._models)

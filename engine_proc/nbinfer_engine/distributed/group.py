@@ -18,14 +18,14 @@ from nbinfer.protocol.transport import Channel
 from nbinfer_engine.diagnostics.kernel_monitor import KernelMonitor
 from nbinfer_engine.distributed.collectives import Collectives
 from nbinfer_engine.models.builder import AllReduce
+from nbinfer_engine.models.interface import Embedded
 from nbinfer_kernels.paging import Batch
 
 AdaptedRows = list[tuple[Adapter, list[int]]]
 
 
 class LayerInputs(NamedTuple):
-    x: Tensor
-    rotations: list[Tensor]
+    embedded: Embedded
     batch: Batch
     adapted: AdaptedRows
 
@@ -46,7 +46,8 @@ class StepMessage(Message):
     """A step. It comes by a socket, on which an idle rank can wait at no cost; its tensors follow as broadcasts."""
 
     activity: EngineActivity
-    tensors: list[TensorMetadata]  # x, and the rotations
+    tensors: list[TensorMetadata]  # x, the rotations and the extras
+    extras: list[str]
     spans: list[list[int]]
     blocks: list[int]
     decodes: int
@@ -100,21 +101,24 @@ class TensorParallelGroup:
         """Have the followers, if there are any, run their shards of the layers on these inputs too."""
         if not self._followers:
             return
-        batch, tensors = inputs.batch, [inputs.x, *inputs.rotations]
+        (x, rotations, extras), batch = inputs.embedded, inputs.batch
+        tensors = [x, *rotations, *extras.values()]
         activity, metadata = (
             self._flight_recorder.activity.get() or EngineActivity(),
             list(map(TensorMetadata.of, tensors)),
         )
         tables = batch.spans.tolist(), batch.blocks.tolist(), batch.decodes
-        step = StepMessage(activity, metadata, *tables, inputs.adapted)
+        step = StepMessage(activity, metadata, list(extras), *tables, inputs.adapted)
         for follower in self._followers:
             follower.send(step)
         for tensor in tensors:
             self._collectives.broadcast(tensor.contiguous())
 
     def follow(self, step: StepMessage) -> LayerInputs:
-        x, *rotations = (each.empty(self._device) for each in step.tensors)
+        x, *others = (each.empty(self._device) for each in step.tensors)
         spans, blocks = (torch.tensor(t, dtype=torch.int32, device=self._device) for t in (step.spans, step.blocks))
-        for tensor in (x, *rotations):
+        for tensor in (x, *others):
             self._collectives.broadcast(tensor)
-        return LayerInputs(x, rotations, Batch(spans, blocks, step.decodes), step.adapted)
+        ropes = len(others) - len(step.extras)
+        embedded = Embedded(x, others[:ropes], dict(zip(step.extras, others[ropes:], strict=True)))
+        return LayerInputs(embedded, Batch(spans, blocks, step.decodes), step.adapted)

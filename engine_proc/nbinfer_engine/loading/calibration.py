@@ -61,5 +61,5 @@ def measure_inputs(checkpoint: CheckpointReader, tokens: list[int]) -> dict[str,
     device, observer = checkpoint.device, _Observer(checkpoint)
     scope = checkpoint.stored.spec.scope(cache_dtype=torch.float32)
     model = Decoder(Builder(checkpoint, observer, reference.kernel_set()), scope, len(tokens))
-    model.forward(model.embed(torch.tensor(tokens, device=device)), model.lone_prompt(len(tokens)))
+    model.forward_prompt(model.embed(torch.tensor(tokens, device=device), torch.arange(len(tokens), device=device)))
     return observer.squares

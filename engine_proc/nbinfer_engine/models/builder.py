@@ -1,10 +1,10 @@
-"""What layers are built from, and what they are given at each step."""
+"""What layers are built from."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -12,8 +12,8 @@ from torch import Tensor
 from nbinfer.model.layers.scope import Parameter
 from nbinfer.model.projection import Projection
 from nbinfer.model.stored import StoredModel
+from nbinfer_engine.models.interface import ForwardContext
 from nbinfer_kernels.interface import Grouped, KernelSet, Linear
-from nbinfer_kernels.paging import Batch
 from nbinfer_kernels.weights import FloatWeight
 
 
@@ -49,14 +49,10 @@ class Builder:
     kernels: KernelSet
     all_reduce: AllReduce = lambda x: x
 
-
-class ForwardContext(NamedTuple):
-    """All that a step gives the layers beside the hidden states."""
-
-    batch: Batch
-    rotations: Sequence[Tensor]  # for each of the model's ropes, `[rows, head_size]`
-    caches: Sequence[Tensor]  # for each attention layer
+    def row_parallel(self, projection: Projection) -> Linear:
+        linear = self.linears.linear(projection)
+        return lambda x: self.all_reduce(linear(x))
 
 
 Module = Callable[[Tensor, ForwardContext], Tensor]
-"""A part of a layer. Its result is this rank's term of a sum."""
+"""A part of a layer. Every rank gets its whole result."""

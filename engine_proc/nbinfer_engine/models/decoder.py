@@ -13,7 +13,8 @@ from nbinfer.model.layers.attention import Attention
 from nbinfer.model.layers.mlp import Experts, Mlp
 from nbinfer.model.layers.scope import Scope
 from nbinfer.model.spec import Part
-from nbinfer_engine.models.builder import Builder, ForwardContext, Module
+from nbinfer_engine.models.builder import Builder, Module
+from nbinfer_engine.models.interface import Embedded, ForwardContext
 from nbinfer_engine.models.layers.attention import PagedAttention
 from nbinfer_engine.models.layers.mlp import GatedMlp, MixtureOfExperts
 from nbinfer_engine.models.layers.rope import RotaryEmbedding
@@ -31,8 +32,8 @@ class Decoder:
 
     def __init__(self, builder: Builder, scope: Scope, max_length: int) -> None:
         tensors, stored = builder.tensors, builder.tensors.stored
-        self._kernels, self._spec, self._all_reduce = builder.kernels, stored.spec, builder.all_reduce
-        self.layouts = stored.spec.cache_layouts(scope)
+        self._kernels, self._spec = builder.kernels, stored.spec
+        self.cache = stored.spec.cache(scope)
         self.ropes = [RotaryEmbedding(rope, max_length, tensors.device) for rope in stored.spec.ropes]
         self.best: Best | None = None
         # The largest tensors load first, while there is the most room for their temporary copies.
@@ -44,30 +45,31 @@ class Decoder:
             self._blocks.append(LoadedBlock(norm, _build(block.part, within, builder, caches)))
         self._final_norm = tensors.parameter(stored.final_norm)
 
-    def embed(self, tokens: Tensor) -> Tensor:
-        x = self._embedding.index_select(0, tokens).to(self._kernels.dtype)
-        return x if self._spec.embedding_scale == 1 else x * self._spec.embedding_scale
-
-    def rotations(self, positions: Tensor) -> list[Tensor]:
-        return [rope.table.index_select(0, positions) for rope in self.ropes]
+    def embed(self, tokens: Tensor, positions: Tensor) -> Embedded:
+        x, scale = self._embedding.index_select(0, tokens).to(self._kernels.dtype), self._spec.embedding_scale
+        return Embedded(
+            x if scale == 1 else x * scale, [rope.table.index_select(0, positions) for rope in self.ropes], {}
+        )
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
-        """From embeddings to the normed hidden state of each row: `[rows, hidden_size]`."""
         add_norm, eps = self._kernels.add_norm, self._spec.norm_eps
         residual = torch.zeros_like(x, dtype=torch.float32)
         for norm, module in self._blocks:
-            x = self._all_reduce(module(add_norm(x, residual, norm, eps), context))
+            x = module(add_norm(x, residual, norm, eps), context)
         return add_norm(x, residual, self._final_norm, eps)
 
-    def lone_prompt(self, length: int) -> ForwardContext:
-        """For a step that holds one whole prompt, in a plain cache of its own."""
-        device, starts = self._final_norm.device, range(0, length, PAGE)
+    def forward_prompt(self, embedded: Embedded) -> Tensor:
+        """One whole prompt, in a plain cache of its own."""
+        length, device = len(embedded.x), embedded.x.device
+        starts = range(0, length, PAGE)
         spans = [Span(start, min(PAGE, length - start), start, 0, page, 0) for page, start in enumerate(starts)]
         pages = torch.arange(len(spans), dtype=torch.int32, device=device)
-        shapes = ((len(spans), layout.kv_heads, layout.block_bytes) for layout in self.layouts)
+        shapes = ((len(spans), layout.kv_heads, layout.block_bytes) for layout in self.cache.layouts)
         caches = [pages.new_empty(shape, dtype=torch.uint8) for shape in shapes]
         batch = Batch(torch.tensor(spans, dtype=torch.int32), pages, 0)
-        return ForwardContext(batch, [rope.table[:length] for rope in self.ropes], caches)
+        return self.forward(
+            embedded.x, ForwardContext(embedded.rotations, embedded.extras, caches, [batch] * len(caches))
+        )
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(hidden).float()

@@ -6,8 +6,6 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from torch import Tensor
-
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.protocol.messages import Task
 from nbinfer_engine.scheduling.blocks import BlockTable
@@ -25,8 +23,12 @@ class PromptPatch(Protocol):
     def shift(self) -> int:
         """What to add to each output token's position to find its rotation."""
 
-    def apply(self, start: int, x: Tensor, rotations: list[Tensor]) -> None:
-        """Overwrite the embeddings and rotations of the prompt's rows from `start` on."""
+    @property
+    def bidirectional(self) -> list[range]:
+        """Runs of the prompt's tokens that all see each other. No step may end within one."""
+
+    def apply(self, start: int, embedded: Any, rows: slice) -> None:
+        """Overwrite those `rows` of the step's `Embedded`, which are the prompt's from `start` on."""
 
 
 class Sequence:

@@ -24,6 +24,7 @@ from nbinfer.vl.pixels import decode
 from nbinfer.vl.sizes import Size
 from nbinfer_engine.diagnostics.failures import RowFailed
 from nbinfer_engine.loading.files import TensorFiles
+from nbinfer_engine.models.interface import Embedded
 from nbinfer_engine.scheduling.sequence import Sequence
 from nbinfer_engine.vision.admission import (
     asked_size,
@@ -64,9 +65,16 @@ class ImagePatch:
     def key(self) -> bytes:
         return b"".join(image.digest for image in self.images)
 
-    def apply(self, start: int, x: Tensor, rotations: list[Tensor]) -> None:
+    @property
+    def bidirectional(self) -> list[range]:
+        return []
+
+    def apply(self, start: int, embedded: Embedded, rows: slice) -> None:
+        x = embedded.x[rows]
         end = start + len(x)
-        rotations[0].copy_(self.table.gather(0, self.positions[start:end, self.axes].to(self.table.device)))
+        embedded.rotations[0][rows].copy_(
+            self.table.gather(0, self.positions[start:end, self.axes].to(self.table.device))
+        )
         for image in self.images:
             first, last = max(start, image.start), min(end, image.start + image.tokens)
             if first < last:

@@ -11,14 +11,14 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 
 from nbinfer.errors import ModelError
+from nbinfer.model.cache import CacheSpec
 from nbinfer.protocol.messages import Adapter, Task
 from nbinfer_engine.backends.native.graphs import DecodeGraphs
 from nbinfer_engine.backends.native.inputs import Inputs, pack, unpack
 from nbinfer_engine.diagnostics.failures import RowFailed
 from nbinfer_engine.distributed.group import LayerInputs, TensorParallelGroup
 from nbinfer_engine.models.adapters import Adapters, LoadedAdapter
-from nbinfer_engine.models.builder import ForwardContext
-from nbinfer_engine.models.decoder import Decoder
+from nbinfer_engine.models.interface import Embedded, ForwardContext, Model
 from nbinfer_engine.sampling.sampler import take_rows
 from nbinfer_engine.scheduling.scheduler import Chunk
 from nbinfer_engine.scheduling.sequence import Sequence
@@ -28,7 +28,7 @@ from nbinfer_kernels.transfers import upload
 class StretchedRope(NamedTuple):
     """The patch of a prompt that is longer than the model was trained on, whose length sets all its rotations."""
 
-    model: Decoder
+    model: Model
     length: int
     shift: int = 0
 
@@ -36,14 +36,20 @@ class StretchedRope(NamedTuple):
     def key(self) -> bytes:
         return str(self.length).encode()
 
-    def apply(self, start: int, x: Tensor, rotations: list[Tensor]) -> None:
-        for rope, rotation in zip(self.model.ropes, rotations, strict=True):
-            rotation.copy_(rope.for_prompt(self.length)[start : start + len(rotation)])
+    @property
+    def bidirectional(self) -> list[range]:
+        return []
+
+    def apply(self, start: int, embedded: Embedded, rows: slice) -> None:
+        for rope, rotation in zip(self.model.ropes, embedded.rotations, strict=True):
+            rotation[rows] = rope.for_prompt(self.length)[start : start + rows.stop - rows.start]
 
 
 class NativeExecutor:
-    def __init__(self, model: Decoder, caches: list[Tensor], adapters: Adapters, ranks: TensorParallelGroup) -> None:
-        self.ranks = ranks
+    def __init__(
+        self, model: Model, cache: CacheSpec, caches: list[Tensor], adapters: Adapters, ranks: TensorParallelGroup
+    ) -> None:
+        self.ranks, self._layout = ranks, cache.layouts[0]
         self.graphs: DecodeGraphs | None = None
         self.admit_images: Callable[[Task], Sequence] | None = None
         self.best, self.logits = model.best, model.logits
@@ -75,32 +81,29 @@ class NativeExecutor:
 
     def plain_step(self, inputs: Inputs) -> Tensor:
         """With no patch and no adapter, so that a graph can hold it."""
-        return self.layers(LayerInputs(*self._embed(inputs), inputs.batch, []))
+        return self.layers(LayerInputs(self._model.embed(inputs.tokens, inputs.positions), inputs.batch, []))
 
     def layers(self, inputs: LayerInputs) -> Tensor:
         """All that the ranks after the first do."""
         self.ranks.lead(inputs)
         self._adapters.select(inputs.adapted)
-        return self._model.forward(inputs.x, ForwardContext(inputs.batch, inputs.rotations, self._caches))
+        (x, rotations, extras), batches = inputs.embedded, [inputs.batch] * len(self._caches)
+        return self._model.forward(x, ForwardContext(rotations, extras, self._caches, batches))
 
     def _step(self, placed: list[tuple[Chunk, int]], tokens: Tensor | None) -> Tensor:
-        packed, shape = pack([chunk for chunk, _ in placed], self._model.layouts[0])
+        packed, shape = pack([chunk for chunk, _ in placed], self._layout)
         inputs = unpack(upload(packed, self._device), shape, on_host=packed)
         if tokens is not None:
             inputs.tokens.copy_(tokens)
-        x, rotations = self._embed(inputs)
+        embedded = self._model.embed(inputs.tokens, inputs.positions)
         adapter_rows: dict[Adapter, list[int]] = defaultdict(list)
         for chunk, end in placed:
             sequence, first = chunk.sequence, end - chunk.tokens
             if sequence.patch and (count := _prompt_rows(chunk)):
-                rows = slice(first, first + count)
-                sequence.patch.apply(chunk.start, x[rows], [rotation[rows] for rotation in rotations])
+                sequence.patch.apply(chunk.start, embedded, slice(first, first + count))
             if sequence.task.adapter:
                 adapter_rows[sequence.task.adapter] += range(first, end)
-        return self.layers(LayerInputs(x, rotations, inputs.batch, list(adapter_rows.items())))
-
-    def _embed(self, inputs: Inputs) -> tuple[Tensor, list[Tensor]]:
-        return self._model.embed(inputs.tokens), self._model.rotations(inputs.positions)
+        return self.layers(LayerInputs(embedded, inputs.batch, list(adapter_rows.items())))
 
 
 def _prompt_rows(chunk: Chunk) -> int:

@@ -77,11 +77,13 @@ def start_native(setup: Setup, spec: ModelSpec) -> Backend:
 
     caches, pool = memory.allocate_cache(ranks.least, images.reserved_bytes if images else 0)
     session_len = setup.fitting_length(config.session_len, pool, " or set quant_policy=8 or 4")
-    executor = NativeExecutor(model, caches, adapters, ranks)
+    executor = NativeExecutor(model, model.cache, caches, adapters, ranks)
     if images:
         executor.admit_images = partial(images.admit, model.ropes[0].table, session_len)
     if recorder := _recorder(setup, spec, choice):
-        executor.graphs = _record_steps(setup, executor, recorder, model.layouts[0], memory.sequences, session_len)
+        executor.graphs = _record_steps(
+            setup, executor, recorder, model.cache.layouts[0], memory.sequences, session_len
+        )
     if all(map(choice.is_own, ("quant_linear", "float_linear"))):
         torch.set_num_threads(1)  # torch's idle threads spin, and would take the cores from the kernels' pool
     limits, token_bytes = (memory.sequences, memory.prefill_tokens, session_len), memory.block_bytes // PAGE

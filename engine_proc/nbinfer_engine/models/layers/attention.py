@@ -7,7 +7,8 @@ from torch import Tensor
 
 from nbinfer.model.layers.attention import Attention
 from nbinfer.model.layers.scope import Scope
-from nbinfer_engine.models.builder import Builder, ForwardContext
+from nbinfer_engine.models.builder import Builder
+from nbinfer_engine.models.interface import ForwardContext
 
 
 class PagedAttention:
@@ -22,11 +23,11 @@ class PagedAttention:
         if attention.head_norms:
             queries, keys = map(builder.tensors.parameter, attention.norms(scope))
             self._head_norm = torch.cat([queries.expand(layout.heads, -1), keys.expand(layout.kv_heads, -1)])
-        self._output = builder.linears.linear(attention.output(scope))
+        self._output = builder.row_parallel(attention.output(scope))
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         kernels, layout, cache = self._kernels, self._layout, context.caches[self._cache]
-        qkv = self._qkv(x)
+        qkv, batch = self._qkv(x), context.batches[self._cache]
         kernels.rope(qkv, context.rotations[self._rope], layout, self._head_norm, self._eps)
-        kernels.cache_write(qkv, cache, layout, context.batch)
-        return self._output(kernels.attention(qkv, cache, layout, context.batch, self._window))
+        kernels.cache_write(qkv, cache, layout, batch)
+        return self._output(kernels.attention(qkv, cache, layout, batch, self._window))

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from nbinfer.model.layers.mlp import Experts, Mlp
 from nbinfer.model.layers.scope import Scope
-from nbinfer_engine.models.builder import Builder, ForwardContext
+from nbinfer_engine.models.builder import Builder
+from nbinfer_engine.models.interface import ForwardContext
 
 
 class GatedMlp:
@@ -15,7 +18,7 @@ class GatedMlp:
         down = builder.tensors.in_group_order(mlp.down(scope, module))
         self._gate_up = builder.linears.linear(*mlp.gate_up(scope, module, down.columns))
         self._activation = getattr(builder.kernels, mlp.activation)
-        self._down = builder.linears.linear(down)
+        self._down = builder.row_parallel(down)
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         return self._down(self._activation(self._gate_up(x)))
@@ -27,13 +30,14 @@ class MixtureOfExperts:
     def __init__(self, experts: Experts, scope: Scope, builder: Builder) -> None:
         expert, linears = experts.expert, builder.linears
         self._experts, self._activation = experts, getattr(builder.kernels, expert.activation)
+        self._all_reduce = builder.all_reduce
         self._router = linears.linear(experts.router(scope))
         downs = {module: builder.tensors.in_group_order(expert.down(scope, module)) for module in experts.modules()}
         self._gate_up = linears.grouped([expert.gate_up(scope, module, down.columns) for module, down in downs.items()])
         self._down = linears.grouped([(down,) for down in downs.values()])
         self._shared = None
         if experts.shared:
-            shared = GatedMlp(experts.shared, scope, builder, "mlp.shared_expert")
+            shared = GatedMlp(experts.shared, scope, replace(builder, all_reduce=lambda x: x), "mlp.shared_expert")
             self._shared = shared, linears.linear(experts.shared_gate(scope))
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
@@ -47,4 +51,4 @@ class MixtureOfExperts:
         if self._shared:
             expert, gate = self._shared
             others.append(expert(x, context) * torch.sigmoid(gate(x).double()).float())
-        return sum(others, y).to(x.dtype).contiguous()
+        return self._all_reduce(sum(others, y).to(x.dtype).contiguous())
