@@ -4,11 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-import subprocess
-import sys
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -20,6 +16,8 @@ from nbinfer.model.budget import require_room
 from nbinfer.model.formats import FLOATS
 from nbinfer.model.hardware import Device, Notify, choose_devices, choose_dtype, visible_cards, wants_cpu
 from nbinfer.model.heads import require_language_head
+from nbinfer.model.model_code import require_code, trusted_code, unused_code_notices
+from nbinfer.model.override_effects import end_ids, idle_override_notices
 from nbinfer.model.plugins import find_module
 from nbinfer.model.projection import Projection
 from nbinfer.model.source.config import NotNative, context_length, language_config, quantization_method, read_config
@@ -28,21 +26,10 @@ from nbinfer.model.spec import ModelSpec, read_spec
 from nbinfer.model.stored import StoredModel, UnknownMethod
 from nbinfer.model.vision_tower import tower_tensors
 from nbinfer.protocol.messages import Adapter
-from nbinfer.system.processes import child_environment
 
 _NATIVE_ONLY = ("quant_policy", "quantization", "tp", "kernels", "adapters", "speculative_tokens")
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length", "n_ctx")
 _UNSTATED_LENGTH = 2048
-_OWN_CLASSES = ("AutoConfig", "AutoModelForCausalLM", "AutoModelForImageTextToText")
-# transformers has no InternLM2, so the native one follows the published code.
-_REWRITTEN = re.compile(r"(.*--)?(configuration_internlm2?\.InternLM2?Config|modeling_internlm2\.InternLM2ForCausalLM)")
-_READ_ELSEWHERE = re.compile(r"architectures|auto_map|eos_token_id")  # than in a ModelSpec
-_READ_FOR_IMAGES = re.compile(r"vision|image|video")
-_CHAT_METHOD_ONLY = {
-    "internvl_chat|internvlchat": "InternVL",
-    r"minicpm[vo]\b": "MiniCPM-V",
-    "internlmxcomposer": "InternLM-XComposer",
-}
 
 
 @dataclass(frozen=True)
@@ -79,7 +66,7 @@ class Support:
 
 def examine(folder: Path, config: EngineConfig) -> Support:
     """Raises ModelError or ConfigError. Memory that is merely in use is left to the engine, which can ask for it."""
-    support = replace(choose_backend(folder, config), end_ids=_end_ids(config.hf_overrides or {}))
+    support = replace(choose_backend(folder, config), end_ids=end_ids(config.hf_overrides or {}))
     gpus = None if wants_cpu(config) else visible_cards(config)
     if gpus is not None or wants_cpu(config) or config.tp * config.dp > 1:  # else only torch can tell
         needs: dict[str, int] = {}
@@ -94,7 +81,7 @@ def examine(folder: Path, config: EngineConfig) -> Support:
 def choose_backend(folder: Path, config: EngineConfig, headers: dict[str, TensorInfo] | None = None) -> Support:
     """All that depends only on the model and the settings."""
     values = read_config(folder, config.hf_overrides)
-    _refuse_by_name(folder, values)
+    _refuse_other_tasks(folder, values)
     method, headers = quantization_method(values), headers or tensor_headers(folder)
     require_language_head(
         folder, language_config(values) | values, headers, insists="architectures" in (config.hf_overrides or {})
@@ -105,7 +92,7 @@ def choose_backend(folder: Path, config: EngineConfig, headers: dict[str, Tensor
     if config.backend == "transformers":
         return _on_transformers(folder, config, values, headers, "")
     try:
-        spec = native_spec(folder, config)
+        spec = native_spec(folder, config, headers)
     except NotNative as error:
         if config.backend == "native":
             raise ModelError(f"{error} Use backend='auto' or 'transformers'.") from None
@@ -115,72 +102,45 @@ def choose_backend(folder: Path, config: EngineConfig, headers: dict[str, Tensor
     if spec.sees_images:
         tower_tensors(folder, values, headers, spec.hidden_size)
     facts = spec.architecture, method, spec.dtype, spec.vocab_size, spec.trained_length, spec.sees_images
-    notices = [*_unused_code(folder, config, values), *_idle_overrides(folder, config, spec)]
+    notices = [*unused_code_notices(folder, config, values), *idle_override_notices(folder, config, spec)]
     if not (folder / adapter.CONFIG).exists():
         return Support("native", *facts, headers, stored, notices)
-    require_fit(stored, folder)
     return Support("native", *facts, headers, stored, notices + _adapter_notices(folder), adapter.identify(folder))
 
 
 def require_fit(stored: StoredModel, adapter_folder: Path) -> None:
-    projections = (one for one in stored.layer_tensors() if isinstance(one, Projection) and ".experts." not in one.name)
-    modules = {adapter.module_key(one.name): (one.outputs, one.inputs) for one in projections}
-    adapter.require_fit(adapter_folder, adapter.read_pairs(adapter_folder), modules)
+    adapter.require_fit(adapter_folder, adapter.read_pairs(adapter_folder), _adaptable(stored))
 
 
-def native_spec(folder: Path, config: EngineConfig) -> ModelSpec:
+def native_spec(folder: Path, config: EngineConfig, headers: dict[str, TensorInfo] | None = None) -> ModelSpec:
     """Raises NotNative if only transformers can run the model as it is meant."""
     spec = read_spec(folder, config.hf_overrides)
     if config.backend != "native" and (own := trusted_code(folder, config, read_config(folder, config.hf_overrides))):
         raise NotNative(f"{folder} has code of its own, {own[-1]}, which trust_remote_code=True asks for.")
     if (folder / adapter.CONFIG).exists():
-        try:
-            adapter.read_pairs(folder)
-        except ModelError as error:
-            raise NotNative(str(error)) from None
+        _require_reach(folder, spec, headers or tensor_headers(folder))
     return spec
 
 
-def trusted_code(folder: Path, config: EngineConfig, values: dict[str, Any]) -> list[str]:
-    """The model's own classes that are to run. Quantizers often leave their names in the config, and drop the files."""
-    code = [name for name in _own_code(values) if config.trust_remote_code and not _REWRITTEN.fullmatch(name)]
-    return [name for name in code if "--" in name or (folder / f"{name.partition('.')[0]}.py").exists()]
+def _require_reach(folder: Path, spec: ModelSpec, headers: dict[str, TensorInfo]) -> None:
+    """Raises NotNative for an adapter that belongs to these weights, but that only PEFT can apply."""
+    try:
+        pairs = adapter.read_pairs(folder)
+    except ModelError as error:
+        raise NotNative(str(error)) from None
+    modules = _adaptable(StoredModel(folder, spec, headers))
+    belongs = pairs.keys() <= {adapter.module_key(name.rpartition(".")[0]) for name in headers}
+    try:
+        adapter.require_fit(folder, pairs, modules)
+    except ModelError as error:
+        if belongs and (spec.sees_images or pairs.keys() - modules.keys()):  # a tower's layers have the same keys
+            raise NotNative(f"The adapter in {folder} adapts more than attention and dense MLP layers.") from error
+        raise
 
 
-def _end_ids(overrides: dict[str, Any]) -> frozenset[int]:
-    given = language_config(overrides).get("eos_token_id")
-    ids = given if isinstance(given, list) else [] if given is None else [given]
-    if not all(isinstance(token, int) and token >= 0 for token in ids):
-        raise ConfigError(f"hf_overrides has eos_token_id={given!r}, which must be a token id or a list of them.")
-    return frozenset(ids)
-
-
-def _own_code(values: dict[str, Any]) -> list[str]:
-    classes = values.get("auto_map")
-    return [str(classes[name]) for name in _OWN_CLASSES if name in classes] if isinstance(classes, dict) else []
-
-
-def _unused_code(folder: Path, config: EngineConfig, values: dict[str, Any]) -> list[str]:
-    code = [name for name in _own_code(values) if config.trust_remote_code or not _REWRITTEN.fullmatch(name)]
-    if not code:
-        return []
-    return [
-        f"{folder / 'config.json'} names code of its own, {code[-1]}, but nbinfer runs its built-in "
-        f"{values['model_type']} instead. If that code differs, run it with trust_remote_code=True and "
-        "backend='transformers'."
-    ]
-
-
-def _idle_overrides(folder: Path, config: EngineConfig, spec: ModelSpec) -> list[str]:
-    """Those without which the model is the same, as with a misspelt key."""
-    overrides, stated, idle = config.hf_overrides or {}, read_config(folder), []
-    for key, value in overrides.items():
-        elsewhere = _READ_ELSEWHERE.fullmatch(key) or (spec.sees_images and _READ_FOR_IMAGES.search(key))
-        with suppress(ModelError):
-            others = {name: overrides[name] for name in overrides if name != key}
-            if not elsewhere and language_config(stated).get(key) != value and read_spec(folder, others) == spec:
-                idle.append(key)
-    return [f"These hf_overrides change nothing in this {spec.architecture} model: {', '.join(idle)}."] * bool(idle)
+def _adaptable(stored: StoredModel) -> dict[str, tuple[int, int]]:
+    projections = (one for one in stored.layer_tensors() if isinstance(one, Projection) and ".experts." not in one.name)
+    return {adapter.module_key(one.name): (one.outputs, one.inputs) for one in projections}
 
 
 def _adapter_notices(folder: Path) -> list[str]:
@@ -193,15 +153,7 @@ def _adapter_notices(folder: Path) -> list[str]:
     ]
 
 
-def _refuse_by_name(folder: Path, values: dict[str, Any]) -> None:
-    called = f"{values.get('model_type')} {values.get('architectures')}".lower()
-    for pattern, family in _CHAT_METHOD_ONLY.items():
-        if re.search(pattern, called):
-            raise ModelError(
-                f"{folder} holds {family} (model_type={values.get('model_type')!r}), whose own code takes images only "
-                "through a chat() method, not through transformers' processors. Use one of InternVL's -hf releases, "
-                "or Qwen2.5-VL."
-            )
+def _refuse_other_tasks(folder: Path, values: dict[str, Any]) -> None:
     if (task := read_json(folder / adapter.CONFIG).get("task_type")) not in (None, "CAUSAL_LM"):
         raise ModelError(f"{folder / adapter.CONFIG} has task_type={task!r}, but nbinfer runs only language models.")
     if values.get("is_encoder_decoder"):
@@ -222,7 +174,7 @@ def _on_transformers(
     folder: Path, config: EngineConfig, values: dict[str, Any], headers: dict[str, TensorInfo], reason: str
 ) -> Support:
     path, kind, language = folder / "config.json", str(values.get("model_type")), language_config(values)
-    _require_code(path, config, values, reason)
+    require_code(path, config, values, reason)
     adapted = (folder / adapter.CONFIG).exists()
     if adapted and not find_spec("peft"):  # transformers would leave the adapter out, without a word
         raise ModelError(f"{reason}On the transformers backend, the adapter in {folder} needs `pip install peft`.")
@@ -253,30 +205,3 @@ def _on_transformers(
         headers,
         notices=[notice] * bool(reason) + (_adapter_notices(folder) if adapted else []),
     )
-
-
-def _require_code(path: Path, config: EngineConfig, values: dict[str, Any], reason: str) -> None:
-    if not find_spec("transformers"):
-        raise ModelError(f"{reason}The transformers backend is missing: run `pip install 'nbinfer[transformers]'`.")
-    kind = str(values.get("model_type"))
-    if (values.get("auto_map") and config.trust_remote_code) or _transformers_knows(kind):
-        return
-    if values.get("auto_map"):
-        raise ModelError(
-            f"{path} has model_type={kind!r}, which only the code in the model's own repository can run. Read that "
-            "code, and if you trust it, pass trust_remote_code=True."
-        )
-    raise ModelError(
-        f"{path} has model_type={kind!r}, which neither nbinfer nor the installed transformers knows. Check the "
-        "config, or upgrade transformers."
-    )
-
-
-def _transformers_knows(kind: str) -> bool:
-    """Most types have a package of their name. For the others a child process asks, since that imports torch."""
-    folders = [f"{folder}/models" for folder in getattr(find_spec("transformers"), "submodule_search_locations", ())]
-    if PathFinder.find_spec(kind, folders):
-        return True
-    question = "import sys, transformers; print(sys.argv[1] in transformers.CONFIG_MAPPING)"
-    answer = subprocess.run([sys.executable, "-P", "-c", question, kind], capture_output=True, env=child_environment())
-    return answer.stdout.split()[-1:] != [b"False"]  # if transformers is broken, the engine will say how
