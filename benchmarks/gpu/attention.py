@@ -13,7 +13,7 @@ from torch import Tensor
 from benchmarks.checkpoint import SHAPES
 from benchmarks.gpu.results import OURS, Row
 from benchmarks.gpu.stage import DTYPE, TOLERANCE, Stage, check
-from nbinfer_kernels.paging import PAGE, Batch, CacheLayout, Span
+from nbinfer_kernels.paging import PAGE, AttentionParams, Batch, CacheLayout, Span
 
 TOLERANCES = {0: TOLERANCE, 8: 0.03, 4: 0.3}  # against unquantized keys and values, which are pure noise here
 _CASES = ((1, 32768), (16, 8192))  # sequences, and the tokens of each
@@ -47,7 +47,9 @@ class DecodeCase:
         self._stored = torch.stack(stored)
 
     def ours(self, attention: Callable[..., Tensor], copies: range) -> list[Callable[[], Tensor]]:
-        return [partial(attention, self.qkv, self.cache.clone(), self.layout, self.batch, 0) for _ in copies]
+        return [
+            partial(attention, self.qkv, self.cache.clone(), self.layout, self.batch, AttentionParams()) for _ in copies
+        ]
 
     def sdpa(self, copies: range = range(1)) -> list[Callable[[], Tensor]]:
         """The heads that share a key head pose as its queries, which every backend takes without copying keys."""

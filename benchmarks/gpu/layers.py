@@ -15,7 +15,7 @@ from benchmarks.gpu.matmul import CUBLAS, packed_bytes, shapes
 from benchmarks.gpu.results import OURS, Row
 from benchmarks.gpu.stage import DTYPE, Stage, check
 from nbinfer_kernels.interface import Linear
-from nbinfer_kernels.paging import PAGE
+from nbinfer_kernels.paging import PAGE, AttentionParams
 from nbinfer_kernels.trials import EPS
 
 _ACTIVE = 2  # experts for each row
@@ -33,7 +33,7 @@ def dense(stage: Stage, shape: str) -> Iterator[Row]:
         qkv = project(kernels.add_norm(x, residual, gain, EPS))
         kernels.rope(qkv, rotation, context.layout, None, EPS)
         kernels.cache_write(qkv, context.cache, context.layout, context.batch)
-        x = output(kernels.attention(qkv, context.cache, context.layout, context.batch, 0))
+        x = output(kernels.attention(qkv, context.cache, context.layout, context.batch, AttentionParams()))
         down(kernels.silu_mul(gate_up(kernels.add_norm(x, residual, gain, EPS))))
 
     for streams in (1,) if stage.tiny else (1, 64):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from nbinfer_kernels.paging import Batch, CacheLayout
+from nbinfer_kernels.paging import AttentionParams, Batch, CacheLayout
 from nbinfer_kernels.weights import FloatWeight, Weight
 
 Linear = Callable[[Tensor], Tensor]
@@ -28,15 +28,39 @@ class KernelsUnavailable(Exception):
     """A kernel set cannot run on this machine. The message gives the cause and the way out."""
 
 
+class _AddNorm(Protocol):
+    def __call__(
+        self,
+        x: Tensor,
+        residual: Tensor,
+        weight: Tensor | None,
+        eps: float,
+        post_weight: Tensor | None = None,
+        scale: float = 1.0,
+    ) -> Tensor: ...
+
+
+class _Attention(Protocol):
+    def __call__(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        layout: CacheLayout,
+        batch: Batch,
+        params: AttentionParams,
+        sinks: Tensor | None = None,
+    ) -> Tensor: ...
+
+
 class _Signatures:
     """The types of the functions that a model calls by a fixed name."""
 
     linear: Callable[[Weight], Linear]
     grouped: Callable[[Sequence[Weight], Tensor | None], Grouped]
-    add_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
+    add_norm: _AddNorm
     rope: Callable[[Tensor, Tensor, CacheLayout, Tensor | None, float], None]
     cache_write: Callable[[Tensor, Tensor, CacheLayout, Batch], None]
-    attention: Callable[[Tensor, Tensor, CacheLayout, Batch, int], Tensor]
+    attention: _Attention
 
 
 @dataclass(frozen=True)

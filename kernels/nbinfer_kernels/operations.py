@@ -12,7 +12,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbinfer_kernels.paging import CacheLayout
+from nbinfer_kernels.paging import AttentionParams, CacheLayout
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,10 @@ class Trial:
     operation: str
     width: int = 0  # of the result of `add_norm` or an activation; of a drawn weight
     layout: CacheLayout | None = None  # for `rope` and `attention`
-    normed: bool = False  # `rope` norms each head first
-    window: int = 0  # for `attention`
+    normed: bool = False  # `rope` norms the query and key heads first; `add_norm` is also given a `post_weight`
+    values_normed: bool = False  # with `normed`, `rope` norms the value heads too
+    params: AttentionParams = field(default_factory=AttentionParams)
+    sinks: bool = False  # `attention` is given a logit for each head
     bits: int = 0  # of a drawn weight
 
 

@@ -28,7 +28,7 @@ if TYPE_CHECKING:  # the preflight check imports this module, and no torch
 
 PAGE = 32
 HEAD_SIZE_MULTIPLE = 16
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 512
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,27 @@ class CacheLayout:
     def qkv_width(self) -> int:
         return (self.heads + 2 * self.kv_heads) * self.head_size
 
+    def normed_heads(self, norm: Tensor | None) -> int:
+        """How many of a row's heads `rope` norms: none, all but the values, or all."""
+        rotated = self.heads + self.kv_heads
+        return 0 if norm is None else rotated + self.kv_heads * (norm.shape[0] > rotated)
+
+
+@dataclass(frozen=True)
+class AttentionParams:
+    """What a layer's attention does, beyond the shape of its cache."""
+
+    window: int = 0  # a query sees only so many of the latest tokens, its own among them; 0 for all
+    scale: float | None = None  # of the scores; None for head_size ** -0.5
+    softcap: float = 0.0  # a scaled score becomes softcap * tanh(score / softcap); 0 for no cap
+
+    def __post_init__(self) -> None:
+        if self.window < 0 or not self.softcap >= 0:
+            raise ValueError(f"window and softcap must be 0 or more: {self}.")
+
+    def scale_for(self, head_size: int) -> float:
+        return head_size**-0.5 if self.scale is None else self.scale
+
 
 class Span(NamedTuple):
     """Consecutive rows of a step that belong to one page of one sequence."""
@@ -82,20 +103,34 @@ class Span(NamedTuple):
     raw: int  # token t of the span's own page is in blocks[raw + t // raw_tokens]
     sinks: int  # the block (not an index into `blocks`) of the first raw_tokens tokens; unused in a plain cache
 
+    def first_page(self, window: int) -> int:
+        """The oldest that it sees. Attention reads no earlier page's entry or block, nor the sinks unless this is 0."""
+        return max(0, self.position + 1 - window) // PAGE if window else 0
+
 
 @dataclass(frozen=True, eq=False)
 class Batch:
     """Where a step's rows go. Rows that no span covers are padding, and their results are undefined.
 
     Under a CUDA graph the tensors' contents change between replays, so launchers must not read them on the host.
+
+    The tokens of an image may see each other. `attention` (but not `cache_write`) is then given the row at position p
+    of an image that ends at e as a one-row span with position e and a `lookahead` of e - p. Its window starts where
+    p's would.
     """
 
     spans: Tensor  # [spans, 6] int32, the fields of `Span`
     blocks: Tensor  # [any] int32
     decodes: int  # so many leading spans have at most one row; later ones have any number
     host_spans: Tensor | None = None  # a copy of `spans` that can be read without waiting for the device
+    lookahead: Tensor | None = None  # [spans] int32; None for zeros
 
     def listed(self) -> list[Span]:
         """Without the padding. A kernel that calls this cannot be recorded."""
-        table = self.spans if self.host_spans is None else self.host_spans
-        return [span for span in map(Span._make, table.tolist()) if span.rows]
+        return [span for span, _ in self.windows(0)]
+
+    def windows(self, window: int) -> list[tuple[Span, int]]:
+        """The listed spans, each with `window` widened by its lookahead."""
+        table = (self.spans if self.host_spans is None else self.host_spans).tolist()
+        ahead = self.lookahead.tolist() if window and self.lookahead is not None else [0] * len(table)
+        return [(span, window + more) for span, more in zip(map(Span._make, table), ahead, strict=True) if span.rows]

@@ -14,7 +14,7 @@ from torch import Tensor
 from nbinfer_kernels.interface import Grouped, KernelSet, Linear
 from nbinfer_kernels.operations import ACTIVATIONS
 from nbinfer_kernels.pages import dequantize_pages, keys_and_values, pack_codes, quantize_pages, raw_view, unpack_codes
-from nbinfer_kernels.paging import PAGE, Batch, CacheLayout, Span
+from nbinfer_kernels.paging import PAGE, AttentionParams, Batch, CacheLayout, Span
 from nbinfer_kernels.weights import CodebookWeight, QuantWeight, Weight, part_multiple
 
 _DEQUANTIZED_AT_ONCE = 1 << 22  # weights; bounds the float32 copy of an output head
@@ -22,8 +22,9 @@ _DEQUANTIZED_AT_ONCE = 1 << 22  # weights; bounds the float32 copy of an output 
 
 def kernel_set(dtype: torch.dtype = torch.float32) -> KernelSet:
     functions: dict[str, Callable[..., Any]] = {
-        function.__name__: function for function in (linear, grouped, add_norm, rope, cache_write, attention)
+        function.__name__: function for function in (linear, grouped, rope, cache_write, attention)
     }
+    functions["add_norm"] = partial(add_norm, dtype=dtype)
     return KernelSet("reference (plain torch)", dtype, functions | {op: partial(activate, op) for op in ACTIVATIONS})
 
 
@@ -77,10 +78,26 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
 
-def add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Add `x` to `residual` in place, and return the sum's RMS norm. `weight` is `[width]` float32."""
-    residual += x
-    return _rms_norm(residual, weight, eps).to(x.dtype)
+def add_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    post_weight: Tensor | None = None,
+    scale: float = 1.0,
+    *,
+    dtype: torch.dtype,
+    rms_norm: Callable[[Tensor, Tensor, float], Tensor] = _rms_norm,
+) -> Tensor:
+    """`residual = (residual + x) * scale` in place. Returns its RMS norm in `dtype`, or without a `weight` a copy.
+
+    With a `post_weight`, `x` is normed first. That is never rounded, since float16 may not hold it. For the same reason
+    `x` may be float32 in any set. The weights are `[width]` float32.
+    """
+    residual += x if post_weight is None else rms_norm(x.float(), post_weight, eps)
+    if scale != 1:
+        residual *= scale
+    return residual.to(dtype, copy=True) if weight is None else rms_norm(residual, weight, eps).to(dtype)
 
 
 def rope(
@@ -94,10 +111,14 @@ def rope(
     """Rotate the query and key heads in place, pairing channel `i` with `i + head_size / 2`.
 
     A row of `qkv` holds all query heads, then the keys, then the values. `rotation` is `[rows, head_size]` float32:
-    cosines, then sines. With `norm`, `[heads + kv_heads, head_size]` float32, each head is RMS-normed first.
+    cosines, then sines. With `norm`, `[heads + kv_heads, head_size]` float32, each head is RMS-normed first. If it
+    has `kv_heads` more rows, the value heads are normed too.
     """
-    heads = qkv.view(len(qkv), -1, layout.head_size)[:, : layout.heads + layout.kv_heads]
-    first, second = (heads.float() if norm is None else rms_norm(heads.float(), norm, eps)).chunk(2, dim=-1)
+    rotated, every_head = layout.heads + layout.kv_heads, qkv.view(len(qkv), -1, layout.head_size)
+    heads, values = every_head[:, :rotated], every_head[:, rotated:]
+    if norm is not None and len(norm) > rotated:
+        values.copy_(rms_norm(values.float(), norm[rotated:], eps))
+    first, second = (heads.float() if norm is None else rms_norm(heads.float(), norm[:rotated], eps)).chunk(2, dim=-1)
     cos, sin = rotation[:, None].chunk(2, dim=-1)
     heads.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
 
@@ -125,22 +146,36 @@ def cache_write(qkv: Tensor, cache: Tensor, layout: CacheLayout, batch: Batch) -
             )[0]
 
 
-def attention(qkv: Tensor, cache: Tensor, layout: CacheLayout, batch: Batch, window: int) -> Tensor:
+def attention(
+    qkv: Tensor, cache: Tensor, layout: CacheLayout, batch: Batch, params: AttentionParams, sinks: Tensor | None = None
+) -> Tensor:
     """Causal attention over the cache, which already holds this step's rows: `[rows, heads * head_size]`.
 
-    With a `window` above 0, a query sees only so many of the latest tokens, its own among them.
+    `sinks`, `[heads]` float32, are learnt logits: each joins its head's softmax, and has no value. They have nothing to
+    do with the tokens that a quantized cache keeps raw.
     """
     queries = qkv[:, : layout.heads * layout.head_size].float().unflatten(1, (layout.kv_heads, -1, layout.head_size))
     result = torch.zeros_like(queries)
-    for span in batch.listed():
-        rows = slice(span.row, span.row + span.rows)
-        keys, values = _visible(cache, layout, batch.blocks.long(), span).unbind(1)
-        positions = torch.arange(len(keys), device=qkv.device)
-        age = positions[span.position :, None] - positions
-        hidden = (age < 0) | (age >= (window or len(keys)))
-        scores = torch.einsum("qhgd,khd->hgqk", queries[rows], keys) * layout.head_size**-0.5
-        result[rows] = torch.einsum("hgqk,khd->qhgd", scores.masked_fill(hidden, -torch.inf).softmax(-1), values)
+    logits = None if sinks is None else sinks.view(layout.kv_heads, -1, 1, 1)
+    for span, window in batch.windows(params.window):
+        rows, first_page = slice(span.row, span.row + span.rows), span.first_page(window)
+        keys, values = _visible(cache, layout, batch.blocks.long(), span, first_page).unbind(1)
+        tokens = torch.arange(len(keys), device=qkv.device)
+        age = tokens[-span.rows :, None] - tokens
+        visible = (age >= 0) & (age < (window or len(keys)))
+        scores = torch.einsum("qhgd,khd->hgqk", queries[rows], keys) * params.scale_for(layout.head_size)
+        result[rows] = torch.einsum("hgqk,khd->qhgd", softmax(scores, visible, params.softcap, logits), values)
     return result.flatten(1).to(qkv.dtype)
+
+
+def softmax(scores: Tensor, visible: Tensor, softcap: float, sinks: Tensor | None) -> Tensor:
+    """The attention weights for scaled `scores`. `sinks` broadcast to one more column of them."""
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if sinks is None:
+        return scores.softmax(-1)
+    return torch.cat([scores, sinks.expand_as(scores[..., :1])], dim=-1).softmax(-1)[..., :-1]
 
 
 def keep_packed(weight: Weight) -> Callable[[], Weight]:
@@ -168,15 +203,16 @@ def _from_stream(words: Tensor, bits: int, count: int) -> Tensor:
     return (pairs[:, starts // 32] >> starts % 32 & (1 << bits) - 1).int()
 
 
-def _visible(cache: Tensor, layout: CacheLayout, blocks: Tensor, span: Span) -> Tensor:
-    """All that the span's last row attends to: `[tokens, key or value, kv_heads, head_size]` float32."""
+def _visible(cache: Tensor, layout: CacheLayout, blocks: Tensor, span: Span, first_page: int) -> Tensor:
+    """From `first_page` to the span's last row: `[tokens, key or value, kv_heads, head_size]` float32."""
     raw = raw_view(cache, layout)
     page, start = divmod(span.position, PAGE)
     own = raw[blocks[span.raw : span.raw + (start + span.rows - 1) // layout.raw_tokens + 1]]
-    history = blocks[span.history : span.history + page]
-    if layout.bits and page:
+    history = blocks[span.history + first_page : span.history + page]
+    if layout.bits and len(history):
         past = dequantize_pages(cache[history], layout).flatten(0, 1)
-        past[: layout.raw_tokens] = raw[span.sinks]
+        if not first_page:
+            past[: layout.raw_tokens] = raw[span.sinks]
     else:
         past = raw[history].flatten(0, 1).float()
     return torch.cat([past, own.flatten(0, 1)[: start + span.rows].float()])

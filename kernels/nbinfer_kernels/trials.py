@@ -6,7 +6,7 @@ A trial runs one operation of a kernel set and returns all that it produced, so 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 
 import torch
@@ -15,10 +15,11 @@ from torch import Tensor
 from nbinfer_kernels import reference
 from nbinfer_kernels.interface import KernelSet
 from nbinfer_kernels.operations import OPERATIONS, Trial
-from nbinfer_kernels.paging import PAGE, Batch, CacheLayout, Span
+from nbinfer_kernels.paging import PAGE, AttentionParams, Batch, CacheLayout, Span
 from nbinfer_kernels.weights import CodebookWeight, FloatWeight, Fp8Weight, QuantWeight, Weight
 
 EPS = 1e-6
+CAUSAL = AttentionParams()
 _ERROR_LIMITS = {torch.float32: 2e-4, torch.float16: 2.5e-3, torch.bfloat16: 2e-2}  # 2 to 4 times the type's rounding
 _INTEGER_ATTENTION_LIMIT = 4e-2  # the C kernels round the queries and weights of a 4-bit cache to int8
 
@@ -75,13 +76,23 @@ class KernelHarness:
         return [self.best(self.float_weight(2048, trial.width, self.kernels.dtype), 3, 4)]
 
     def try_add_norm(self, trial: Trial) -> list[Tensor]:
-        gain = self.normal(trial.width)
-        return [self.add_norm_of(x, x.roll(1, dims=1).float() / 3, gain) for x in self.batches(trial.width)]
+        gain, post_gain = self.normal(trial.width), self.normal(trial.width)
+
+        def each_form(x: Tensor) -> Tensor:
+            residual = x.roll(1, dims=1).float() / 3
+            results = [self.add_norm_of(x, residual.clone(), gain)]
+            if trial.normed:
+                results.append(self.add_norm_of(x, residual.clone(), gain, post_gain, 0.7))
+                results.append(self.add_norm_of(x, residual.clone(), None, post_gain))
+                results.append(self.add_norm_of(x.float(), residual, gain))
+            return torch.stack(results, dim=1).flatten(0, 1)
+
+        return list(map(each_form, self.batches(trial.width)))
 
     def try_rope(self, trial: Trial) -> list[Tensor]:
         layout = trial.layout
         assert layout
-        norm = self.head_norms(layout) if trial.normed else None
+        norm = self.head_norms(layout, trial.values_normed) if trial.normed else None
         batches = self.batches(layout.qkv_width)
         return [self.rope_of(qkv, qkv[:, : layout.head_size // 2].float(), layout, norm) for qkv in batches]
 
@@ -97,13 +108,16 @@ class KernelHarness:
         # on a GPU for five, since merging takes four at a time.
         in_steps = [(574 if on_gpu else 190, 3), (1, 30), (1, 1), (1, 1)]
         lengths = [sum(counts) for counts in zip(*in_steps, strict=True)]
-        window = min(trial.window, lengths[0] - 42)  # so that it hides some tokens
+        params = replace(trial.params, window=min(trial.params.window, lengths[0] - 42))  # so that it hides some tokens
         crowd = 1024 if on_gpu else 4  # so many decodes fill any GPU, and are not split
         ways: list[tuple[Sequence[Sequence[int]], int]] = [([lengths], 0)]
         if self.thorough:
             ways += [(in_steps, 0), (in_steps, crowd)]
         sequences = [self.activations(length, layout.qkv_width) for length in lengths]
-        return [torch.cat(self.attend(layout, sequences, steps, window, padding)) for steps, padding in ways]
+        for qkv in sequences:  # scores as large as the default scale gives, since the limits of error assume so
+            qkv[:, : layout.heads * layout.head_size] *= layout.head_size**-0.5 / params.scale_for(layout.head_size)
+        sinks = self.normal(layout.heads) * 3 if trial.sinks else None
+        return [torch.cat(self.attend(layout, sequences, steps, params, padding, sinks)) for steps, padding in ways]
 
     def batches(self, width: int) -> list[Tensor]:
         """One for each of `row_counts`, the largest first. All end with the same row."""
@@ -180,13 +194,15 @@ class KernelHarness:
         values, indexes = self.kernels.best(weight)(x, k, None) if self.kernels.best else reference.best_of(y, k)
         return torch.cat([values, y.gather(1, indexes)])
 
-    def add_norm_of(self, x: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
+    def add_norm_of(
+        self, x: Tensor, residual: Tensor, weight: Tensor | None, post_weight: Tensor | None = None, scale: float = 1.0
+    ) -> Tensor:
         """Each row is followed by its residual."""
-        normed = self.kernels.add_norm(x, residual, weight, EPS)
+        normed = self.kernels.add_norm(x, residual, weight, EPS, post_weight, scale)
         return torch.stack([normed.float(), residual], dim=1).flatten(0, 1)
 
-    def head_norms(self, layout: CacheLayout) -> Tensor:
-        return self.normal(layout.heads + layout.kv_heads, layout.head_size)
+    def head_norms(self, layout: CacheLayout, with_values: bool = False) -> Tensor:
+        return self.normal(layout.heads + layout.kv_heads * (1 + with_values), layout.head_size)
 
     def rope_of(self, qkv: Tensor, angles: Tensor, layout: CacheLayout, norm: Tensor | None) -> Tensor:
         angles = angles.double()  # so that vector code and its scalar tail agree
@@ -198,8 +214,9 @@ class KernelHarness:
         layout: CacheLayout,
         sequences: Sequence[Tensor],
         steps: Sequence[Sequence[int]],
-        window: int = 0,
+        params: AttentionParams = CAUSAL,
         padding: int = 0,
+        sinks: Tensor | None = None,
     ) -> list[Tensor]:
         """Each sequence's attention output, for the given rows of `qkv`. Each step has `padding` empty decodes."""
         blocks, tables, used = _scatter_blocks(layout, [len(qkv) for qkv in sequences], self._random)
@@ -222,7 +239,7 @@ class KernelHarness:
             qkv = torch.cat([sequences[s][done[s] : done[s] + counts[s]] for s in order])
             batch = Batch(self._int32(spans), self._int32(blocks), decodes=padding + list(counts).count(1))
             self.kernels.cache_write(qkv, cache, layout, batch)
-            attended = self.kernels.attention(qkv, cache, layout, batch, window)
+            attended = self.kernels.attention(qkv, cache, layout, batch, params, sinks)
             for s, part in zip(order, attended.split([counts[s] for s in order]), strict=True):
                 outputs[s].append(part)
                 done[s] += counts[s]

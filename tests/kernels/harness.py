@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nbinfer_kernels.paging import CacheLayout
+from nbinfer_kernels.paging import AttentionParams, CacheLayout
 from nbinfer_kernels.trials import KernelHarness
 from nbinfer_kernels.weights import Weight
 
@@ -26,7 +26,10 @@ class Harness(KernelHarness):
     def activate(self, name: str, rows: int, width: int) -> Tensor:
         return self.kernels.functions[name](self.activations(rows, 2 * width) * 3)
 
-    def attention(self, layout: CacheLayout, steps: Sequence[Sequence[int]], window: int = 0) -> Tensor:
+    def attention(
+        self, layout: CacheLayout, steps: Sequence[Sequence[int]], window: int = 0, sinks: bool = False, **params: float
+    ) -> Tensor:
         """Write and attend; `steps[i][s]` is the number of tokens that sequence `s` brings to step `i`."""
         sequences = [self.activations(sum(counts), layout.qkv_width) for counts in zip(*steps, strict=True)]
-        return torch.cat(self.attend(layout, sequences, steps, window))
+        logits = self.normal(layout.heads) * 3 if sinks else None
+        return torch.cat(self.attend(layout, sequences, steps, AttentionParams(window, **params), sinks=logits))

@@ -8,7 +8,7 @@ import torch
 
 from nbinfer_kernels import plain, reference
 from nbinfer_kernels.operations import ACTIVATIONS
-from nbinfer_kernels.paging import CacheLayout
+from nbinfer_kernels.paging import AttentionParams, CacheLayout
 from nbinfer_kernels.trials import relative_error
 from tests.kernels.harness import Harness
 
@@ -97,6 +97,8 @@ def test_attention_depends_on_neither_batch_nor_chunks(kernels, device, bits, wi
     layout = replace(layout, dtype=torch.float16) if bits and kernels.dtype == torch.float32 else layout
     qkv, other = harness.activations(300, layout.qkv_width), harness.activations(9, layout.qkv_width)
     other[3] = torch.nan
-    [whole] = harness.attend(layout, [qkv], [[300]], window)
-    _, chunked = harness.attend(layout, [other, qkv], [[7, 31], [1, 1], [1, 223], [0, 1], [0, 43], [0, 1]], window)
+    [whole] = harness.attend(layout, [qkv], [[300]], AttentionParams(window))
+    _, chunked = harness.attend(
+        layout, [other, qkv], [[7, 31], [1, 1], [1, 223], [0, 1], [0, 43], [0, 1]], AttentionParams(window)
+    )
     assert torch.equal(whole, chunked)

@@ -69,7 +69,7 @@ class KernelMonitor:
         own, has_fallback = choice.is_own(name), bool(choice.fallback(name))
         labels: dict[int, bytes] = {}  # by the input's width, which may differ between layers
 
-        def run(x: Tensor, *rest: Any) -> Any:
+        def run(x: Tensor, *rest: Any, **named: Any) -> Any:
             rows, width = x.shape
             if not (label := labels.get(width)):
                 label = labels[width] = choice.label(name, f"{call}({_describe_arguments(x, rest)})")
@@ -78,7 +78,7 @@ class KernelMonitor:
                 recording.note(mark, label, rows)
             try:
                 spoil = own and injector.reach(name)
-                result = function(x, *rest)
+                result = function(x, *rest, **named)
             except Exception as error:
                 if has_fallback and not fatal_kind(error):
                     raise BrokenKernel(f"{type(error).__name__}: {error}") from error

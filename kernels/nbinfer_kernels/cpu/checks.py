@@ -17,6 +17,10 @@ def address(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int) -> int:
     return tensor.data_ptr()
 
 
+def optional_address(name: str, tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> int | None:
+    return None if tensor is None else address(name, tensor, dtype, *shape)
+
+
 def dtype_code(name: str, dtype: torch.dtype) -> int:
     if dtype not in DTYPES:
         raise ValueError(f"{name} must be float16, bfloat16 or float32, not {dtype}.")

@@ -10,13 +10,24 @@ from typing import Any
 import torch
 from torch import Tensor, float32, int32, int64, uint8
 
-from nbinfer_kernels.cpu.checks import address, dtype_code
-from nbinfer_kernels.cpu.library import CContext, CExperts, CLayout, CScreen, CStep, CWeight, activations, failure, load
+from nbinfer_kernels.cpu.checks import address, dtype_code, optional_address
+from nbinfer_kernels.cpu.library import (
+    CAttentionParams,
+    CContext,
+    CExperts,
+    CLayout,
+    CScreen,
+    CStep,
+    CWeight,
+    activations,
+    failure,
+    load,
+)
 from nbinfer_kernels.cpu.packing import pack_weight, streamed_bytes
 from nbinfer_kernels.cpu.recorded_step import RecordedStep
 from nbinfer_kernels.interface import MOST_BEST, Best, Grouped, Linear
 from nbinfer_kernels.operations import FUNCTIONS
-from nbinfer_kernels.paging import Batch, CacheLayout, Span
+from nbinfer_kernels.paging import AttentionParams, Batch, CacheLayout, Span
 from nbinfer_kernels.weights import FloatWeight, Weight
 
 _SPAN_FIELDS = len(Span._fields)
@@ -82,14 +93,22 @@ class Launchers:
                 raise ValueError(f"k must be from 1 to {min(MOST_BEST, outputs)}, not {k}.")
             rows = x.shape[0]
             source = address("x", x, float32, rows, inputs)
-            mask = None if allowed is None else address("allowed", allowed, int32, rows, -(-outputs // 32))
+            mask = optional_address("allowed", allowed, int32, rows, -(-outputs // 32))
             values, indexes = x.new_empty(rows, k), x.new_empty(rows, k, dtype=int64)
             _launch(library.nb_best, context, screen, source, mask, values.data_ptr(), indexes.data_ptr(), rows, k)
             return values, indexes
 
         return apply
 
-    def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def add_norm(
+        self,
+        x: Tensor,
+        residual: Tensor,
+        weight: Tensor | None,
+        eps: float,
+        post_weight: Tensor | None = None,
+        scale: float = 1.0,
+    ) -> Tensor:
         rows, width = x.shape
         normed = _new_output(x, rows, width)
         _launch(
@@ -97,23 +116,26 @@ class Launchers:
             self._context,
             address("x", x, float32, rows, width),
             address("residual", residual, float32, rows, width),
-            address("weight", weight, float32, width),
+            optional_address("weight", weight, float32, width),
+            optional_address("post_weight", post_weight, float32, width),
             normed.data_ptr(),
             rows,
             width,
             eps,
+            scale,
         )
         return normed
 
     def rope(self, qkv: Tensor, rotation: Tensor, layout: CacheLayout, norm: Tensor | None, eps: float) -> None:
-        rows, size = qkv.shape[0], layout.head_size
+        rows, size, normed_heads = qkv.shape[0], layout.head_size, layout.normed_heads(norm)
         _launch(
             self._library.nb_rope,
             self._context,
             _describe_layout(layout),
             address("qkv", qkv, float32, rows, layout.qkv_width),
             address("rotation", rotation, float32, rows, size),
-            None if norm is None else address("norm", norm, float32, layout.heads + layout.kv_heads, size),
+            optional_address("norm", norm, float32, normed_heads, size),
+            normed_heads,
             rows,
             eps,
         )
@@ -130,12 +152,20 @@ class Launchers:
         described, step = _describe_layout(layout), _describe_step(qkv, cache, layout, batch)
         _launch(self._library.nb_cache_write, self._context, described, step)
 
-    def attention(self, qkv: Tensor, cache: Tensor, layout: CacheLayout, batch: Batch, window: int) -> Tensor:
-        if window < 0:
-            raise ValueError(f"window must be 0 or more, not {window}.")
+    def attention(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        layout: CacheLayout,
+        batch: Batch,
+        params: AttentionParams,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         described, step = _describe_layout(layout), _describe_step(qkv, cache, layout, batch)
         y = _new_output(qkv, step.rows, layout.heads * layout.head_size)
-        _launch(self._library.nb_attention, self._context, described, step, y.data_ptr(), window)
+        logits = optional_address("sinks", sinks, float32, layout.heads)
+        options = CAttentionParams(params.window, _scale(params, layout.head_size), params.softcap, logits)
+        _launch(self._library.nb_attention, self._context, described, step, y.data_ptr(), options)
         return y
 
 
@@ -148,6 +178,11 @@ def _launch(function: Callable[..., int], *arguments: object) -> None:
 
 def _new_output(x: Tensor, rows: int, width: int) -> Tensor:
     return RecordedStep.recording.new_output(rows, width) if RecordedStep.recording else x.new_empty(rows, width)
+
+
+def _scale(params: AttentionParams, head_size: int) -> float:
+    """The default is the inverse of a float32 root, as in C."""
+    return 1 / ctypes.c_float(head_size**0.5).value if params.scale is None else params.scale
 
 
 @cache
@@ -169,4 +204,5 @@ def _describe_step(qkv: Tensor, cache: Tensor, layout: CacheLayout, batch: Batch
         spans,
         address("blocks", batch.blocks, int32, entries),
         entries,
+        optional_address("lookahead", batch.lookahead, int32, spans),
     )

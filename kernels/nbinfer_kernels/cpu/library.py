@@ -77,7 +77,12 @@ class CStep(ctypes.Structure):
         ("span_count", c_int64),
         ("blocks", c_void_p),
         ("block_count", c_int64),
+        ("lookahead", c_void_p),
     )
+
+
+class CAttentionParams(ctypes.Structure):
+    _fields_ = (("window", c_int64), ("scale", c_float), ("softcap", c_float), ("sinks", c_void_p))
 
 
 _CONTEXT, _WEIGHT, _LAYOUT, _STEP = POINTER(CContext), POINTER(CWeight), POINTER(CLayout), POINTER(CStep)
@@ -90,10 +95,10 @@ _SIGNATURES: dict[str, tuple[type, list[type]]] = {
     "nb_screen_bytes": (c_int64, [_CONTEXT, _WEIGHT]),
     "nb_build_screen": (c_int, [_CONTEXT, POINTER(CScreen)]),
     "nb_best": (c_int, [_CONTEXT, POINTER(CScreen), c_void_p, c_void_p, c_void_p, c_void_p, c_int64, c_int64]),
-    "nb_add_norm": (c_int, [_CONTEXT, c_void_p, c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_float]),
-    "nb_rope": (c_int, [_CONTEXT, _LAYOUT, c_void_p, c_void_p, c_void_p, c_int64, c_float]),
+    "nb_add_norm": (c_int, [_CONTEXT, *[c_void_p] * 5, c_int64, c_int64, c_float, c_float]),
+    "nb_rope": (c_int, [_CONTEXT, _LAYOUT, c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_float]),
     "nb_cache_write": (c_int, [_CONTEXT, _LAYOUT, _STEP]),
-    "nb_attention": (c_int, [_CONTEXT, _LAYOUT, _STEP, c_void_p, c_int64]),
+    "nb_attention": (c_int, [_CONTEXT, _LAYOUT, _STEP, c_void_p, POINTER(CAttentionParams)]),
 }
 
 

@@ -43,7 +43,7 @@ def kernel_set_for(gpu: DeviceProperties, dtype: torch.dtype, deterministic: boo
     functions: dict[str, Callable[..., Any]] = {
         "linear": partial(linear.linear, **options),
         "grouped": partial(grouped.TritonGrouped, **options),
-        "add_norm": rowwise.add_norm,
+        "add_norm": partial(rowwise.add_norm, dtype=dtype),
         "rope": rowwise.rope,
         "cache_write": cache_write.cache_write,
         "attention": partial(attention.attention, gpu=gpu, spare=spare),

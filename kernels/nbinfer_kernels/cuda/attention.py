@@ -33,15 +33,16 @@ from nbinfer_kernels.cuda.blocks import (
     load_plane,
     quantized_planes,
 )
-from nbinfer_kernels.cuda.checks import require_paged
+from nbinfer_kernels.cuda.checks import require, require_paged
 from nbinfer_kernels.cuda.codes import FLOAT16_MAX, clamp, nan_beyond
 from nbinfer_kernels.cuda.device import DeviceProperties
-from nbinfer_kernels.paging import Batch, CacheLayout
+from nbinfer_kernels.paging import AttentionParams, Batch, CacheLayout
 
 _MOST_SEGMENTS = tl.constexpr(32)
 _FEWEST_PAGES = tl.constexpr(4)  # in a segment
 _WEIGHT_UNITS = tl.constexpr(2.0**26)  # in a weight of 1; a page of them just fits 32 bits
 _NO_WINDOW = 2**30
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _NO_SCORE = tl.constexpr(-1e30)  # the peak before any token is seen; infinity would give inf - inf
 
 
@@ -73,15 +74,20 @@ def attention(
     cache: Tensor,
     layout: CacheLayout,
     batch: Batch,
-    window: int,
+    params: AttentionParams,
+    sinks: Tensor | None = None,
     *,
     gpu: DeviceProperties,
     spare: bool = False,
     decode_tile: Tile | None = None,
 ) -> Tensor:
     require_paged(qkv, cache, layout, batch)
+    require("sinks", sinks, (layout.heads,), torch.float32)
     out = qkv.new_empty(len(qkv), layout.heads * layout.head_size)
-    group, window = layout.heads // layout.kv_heads, min(window or _NO_WINDOW, _NO_WINDOW)
+    group, window = layout.heads // layout.kv_heads, min(params.window or _NO_WINDOW, _NO_WINDOW)
+    # A flag and any pointer rather than None, so that the first image compiles nothing.
+    looking = int(batch.lookahead is not None)
+    lookahead = batch.spans if batch.lookahead is None else batch.lookahead
     tensor_cores = gpu.has_tensor_cores_for(qkv.dtype)
     decode_tile = decode_tile or choose_tile(layout, tensor_cores, rows=1)
     prefill_tile = choose_tile(layout, tensor_cores, rows=paging.PAGE)
@@ -100,8 +106,12 @@ def attention(
             spans.start,
             tiles,
             window,
+            lookahead,
+            looking,
+            sinks,
             GROUP=group,
-            SCALE=layout.head_size**-0.5 * math.log2(math.e),
+            SCALE=params.scale_for(layout.head_size) * _LOG2_E.value,
+            CAP=params.softcap * _LOG2_E.value,
             QUERIES=tile.queries,
             TENSOR_CORES=tensor_cores,
             **block_constants(layout),
@@ -126,6 +136,9 @@ def attention(
             batch.spans,
             out,
             window,
+            lookahead,
+            looking,
+            sinks,
             layout.head_size,
             padded_head,
             num_warps=1,
@@ -134,7 +147,7 @@ def attention(
     return out
 
 
-@triton.jit(do_not_specialize=["first_span", "tiles", "window"])
+@triton.jit(do_not_specialize=["first_span", "tiles", "window", "lookahead", "looking"])
 def _attention_kernel(
     qkv,
     cache,
@@ -145,8 +158,12 @@ def _attention_kernel(
     first_span,
     tiles,
     window,
+    lookahead,
+    looking,
+    sink_logits,
     GROUP: tl.constexpr,
     SCALE: tl.constexpr,
+    CAP: tl.constexpr,
     QUERIES: tl.constexpr,
     TENSOR_CORES: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -166,6 +183,7 @@ def _attention_kernel(
         return
     kv_head, position = tl.program_id(1), tl.load(span + POSITION)
     own_page = position // PAGE
+    window += tl.load(lookahead + span_index, looking != 0, 0)
     oldest_page, segment_pages, segments = _segments(position, window)
     first_page, end_page = oldest_page, own_page
     if softmaxes is not None:
@@ -192,7 +210,9 @@ def _attention_kernel(
     peak, mass, total = _empty_softmax(QUERIES, PADDED_HEAD)
     merged_peak, merged_mass, merged_total = _empty_softmax(QUERIES, PADDED_HEAD)
     history, segment_end = blocks + tl.load(span + HISTORY), first_page + segment_pages
-    for page in range(first_page, end_page):
+    # The oldest page may lie before this span's window, and its block may then be another's.
+    seen_page = tl.maximum(position - window + 1, 0) // PAGE
+    for page in range(tl.maximum(first_page, seen_page), end_page):
         block = cache + (tl.load(history + page).to(tl.int64) * KV_HEADS + kv_head) * BLOCK_ITEMS
         seen = (token + page * PAGE)[None, :]
         visible = seen > newest - window
@@ -201,7 +221,7 @@ def _attention_kernel(
         else:
             scores, values = _read_quantized(quantized_q, block, HEAD, BITS)
             visible &= seen >= RAW_TOKENS
-        peak, mass, total = _absorb(scores * (SCALE * HISTORY_UNIT), visible, values, peak, mass, total)
+        peak, mass, total = _absorb(_cap(scores * (SCALE * HISTORY_UNIT), CAP), visible, values, peak, mass, total)
         if softmaxes is None:  # noqa: SIM102 (decided when compiling, unlike the next)
             if (page + 1 == segment_end) & (segment_end < own_page):
                 merged_peak, merged_mass, merged_total = _merge(
@@ -214,7 +234,7 @@ def _attention_kernel(
     # The last segment also takes the raw tokens: the sinks (part 0) and the own page.
     first_part = 1
     if BITS != 0:
-        first_part = tl.where((own_page > 0) & (oldest_page == 0), 0, 1)
+        first_part = tl.where((own_page > 0) & (seen_page == 0), 0, 1)
     for part in tl.range(first_part, tl.where(end_page == own_page, 2, 0), num_stages=1):
         written = token < tl.where(part == 0, RAW_TOKENS, position % PAGE + rows)
         holder = tl.load(blocks + tl.load(span + RAW) + token // RAW_TOKENS, written, 0)
@@ -223,10 +243,12 @@ def _attention_kernel(
         scores, values = _read_raw(q, at, written[:, None] & (channel < HEAD), RAW_TOKENS * HEAD)
         seen = (token + part * own_page * PAGE)[None, :]
         visible = written[None, :] & (seen <= newest) & (seen > newest - window)
-        peak, mass, total = _absorb(scores * SCALE, visible, values, peak, mass, total)
+        peak, mass, total = _absorb(_cap(scores * SCALE, CAP), visible, values, peak, mass, total)
 
     if softmaxes is None:
-        _, mass, total = _merge(merged_peak, merged_mass, merged_total, peak, mass, total)
+        peak, mass, total = _merge(merged_peak, merged_mass, merged_total, peak, mass, total)
+        if sink_logits is not None:
+            mass = _with_sink(peak, mass, tl.load(sink_logits + head))
         _store_result(out + (row * HEADS + head)[:, None] * HEAD + channel, tl.where(real, mass, 1.0), total, inside)
     else:
         slot = (span_index * HEADS + head) * _MOST_SEGMENTS + tl.program_id(2)
@@ -269,6 +291,20 @@ def _read_quantized(q, block, HEAD: tl.constexpr, BITS: tl.constexpr):
 
 
 @triton.jit
+def _cap(scores, CAP: tl.constexpr):
+    """`CAP * tanh(scores / CAP)`, unless `CAP` is 0."""
+    if CAP != 0:
+        decay = tl.exp2(tl.abs(scores) * (-2 * _LOG2_E / CAP))
+        scores = tl.where(scores < 0, -CAP, CAP) * (1 - decay) / (1 + decay)
+    return scores
+
+
+@triton.jit
+def _with_sink(peak, mass, logit):
+    return mass + tl.exp2(clamp(tl.fma(logit, _LOG2_E, -peak), 100.0))
+
+
+@triton.jit
 def _absorb(scores, visible, values, peak, mass, total):
     """One page's turn in the running softmax. Scores are in units of log2."""
     scores = tl.where(visible, scores, float("-inf"))
@@ -304,19 +340,33 @@ def _store_result(at, mass, total, inside):
     tl.store(at, total, inside)
 
 
-@triton.jit(do_not_specialize=["window"])
-def _merge_kernel(totals, softmaxes, spans, out, window, HEAD: tl.constexpr, PADDED_HEAD: tl.constexpr):
+@triton.jit(do_not_specialize=["window", "lookahead", "looking"])
+def _merge_kernel(
+    totals,
+    softmaxes,
+    spans,
+    out,
+    window,
+    lookahead,
+    looking,
+    sink_logits,
+    HEAD: tl.constexpr,
+    PADDED_HEAD: tl.constexpr,
+):
     span = spans + tl.program_id(0) * SPAN_FIELDS
     if tl.load(span + ROWS) == 0:
         return
     head, heads = tl.program_id(1), tl.num_programs(1)
     channel = tl.arange(0, PADDED_HEAD)[None, :]
     first = (tl.program_id(0) * heads + head) * _MOST_SEGMENTS + tl.arange(0, 1)
+    window += tl.load(lookahead + tl.program_id(0), looking != 0, 0)
     _, _, segments = _segments(tl.load(span + POSITION), window)
     peak, mass, total = _empty_softmax(1, PADDED_HEAD)
     for segment in tl.range(0, segments, loop_unroll_factor=4):
         softmax = softmaxes + 2 * (first + segment)
         part = tl.load(totals + (first + segment)[:, None] * HEAD + channel, channel < HEAD, 0.0)
         peak, mass, total = _merge(peak, mass, total, tl.load(softmax), tl.load(softmax + 1), part)
+    if sink_logits is not None:
+        mass = _with_sink(peak, mass, tl.load(sink_logits + head + tl.arange(0, 1)))
     row = tl.load(span + ROW).to(tl.int64)
     _store_result(out + (row * heads + head) * HEAD + channel, mass, total, channel < HEAD)

@@ -8,8 +8,8 @@ from torch import Tensor
 from nbinfer_kernels.paging import Batch, CacheLayout, Span
 
 
-def require(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-    if tensor.shape != shape or tensor.dtype != dtype or not tensor.is_contiguous():
+def require(name: str, tensor: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    if tensor is not None and (tensor.shape != shape or tensor.dtype != dtype or not tensor.is_contiguous()):
         raise ValueError(
             f"{name} must be a contiguous {dtype} tensor of shape {shape}, "
             f"not {tensor.dtype} of shape {tuple(tensor.shape)} with strides {tensor.stride()}"
@@ -25,4 +25,5 @@ def require_paged(qkv: Tensor, cache: Tensor, layout: CacheLayout, batch: Batch)
     require("qkv", qkv, (len(qkv), layout.qkv_width), qkv.dtype)
     require("cache", cache, (len(cache), layout.kv_heads, layout.block_bytes), torch.uint8)
     require("spans", batch.spans, (len(batch.spans), len(Span._fields)), torch.int32)
+    require("lookahead", batch.lookahead, (len(batch.spans),), torch.int32)
     require("blocks", batch.blocks, (len(batch.blocks),), torch.int32)

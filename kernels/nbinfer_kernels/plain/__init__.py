@@ -27,8 +27,8 @@ def kernel_set(*, dtype: torch.dtype, device: torch.device, deterministic: bool)
     functions: dict[str, Callable[..., Any]] = {
         "linear": multiply,
         "grouped": partial(linear.grouped, linear=multiply),
-        "add_norm": _add_norm,
-        "rope": partial(reference.rope, rms_norm=_rms_norm),
+        "add_norm": partial(reference.add_norm, dtype=dtype, rms_norm=_row_norm),
+        "rope": partial(reference.rope, rms_norm=_head_norm),
         "cache_write": attention.cache_write,
         "attention": partial(attention.attention, deterministic=deterministic),
         **{name: partial(_activate, name) for name in ACTIVATIONS},
@@ -47,12 +47,12 @@ def block_rows(dtype: torch.dtype, has_tensor_cores: bool = True) -> int:
     return _TENSOR_CORE_ROWS if has_tensor_cores and dtype != torch.float32 else _PLAIN_ROWS
 
 
-def _add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+def _row_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Unlike `mean`, `rms_norm` gives each row to the same number of threads whatever the batch."""
-    return F.rms_norm(residual.add_(x), weight.shape, weight, eps).to(x.dtype)
+    return F.rms_norm(x, weight.shape, weight, eps)
 
 
-def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def _head_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], eps=eps) * weight
 
 

@@ -12,7 +12,7 @@ from nbinfer.model.layers.scope import Declared, Parameter, Scope, channels, por
 from nbinfer.model.projection import Projection
 from nbinfer.model.source.config import NotNative
 from nbinfer_kernels.operations import Trial
-from nbinfer_kernels.paging import HEAD_SIZE_MULTIPLE, MAX_HEAD_SIZE, CacheLayout
+from nbinfer_kernels.paging import HEAD_SIZE_MULTIPLE, MAX_HEAD_SIZE, AttentionParams, CacheLayout
 
 
 class Heads(NamedTuple):
@@ -32,6 +32,10 @@ class Attention:
     output_bias: bool = False
     fused: tuple[int, ...] = ()  # if one module holds Q, K and V: the place in it of each of their heads
 
+    @property
+    def params(self) -> AttentionParams:
+        return AttentionParams(self.window)
+
     def validate(self) -> None:
         if self.heads % self.kv_heads:
             raise ValueError(
@@ -50,7 +54,7 @@ class Attention:
 
     def trials(self, scope: Scope) -> Iterator[Trial]:
         yield Trial("rope", layout=self.layout(scope), normed=self.head_norms)
-        yield Trial("attention", layout=self.layout(scope), window=self.window)
+        yield Trial("attention", layout=self.layout(scope), params=self.params)
 
     def working_width(self, scope: Scope) -> int:
         return 2 * self.layout(scope).qkv_width

@@ -13,7 +13,7 @@ from nbinfer_engine.diagnostics.kernel_check import KernelCheck
 from nbinfer_engine.diagnostics.kernel_choice import KernelChoice
 from nbinfer_kernels import cpu, plain
 from nbinfer_kernels.operations import ACTIVATIONS, Trial
-from nbinfer_kernels.paging import CacheLayout
+from nbinfer_kernels.paging import AttentionParams, CacheLayout
 from nbinfer_kernels.trials import KernelHarness
 from nbinfer_kernels.weights import CodebookWeight, FloatWeight, Fp8Weight, QuantWeight
 from tests.engine.harness import LocalEngine
@@ -34,7 +34,7 @@ MISTAKES = {
     "add_norm": lambda own: {"add_norm": lambda x, residual, *rest: own.add_norm(x, residual.clone(), *rest)},
     "rope": lambda own: {"rope": lambda qkv, rotation, *rest: own.rope(qkv, rotation.abs(), *rest)},
     "silu_mul": lambda own: {"silu_mul": lambda x: own.silu_mul(x.flip(1))},
-    "attention": lambda own: {"attention": lambda *arguments: own.attention(*arguments[:-1], 50)},
+    "attention": lambda own: {"attention": lambda *arguments: own.attention(*arguments[:4], AttentionParams(50))},
 }
 MODELS = {"fp8_linear": "llama-fp8", "codebook_linear": "qwen2-vptq", "grouped_linear": "mixtral-awq"}
 
@@ -77,7 +77,7 @@ CALLS = count()
 FLAWS = {
     "attention is off by": (
         "attention",
-        lambda y, qkv, cache, layout, batch, window: y * (1.01 if batch.spans[:, 2].max() > 160 else 1),
+        lambda y, qkv, cache, layout, batch, *_: y * (1.01 if batch.spans[:, 2].max() > 160 else 1),
     ),
     "float_linear is off by": ("linear", lambda y, x: y * (1.001 if len(x) == 1 else 1)),
     "silu_mul gives different results for the same input": (

@@ -13,7 +13,7 @@ from torch import Tensor, bfloat16, float16, float32
 from nbinfer_kernels import cpu
 from nbinfer_kernels.interface import KernelSet
 from nbinfer_kernels.operations import ACTIVATIONS
-from nbinfer_kernels.paging import CacheLayout
+from nbinfer_kernels.paging import AttentionParams, CacheLayout
 from nbinfer_kernels.trials import EPS
 from nbinfer_kernels.weights import Weight
 from tests.kernels.harness import Harness
@@ -105,11 +105,13 @@ def test_attention(isa: str, seed: int, window: int, bits: int, exact: bool) -> 
     t, draw = harness(isa, seed, 1, exact), random.Random(seed + window + bits)
     lengths = [draw.randint(97, 130), draw.randint(1, 64), 64]
     sequences = [t.activations(length, layout.qkv_width) for length in lengths]
-    expected = [t.attend(layout, [qkv], [[len(qkv)]], window)[0] for qkv in sequences]
+    expected = [t.attend(layout, [qkv], [[len(qkv)]], AttentionParams(window))[0] for qkv in sequences]
 
     for threads in (1, 2, 5):
-        mixed = harness(isa, seed, threads, exact).attend(layout, sequences, random_steps(lengths, draw), window)
+        mixed = harness(isa, seed, threads, exact).attend(
+            layout, sequences, random_steps(lengths, draw), AttentionParams(window)
+        )
         assert all(map(torch.equal, mixed, expected))
     # With this many threads and one span, a KV head's query heads are shared out.
-    (decoded,) = harness(isa, seed, 6, exact).attend(layout, sequences[:1], [[1]] * lengths[0], window)
+    (decoded,) = harness(isa, seed, 6, exact).attend(layout, sequences[:1], [[1]] * lengths[0], AttentionParams(window))
     assert torch.equal(decoded, expected[0])

@@ -12,7 +12,7 @@ from torch import Tensor, bfloat16, float16, float32
 from nbinfer_kernels import cpu, reference
 from nbinfer_kernels.interface import KernelSet
 from nbinfer_kernels.operations import ACTIVATIONS
-from nbinfer_kernels.paging import PAGE, CacheLayout
+from nbinfer_kernels.paging import PAGE, AttentionParams, CacheLayout
 from nbinfer_kernels.trials import relative_error
 from nbinfer_kernels.weights import FloatWeight, QuantWeight
 from tests.kernels.harness import Harness
@@ -134,7 +134,7 @@ def test_integer_attention_adds_little_to_what_4_bits_lose(isa: str, heads: int,
         t, layout = Harness(kernels), CacheLayout(heads, 1, head_size, float16, bits)
         qkv = t.activations(200, layout.qkv_width)
         qkv[:, heads * head_size + 3] += 200  # as Qwen2's key biases do
-        return t.attend(layout, [qkv], [[150], [1], [49]], window)[0]
+        return t.attend(layout, [qkv], [[150], [1], [49]], AttentionParams(window))[0]
 
     unquantized, dequantized = (attended(reference.kernel_set(), bits) for bits in (0, 4))
     in_integers = attended(cpu.kernel_set(exact=False, threads=2, isa=isa), 4)

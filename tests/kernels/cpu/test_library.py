@@ -19,7 +19,7 @@ from torch import float16
 import nbinfer_kernels
 from nbinfer_kernels import cpu
 from nbinfer_kernels.interface import KernelsUnavailable
-from nbinfer_kernels.paging import Batch, CacheLayout, Span
+from nbinfer_kernels.paging import AttentionParams, Batch, CacheLayout, Span
 from nbinfer_kernels.trials import EPS
 from tests.kernels.harness import Harness
 
@@ -162,7 +162,7 @@ def test_other_unfit_arguments_are_refused(harness: Harness) -> None:
     with pytest.raises(ValueError, match="cache"):
         kernels.cache_write(qkv, empty_cache(), replace(LAYOUT, bits=8), batch_of(SPAN))
     with pytest.raises(ValueError, match="head_size"):
-        kernels.attention(qkv, empty_cache(), replace(LAYOUT, head_size=40), batch_of(SPAN), 0)
+        kernels.attention(qkv, empty_cache(), replace(LAYOUT, head_size=40), batch_of(SPAN), AttentionParams())
 
 
 @pytest.mark.parametrize(
@@ -173,7 +173,7 @@ def test_a_span_that_points_outside_is_refused(harness: Harness, change: dict[st
     with pytest.raises(ValueError, match="span"):
         harness.kernels.cache_write(qkv, empty_cache(), LAYOUT, batch)
     with pytest.raises(ValueError, match="span"):
-        harness.kernels.attention(qkv, empty_cache(), LAYOUT, batch, 0)
+        harness.kernels.attention(qkv, empty_cache(), LAYOUT, batch, AttentionParams())
 
 
 def test_a_block_beyond_the_cache_is_refused(harness: Harness) -> None:
@@ -181,7 +181,7 @@ def test_a_block_beyond_the_cache_is_refused(harness: Harness) -> None:
     with pytest.raises(ValueError, match="span"):
         harness.kernels.cache_write(qkv, empty_cache(5), LAYOUT, batch_of(SPAN))
     with pytest.raises(ValueError, match="span"):
-        harness.kernels.attention(qkv, empty_cache(6), LAYOUT, batch_of(SPAN), 0)
+        harness.kernels.attention(qkv, empty_cache(6), LAYOUT, batch_of(SPAN), AttentionParams())
 
 
 def test_neighbouring_spans_give_what_one_span_does(harness: Harness) -> None:
@@ -189,9 +189,9 @@ def test_neighbouring_spans_give_what_one_span_does(harness: Harness) -> None:
     whole = SPAN._replace(rows=5, position=40)
     harness.kernels.cache_write(qkv, cache, LAYOUT, batch_of(whole))
     singles = [SPAN._replace(row=row, position=40 + row) for row in range(5)]
-    expected = harness.kernels.attention(qkv, cache, LAYOUT, batch_of(whole), 0)
+    expected = harness.kernels.attention(qkv, cache, LAYOUT, batch_of(whole), AttentionParams())
     for spans in singles, singles[::-1]:
-        assert torch.equal(harness.kernels.attention(qkv, cache, LAYOUT, batch_of(*spans), 0), expected)
+        assert torch.equal(harness.kernels.attention(qkv, cache, LAYOUT, batch_of(*spans), AttentionParams()), expected)
 
 
 def test_padding_spans_are_skipped(harness: Harness) -> None:
@@ -200,5 +200,5 @@ def test_padding_spans_are_skipped(harness: Harness) -> None:
     for batch in batch_of(SPAN), batch_of(padding, SPAN, padding):
         cache = empty_cache()
         harness.kernels.cache_write(qkv, cache, LAYOUT, batch)
-        results.append((cache, harness.kernels.attention(qkv, cache, LAYOUT, batch, 0)[0]))
+        results.append((cache, harness.kernels.attention(qkv, cache, LAYOUT, batch, AttentionParams())[0]))
     assert all(map(torch.equal, *results))

@@ -28,7 +28,7 @@ from nbinfer_kernels.cuda import WARM_UP_ROWS, kernel_set_for
 from nbinfer_kernels.cuda.device import DeviceProperties
 from nbinfer_kernels.interface import KernelSet
 from nbinfer_kernels.operations import ACTIVATIONS
-from nbinfer_kernels.paging import Batch, CacheLayout
+from nbinfer_kernels.paging import AttentionParams, Batch, CacheLayout
 from nbinfer_kernels.weights import CodebookWeight, FloatWeight, Fp8Weight, QuantWeight, Weight
 
 OTHER_ROWS = (2, 3, 8, 16, 31, 48, 64, 65, 128, 300, 4096, 70_000)
@@ -117,7 +117,7 @@ def attention(kernels: KernelSet, heads: int, kv_heads: int, head_size: int, bit
         batch = Batch(empty(rows, 6, dtype=torch.int32), empty(rows, dtype=torch.int32), decodes=rows - 1)
         qkv = empty(rows, layout.qkv_width, dtype=kernels.dtype)
         kernels.cache_write(qkv, cache, layout, batch)
-        kernels.attention(qkv, cache, layout, batch, rows - 1)
+        kernels.attention(qkv, cache, layout, batch, AttentionParams(rows - 1))
 
     return run
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from nbinfer_kernels.paging import PAGE, Batch, CacheLayout, Span
+from nbinfer_kernels.paging import PAGE, AttentionParams, Batch, CacheLayout, Span
 from tests.kernels.cuda.targets import Target, on_both_types, on_every_target, on_gpu, on_main_targets, ordered_dots
 from tests.kernels.harness import Harness
 
@@ -101,10 +101,10 @@ def test_a_row_depends_on_neither_batch_nor_chunks(target: Target, bits: int, wi
     harness = target.harness()
     layout = CacheLayout(1, 1, 32, target.dtype, bits)
     qkv, other = harness.activations(196, layout.qkv_width), harness.activations(9, layout.qkv_width)
-    [whole] = harness.attend(layout, [qkv], [[196]], window)
+    [whole] = harness.attend(layout, [qkv], [[196]], AttentionParams(window))
     for padding in (0, 1024 if target.device == "cuda" else 3):
         _, chunked = harness.attend(
-            layout, [other, qkv], [[7, 31], [1, 1], [1, 159], [0, 1], [0, 3], [0, 1]], window, padding
+            layout, [other, qkv], [[7, 31], [1, 1], [1, 159], [0, 1], [0, 3], [0, 1]], AttentionParams(window), padding
         )
         assert torch.equal(whole, chunked)
 
@@ -136,7 +136,7 @@ def test_padding_spans_are_skipped(target: Target) -> None:
     batch = Batch(int32(harness, [padding, Span(1, 1, 0, 0, 0, 0), padding]), int32(harness, [0, 1]), decodes=2)
     qkv = harness.activations(3, layout.qkv_width)
     harness.kernels.cache_write(qkv, cache, layout, batch)
-    assert torch.equal(harness.kernels.attention(qkv, cache, layout, batch, 0)[1], qkv[1, -32:])
+    assert torch.equal(harness.kernels.attention(qkv, cache, layout, batch, AttentionParams())[1], qkv[1, -32:])
     assert (cache[1] == 255).all()
 
 
@@ -150,7 +150,7 @@ def test_mismatched_caches_are_refused(target: Target) -> None:
     with pytest.raises(ValueError, match="cache must be"):
         harness.kernels.cache_write(qkv, cache, replace(layout, bits=4), batch)
     with pytest.raises(ValueError, match="spans must be"):
-        harness.kernels.attention(qkv, cache, layout, replace(batch, spans=batch.spans.long()), 0)
+        harness.kernels.attention(qkv, cache, layout, replace(batch, spans=batch.spans.long()), AttentionParams())
 
 
 @on_gpu
@@ -174,6 +174,6 @@ def test_blocks_beyond_four_gibibytes(target: Target) -> None:
         batch = Batch(int32(harness, spans), int32(harness, range(first_block, first_block + 18)), decodes=0)
         qkv = harness.activations(PAGE + 2, layout.qkv_width)
         harness.kernels.cache_write(qkv, cache, layout, batch)
-        return harness.kernels.attention(qkv, cache, layout, batch, 0)
+        return harness.kernels.attention(qkv, cache, layout, batch, AttentionParams())
 
     assert torch.equal(attend((9 << 30) // (2 * layout.block_bytes)), attend(0))

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from nbinfer_kernels.paging import PAGE, Batch, CacheLayout, Span
+from nbinfer_kernels.paging import PAGE, AttentionParams, Batch, CacheLayout, Span
 from nbinfer_kernels.trials import EPS
 from tests.kernels.cuda.targets import Target, on_gpu
 
@@ -33,7 +33,7 @@ def test_a_replayed_decode_step_matches_an_eager_one(target: Target, determinist
         qkv = project(kernels.add_norm(x, torch.zeros_like(x, dtype=torch.float32), gain, EPS))
         kernels.rope(qkv, rotation, layout, None, EPS)
         kernels.cache_write(qkv, cache, layout, batch)
-        attended = kernels.attention(qkv, cache, layout, batch, 0)
+        attended = kernels.attention(qkv, cache, layout, batch, AttentionParams())
         return experts(kernels.silu_mul(expand(attended)), x[:, :5].topk(2).indices.int()).view(ROWS, -1)
 
     step(graph_cache)  # compiles

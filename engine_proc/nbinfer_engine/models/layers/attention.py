@@ -15,7 +15,7 @@ class PagedAttention:
     def __init__(self, attention: Attention, scope: Scope, builder: Builder, cache: int) -> None:
         """`cache` is the layer's place among the model's caches."""
         spec = builder.tensors.stored.spec
-        self._kernels, self._eps, self._window = builder.kernels, spec.norm_eps, attention.window
+        self._kernels, self._eps, self._params = builder.kernels, spec.norm_eps, attention.params
         self._cache, self._rope = cache, spec.ropes.index(attention.rope)
         self._layout = layout = attention.layout(scope)
         self._qkv = builder.linears.linear(*attention.qkv(scope))
@@ -30,4 +30,4 @@ class PagedAttention:
         qkv, batch = self._qkv(x), context.batches[self._cache]
         kernels.rope(qkv, context.rotations[self._rope], layout, self._head_norm, self._eps)
         kernels.cache_write(qkv, cache, layout, batch)
-        return self._output(kernels.attention(qkv, cache, layout, batch, self._window))
+        return self._output(kernels.attention(qkv, cache, layout, batch, self._params))

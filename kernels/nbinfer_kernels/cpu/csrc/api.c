@@ -13,15 +13,15 @@ const char *nb_instruction_set(int32_t index) {
     return kernels ? kernels->name : NULL;
 }
 
-nb_status nb_add_norm(const nb_context *context, const float *x, float *residual, const float *weight, float *normed,
-                      int64_t rows, int64_t width, float eps) {
-    norm_job job = {x, weight, residual, normed, width, eps};
+nb_status nb_add_norm(const nb_context *context, const float *x, float *residual, const float *weight,
+                      const float *post_weight, float *normed, int64_t rows, int64_t width, float eps, float scale) {
+    norm_job job = {x, weight, post_weight, residual, normed, width, eps, scale};
     return run(thread_count(context, rows * width), runnable_kernels(context->isa)->add_norm, &job, rows);
 }
 
 nb_status nb_rope(const nb_context *context, const nb_layout *layout, float *qkv, const float *rotation,
-                  const float *norm, int64_t rows, float eps) {
-    rope_job job = {layout, qkv, rotation, norm, eps};
+                  const float *norm, int64_t normed_heads, int64_t rows, float eps) {
+    rope_job job = {layout, qkv, rotation, norm, normed_heads, eps};
     return run(thread_count(context, rows * qkv_width(layout)), runnable_kernels(context->isa)->rope, &job, rows);
 }
 
@@ -74,50 +74,63 @@ nb_status nb_cache_write(const nb_context *context, const nb_layout *layout, con
     return NB_OK;
 }
 
-static bool continues(const nb_span *span, const nb_span *next) {
-    return next->row == span->row + span->rows && next->position == (int64_t)span->position + span->rows &&
-           next->position % PAGE && next->history == span->history && next->raw == span->raw &&
-           next->sinks == span->sinks;
+static int32_t lookahead_of(const nb_step *step, const nb_span *span) {
+    return step->lookahead ? step->lookahead[span - step->spans] : 0;
 }
 
-/* A recorded step gives each guessed token a span of its own. Joined again, they read the cache once. Padding is left
- * out. Returns the number of spans, and writes them unless `joined` is NULL. */
-static int64_t join_spans(const nb_step *step, nb_span *joined, int64_t *most_rows) {
+/* Add `next` to `group` if it goes on from there: to the next position, or as one more row of the same image. */
+static bool join(row_group *group, const row_group *next) {
+    nb_span *span = &group->span;
+    const nb_span *more = &next->span;
+    if (more->row != span->row + group->rows || next->origin != (int64_t)group->origin + group->rows ||
+        more->history != span->history || more->raw != span->raw || more->sinks != span->sinks)
+        return false;
+    if (group->rows == span->rows && more->position == (int64_t)span->position + span->rows && more->position % PAGE)
+        span->rows += more->rows;
+    else if (span->rows > 1 || more->rows > 1 || more->position != span->position || group->rows == PAGE)
+        return false;
+    group->rows += more->rows;
+    return true;
+}
+
+/* Each guessed token of a recorded step has a span of its own, and so has each token of an image. Joined again, they
+ * read the cache once. Padding is left out. Returns the number of groups, and writes them unless `groups` is NULL. */
+static int64_t group_rows(const nb_step *step, row_group *groups, int64_t *most_rows) {
     int64_t count = 0;
-    nb_span last = {0};
+    row_group last = {0};
     for (const nb_span *span = step->spans; span < step->spans + step->span_count; span++) {
         if (!span->rows) continue;
-        if (count && continues(&last, span))
-            last.rows += span->rows;
-        else
-            last = *span, count++;
-        if (joined) joined[count - 1] = last;
+        const row_group next = {*span, span->rows, span->position - lookahead_of(step, span)};
+        if (!count || !join(&last, &next)) last = next, count++;
+        if (groups) groups[count - 1] = last;
         *most_rows = larger(*most_rows, last.rows);
     }
     return count;
 }
 
 nb_status nb_attention(const nb_context *context, const nb_layout *layout, const nb_step *step, float *y,
-                       int64_t window) {
+                       const nb_attention_params *params) {
     int64_t most_rows = 0, scores = 0;
     for (const nb_span *span = step->spans; span < step->spans + step->span_count; span++) {
-        if (!span_fits(layout, step, span, false, window)) return NB_BAD_SPAN;
-        if (span->rows) scores += span->rows * (span->position + (int64_t)PAGE - window_start(span->position, window));
+        if (!span->rows) continue;
+        const int64_t ahead = lookahead_of(step, span), window = params->window ? params->window + ahead : 0;
+        if (ahead < 0 || !span_fits(layout, step, span, false, window)) return NB_BAD_SPAN;
+        scores += span->rows * (span->position + (int64_t)PAGE - window_start(span->position, window));
     }
-    nb_step joined = *step;
-    if (!(joined.span_count = join_spans(step, NULL, &most_rows))) return NB_OK;
+    cache_job job = {layout, step, y, params, .group_count = group_rows(step, NULL, &most_rows)};
+    if (!job.group_count) return NB_OK;
     const int threads = thread_count(context, scores * layout->heads * layout->head_size);
-    const int64_t group = layout->heads / layout->kv_heads, whole_tasks = joined.span_count * layout->kv_heads;
+    const int64_t sharing = layout->heads / layout->kv_heads, whole_tasks = job.group_count * layout->kv_heads;
     /* Each part converts the pages again, so heads are split only to feed threads that would stand idle. */
-    const int64_t parts = smaller(group, larger(1, threads / whole_tasks));
-    cache_job job = {layout, &joined, y, window, parts, NULL, cache_scratch_floats(layout, most_rows * group)};
+    job.parts = smaller(sharing, larger(1, threads / whole_tasks));
     job.exact = context->exact;
-    job.scratch = pool_acquire(threads * job.scratch_floats * sizeof(float) + joined.span_count * sizeof(nb_span));
+    job.scratch_floats = cache_scratch_floats(layout, most_rows * sharing);
+    job.scratch = pool_acquire(threads * job.scratch_floats * sizeof(float) + job.group_count * sizeof(row_group));
     if (!job.scratch) return NB_NO_MEMORY;
-    nb_span *spans = (nb_span *)(job.scratch + threads * job.scratch_floats);
-    join_spans(step, spans, &most_rows);
-    joined.spans = spans;
-    pool_run(threads, runnable_kernels(context->isa)->attention, &job, whole_tasks * parts, 1);
+    row_group *groups = (row_group *)(job.scratch + threads * job.scratch_floats);
+    group_rows(step, groups, &most_rows);
+    job.groups = groups;
+    pool_run(threads, runnable_kernels(context->isa)->attention, &job, whole_tasks * job.parts, 1);
     pool_release();
     return NB_OK;
 }

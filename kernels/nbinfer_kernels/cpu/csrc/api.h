@@ -65,7 +65,14 @@ typedef struct {
     int64_t span_count;
     const int32_t *blocks;
     int64_t block_count;
+    const int32_t *lookahead; /* for each span; may be NULL */
 } nb_step;
+
+typedef struct {
+    int64_t window;
+    float scale, softcap;
+    const float *sinks; /* a logit for each head; may be NULL */
+} nb_attention_params;
 
 /* The instruction sets that this processor can run, best first; NULL past the last. */
 NB_EXPORT const char *nb_instruction_set(int32_t index);
@@ -83,15 +90,16 @@ NB_EXPORT nb_status nb_build_screen(const nb_context *context, const nb_screen *
 NB_EXPORT nb_status nb_best(const nb_context *context, const nb_screen *screen, const float *x, const uint32_t *allowed,
                             float *values, int64_t *indexes, int64_t rows, int64_t k);
 NB_EXPORT nb_status nb_add_norm(const nb_context *context, const float *x, float *residual, const float *weight,
-                                float *normed, int64_t rows, int64_t width, float eps);
+                                const float *post_weight, float *normed, int64_t rows, int64_t width, float eps,
+                                float scale);
 NB_EXPORT nb_status nb_rope(const nb_context *context, const nb_layout *layout, float *qkv, const float *rotation,
-                            const float *norm, int64_t rows, float eps);
+                            const float *norm, int64_t normed_heads, int64_t rows, float eps);
 #define DECLARE_ACTIVATION(name, value)                                                                                \
     NB_EXPORT nb_status nb_##name(const nb_context *context, const float *gate_up, float *y, int64_t rows,             \
                                   int64_t width);
 EACH_ACTIVATION(DECLARE_ACTIVATION)
 NB_EXPORT nb_status nb_cache_write(const nb_context *context, const nb_layout *layout, const nb_step *step);
 NB_EXPORT nb_status nb_attention(const nb_context *context, const nb_layout *layout, const nb_step *step, float *y,
-                                 int64_t window);
+                                 const nb_attention_params *params);
 
 #endif

@@ -39,7 +39,7 @@
 
 enum {
     PAGE = 32,
-    MAX_HEAD_SIZE = 256,
+    MAX_HEAD_SIZE = 512,
     CACHE_LINE = 64,
     BLOCK = 32,     /* inputs that share an activation scale; groups are whole blocks */
     WORD_CODES = 8, /* 4-bit codes in a packed word */
@@ -101,16 +101,17 @@ typedef struct {
 } best_job;
 
 typedef struct {
-    const float *x, *weight;
+    const float *x, *weight, *post_weight;
     float *residual, *normed;
     int64_t width;
-    float eps;
+    float eps, scale;
 } norm_job;
 
 typedef struct {
     const nb_layout *layout;
     float *qkv;
     const float *rotation, *norm;
+    int64_t normed_heads;
     float eps;
 } rope_job;
 
@@ -120,11 +121,20 @@ typedef struct {
     int64_t width;
 } activation_job;
 
+/* Rows that attention takes together. Those of an image outnumber the span's, and all see as far as its last. */
+typedef struct {
+    nb_span span;
+    int32_t rows;
+    int32_t origin; /* the first row's own position, by which its window starts */
+} row_group;
+
 typedef struct {
     const nb_layout *layout;
     const nb_step *step;
     float *y;
-    int64_t window;
+    const nb_attention_params *params;
+    const row_group *groups;
+    int64_t group_count;
     int64_t parts;  /* tasks that share the query heads of one span and KV head */
     float *scratch; /* scratch_floats for each worker */
     int64_t scratch_floats;

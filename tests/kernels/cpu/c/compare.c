@@ -17,7 +17,7 @@ typedef struct {
     const char *name;
     /* Returns ROWS rows of `width` results. */
     float *(*run)(setting, const int *options, int64_t *width);
-    int options[6];
+    int options[7];
     double error; /* allowed beyond float32's, where one set may round a tie to int8 the other way */
 } trial;
 
@@ -136,9 +136,9 @@ static float *best(setting how, const int *options, int64_t *width) {
 static float *add_norm(setting how, const int *options, int64_t *width) {
     const int64_t n = *width = options[0];
     float *x = random_floats(ROWS * n), *residual = random_floats(ROWS * n), *weight = random_floats(n);
-    float *y = random_floats(ROWS * n);
+    float *y = random_floats(ROWS * n), *post = options[1] ? random_floats(n) : NULL;
     EACH_STEP(how)
-        check(nb_add_norm(&how.context, x + row * n, residual + row * n, weight, y + row * n, rows, n, 1e-6f));
+        check(nb_add_norm(&how.context, x + row * n, residual + row * n, weight, post, y + row * n, rows, n, 1e-6f, 2));
     return y;
 }
 
@@ -156,8 +156,9 @@ static float *rope(setting how, const int *options, int64_t *width) {
     const nb_layout layout = {.heads = 3, .kv_heads = 1, .head_size = options[0]};
     const int64_t n = *width = qkv_width(&layout), size = layout.head_size;
     float *qkv = random_floats(ROWS * n), *rotation = random_floats(ROWS * size);
-    float *norm = options[1] ? random_floats(4 * size) : NULL;
-    EACH_STEP(how) check(nb_rope(&how.context, &layout, qkv + row * n, rotation + row * size, norm, rows, 1e-6f));
+    float *norm = options[1] ? random_floats(options[1] * size) : NULL;
+    EACH_STEP(how)
+        check(nb_rope(&how.context, &layout, qkv + row * n, rotation + row * size, norm, options[1], rows, 1e-6f));
     return qkv;
 }
 
@@ -172,6 +173,8 @@ static float *attention(setting how, const int *options, int64_t *width) {
     uint8_t *cache = allocate(count * layout.kv_heads * block_bytes);
     int32_t blocks[PAGES + PAGES * MOST_RAW_BLOCKS];
     for (int i = 0; i < count; i++) blocks[i] = count - 1 - i;
+    const nb_attention_params params = {options[4], 1 / sqrtf(size), options[6],
+                                        options[6] ? random_floats(layout.heads) : NULL};
 
     EACH_STEP(how) {
         nb_span spans[PAGES];
@@ -182,7 +185,7 @@ static float *attention(setting how, const int *options, int64_t *width) {
             spans[step.span_count++] = (nb_span){at - row, taken, at, 0, raw, bits ? blocks[PAGES] : 0};
         }
         check(nb_cache_write(&how.context, &layout, &step));
-        check(nb_attention(&how.context, &layout, &step, y + row * n, options[4]));
+        check(nb_attention(&how.context, &layout, &step, y + row * n, &params));
     }
     return y;
 }
@@ -207,17 +210,18 @@ static const trial trials[] = {
     {"grouped", grouped},
     /* k */
     {"best", best, {5}},
-    /* width */
+    /* width, with a post-norm */
     {"add_norm", add_norm, {451}},
+    {"add_norm", add_norm, {451, true}},
     EACH_ACTIVATION(ACTIVATION_CASE)
-    /* head size, normed */
-    {"rope", rope, {64, false}},
-    {"rope", rope, {80, true}},
-    /* heads in a group, head size, dtype, bits, window, in integers */
+    /* head size, normed heads */
+    {"rope", rope, {64, 0}},
+    {"rope", rope, {80, 5}},
+    /* heads in a group, head size, dtype, bits, window, in integers, a cap that comes with sinks */
     {"attention", attention, {7, 64, NB_FLOAT16, 0, 0}},
     {"attention", attention, {3, 80, NB_FLOAT16, 4, 0}},
-    {"attention", attention, {1, 256, NB_FLOAT16, 8, 0}},
-    {"attention", attention, {5, 32, NB_BFLOAT16, 0, 40}},
+    {"attention", attention, {1, 512, NB_FLOAT16, 8, 0}},
+    {"attention", attention, {5, 32, NB_BFLOAT16, 0, 40, false, 2}},
     {"attention", attention, {2, 96, NB_BFLOAT16, 4, 9}},
     {"attention", attention, {1, 128, NB_FLOAT32, 0, 0}},
     {"attention", attention, {4, 16, NB_FLOAT32, 4, 0}},

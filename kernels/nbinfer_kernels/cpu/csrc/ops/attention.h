@@ -11,7 +11,16 @@ typedef struct {
     float *vectors, *outputs; /* each [queries, stride of the page] */
     softmax_state *states;
     int64_t head_size;
+    float softcap;
 } query_set;
+
+OUT_OF_LINE void cap_scores(float *scores, int64_t queries, float cap) {
+    for (int64_t t = 0; t < queries * PAGE; t += LANES) {
+        vf score = load(scores + t), decay = exp_negative(magnitude(score) * (-2 / cap));
+        vf size = (1.0f - decay) / (1.0f + decay) * cap;
+        store(scores + t, choose(score < 0.0f, -size, size));
+    }
+}
 
 /* Turn a page's scores into weights, first rescaling what the query has gathered if they hold a new highest. */
 INLINE void weigh(float *scores, softmax_state *state, float *output, int64_t head_size) {
@@ -43,6 +52,7 @@ static void attend(const query_set *set, int64_t query, int64_t last, float_page
         count = smaller(last - query, QUERY_BATCH);
         float *vectors = set->vectors + query * stride, *outputs = set->outputs + query * stride;
         multiply((product){scores, vectors, page.keys, PAGE, stride, PAGE, size, &next}, count, PAGE, false);
+        if (set->softcap) cap_scores(scores, count, set->softcap);
         for (int64_t q = 0; q < count; q++) {
             float *own = scores + q * PAGE;
             for (int64_t t = 0; t < first; t++) own[t] = -INFINITY;
@@ -69,6 +79,7 @@ static void attend_quantized(const query_set *set, int64_t query, int64_t last, 
         next->pace = next->done < layout->block_bytes ? CACHE_LINE : 0;
         float *vectors = set->vectors + query * stride, *outputs = set->outputs + query * stride;
         multiply_quant((product){scores, vectors, NULL, PAGE, stride, .prefetcher = next}, &keys, count, false);
+        if (set->softcap) cap_scores(scores, count, set->softcap);
         for (int64_t q = 0; q < count; q++)
             weigh(scores + q * PAGE, set->states + query + q, outputs + q * stride, size);
         multiply_quant((product){outputs, scores, NULL, stride, PAGE, .prefetcher = next}, &values, count, true);
@@ -103,25 +114,26 @@ INLINE prefetcher next_block(const cache_job *job, const nb_span *span, int64_t 
 }
 
 static void attend_pages(const query_set *set, int64_t heads, float_page page, const cache_job *job,
-                         const nb_span *span, int64_t kv_head) {
+                         const row_group *group, int64_t kv_head) {
     const nb_layout *layout = job->layout;
-    const int64_t own = span->position / PAGE;
-    for (int64_t number = window_start(span->position, job->window) / PAGE; number <= own; number++) {
+    const nb_span *span = &group->span;
+    const int64_t own = span->position / PAGE, window = job->params->window;
+    for (int64_t number = window_start(group->origin, window) / PAGE; number <= own; number++) {
         const int64_t start = number * PAGE;
         /* So many rows see the whole page, and each of the others sees a part of its own. */
-        int64_t whole = number < own ? span->rows : 0;
-        if (job->window) whole = larger(0, smaller(whole, start + job->window - span->position));
+        int64_t whole = number < own ? group->rows : 0;
+        if (window) whole = larger(0, smaller(whole, start + window - group->origin));
         /* Page 0 keeps its sinks apart. */
         const bool in_integers = layout->bits == 4 && !job->exact && number && whole;
-        if (!in_integers || whole < span->rows) read_page(page, job, span, kv_head, number);
-        prefetcher next = next_block(job, span, kv_head, number, span->rows * heads);
+        if (!in_integers || whole < group->rows) read_page(page, job, span, kv_head, number);
+        prefetcher next = next_block(job, span, kv_head, number, group->rows * heads);
         if (in_integers)
             attend_quantized(set, 0, whole * heads, layout, listed_block(job, span->history + number, kv_head), &next);
         else
             attend(set, 0, whole * heads, page, 0, PAGE, &next);
-        for (int64_t r = whole; r < span->rows; r++) {
-            int64_t first = larger(0, window_start(span->position + r, job->window) - start);
-            int64_t end = smaller(PAGE, span->position + r + 1 - start);
+        for (int64_t r = whole; r < group->rows; r++) {
+            int64_t first = larger(0, window_start(group->origin + r, window) - start);
+            int64_t end = smaller(PAGE, span->position + smaller(r + 1, span->rows) - start);
             if (first < end) attend(set, r * heads, (r + 1) * heads, page, first, end, &next);
         }
         for (; next.done < layout->block_bytes; next.done += CACHE_LINE) prefetch(next.start, next.done);
@@ -133,20 +145,20 @@ static void attention(const void *untyped, int64_t index, int worker) {
     const nb_layout *layout = job->layout;
     const int64_t part = index % job->parts, kv_head = index / job->parts % layout->kv_heads;
     /* Backwards, since later spans tend to cost more and cheap tasks are the best to finish on. */
-    const nb_span *span = job->step->spans + job->step->span_count - 1 - index / job->parts / layout->kv_heads;
-    if (!span->rows) return;
-    const int64_t size = layout->head_size, group = layout->heads / layout->kv_heads;
-    const int64_t skipped = group * part / job->parts, heads = group * (part + 1) / job->parts - skipped;
-    const int64_t first_head = kv_head * group + skipped, queries = span->rows * heads;
+    const row_group *group = job->groups + job->group_count - 1 - index / job->parts / layout->kv_heads;
+    const nb_span *span = &group->span;
+    const int64_t size = layout->head_size, sharing = layout->heads / layout->kv_heads;
+    const int64_t skipped = sharing * part / job->parts, heads = sharing * (part + 1) / job->parts - skipped;
+    const int64_t first_head = kv_head * sharing + skipped, queries = group->rows * heads;
 
     float_page page = scratch_page(job, worker);
     const int64_t stride = page.stride;
     /* Lanes that reach no result should not hold leftovers either: subnormals among them would be slow. */
     if (size < stride || span->position < PAGE) memset(page.keys, 0, 2 * PAGE * stride * sizeof(float));
     float *vectors = page.values + PAGE * stride, *outputs = vectors + queries * stride;
-    query_set set = {vectors, outputs, (softmax_state *)(outputs + queries * stride), size};
+    query_set set = {vectors, outputs, (softmax_state *)(outputs + queries * stride), size, job->params->softcap};
     memset(vectors, 0, 2 * queries * stride * sizeof(float));
-    const float scale = 1 / sqrtf((float)size);
+    const float scale = job->params->scale, *sinks = job->params->sinks;
     for (int64_t q = 0; q < queries; q++) {
         const float *row = job->step->qkv + (span->row + q / heads) * qkv_width(layout);
         const float *from = row + (first_head + q % heads) * size;
@@ -154,11 +166,12 @@ static void attention(const void *untyped, int64_t index, int worker) {
         set.states[q] = (softmax_state){{0}, -FLT_MAX};
     }
 
-    attend_pages(&set, heads, page, job, span, kv_head);
+    attend_pages(&set, heads, page, job, group, kv_head);
 
     for (int64_t q = 0; q < queries; q++) {
         float *to = job->y + ((span->row + q / heads) * layout->heads + first_head + q % heads) * size;
-        float share = 1 / lane_sum(set.states[q].weight);
+        const float unspent = sinks ? expf(sinks[first_head + q % heads] - set.states[q].top) : 0;
+        const float share = 1 / (lane_sum(set.states[q].weight) + unspent);
         for (int64_t i = 0; i < size; i += LANES) store(to + i, load(outputs + q * stride + i) * share);
     }
 }

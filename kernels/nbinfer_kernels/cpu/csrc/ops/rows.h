@@ -16,10 +16,20 @@ static void add_norm(const void *untyped, int64_t row, int worker) {
     const norm_job *job = untyped;
     const int64_t width = job->width;
     const float *x = job->x + row * width;
-    float *residual = job->residual + row * width;
-    for (int64_t i = 0; i < width; i += LANES)
-        store_some(residual + i, load_some(residual + i, width - i) + load_some(x + i, width - i), width - i);
-    rms_norm(job->normed + row * width, residual, job->weight, width, job->eps);
+    float *residual = job->residual + row * width, *normed = job->normed + row * width;
+    if (job->post_weight) {
+        rms_norm(normed, x, job->post_weight, width, job->eps);
+        x = normed;
+    }
+    const float scale = job->scale;
+    for (int64_t i = 0; i < width; i += LANES) {
+        vf sum = load_some(residual + i, width - i) + load_some(x + i, width - i);
+        store_some(residual + i, sum * scale, width - i);
+    }
+    if (job->weight)
+        rms_norm(normed, residual, job->weight, width, job->eps);
+    else
+        memcpy(normed, residual, width * sizeof(float));
 }
 
 static void rope(const void *untyped, int64_t row, int worker) {
@@ -27,8 +37,9 @@ static void rope(const void *untyped, int64_t row, int worker) {
     const int64_t size = job->layout->head_size, half = size / 2;
     const float *rotation = job->rotation + row * size;
     float *head = job->qkv + row * qkv_width(job->layout);
+    for (int64_t h = 0; h < job->normed_heads; h++)
+        rms_norm(head + h * size, head + h * size, job->norm + h * size, size, job->eps);
     for (int64_t h = 0; h < job->layout->heads + job->layout->kv_heads; h++, head += size) {
-        if (job->norm) rms_norm(head, head, job->norm + h * size, size, job->eps);
         for (int64_t i = 0; i < half; i += LANES) {
             vf first = load_some(head + i, half - i), second = load_some(head + half + i, half - i);
             vf cosine = load_some(rotation + i, half - i), sine = load_some(rotation + half + i, half - i);

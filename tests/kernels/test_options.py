@@ -1,0 +1,91 @@
+"""The options of `add_norm`, `rope` and `attention`: the reference against their formulas, and each set against it."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from nbinfer_kernels import reference
+from nbinfer_kernels.operations import Trial
+from nbinfer_kernels.paging import AttentionParams, CacheLayout
+from nbinfer_kernels.trials import EPS
+from tests.kernels.harness import Harness
+from tests.kernels.sets import assert_matches_reference, on_every_set
+
+LAYOUT = CacheLayout(4, 2, 32, torch.float16)
+
+
+def rms_norm(x):
+    return x / (x.square().mean(-1, keepdim=True) + EPS).sqrt()
+
+
+def test_the_reference_caps_scaled_scores_and_adds_the_sink():
+    harness, layout = Harness(reference.kernel_set()), replace(LAYOUT, dtype=torch.float32)
+    qkv, sinks = harness.activations(40, layout.qkv_width), harness.normal(4)
+    [attended] = harness.attend(layout, [qkv], [[39], [1]], AttentionParams(5, 0.5, 2.0), sinks=sinks)
+    heads = qkv.view(40, 8, 32)
+    for head in range(4):
+        weights = (2 * torch.tanh(heads[-5:, 4 + head // 2] @ heads[-1, head] * 0.5 / 2)).exp()
+        expected = weights @ heads[-5:, 6 + head // 2] / (weights.sum() + sinks[head].exp())
+        torch.testing.assert_close(attended[-1].view(4, 32)[head], expected)
+
+
+@on_every_set
+@pytest.mark.parametrize(
+    ("bits", "params", "sinks"),
+    [
+        (0, AttentionParams(20, 0.3), True),
+        (0, AttentionParams(softcap=2.0), False),
+        (4, AttentionParams(0, 0.1, 1.0), True),
+    ],
+)
+def test_attention(make_harness, bits, params, sinks):
+
+    def trial(harness):
+        layout = CacheLayout(2, 1, 32, harness.kernels.dtype, bits)
+        qkv, logits = harness.activations(66, layout.qkv_width), harness.normal(2) * 3 if sinks else None
+        return harness.attend(layout, [qkv], [[65], [1]], params, sinks=logits)[0]
+
+    assert_matches_reference(make_harness(), trial)
+
+
+@on_every_set
+def test_a_post_norm_may_exceed_float16(make_harness):
+    harness = make_harness()
+    x, residual, weight = harness.activations(3, 100), harness.normal(3, 100), harness.normal(100)
+    post_weight = harness.normal(100) * 1e6
+    expected = (residual + rms_norm(x.float()) * post_weight) * 0.5
+    normed = harness.kernels.add_norm(x, residual, weight, EPS, post_weight, 0.5)
+    torch.testing.assert_close(residual, expected)
+    torch.testing.assert_close(normed, (rms_norm(expected) * weight).to(harness.kernels.dtype))
+
+
+@on_every_set
+def test_without_a_weight_the_result_is_a_copy_of_the_residual(make_harness):
+    harness = make_harness()
+    x, residual = harness.normal(3, 100), harness.normal(3, 100)
+    expected = x + residual
+    result = harness.kernels.add_norm(x, residual, None, EPS)
+    assert torch.equal(residual, expected)
+    residual.zero_()
+    torch.testing.assert_close(result, expected.to(harness.kernels.dtype), rtol=0, atol=0)
+
+
+@on_every_set
+def test_values_are_normed_and_not_rotated(make_harness):
+    harness = make_harness()
+    qkv, norm, angles = (
+        harness.activations(3, LAYOUT.qkv_width),
+        harness.head_norms(LAYOUT, True),
+        harness.normal(3, 16),
+    )
+    expected = harness.rope_of(qkv.clone(), angles, LAYOUT, norm[:6]).view(3, 8, 32)
+    expected[:, 6:] = rms_norm(expected[:, 6:].float()) * norm[6:]
+    torch.testing.assert_close(harness.rope_of(qkv, angles, LAYOUT, norm).view(3, 8, 32), expected)
+
+
+@on_every_set
+@pytest.mark.parametrize("operation", ["add_norm", "rope"])
+def test_the_trials_of_the_norms(make_harness, operation):
+    trial = Trial(operation, 100, LAYOUT, normed=True, values_normed=True)
+    assert_matches_reference(replace(make_harness(), row_counts=(2,)), lambda harness: harness.run(trial)[0])
