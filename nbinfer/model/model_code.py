@@ -78,8 +78,8 @@ def _refuse_chat_method(path: Path, values: dict[str, Any], reason: str) -> None
         if re.search(pattern, called):
             way_out = "Use another release of the model." if reason else "Use backend='auto'."
             raise ModelError(
-                f"{reason}transformers cannot run {family} ({path} has model_type={values.get('model_type')!r}), "
-                f"whose own code takes images only through a chat() method. {way_out}"
+                f"{reason}{path.parent} holds {family} (model_type={values.get('model_type')!r}), which transformers "
+                f"cannot run: its own code takes images only through a chat() method. {way_out}"
             )
 
 
