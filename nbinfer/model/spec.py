@@ -13,24 +13,33 @@ from nbinfer.errors import ModelError
 from nbinfer.model import architectures
 from nbinfer.model.cache import CacheSpec
 from nbinfer.model.layers.attention import Attention
-from nbinfer.model.layers.mlp import Experts, Mlp
+from nbinfer.model.layers.mlp import Experts, Mlp, MlpAndExperts
+from nbinfer.model.layers.per_layer_input import PerLayerEmbedding, PerLayerInput
 from nbinfer.model.layers.rope import Rope
-from nbinfer.model.layers.scope import Declared, Scope, Spelling
+from nbinfer.model.layers.scope import Declared, Parameter, Scope, Spelling
 from nbinfer.model.plugins import find_module, module_names
 from nbinfer.model.source.config import NotNative, quantization_method, read_config
 from nbinfer_kernels.operations import Trial
 
-Part = Attention | Mlp | Experts
+Part = Attention | Mlp | Experts | MlpAndExperts | PerLayerInput
 
 
 class Block(NamedTuple):
-    """`x += part(norm(x))`. The norm is given by its module's name."""
+    """`x = (x + post_norm(part(norm(x))) * multiplier) * scale`. Norms and the scale are given by their names."""
 
     part: Part
-    norm: str
+    norm: str | None
+    post_norm: str | None = None
+    multiplier: float = 1
+    scale: str | None = None
+
+    def parameters(self, scope: Scope) -> list[Parameter | None]:
+        norms = [scope.norm(name) if name else None for name in (self.norm, self.post_norm)]
+        return [*norms, scope.parameter(self.scale, 1) if self.scale else None]
 
     def tensors(self, scope: Scope) -> Iterator[Declared]:
-        yield from (scope.norm(self.norm), *self.part.tensors(scope))
+        yield from filter(None, self.parameters(scope))
+        yield from self.part.tensors(scope)
 
 
 Layer = tuple[Block, ...]  # usually a mixer, such as attention, and then a feed-forward part
@@ -47,8 +56,12 @@ class ModelSpec:
     dtype: str
     norm_offset: float = 0  # added to each norm's stored weight
     embedding_scale: float = 1
+    per_layer_embedding: PerLayerEmbedding | None = None
+    logit_scale: float = 1
+    logit_softcap: float | None = None
     spellings: tuple[Spelling, ...] = ({},)  # a checkpoint follows one of them
     tower: tuple[str, ...] = ()  # how the names of a vision tower's tensors begin
+    spare: tuple[str, ...] = ()  # regular expressions that find tensors which play no part in generating
     architecture: str = ""
     format: str = "hf"  # "hf" for float weights, else the quantization method
     quantization: dict[str, Any] | None = None
@@ -66,9 +79,14 @@ class ModelSpec:
         return [part for part in self.parts if isinstance(part, Attention)]
 
     @property
+    def experts(self) -> list[Experts]:
+        parts = (part.experts if isinstance(part, MlpAndExperts) else part for part in self.parts)
+        return [part for part in parts if isinstance(part, Experts)]
+
+    @property
     def ropes(self) -> list[Rope]:
         """Each distinct one, once."""
-        ropes = [attention.rope for attention in self.attentions]
+        ropes = [attention.rope for attention in self.attentions if attention.rope]
         return [rope for place, rope in enumerate(ropes) if ropes.index(rope) == place]
 
     def working_widths(self, scope: Scope) -> list[list[int]]:
@@ -77,29 +95,25 @@ class ModelSpec:
     def scope(self, rank: int = 0, ranks: int = 1, cache_dtype: Any = None, cache_bits: int = 0) -> Scope:
         return Scope(self.hidden_size, self.norm_offset, {}, rank, ranks, cache_dtype, cache_bits)
 
-    def blocks(self, scope: Scope) -> Iterator[tuple[Block, Scope]]:
-        for index, layer in enumerate(self.layers):
-            yield from ((block, scope.within(f"model.layers.{index}")) for block in layer)
+    def scoped(self, scope: Scope) -> Iterator[tuple[Layer, Scope]]:
+        return ((layer, scope.within(f"model.layers.{index}")) for index, layer in enumerate(self.layers))
 
     def cache(self, scope: Scope) -> CacheSpec:
         """Raises ConfigError if so many ranks cannot share a layer."""
-        attentions = self.attentions
+        attentions = [attention for attention in self.attentions if attention.shared_cache is None]
         return CacheSpec([each.layout(scope) for each in attentions], [each.window for each in attentions], [])
 
     def trials(self, scope: Scope) -> Iterator[Trial]:
-        yield Trial("add_norm", width=self.hidden_size)
+        is_plain = all(block.norm and not block.post_norm for layer in self.layers for block in layer)
+        yield Trial("add_norm", width=self.hidden_size, normed=not is_plain or self.embedding_scale != 1)
         for part in self.parts:
             yield from part.trials(scope)
 
 
 def read_spec(folder: Path, overrides: dict[str, Any] | None = None) -> ModelSpec:
     path, values = folder / "config.json", read_config(folder, overrides)
-    kind = str(values.get("model_type"))
-    if not (architecture := find_module(architectures, kind)):
-        native = ", ".join(module_names(architectures))
-        raise NotNative(f"{path} has model_type={kind!r}, but the native backend runs only {native}.")
     try:
-        spec: ModelSpec = architecture.describe(values)
+        spec = describe(values)
         for part in spec.parts:
             part.validate()
     except NotNative as error:
@@ -107,5 +121,17 @@ def read_spec(folder: Path, overrides: dict[str, Any] | None = None) -> ModelSpe
     except (msgspec.ValidationError, ValueError) as error:
         raise ModelError(f"{path}{' with hf_overrides' if overrides else ''} is not valid: {error}.") from None
     return replace(
-        spec, architecture=kind, format=quantization_method(values), quantization=values.get("quantization_config")
+        spec,
+        architecture=str(values["model_type"]),
+        format=quantization_method(values),
+        quantization=values.get("quantization_config"),
     )
+
+
+def describe(values: dict[str, Any]) -> ModelSpec:
+    kind = str(values.get("model_type"))
+    if not (architecture := find_module(architectures, kind)):
+        raise NotNative(
+            f"model_type={kind!r}, but the native backend runs only {', '.join(module_names(architectures))}"
+        )
+    return architecture.describe(values)

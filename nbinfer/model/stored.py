@@ -7,12 +7,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 from nbinfer.errors import ModelError
 from nbinfer.model import formats
 from nbinfer.model.formats import FLOATS, Expected, Format
-from nbinfer.model.layers.mlp import Experts
+from nbinfer.model.fused_experts import TensorLocation, split_experts
 from nbinfer.model.layers.scope import Declared, Parameter, Scope, Spelling
 from nbinfer.model.parts import padded
 from nbinfer.model.plugins import find_module, module_names
@@ -22,15 +21,6 @@ from nbinfer.model.spec import ModelSpec
 
 _OTHER_RUNTIMES = {"mlx": "MLX, for Apple's own runtime", "modelopt": "NVIDIA's ModelOpt, for TensorRT-LLM and vLLM"}
 _ENDS = ("model.embed_tokens", "lm_head")
-_FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(\w*)")
-
-
-class TensorLocation(NamedTuple):
-    """A tensor, or one expert's part of a tensor that holds them all."""
-
-    info: TensorInfo
-    key: str  # in its file
-    within: tuple[int | slice, ...] = ()
 
 
 class UnknownMethod(ModelError):
@@ -58,7 +48,8 @@ class StoredModel:
         self._modules = {name.rpartition(".")[0] for name in headers}
         self._spelling = max(spec.spellings, key=self._modules_present)
         self._root = self.spelt(spec.scope())
-        self._split_fused_experts()
+        if spec.experts:
+            self._tensors |= split_experts(headers, spec.experts[0], self._root)
         if "embed_tokens.weight" in headers:
             raise ModelError(
                 f"{folder} holds a model without its head, as one for embeddings does, and nbinfer runs only language "
@@ -78,8 +69,12 @@ class StoredModel:
         return replace(scope, spelling=self._spelling)
 
     def layer_tensors(self, rank: int = 0, ranks: int = 1) -> Iterator[Declared]:
-        for block, scope in self.spec.blocks(self.spelt(self.spec.scope(rank, ranks))):
-            yield from block.tensors(scope)
+        root = self.spelt(self.spec.scope(rank, ranks))
+        if self.spec.per_layer_embedding:
+            yield from self.spec.per_layer_embedding.tensors(root)
+        for layer, scope in self.spec.scoped(root):
+            for block in layer:
+                yield from block.tensors(scope)
 
     def projections(self, rank: int = 0, ranks: int = 1) -> list[Projection]:
         """Those that a rank holds, the embedding among them."""
@@ -172,26 +167,10 @@ class StoredModel:
         first = (each for block in self.spec.layers[0] for each in block.tensors(scope.within("model.layers.0")))
         return len(self._modules & {*map(scope.name, (*_ENDS, "model.norm")), *(each.name for each in first)})
 
-    def _split_fused_experts(self) -> None:
-        """transformers 5 can keep a layer's experts in one tensor, with each one's gate above its up."""
-        gate, up, down = (self._root.name(f"{name}_proj") for name in ("gate", "up", "down"))
-        counts = {part.total for part in self.spec.parts if isinstance(part, Experts)}
-        for key, (info, *_) in list(self._tensors.items()):
-            if not (fused := _FUSED_EXPERTS.fullmatch(key)) or len(info.shape) != 3:
-                continue
-            if counts and info.shape[0] not in counts:
-                raise ModelError(f"{key} in {info.file} holds {info.shape[0]} experts, unlike what config.json says.")
-            modules = (gate, up) if fused[2] == "gate_up" else (down,)
-            rows = -(-info.shape[1] // len(modules))
-            part = info._replace(shape=(rows, info.shape[2]))
-            for expert in range(info.shape[0]):
-                for module, first in zip(modules, (0, info.shape[1] - rows), strict=False):
-                    name = f"{fused[1]}.{expert}.{module}.weight{fused[3]}"
-                    self._tensors[name] = TensorLocation(part, key, (expert, slice(first, first + rows)))
-
     def _is_spare(self, name: str) -> bool:
-        known = self.format and self.format.spare and self.format.spare.search(name)
-        return bool(known) or name.endswith("rotary_emb.inv_freq") or name.startswith(self.spec.tower)
+        own = [self.format.spare.pattern] if self.format and self.format.spare else []
+        patterns = (r"rotary_emb\.inv_freq$", *self.spec.spare, *own)
+        return name.startswith(self.spec.tower) or any(re.search(pattern, name) for pattern in patterns)
 
 
 @dataclass

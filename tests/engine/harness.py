@@ -45,8 +45,8 @@ class LocalEngine:
                 outputs[output.id].append(output)
         return list(outputs.values())
 
-    def score(self, ids):
-        return self.run([Task(next(_ids), ids, max_length=len(ids))])[0][-1].scores
+    def score(self, ids, **fields):
+        return self.run([Task(next(_ids), ids, max_length=len(ids), **fields)])[0][-1].scores
 
     def generate(self, prompts, tokens, **fields):
         tasks = [generation(prompt, tokens, **fields) for prompt in prompts]
@@ -62,13 +62,19 @@ def random_ids(length, seed=0):
 
 
 def tiny_model(folder, model_type, shard_size="1GB", **options):
-    """Saves a random model with a tokenizer. Every weight is far from its usual start, so that losing one shows."""
+    """Saves a random model with a tokenizer. Every weight is far from its usual start, so that losing one shows.
+
+    A low `dt_bias` gives a recurrent state a long memory.
+    """
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
     options = {"vocab_size": 512, "num_hidden_layers": 2, "max_position_embeddings": 256} | sizes | options
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **options))
     for name, parameter in model.named_parameters():
-        parameter.data = (torch.randn_like(parameter) * 0.1 + ("norm" in name)).half().float()
+        parameter.data = (torch.randn_like(parameter) * 0.1 + ("norm" in name) - 3 * ("dt_bias" in name)).half().float()
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
     model.save_pretrained(folder, max_shard_size=shard_size)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(GPTQ / name, folder)

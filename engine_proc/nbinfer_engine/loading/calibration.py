@@ -33,6 +33,9 @@ class _Observer:
 
         return apply
 
+    def embedding(self, projection: Projection) -> Linear:
+        return lambda tokens: self._checkpoint.float_weight(projection._replace(rows=tokens.tolist())).values
+
     def grouped(self, experts: Sequence[Sequence[Projection]]) -> Grouped:
         def apply(x: Tensor, choice: Tensor) -> Tensor:
             chosen, repeats = choice.flatten(), choice.numel() // len(x)

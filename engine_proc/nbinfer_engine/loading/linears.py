@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,6 +30,10 @@ class LinearLoader:
     def plain(self, *projections: Projection) -> Linear:
         return self._side_by_side(self._fused(projections))
 
+    def embedding(self, projection: Projection) -> Linear:
+        (part,) = self._read(projection)
+        return partial(_tensors(part)["values"].index_select, 0)
+
     def grouped(self, experts: Sequence[Sequence[Projection]]) -> Grouped:
         """One kernel call serves all experts of one form, and there is usually only one."""
         stored = [self._fused(projections) for projections in experts]
@@ -52,10 +57,14 @@ class LinearLoader:
         return apply
 
     def _fused(self, projections: Sequence[Projection]) -> list[_Sum]:
-        sums = [self._read(projection) for projection in projections]
-        if len(sums) > 1 and all(_is_simple(parts) and _alike(parts[0], sums[0][0]) for parts in sums):
-            return [[_fuse([parts[0] for parts in sums])]]
-        return sums
+        """Neighbours of one form become one weight."""
+        runs: list[list[_Sum]] = []
+        for parts in map(self._read, projections):
+            if runs and _is_simple(parts) and _is_simple(runs[-1][0]) and _alike(parts[0], runs[-1][0][0]):
+                runs[-1].append(parts)
+            else:
+                runs.append([parts])
+        return [run[0] if len(run) == 1 else [_fuse([parts[0] for parts in run])] for run in runs]
 
     def _alike_experts(self, experts: list[list[_Sum]]) -> Grouped:
         if not _expert_form(experts[0]):  # the grouped kernels do not take it, so it runs on every row

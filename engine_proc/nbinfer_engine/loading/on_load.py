@@ -34,7 +34,8 @@ class QuantizeOnLoad:
     def __call__(self, projection: Projection) -> list[Part]:
         if projection.stays_float:
             return self._checkpoint.parts(projection)
-        path = self._scratch and self._scratch / f"{projection.name}.safetensors"
+        # Two projections may each take some rows of one module.
+        path = self._scratch and self._scratch / f"{projection.name}-{projection.rows[0]}.safetensors"
         if path and path.exists():
             weight = self._restore(path, projection)
         else:

@@ -10,11 +10,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from nbinfer.model.fused_experts import TensorLocation
 from nbinfer.model.layers.scope import Parameter
 from nbinfer.model.packing import Tensors
 from nbinfer.model.parts import Part
 from nbinfer.model.projection import Projection
-from nbinfer.model.stored import StoredModel, TensorLocation
+from nbinfer.model.stored import StoredModel
 from nbinfer_engine.loading.files import TensorFiles
 from nbinfer_kernels.weights import FloatWeight
 
@@ -86,4 +87,5 @@ class CheckpointReader:
         return Tensors(views, self.device)
 
     def _view(self, found: TensorLocation) -> Tensor:
-        return self._files.read(found.info.file, found.key, found.within)
+        tensor = self._files.read(found.info.file, found.key, found.within)
+        return tensor.T if found.transposed else tensor

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nbinfer.model.layers.scope import Parameter
 from nbinfer.model.projection import Projection
+from nbinfer.model.spec import ModelSpec
 from nbinfer.model.stored import StoredModel
 from nbinfer_engine.models.interface import ForwardContext
 from nbinfer_kernels.interface import Grouped, KernelSet, Linear
@@ -36,6 +37,9 @@ class LinearFactory(Protocol):
     def plain(self, *projections: Projection) -> Linear:
         """A linear that takes no adapter."""
 
+    def embedding(self, projection: Projection) -> Linear:
+        """From token ids to their rows."""
+
     def grouped(self, experts: Sequence[Sequence[Projection]]) -> Grouped: ...
 
 
@@ -48,6 +52,15 @@ class Builder:
     linears: LinearFactory
     kernels: KernelSet
     all_reduce: AllReduce = lambda x: x
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.tensors.stored.spec
+
+    def rms_norm(self, weight: Tensor) -> Linear:
+        """For a norm that stands apart from the residual stream."""
+        add_norm, eps = self.kernels.add_norm, self.spec.norm_eps
+        return lambda x: add_norm(x, torch.zeros_like(x, dtype=torch.float32), weight, eps)
 
     def row_parallel(self, projection: Projection) -> Linear:
         linear = self.linears.linear(projection)

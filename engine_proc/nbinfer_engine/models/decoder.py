@@ -2,61 +2,76 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from itertools import count
+from itertools import count, zip_longest
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from nbinfer.model.layers.attention import Attention
-from nbinfer.model.layers.mlp import Experts, Mlp
+from nbinfer.model.layers.mlp import Experts, Mlp, MlpAndExperts
+from nbinfer.model.layers.per_layer_input import PerLayerInput
 from nbinfer.model.layers.scope import Scope
-from nbinfer.model.spec import Part
+from nbinfer.model.spec import Block, Part
 from nbinfer_engine.models.builder import Builder, Module
 from nbinfer_engine.models.interface import Embedded, ForwardContext
-from nbinfer_engine.models.layers.attention import PagedAttention
-from nbinfer_engine.models.layers.mlp import GatedMlp, MixtureOfExperts
+from nbinfer_engine.models.layers.attention import QUERY_SCALES, PagedAttention
+from nbinfer_engine.models.layers.ends import EmbeddingAndHead
+from nbinfer_engine.models.layers.mlp import GatedMlp, MixtureOfExperts, MlpBesideExperts
+from nbinfer_engine.models.layers.per_layer_input import PER_LAYER, PerLayerGate, PerLayerVectors
 from nbinfer_engine.models.layers.rope import RotaryEmbedding
-from nbinfer_kernels.interface import Best
 from nbinfer_kernels.paging import PAGE, Batch, Span
+
+DEEPSTACK = "deepstack"  # among a step's extras: `[rows, levels, hidden_size]`, to be added after the first layers
 
 
 class LoadedBlock(NamedTuple):
-    norm: Tensor
     module: Module
+    norm: Tensor | None
+    post_norm: Tensor | None
+    scale: float
 
 
 class Decoder:
     """Only rank 0 has the embedding and the head."""
 
     def __init__(self, builder: Builder, scope: Scope, max_length: int) -> None:
-        tensors, stored = builder.tensors, builder.tensors.stored
-        self._kernels, self._spec = builder.kernels, stored.spec
-        self.cache = stored.spec.cache(scope)
-        self.ropes = [RotaryEmbedding(rope, max_length, tensors.device) for rope in stored.spec.ropes]
-        self.best: Best | None = None
+        tensors, spec, scope = builder.tensors, builder.spec, builder.tensors.stored.spelt(scope)
+        self._kernels, self._spec, self.cache = builder.kernels, spec, spec.cache(scope)
+        self.ropes = [RotaryEmbedding(rope, max_length, tensors.device) for rope in spec.ropes]
+        self.rope_switch = max((rope.switch for rope in self.ropes), default=0)
         # The largest tensors load first, while there is the most room for their temporary copies.
         if scope.rank == 0:
-            self._load_ends(builder)
-        self._blocks, caches = list[LoadedBlock](), count()
-        for block, within in stored.spec.blocks(stored.spelt(scope)):
-            norm = tensors.parameter(within.norm(block.norm))
-            self._blocks.append(LoadedBlock(norm, _build(block.part, within, builder, caches)))
-        self._final_norm = tensors.parameter(stored.final_norm)
+            self._ends = EmbeddingAndHead(builder)
+        self.best = self._ends.best if scope.rank == 0 else None
+        self._per_layer = spec.per_layer_embedding and PerLayerVectors(spec.per_layer_embedding, scope, builder)
+        modules = _ModuleFactory(builder)
+        self._layers = [[modules.block(block, within) for block in layer] for layer, within in spec.scoped(scope)]
+        self._final_norm = tensors.parameter(tensors.stored.final_norm)
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Embedded:
-        x, scale = self._embedding.index_select(0, tokens).to(self._kernels.dtype), self._spec.embedding_scale
+        extras = {PER_LAYER: self._per_layer.look_up(tokens)} if self._per_layer else {}
+        for rope in self.ropes:
+            if rope.query_scales is not None:
+                extras[QUERY_SCALES] = rope.query_scales.index_select(0, positions)
         return Embedded(
-            x if scale == 1 else x * scale, [rope.table.index_select(0, positions) for rope in self.ropes], {}
+            self._ends.embed(tokens), [rope.table.index_select(0, positions) for rope in self.ropes], extras
         )
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
-        add_norm, eps = self._kernels.add_norm, self._spec.norm_eps
-        residual = torch.zeros_like(x, dtype=torch.float32)
-        for norm, module in self._blocks:
-            x = module(add_norm(x, residual, norm, eps), context)
-        return add_norm(x, residual, self._final_norm, eps)
+        """Each `add_norm` finishes one block, by adding its result `x` to the residual stream, and begins the next."""
+        add_norm, eps, extras = self._kernels.add_norm, self._spec.norm_eps, context.extras
+        if self._per_layer:
+            context = context._replace(extras={**extras, PER_LAYER: self._per_layer.mixed_with(extras[PER_LAYER], x)})
+        image_features = extras[DEEPSTACK].unbind(1) if DEEPSTACK in extras else ()
+        residual, post_norm, scale = torch.zeros_like(x, dtype=torch.float32), None, 1.0
+        for layer, features in zip_longest(self._layers, image_features):
+            for block in layer:
+                x = block.module(add_norm(x, residual, block.norm, eps, post_norm, scale), context)
+                post_norm, scale = block.post_norm, block.scale
+            if features is not None:
+                residual += features
+        return add_norm(x, residual, self._final_norm, eps, post_norm, scale)
 
     def forward_prompt(self, embedded: Embedded) -> Tensor:
         """One whole prompt, in a plain cache of its own."""
@@ -72,29 +87,35 @@ class Decoder:
         )
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(hidden).float()
-
-    def _load_ends(self, builder: Builder) -> None:
-        tensors, stored, kernels = builder.tensors, builder.tensors.stored, self._kernels
-        head = embedding = tensors.float_weight(stored.embedding)
-        self._embedding = embedding.values
-        if not stored.is_float(stored.head.name):
-            self._head = builder.linears.plain(stored.head)
-            return
-        if stored.head != stored.embedding:
-            head = tensors.float_weight(stored.head)
-            # Quantizers often save a copy of a tied head, and a fine-tune may have trained it apart.
-            if self._spec.tied_embeddings and head.bias is None and head.values.equal(embedding.values):
-                head = embedding
-        self._head = kernels.linear(head)
-        self.best = kernels.best(head) if kernels.best else None
+        return self._ends.logits(hidden)
 
 
-def _build(part: Part, scope: Scope, builder: Builder, caches: Iterator[int]) -> Module:
-    match part:
-        case Attention():
-            return PagedAttention(part, scope, builder, next(caches))
-        case Mlp():
-            return GatedMlp(part, scope, builder)
-        case Experts():
-            return MixtureOfExperts(part, scope, builder)
+class _ModuleFactory:
+    """Hands each part its places among the model's caches, in the order of `ModelSpec.cache`."""
+
+    def __init__(self, builder: Builder) -> None:
+        self._builder, self._caches = builder, count()
+
+    def block(self, block: Block, scope: Scope) -> LoadedBlock:
+        read, module = self._builder.tensors.parameter, self._module(block.part, scope)
+        norm, post_norm, scale = (read(each) if each else None for each in block.parameters(scope))
+
+        def multiplied(x: Tensor, context: ForwardContext) -> Tensor:
+            return module(x, context) * block.multiplier
+
+        factor = 1 if scale is None else float(scale)
+        return LoadedBlock(module if block.multiplier == 1 else multiplied, norm, post_norm, factor)
+
+    def _module(self, part: Part, scope: Scope) -> Module:
+        match part:
+            case Attention():
+                cache = next(self._caches) if part.shared_cache is None else part.shared_cache
+                return PagedAttention(part, scope, self._builder, cache)
+            case Mlp():
+                return GatedMlp(part, scope, self._builder)
+            case Experts():
+                return MixtureOfExperts(part, scope, self._builder)
+            case MlpAndExperts():
+                return MlpBesideExperts(part, scope, self._builder)
+            case PerLayerInput():
+                return PerLayerGate(part, scope, self._builder)

@@ -37,6 +37,10 @@ class Model(Protocol):
     def ropes(self) -> Sequence[RotaryEmbedding]: ...
 
     @property
+    def rope_switch(self) -> int:
+        """A sequence of more tokens than this has all its positions shifted by as much; 0 for never."""
+
+    @property
     def best(self) -> Best | None: ...
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Embedded: ...

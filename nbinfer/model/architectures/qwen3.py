@@ -13,5 +13,5 @@ from nbinfer.model.spec import ModelSpec
 
 def describe(values: dict[str, Any]) -> ModelSpec:
     config = msgspec.convert({"head_dim": 128} | values, qwen2.Config)
-    attentions = config.attentions(head_norms=True, qkv_bias=config.attention_bias, output_bias=config.attention_bias)
+    attentions = config.attentions(qk_norm="head", qkv_bias=config.attention_bias, output_bias=config.attention_bias)
     return config.model(pre_norm_layer(attention, config.mlp()) for attention in attentions)

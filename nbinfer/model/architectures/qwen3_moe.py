@@ -24,5 +24,5 @@ def describe(values: dict[str, Any]) -> ModelSpec:
     count = {"num_experts": values.get("num_local_experts", 128)}  # transformers 5 writes the longer name
     unread = {"shared_expert_intermediate_size": 0, "layer_types": None}
     config = msgspec.convert(count | values | unread, Config)
-    attentions = config.attentions(head_norms=True, qkv_bias=config.attention_bias, output_bias=config.attention_bias)
+    attentions = config.attentions(qk_norm="head", qkv_bias=config.attention_bias, output_bias=config.attention_bias)
     return config.model(pre_norm_layer(each, config.feed_forward(layer)) for layer, each in enumerate(attentions))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from nbinfer.errors import ConfigError
 from nbinfer.model.layers.rope import Rope
@@ -25,16 +25,23 @@ class Attention:
     heads: int
     kv_heads: int
     head_size: int
-    rope: Rope
+    rope: Rope | None
     window: int = 0  # a query sees only so many of the latest tokens; 0 for all
-    head_norms: bool = False  # each query and key head is RMS-normed
+    scale: float | None = None  # of the scores; None for one over the root of the head size
+    qk_norm: Literal["head", "whole"] | None = None  # an RMS norm on each query and key head, or on all together
+    value_norm: bool = False  # beside a `qk_norm` on each head: one without a weight on each value head
+    values_from_keys: bool = False  # the keys' module gives the values too
+    sinks: bool = False  # each head has a learnt score that joins its softmax, and has no value
+    gated: bool = False  # after each query head, its module holds a gate for that head's result
     qkv_bias: bool = False
     output_bias: bool = False
     fused: tuple[int, ...] = ()  # if one module holds Q, K and V: the place in it of each of their heads
+    shared_cache: int | None = None  # it makes no keys or values, and reads that one of the model's caches
+    bidirectional_images: bool = False  # an image's tokens all see each other
 
     @property
     def params(self) -> AttentionParams:
-        return AttentionParams(self.window)
+        return AttentionParams(self.window, self.scale)
 
     def validate(self) -> None:
         if self.heads % self.kv_heads:
@@ -46,15 +53,22 @@ class Attention:
                 f"a head size of {self.head_size}, but nbinfer's attention takes only multiples of "
                 f"{HEAD_SIZE_MULTIPLE} up to {MAX_HEAD_SIZE}"
             )
-        self.rope.validate()
+        if self.rope:
+            self.rope.validate()
 
     def tensors(self, scope: Scope) -> Iterator[Declared]:
         yield from (*self.qkv(scope), self.output(scope))
         yield from self.norms(scope)
+        if self.gated:
+            yield self.gate(scope)
+        if self.sinks:
+            yield self.sink_scores(scope)
 
     def trials(self, scope: Scope) -> Iterator[Trial]:
-        yield Trial("rope", layout=self.layout(scope), normed=self.head_norms)
-        yield Trial("attention", layout=self.layout(scope), params=self.params)
+        yield Trial("rope", layout=self.layout(scope), normed=self.qk_norm == "head", values_normed=self.value_norm)
+        yield Trial("attention", layout=self.layout(scope), params=self.params, sinks=self.sinks)
+        if self.gated:
+            yield Trial("sigmoid_mul", width=self.heads * self.head_size)
 
     def working_width(self, scope: Scope) -> int:
         return 2 * self.layout(scope).qkv_width
@@ -67,23 +81,45 @@ class Attention:
         return heads_of(self.heads, self.kv_heads, scope.rank, scope.ranks)
 
     def qkv(self, scope: Scope) -> list[Projection]:
-        (queries, keys), size = self.own_heads(scope), self.head_size
+        """Under a `qk_norm` on all heads together, each rank computes all queries and keys."""
+        own, bias = self.own_heads(scope), self.qkv_bias
+        queries, keys = (range(self.heads), range(self.kv_heads)) if self.qk_norm == "whole" else own
         if self.fused:
-            starts = ((0, queries), (self.heads, keys), (self.heads + self.kv_heads, keys))
-            own = channels([self.fused[start + head] for start, heads in starts for head in heads], size)
-            return [scope.column_parallel("self_attn.qkv_proj", len(self.fused) * size, own, self.qkv_bias)]
-        kinds = (("q", self.heads, queries), ("k", self.kv_heads, keys), ("v", self.kv_heads, keys))
-        return [
-            scope.column_parallel(f"self_attn.{kind}_proj", count * size, channels(heads, size), self.qkv_bias)
-            for kind, count, heads in kinds
+            starts = ((0, queries), (self.heads, keys), (self.heads + self.kv_heads, own.keys))
+            q, k, v = ([self.fused[start + head] for head in heads] for start, heads in starts)
+            rows = [*self._rotated_channels(q + k), *channels(v, self.head_size)]
+            return [scope.column_parallel("self_attn.qkv_proj", len(self.fused) * self.head_size, rows, bias)]
+        q_rows = self._rotated_channels([2 * head for head in queries] if self.gated else queries)
+        width, values = self.kv_heads * self.head_size, "k_proj" if self.values_from_keys else "v_proj"
+        projections = [
+            scope.column_parallel("self_attn.q_proj", (1 + self.gated) * self.heads * self.head_size, q_rows, bias),
+            scope.column_parallel("self_attn.k_proj", width, self._rotated_channels(keys), bias),
+            scope.column_parallel(f"self_attn.{values}", width, channels(own.keys, self.head_size), bias),
         ]
+        return projections if self.shared_cache is None else projections[:1]
+
+    def gate(self, scope: Scope) -> Projection:
+        own = channels([2 * head + 1 for head in self.own_heads(scope).queries], self.head_size)
+        return self.qkv(scope)[0]._replace(rows=own)
 
     def norms(self, scope: Scope) -> list[Parameter]:
-        return [scope.norm(f"self_attn.{kind}_norm", self.head_size) for kind in "qk" if self.head_norms]
+        """The queries' and the keys', as far as it has them."""
+        heads = {"q": self.heads} | ({"k": self.kv_heads} if self.shared_cache is None else {})
+        sizes = {kind: self.head_size * (count if self.qk_norm == "whole" else 1) for kind, count in heads.items()}
+        return [scope.norm(f"self_attn.{kind}_norm", size) for kind, size in sizes.items() if self.qk_norm]
+
+    def sink_scores(self, scope: Scope) -> Parameter:
+        return scope.parameter("self_attn.sinks", self.heads)
 
     def output(self, scope: Scope) -> Projection:
         own = channels(self.own_heads(scope).queries, self.head_size)
         return scope.row_parallel("self_attn.o_proj", self.heads * self.head_size, own, self.output_bias)
+
+    def _rotated_channels(self, heads: Sequence[int]) -> Sequence[int]:
+        order = self.rope.channel_order() if self.rope else range(self.head_size)
+        if isinstance(order, range):
+            return channels(heads, self.head_size)
+        return [head * self.head_size + channel for head in heads for channel in order]
 
 
 def heads_of(heads: int, kv_heads: int, rank: int, ranks: int) -> Heads:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from nbinfer.model.layers.scope import Declared, Scope, portion
+from nbinfer.model.layers.scope import Declared, Parameter, Scope, portion
 from nbinfer.model.projection import Projection
 from nbinfer_kernels.operations import Trial
 
@@ -19,6 +19,7 @@ class Mlp:
     size: int
     activation: str = "silu_mul"  # a row of the kernels' table of operations
     bias: bool = False
+    fused: bool = False  # one module holds the gate, and below it up
 
     def validate(self) -> None:
         pass
@@ -35,6 +36,9 @@ class Mlp:
 
     def gate_up(self, scope: Scope, module: str, own: Sequence[int]) -> list[Projection]:
         """`own` are the inner channels that `down` takes, in its order."""
+        if self.fused:
+            rows = [*own, *(self.size + channel for channel in own)]
+            return [scope.column_parallel(f"{module}.gate_up_proj", 2 * self.size, rows, self.bias)]
         return [scope.column_parallel(f"{module}.{name}_proj", self.size, own, self.bias) for name in ("gate", "up")]
 
     def down(self, scope: Scope, module: str) -> Projection:
@@ -51,6 +55,8 @@ class Experts:
     active: int
     normalized: bool  # the active experts' weights are rescaled to sum to 1
     shared: Mlp | None = None  # a gated expert that every token passes
+    router_bias: bool = False
+    interleaved: bool = False  # in a tensor that holds all experts, gate and up alternate, and the inputs come first
 
     def validate(self) -> None:
         if not self.active <= self.total <= _MOST_EXPERTS:
@@ -74,10 +80,41 @@ class Experts:
         return [f"mlp.experts.{number}" for number in range(self.total)]
 
     def router(self, scope: Scope) -> Projection:
-        return scope.replicated("mlp.gate", self.total)
+        return scope.replicated("mlp.gate", self.total, self.router_bias)
 
     def shared_gate(self, scope: Scope) -> Projection:
         return scope.replicated("mlp.shared_expert_gate", 1)
+
+
+@dataclass(frozen=True)
+class MlpAndExperts:
+    """Gemma 4's: the sum of a dense MLP and routed experts. It takes the residual stream, and norms it for each."""
+
+    mlp: Mlp
+    experts: Experts
+
+    def validate(self) -> None:
+        self.experts.validate()
+
+    def tensors(self, scope: Scope) -> Iterator[Declared]:
+        yield from (*self.mlp.tensors(scope), *self.experts.tensors(scope))
+        yield from (*self.norms(scope), *self.router_scales(scope))
+
+    def trials(self, scope: Scope) -> Iterator[Trial]:
+        yield from (*self.mlp.trials(scope), *self.experts.trials(scope))
+
+    def working_width(self, scope: Scope) -> int:
+        return self.mlp.working_width(scope) + self.experts.working_width(scope)
+
+    def norms(self, scope: Scope) -> list[Parameter]:
+        """Before and after the MLP, then before and after the experts."""
+        names = ("pre", ""), ("post", "_1"), ("pre", "_2"), ("post", "_2")
+        return [scope.norm(f"{side}_feedforward_layernorm{number}") for side, number in names]
+
+    def router_scales(self, scope: Scope) -> list[Parameter]:
+        """Of the router's input, and of each expert's weight."""
+        sizes = {"router.scale": scope.hidden_size, "router.per_expert_scale": self.experts.total}
+        return [scope.parameter(name, size) for name, size in sizes.items()]
 
 
 def channels_of(size: int, rank: int, ranks: int) -> range:

@@ -49,9 +49,12 @@ class Scope:
     def norm(self, module: str, size: int = 0) -> Parameter:
         return Parameter(f"{self.name(module)}.weight", (size or self.hidden_size,), self.norm_offset)
 
-    def replicated(self, module: str, outputs: int) -> Projection:
+    def parameter(self, name: str, *shape: int) -> Parameter:
+        return Parameter(self.name(name), shape)
+
+    def replicated(self, module: str, outputs: int, biased: bool = False) -> Projection:
         """Whole on each rank that has it, and left in float by quantization on load."""
-        return Projection.whole(self.name(module), outputs, self.hidden_size, stays_float=True)
+        return Projection.whole(self.name(module), outputs, self.hidden_size, stays_float=True)._replace(biased=biased)
 
     def column_parallel(self, module: str, outputs: int, own: Sequence[int], biased: bool) -> Projection:
         """Each rank computes its `own` outputs from the whole hidden state."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from nbinfer.model.layers.mlp import Experts, Mlp
+from nbinfer.model.layers.mlp import Experts, Mlp, MlpAndExperts
 from nbinfer.model.layers.scope import Scope
 from nbinfer_engine.models.builder import Builder
 from nbinfer_engine.models.interface import ForwardContext
@@ -41,14 +41,35 @@ class MixtureOfExperts:
             self._shared = shared, linears.linear(experts.shared_gate(scope))
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        return self.combine(x, context, *self.route(x))
+
+    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's experts, and their weights."""
         active = self._experts.active
         # torch's vector code and its scalar tails round differently. In float64 that does not reach the result.
         scores, order = self._router(x).double().sort(dim=1, descending=True, stable=True)
         weights = (scores[:, :active] if self._experts.normalized else scores).softmax(dim=1)[:, :active].float()
-        choice = order[:, :active].int().contiguous()
+        return order[:, :active].int().contiguous(), weights
+
+    def combine(self, x: Tensor, context: ForwardContext, choice: Tensor, weights: Tensor) -> Tensor:
         results = self._down(self._activation(self._gate_up(x, choice)), choice)
-        y, *others = (results.view(len(x), active, -1) * weights[..., None]).unbind(1)
+        y, *others = (results.view(*choice.shape, -1) * weights[..., None]).unbind(1)
         if self._shared:
             expert, gate = self._shared
             others.append(expert(x, context) * torch.sigmoid(gate(x).double()).float())
         return self._all_reduce(sum(others, y).to(x.dtype).contiguous())
+
+
+class MlpBesideExperts:
+    def __init__(self, part: MlpAndExperts, scope: Scope, builder: Builder) -> None:
+        self._mlp, self._experts = GatedMlp(part.mlp, scope, builder), MixtureOfExperts(part.experts, scope, builder)
+        self._norms = [builder.rms_norm(builder.tensors.parameter(norm)) for norm in part.norms(scope)]
+        input_scale, self._expert_scales = map(builder.tensors.parameter, part.router_scales(scope))
+        self._router_norm = builder.rms_norm(input_scale * scope.hidden_size**-0.5)
+
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        before_mlp, after_mlp, before_experts, after_experts = self._norms
+        choice, weights = self._experts.route(self._router_norm(x))
+        weights = weights * self._expert_scales.index_select(0, choice.flatten()).view(choice.shape)
+        routed = self._experts.combine(before_experts(x), context, choice, weights)
+        return after_mlp(self._mlp(before_mlp(x), context)) + after_experts(routed)
