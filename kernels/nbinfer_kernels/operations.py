@@ -61,6 +61,7 @@ _ROWS = (
     Operation("add_norm", ("add_norm",), "try_add_norm"),
     Operation("rope", ("rope",), "try_rope"),
     _gated_activation("silu_mul", "silu"),
+    _gated_activation("gelu_tanh_mul", "gelu", approximate="tanh"),
     Operation(
         "attention",
         ("cache_write", "attention"),  # they share the order of bytes in the cache

@@ -71,7 +71,8 @@ def tiny_model(folder, model_type, shard_size="1GB", **options):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **options))
     for name, parameter in model.named_parameters():
-        parameter.data = (torch.randn_like(parameter) * 0.1 + ("norm" in name) - 3 * ("dt_bias" in name)).half().float()
+        mean = parameter.data if "norm" in name else 1 if "scale" in name else -3 if "dt_bias" in name else 0
+        parameter.data = (torch.randn_like(parameter) * 0.1 + mean).half().float()
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.5)

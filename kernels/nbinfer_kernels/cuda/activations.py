@@ -16,7 +16,13 @@ def _silu(gate):
     return gate / (1 + tl.exp(-gate))
 
 
-GATE_FUNCTIONS = {"silu_mul": _silu}
+@triton.jit
+def _gelu_tanh(gate):
+    """(1 + tanh(z)) / 2 is sigmoid(2 z), and 2 z is 2 sqrt(2 / pi) (gate + 0.044715 gate^3)."""
+    return gate / (1 + tl.exp(-gate * (1.59576912 + 0.0713548163 * gate * gate)))
+
+
+GATE_FUNCTIONS = {"silu_mul": _silu, "gelu_tanh_mul": _gelu_tanh}
 
 
 @triton.jit
