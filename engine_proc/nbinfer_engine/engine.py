@@ -11,6 +11,7 @@ from torch import Tensor
 from nbinfer.crash.flight_recorder import FlightRecorder
 from nbinfer.crash_report import Step
 from nbinfer.protocol.messages import Failure, Ready, SamplingParams, Task, TaskOutput
+from nbinfer_engine.diagnostics.failures import RowFailed
 from nbinfer_engine.diagnostics.injector import Injector
 from nbinfer_engine.diagnostics.kernel_monitor import KernelMonitor
 from nbinfer_engine.model_runner import ModelRunner, PendingStep
@@ -43,6 +44,13 @@ class Engine:
     def add(self, task: Task) -> Sequence:
         """Raises RowFailed."""
         sequence = self.runner.executor.admit(task)
+        for run in sequence.bidirectional:
+            if not self.scheduler.pool.holds_at_once(run):
+                raise RowFailed(
+                    "out_of_memory",
+                    f"The {len(run)} tokens of an image must be computed together, and the cache has no room for that. "
+                    "Raise cache_max_entry_count, or free some memory.",
+                )
         if not (self.shares_prefixes or task.shares_prefix):
             sequence.table.salt = None
         self.scheduler.add(sequence)

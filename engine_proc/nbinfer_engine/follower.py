@@ -30,6 +30,6 @@ def follow(supervisor: Channel, engine: Engine, flight_recorder: FlightRecorder,
             engine.monitor.synchronize = activity.synchronous
             flight_recorder.enter_step(activity.steps[-1], activity.requests, activity.synchronous)
             injector.reach(activity.phase)
-            if executor.layers(executor.ranks.follow(step)).is_cuda:
+            if executor.follow(step).is_cuda:
                 torch.cuda.synchronize()  # or this rank would never learn of a fault on its GPU
             flight_recorder.enter("idle")

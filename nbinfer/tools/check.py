@@ -26,7 +26,6 @@ from nbinfer.protocol.messages import Open
 from nbinfer.text.template import ChatTemplate
 from nbinfer.text.tokenizer import Tokenizer
 from nbinfer.wording import printable
-from nbinfer_kernels.paging import PAGE
 
 _KERNELS = {
     "cpu": "C kernels",
@@ -162,6 +161,7 @@ def _place(result: Preflight, support: Support, config: EngineConfig) -> None:
         result.ranks.append(Rank(replica, rank, device.name, own[rank], own[rank], device.free_bytes))
         on_device[device.name] += own[rank]
     budgets = [spec and _budget(spec, config, first, float_bytes, rank) for rank in range(config.tp)]
+    longest = []
     for entry, device in zip(result.ranks, devices, strict=True):
         budget = budgets[entry.rank]
         if budget:
@@ -169,13 +169,14 @@ def _place(result: Preflight, support: Support, config: EngineConfig) -> None:
         with _noting_problems(result):
             require_room(on_device[device.name], device.free_bytes, device.name, config, spec)
             if budget:
-                blocks = budget.cache_blocks(device.free_bytes - on_device[device.name]) // devices.count(device)
-                entry.cache_tokens = budget.longest_sequence(blocks)
+                size = budget.cache_size(device.free_bytes - on_device[device.name], devices.count(device))
+                entry.cache_tokens = budget.cache_tokens(size)
+                longest.append(budget.longest_sequence(size))
     result.memory_needed_bytes = sum(entry.needed_bytes for entry in result.ranks)
     result.memory_free_bytes = sum(device.free_bytes for device in set(devices))
     if spec:
-        result.kv_bytes_per_token = sum(budget.block_bytes for budget in budgets if budget) // PAGE
-    _fit_context(result, config.session_len or support.trained_length, support.trained_length)
+        result.kv_bytes_per_token = sum(budget.token_bytes for budget in budgets if budget)
+    _fit_context(result, config.session_len or support.trained_length, support.trained_length, longest)
 
 
 def _budget(spec: ModelSpec, config: EngineConfig, device: Device, float_bytes: int, rank: int) -> Budget:
@@ -184,10 +185,11 @@ def _budget(spec: ModelSpec, config: EngineConfig, device: Device, float_bytes: 
     return Budget(spec, scope, device.name, float_bytes if device.capability else 4, config)
 
 
-def _fit_context(result: Preflight, wanted: int, trained: int) -> None:
+def _fit_context(result: Preflight, wanted: int, trained: int, longest: list[int]) -> None:
+    """`longest` has the longest sequence that each rank's cache holds."""
     if result.backend == "native" and not all(rank.cache_tokens for rank in result.ranks):
         return
-    result.session_len = min([wanted, *(rank.cache_tokens for rank in result.ranks if rank.cache_tokens)])
+    result.session_len = min([wanted, *longest])
     if result.session_len < wanted:
         result.notices.append(
             f"The cache has room for {result.session_len} tokens, so session_len is cut to that. For more, raise "

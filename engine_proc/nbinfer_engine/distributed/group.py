@@ -19,14 +19,14 @@ from nbinfer_engine.diagnostics.kernel_monitor import KernelMonitor
 from nbinfer_engine.distributed.collectives import Collectives
 from nbinfer_engine.models.builder import AllReduce
 from nbinfer_engine.models.interface import Embedded
-from nbinfer_kernels.paging import Batch
 
 AdaptedRows = list[tuple[Adapter, list[int]]]
 
 
 class LayerInputs(NamedTuple):
     embedded: Embedded
-    batch: Batch
+    packed: Tensor  # on the host: where the rows are in the cache
+    shape: tuple[int, ...]  # of `packed`'s parts
     adapted: AdaptedRows
 
 
@@ -48,9 +48,8 @@ class StepMessage(Message):
     activity: EngineActivity
     tensors: list[TensorMetadata]  # x, the rotations and the extras
     extras: list[str]
-    spans: list[list[int]]
-    blocks: list[int]
-    decodes: int
+    packed: list[int]
+    shape: tuple[int, ...]
     adapted: AdaptedRows
 
 
@@ -101,14 +100,15 @@ class TensorParallelGroup:
         """Have the followers, if there are any, run their shards of the layers on these inputs too."""
         if not self._followers:
             return
-        (x, rotations, extras), batch = inputs.embedded, inputs.batch
+        x, rotations, extras = inputs.embedded
         tensors = [x, *rotations, *extras.values()]
         activity, metadata = (
             self._flight_recorder.activity.get() or EngineActivity(),
             list(map(TensorMetadata.of, tensors)),
         )
-        tables = batch.spans.tolist(), batch.blocks.tolist(), batch.decodes
-        step = StepMessage(activity, metadata, list(extras), *tables, inputs.adapted)
+        step = StepMessage(
+            activity, metadata, list(extras), inputs.packed.tolist(), tuple(inputs.shape), inputs.adapted
+        )
         for follower in self._followers:
             follower.send(step)
         for tensor in tensors:
@@ -116,9 +116,8 @@ class TensorParallelGroup:
 
     def follow(self, step: StepMessage) -> LayerInputs:
         x, *others = (each.empty(self._device) for each in step.tensors)
-        spans, blocks = (torch.tensor(t, dtype=torch.int32, device=self._device) for t in (step.spans, step.blocks))
         for tensor in (x, *others):
             self._collectives.broadcast(tensor)
         ropes = len(others) - len(step.extras)
         embedded = Embedded(x, others[:ropes], dict(zip(step.extras, others[ropes:], strict=True)))
-        return LayerInputs(embedded, Batch(spans, blocks, step.decodes), step.adapted)
+        return LayerInputs(embedded, torch.tensor(step.packed, dtype=torch.int32), step.shape, step.adapted)

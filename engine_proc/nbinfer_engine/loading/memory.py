@@ -6,19 +6,30 @@ import math
 import mmap
 import sys
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from nbinfer.config.engine import EngineConfig
 from nbinfer.model.budget import Budget, require_room
+from nbinfer.model.cache import CacheSize
 from nbinfer.model.layers.scope import Scope
 from nbinfer.model.spec import ModelSpec
 from nbinfer.system.limits import available_memory
 from nbinfer_engine.scheduling.blocks import BlockPool
+from nbinfer_kernels.paging import CacheLayout
 
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 _LEFT_TO_THE_DRIVER = 256 << 20  # for kernels' code and graphs, which torch does not count
+_CPU_SNAPSHOTS = 8
+
+
+class Cache(NamedTuple):
+    layout: CacheLayout  # the first layer's; all have the same kinds of block
+    layers: list[Tensor]  # for each attention layer, `[blocks, kv_heads, block_bytes]`
+    groups: list[int]  # likewise: which of a sequence's page tables is its own
+    states: list[Tensor]  # each `[slots, size]` float32
 
 
 class MemoryPlan(Budget):
@@ -42,19 +53,36 @@ class MemoryPlan(Budget):
             pass
         require_room(weight_bytes, free, self._device, self._config, self._spec)
 
-    def allocate_cache(self, least: Callable[[int], int], reserved: int) -> tuple[list[Tensor], BlockPool]:
-        """Each layer's cache, `[blocks, kv_heads, block_bytes]`, and the pool that hands out their blocks.
+    def allocate_cache(self, least: Callable[[int], int], reserved: int) -> tuple[Cache, BlockPool]:
+        """The cache, and the pool that hands out its blocks and slots.
 
         `least` gives the smallest of all ranks' numbers. `reserved` bytes are kept for something that loads later.
         """
-        blocks = least(self.cache_blocks(max(0, free_memory(self._torch_device) - reserved)))
+        own = self.cache_size(max(0, free_memory(self._torch_device) - reserved))
+        size = CacheSize({window: least(blocks) for window, blocks in own.blocks.items()}, least(own.slots))
         self.prefill_tokens = least(self.prefill_tokens)
+        if size.slots:  # a fifth of them is left to snapshots
+            self.sequences = min(self.sequences, size.slots - max(1, size.slots // 5))
+        layouts = zip(self._cache.layouts, self._windows, strict=True)
+        shapes = [(size.blocks[window], layout.kv_heads, layout.block_bytes) for layout, window in layouts]
+        lengths = [math.prod(shape) for shape in shapes]
+        layers = [
+            part.view(shape) for part, shape in zip(self._allocate(sum(lengths)).split(lengths), shapes, strict=True)
+        ]
+        states = [self._allocate(size.slots * 4 * each) for each in self._cache.state_sizes]
+        states = [each.view(torch.float32).view(size.slots, -1) for each in states]
+        groups = [list(size.blocks).index(window) for window in self._windows]
+        return Cache(self._layout, layers, groups, states), self._pool(size)
+
+    def _pool(self, size: CacheSize) -> BlockPool:
         # A CPU's memory is shared with the notebook, so most of it is not given to prefixes that nobody uses.
-        reusable = min(blocks, max(blocks // 4, self._longest_blocks)) if self._device == "cpu" else blocks
-        shapes = [(blocks, layout.kv_heads, layout.block_bytes) for layout in self._layouts]
-        parts = self._allocate(blocks * self.block_bytes).split([math.prod(shape) for shape in shapes])
-        caches = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
-        return caches, BlockPool(blocks, self._layouts[0], reusable)
+        is_cpu, windows = self._device == "cpu", {}
+        for window, blocks in size.blocks.items():
+            reusable = min(blocks, max(blocks // 4, self._sequence_blocks(window))) if is_cpu else blocks
+            windows[window] = blocks, reusable
+        blocks, reusable = windows.pop(0, (0, 0))
+        states = (size.slots, _CPU_SNAPSHOTS if is_cpu else size.slots) if size.slots else None
+        return BlockPool(blocks, self._layout, reusable, windows, states)
 
     def _allocate(self, size: int) -> Tensor:
         if self._device != "cpu":

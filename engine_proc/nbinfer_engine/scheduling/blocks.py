@@ -1,160 +1,147 @@
-"""Which cache blocks hold which tokens. `nbinfer_kernels.paging` describes raw blocks, quantized pages and sinks."""
+"""The cache manager: which blocks of each cache group hold which tokens."""
 
 from __future__ import annotations
 
 import hashlib
 from array import array
-from collections import OrderedDict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from nbinfer_engine.scheduling.groups import PageGroup, PageTable, StateGroup, StateTable
 from nbinfer_kernels.paging import PAGE, CacheLayout
-
-
-@dataclass(eq=False)
-class Page:
-    """A full page, which sequences with the same prefix may share."""
-
-    blocks: tuple[int, ...]  # its own; then, for a quantized first page, the sinks'
-    key: bytes = b""  # a hash of all tokens up to its end, if it may be shared
-    users: int = 1
 
 
 @dataclass
 class BlockTable:
-    salt: bytes | None = b""  # all but the tokens that the cache depends on; with None, no page is shared
+    salt: bytes | None = b""  # all but the tokens that the cache depends on; with None, nothing is shared
+    keys: list[bytes] = field(default_factory=list)  # for each page so far, a hash of all tokens up to its end
     length: int = 0  # tokens that are in the cache, or will be once the scheduled step has run
-    pages: list[Page] = field(default_factory=list)
-    history: array[int] = field(default_factory=lambda: array("i"))  # each page's own block
-    raw: list[int] = field(default_factory=list)  # the raw blocks of page `raw_page` and after
-    raw_page: int = 0
-    keyed: int = 0  # so many of its pages have their key
+    settled: int = 0  # those that were there before that step
+    published: int = 0  # pages that others can find
+    matched: int = 0  # tokens whose pages were cached when it was admitted, with a snapshot or not
+    groups: list[PageTable] = field(default_factory=list)
+    state: StateTable | None = None
+
+    def key(self, tokens: list[int], page: int) -> bytes:
+        while (start := len(self.keys) * PAGE) <= page * PAGE:
+            text = (self.keys[-1] if self.keys else self.salt or b"") + array("i", tokens[start : start + PAGE])
+            self.keys.append(hashlib.blake2b(text, digest_size=16).digest())
+        return self.keys[page]
 
 
 class BlockPool:
-    """Hands out used blocks before untouched ones, since on a CPU an untouched block takes no memory."""
+    """A sequence's step is `grow`, then `settle`. Its page tables are in the order of their windows, with 0 first."""
 
-    def __init__(self, blocks: int, layout: CacheLayout, reusable_blocks: int = 0) -> None:
-        """Up to `reusable_blocks` keep pages that nobody uses, for later prompts; 0 turns prefix caching off."""
-        self.blocks, self.open_page_blocks = blocks, layout.open_page_blocks
-        self._layout = layout
-        self._reusable_blocks = reusable_blocks
-        self._free: list[int] = []
-        self._touched = 0
-        self._shared: dict[bytes, Page] = {}
-        self._idle: OrderedDict[bytes, Page] = OrderedDict()  # least recently used first
-        self._idle_blocks = 0
+    def __init__(
+        self,
+        blocks: int,
+        layout: CacheLayout,
+        reusable_blocks: int = 0,
+        windows: Mapping[int, tuple[int, int]] | None = None,
+        states: tuple[int, int] | None = None,
+    ) -> None:
+        """`blocks` are for layers that read all tokens. Up to `reusable_blocks` keep pages for later prompts.
+
+        `windows` has these two numbers for each sliding window, and `states` for the slots of recurrent layers. If
+        nothing is reusable, prefix caching is off.
+        """
+        sizes = ({0: (blocks, reusable_blocks)} if blocks or not windows else {}) | dict(windows or {})
+        self._groups = [PageGroup(count, layout, kept, window) for window, (count, kept) in sorted(sizes.items())]
+        self._states = StateGroup(*states) if states else None
+        self._allocators = [group.allocator for group in (*self._groups, self._states) if group]
+        self._caches_prefixes = any(kept for _, kept in sizes.values())
+        self.has_states = bool(states)
+        self.blocks = sum(allocator.blocks for allocator in self._allocators)
+        self.longest_sequence = min(group.longest_sequence for group in self._groups)
+        # Of all sequences together, in the layers that keep the most of each.
+        self.tokens = max(0, self._allocators[0].blocks - layout.open_page_blocks) * PAGE
 
     @property
     def available(self) -> int:
-        return len(self._free) + self.blocks - self._touched + self._idle_blocks
+        return sum(allocator.available for allocator in self._allocators)
 
-    @property
-    def longest_sequence(self) -> int:
-        return max(0, self.blocks - self.open_page_blocks) * PAGE
+    def shares(self, table: BlockTable) -> bool:
+        return self._caches_prefixes and table.salt is not None
 
-    def needed(self, table: BlockTable, tokens: int) -> int:
-        """The blocks that `grow` would take."""
-        end = table.length + tokens
-        quantized = end // PAGE - len(table.pages) if self._layout.bits else 0
-        return self._raw_needed(table, end) + quantized
+    def holds_at_once(self, run: range) -> bool:
+        return all(group.holds_at_once(run) for group in self._groups)
 
-    def reuse_prefix(self, table: BlockTable, tokens: list[int]) -> None:
-        """Fill an empty table with cached pages, always leaving a token to compute."""
-        while self._shares(table) and table.length + PAGE < len(tokens):
-            page = self._shared.get(self._key(table, tokens))
-            if page is None:
-                break
-            if not page.users:
-                self._idle_blocks -= len(self._idle.pop(page.key).blocks)
-            page.users += 1
-            self._append(table, page)
-            table.length += PAGE
-            table.raw_page += 1
-            table.keyed += 1
+    def open(self, table: BlockTable, tokens: list[int], pages: int) -> None:
+        """Begin an empty table with as many of the first `pages` as all groups have cached."""
+        keys = [table.key(tokens, page) for page in range(pages if self.shares(table) else 0)]
+        hits = set.intersection(*(group.hits(keys) for group in self._groups))
+        table.matched = max(hits, default=0) * PAGE
+        del keys[max(hits & self._states.hits(keys) if self._states else hits, default=0) :]
+        table.groups = [group.open(keys) for group in self._groups]
+        table.state = self._states.open(keys) if self._states else None
+        table.length = table.settled = len(keys) * PAGE
+        table.published = len(keys)
 
-    def grow(self, table: BlockTable, tokens: list[int], count: int) -> None:
-        """Make room for the next `count` of `tokens`.
+    def could_finish(self, tokens: int, others: int) -> bool:
+        """Whether there is room for so many more tokens, and for `others` to take a block each."""
+        pages = all(group.needed_in_steps(tokens) + others <= group.allocator.available for group in self._groups)
+        return pages and (not self._states or self._states.allocator.available > 0)
+
+    def has_room(self, tables: list[BlockTable], tokens: int, draft: bool = False) -> bool:
+        """For each of the tables to `grow` by so many."""
+        for place, group in enumerate(self._groups):
+            needed = 0
+            for table in tables:
+                needed += group.needed(table.groups[place], table.length + tokens)
+            if needed and needed > group.allocator.available:
+                return False
+        # Several are asked about only when all have stepped, and each can then overwrite its state.
+        return not self._states or all(self._states.has_room(table.state, draft) for table in tables if table.state)
+
+    def grow(self, table: BlockTable, tokens: list[int], count: int, draft: bool = False) -> None:
+        """Make room for the next `count` of `tokens`, or after that, for a `draft` of so many.
 
         New pages can be shared at once: within a step, each layer writes all rows before any row attends.
         """
         table.length += count
-        table.raw += [self._take() for _ in range(self._raw_needed(table, table.length))]
-        while len(table.pages) < table.length // PAGE:
-            if not self._layout.bits:
-                blocks: tuple[int, ...] = (table.raw[len(table.pages) - table.raw_page],)
-            else:
-                blocks = (self._take(),) if table.pages else (self._take(), table.raw[0])
-            self._append(table, Page(blocks))
+        for group, pages in zip(self._groups, table.groups, strict=True):
+            group.grow(pages, table.length)
+        if self._states and table.state:
+            self._states.grow(table.state, draft)
         self.share(table, tokens)
 
     def share(self, table: BlockTable, tokens: list[int]) -> None:
         """Offer the full pages whose tokens are all known. A step that is scheduled ahead lacks the last."""
-        while self._shares(table) and table.keyed < min(len(table.pages), len(tokens) // PAGE):
-            page = table.pages[table.keyed]
-            page.key = self._key(table, tokens)
-            self._shared.setdefault(page.key, page)
-            table.keyed += 1
+        while (table.published + 1) * PAGE <= min(table.length, len(tokens)) and self.shares(table):
+            for group, pages in zip(self._groups, table.groups, strict=True):
+                group.publish(pages, table.published, table.key(tokens, table.published))
+            table.published += 1
+
+    def snapshot(self, table: BlockTable, popular: bool) -> None:
+        """Offer the state that the scheduled step leaves, which must end at a page border."""
+        assert table.state and table.state.target
+        table.state.snapshot, table.state.target.popular = table.keys[table.length // PAGE - 1], popular
 
     def settle(self, table: BlockTable) -> None:
-        """After a step, give up the raw blocks of the pages that it filled."""
-        filled = (len(table.pages) - table.raw_page) * (PAGE // self._layout.raw_tokens)
-        if self._layout.bits:
-            self._free += table.raw[0 if table.raw_page else 1 : filled]
-        del table.raw[:filled]
-        table.raw_page = len(table.pages)
+        """After a step, give up what the next ones will not read."""
+        if table.length // PAGE > table.settled // PAGE:
+            for group, pages in zip(self._groups, table.groups, strict=True):
+                group.settle(pages)
+        if self._states and table.state:
+            self._states.settle(table.state, table.keys)
+        table.settled = table.length
 
     def shorten(self, table: BlockTable, length: int) -> None:
-        """Forget the tokens after `length`, none of which filled a page."""
+        """Forget the step's tokens after `length`; with recurrent states, all of them. None filled a page."""
+        if self._states and table.state and length < table.length:
+            self._states.undo(table.state)
+            length = table.settled
         table.length = length
-        for _ in range(-self._raw_needed(table, length)):
-            self._free.append(table.raw.pop())
+        for group, pages in zip(self._groups, table.groups, strict=True):
+            group.shorten(pages, length)
 
     def release(self, table: BlockTable, keep: bool = True) -> None:
-        """Empty a settled table. Unless `keep`, later prompts will not find its pages."""
-        self._free += table.raw
-        for page in reversed(table.pages):  # so that a prefix is evicted from its end
-            page.users -= 1
-            if not keep and self._shared.get(page.key) is page:
-                del self._shared[page.key]
-            if page.users:
-                continue
-            if self._shared.get(page.key) is page:
-                self._idle[page.key] = page
-                self._idle_blocks += len(page.blocks)
-            else:
-                self._free += page.blocks
-        while self._idle_blocks > self._reusable_blocks:
-            self._evict()
-        vars(table).update(vars(BlockTable(table.salt)))
-
-    def _shares(self, table: BlockTable) -> bool:
-        return bool(self._reusable_blocks) and table.salt is not None
-
-    def _raw_needed(self, table: BlockTable, end: int) -> int:
-        return -(-(end - table.raw_page * PAGE) // self._layout.raw_tokens) - len(table.raw)
-
-    def _take(self) -> int:
-        if not self._free and self._touched < self.blocks:
-            self._touched += 1
-            return self._touched - 1
-        if not self._free:
-            self._evict()
-        return self._free.pop()
-
-    def _evict(self) -> None:
-        key, page = self._idle.popitem(last=False)
-        del self._shared[key]
-        self._idle_blocks -= len(page.blocks)
-        self._free += page.blocks
-
-    @staticmethod
-    def _append(table: BlockTable, page: Page) -> None:
-        table.pages.append(page)
-        table.history.append(page.blocks[0])
-
-    @staticmethod
-    def _key(table: BlockTable, tokens: list[int]) -> bytes:
-        """The key of the table's first page that has none."""
-        start = table.keyed * PAGE
-        before = table.pages[table.keyed - 1].key if table.keyed else table.salt or b""
-        return hashlib.blake2b(before + array("i", tokens[start : start + PAGE]).tobytes(), digest_size=16).digest()
+        """Empty a settled table. Unless `keep`, later prompts will find nothing of its tokens."""
+        for allocator in () if keep else self._allocators:
+            for key in table.keys:
+                allocator.forget(key)
+        for group, pages in zip(self._groups, table.groups, strict=True):
+            group.close(pages)
+        if self._states and table.state:
+            self._states.close(table.state)
+        vars(table).update(vars(BlockTable(table.salt, table.keys)))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from nbinfer_engine.scheduling.blocks import BlockPool
 from nbinfer_engine.scheduling.sequence import Sequence
+from nbinfer_engine.scheduling.snapshots import PendingSnapshots, next_border
 from nbinfer_kernels.paging import PAGE
 
 MOST_DRAFT_TOKENS = 32  # in a step; a larger batch gains little from more rows
@@ -34,7 +35,8 @@ class Chunk(NamedTuple):
 class Scheduler:
     """First come, first served. When the cache is full the youngest sequence waits, and is later computed again.
 
-    The caller keeps each sequence within `pool.longest_sequence`, so the oldest one can always go on.
+    The caller keeps each sequence within `pool.longest_sequence`, and its bidirectional runs within
+    `pool.holds_at_once`, so the oldest one can always go on.
     """
 
     def __init__(
@@ -55,10 +57,12 @@ class Scheduler:
         return set(self._running)
 
     def add(self, sequence: Sequence) -> None:
+        if sequence.until_rope_switch < 0:
+            sequence.switch_rope()
         self._waiting.append(sequence)
 
     def remove(self, ids: set[int], spoiled: Collection[int] = ()) -> None:
-        """The pages of those that are `spoiled` may hold NaN, and are not kept for later prompts."""
+        """The cache of those that are `spoiled` may hold NaN, and is not kept for later prompts."""
         for sequence in self._running:
             if sequence.task.id in ids:
                 self.pool.release(sequence.table, keep=sequence.task.id not in spoiled)
@@ -89,9 +93,11 @@ class Scheduler:
         if any(sequence.alone for sequence in (*self._running, *self._waiting)):
             return []
         going_on = [sequence for sequence in drawing if len(sequence.tokens) + 1 < sequence.task.max_length]
+        if any(sequence.until_rope_switch < 1 for sequence in going_on):
+            return []
         for sequence in drawing:
             self.pool.settle(sequence.table)
-        if sum(self.pool.needed(sequence.table, 1) for sequence in going_on) > self.pool.available:
+        if not self.pool.has_room([sequence.table for sequence in going_on], 1):
             return []
         chunks = [Chunk(sequence, sequence.table.length, 1) for sequence in going_on]
         for sequence in going_on:
@@ -108,50 +114,87 @@ class Scheduler:
             self.pool.share(sequence.table, sequence.tokens)
         if finished:
             self.remove(finished, spoiled)
+        for sequence in [each for each in reversed(self._running) if each.rope_switch and each.until_rope_switch < 0]:
+            self._preempt(sequence)
+            sequence.switch_rope()
+            self._is_full = False
 
     def _plan(self, eligible: Callable[[Sequence], bool]) -> list[Chunk]:
         chunks = []
         budget = self._max_prefill_tokens
-        index = 0
-        while index < len(self._running) or (budget > 0 and self._admit(eligible)):
+        index, arrivals = 0, self._arrivals(eligible)
+        while index < len(self._running) or (budget > 0 and self._admit(arrivals)):
             sequence = self._running[index]
             index += 1
             decoding = sequence.pending == 1
             if not eligible(sequence) or not (decoding or budget > 0):
                 continue
-            tokens = self._make_room(sequence, 1 if decoding else min(sequence.pending, budget))
-            if not tokens:
+            chunk = self._take(sequence, 1) if decoding else self._prefill(sequence, min(sequence.pending, budget))
+            if not chunk:
                 break
-            chunks.append(Chunk(sequence, sequence.table.length, tokens))
-            self.pool.grow(sequence.table, sequence.tokens, tokens)
-            budget -= 0 if decoding else tokens
+            chunks.append(chunk)
+            budget -= 0 if decoding else chunk.tokens
         most = min(self._speculative_tokens, MOST_DRAFT_TOKENS // max(1, len(chunks)))
         return [self._with_draft(chunk, most) for chunk in chunks] if most else chunks
+
+    def _prefill(self, sequence: Sequence, most: int) -> Chunk | None:
+        """It ends early where the recurrent state is worth a snapshot."""
+        table = sequence.table
+        border = next_border(sequence, self._waiting) if self.pool.has_states and self.pool.shares(table) else None
+        chunk = self._take(sequence, min(most, border.position - table.length) if border else most)
+        if chunk and border and table.length == border.position:
+            self.pool.snapshot(table, border.popular)
+        return chunk
+
+    def _take(self, sequence: Sequence, wanted: int) -> Chunk | None:
+        """As many of the tokens as fit, after preempting younger sequences if none does; None if it was preempted."""
+        table = sequence.table
+        while not self.pool.has_room([table], tokens := _uncut(sequence, wanted)):
+            if wanted > 1:
+                wanted //= 2
+                continue
+            self._preempt(victim := self._running[-1])
+            if victim is sequence:
+                return None
+        chunk = Chunk(sequence, table.length, tokens)
+        self.pool.grow(table, sequence.tokens, tokens)
+        return chunk
 
     def _with_draft(self, chunk: Chunk, most: int) -> Chunk:
         sequence, table = chunk.sequence, chunk.sequence.table
         if chunk.tokens > 1 or sequence.pending or sequence.scoring or sequence.alone:
             return chunk
-        # A full page is quantized and shared, and cannot be changed. A rejected draft token must be removable.
-        room = min(PAGE - 1 - table.length % PAGE, sequence.task.max_length - table.length - 1)
-        draft = sequence.proposer.propose(sequence.tokens, min(most, room))
-        if self.pool.needed(table, len(draft)) > self.pool.available:
+        # A full page is quantized and shared, and cannot be changed. A rejected draft token must be removable, and
+        # with recurrent states, so must the token before it.
+        if self.pool.has_states and not table.length % PAGE:
             return chunk
-        self.pool.grow(table, sequence.tokens, len(draft))
+        room = min(PAGE - 1 - table.length % PAGE, sequence.task.max_length - table.length - 1)
+        draft = sequence.proposer.propose(sequence.tokens, min(most, room, sequence.until_rope_switch))
+        if not (draft and self.pool.has_room([table], len(draft), draft=True)):
+            return chunk
+        self.pool.grow(table, sequence.tokens, len(draft), draft=True)
         return Chunk(sequence, chunk.start, 1 + len(draft), tuple(draft))
 
-    def _admit(self, eligible: Callable[[Sequence], bool]) -> bool:
+    def _arrivals(self, eligible: Callable[[Sequence], bool]) -> Iterator[Sequence]:
+        """The waiting sequences in turn, but for those that had better wait for a snapshot."""
+        takes_snapshots = self.pool.has_states and self._waiting
+        pending = PendingSnapshots(filter(self._shares, self._running) if takes_snapshots else ())
+        for sequence in filter(eligible, list(self._waiting)):
+            if not pending.would_serve(sequence):
+                yield sequence
+                if takes_snapshots and self._shares(sequence):
+                    pending.add(sequence)
+
+    def _shares(self, sequence: Sequence) -> bool:
+        return self.pool.shares(sequence.table)
+
+    def _admit(self, arrivals: Iterator[Sequence]) -> bool:
         self._is_full = len(self._running) >= self._max_sequences
-        if self._is_full:
+        if self._is_full or not (sequence := next(arrivals, None)):
             return False
-        sequence = next(filter(eligible, self._waiting), None)
-        if sequence is None:
-            return False
-        known = sequence.tokens[: sequence.task.scored_from] if sequence.scoring else sequence.tokens
-        self.pool.reuse_prefix(sequence.table, known)
+        self.pool.open(sequence.table, sequence.tokens, sequence.prefix_pages)
         # Admitting a prompt that cannot be finished would only get it preempted.
-        wanted = -(-sequence.pending // PAGE) + self.pool.open_page_blocks + len(self._running)
-        if self._running and wanted > self.pool.available:
+        if self._running and not self.pool.could_finish(sequence.pending, len(self._running)):
             self.pool.release(sequence.table)
             self._is_full = True
             return False
@@ -161,15 +204,15 @@ class Scheduler:
         self._running.append(sequence)
         return True
 
-    def _make_room(self, sequence: Sequence, tokens: int) -> int:
-        """How many of `tokens` fit, after preempting younger sequences if none does; 0 if this one was preempted."""
-        while self.pool.needed(sequence.table, tokens) > self.pool.available:
-            if tokens > 1:
-                tokens //= 2
-                continue
-            victim = self._running.pop()
-            self.pool.release(victim.table)
-            self._waiting.appendleft(victim)
-            if victim is sequence:
-                return 0
+    def _preempt(self, sequence: Sequence) -> None:
+        self._running.remove(sequence)
+        self.pool.release(sequence.table)
+        self._waiting.appendleft(sequence)
+
+
+def _uncut(sequence: Sequence, tokens: int) -> int:
+    """A chunk stops before bidirectional tokens that it would cut, or if it begins with them, takes them all."""
+    start = sequence.table.length
+    if not (sequence.bidirectional and (run := sequence.run_around(start + tokens))):
         return tokens
+    return (run.start if run.start > start else run.stop) - start

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.protocol.messages import Task
 from nbinfer_engine.scheduling.blocks import BlockTable
 from nbinfer_engine.scheduling.ngram_proposer import NgramProposer
+from nbinfer_kernels.paging import PAGE
 
 
 class PromptPatch(Protocol):
@@ -41,6 +43,9 @@ class Sequence:
         self.tokens = task.prompt[:-1] if self.scoring else list(task.prompt)
         salts = task.cache_salt, task.adapter and task.adapter.digest, patch and patch.key
         self.table = BlockTable(repr(salts).encode())
+        self.bidirectional = patch.bidirectional if patch else []
+        self.rope_switch = 0  # with more tokens than this, all its positions have other rotations; 0 for never
+        self._rope_offset = 0
         self.proposer = NgramProposer()
         self.cached_tokens: int | None = None
         self.scores: list[float] = []
@@ -62,6 +67,39 @@ class Sequence:
     @property
     def may_stop(self) -> bool:
         return self.generated >= (self.config.min_new_tokens or 0)
+
+    @property
+    def prefix_pages(self) -> int:
+        """The most that a prefix hit may skip: the rows whose logits are wanted must be computed."""
+        known = min(len(self.tokens), self.task.scored_from) if self.scoring else len(self.tokens)
+        return max(0, known - 1) // PAGE
+
+    @property
+    def until_rope_switch(self) -> int:
+        """How many more tokens keep its rotations. Negative if it has passed the switch, and must `switch_rope`."""
+        if not self.rope_switch or self._rope_offset:
+            return sys.maxsize
+        return self.rope_switch - len(self.task.prompt if self.scoring else self.tokens)
+
+    def switch_rope(self) -> None:
+        """Its table must be empty."""
+        self._rope_offset, salt = self.rope_switch, self.table.salt
+        self.table = BlockTable(None if salt is None else salt + b"long")
+
+    def positions(self, start: int, end: int) -> Iterable[int]:
+        """Where these tokens' rotations are in the model's tables. A patch then overwrites those of the prompt."""
+        shift = self._rope_offset + (self.patch.shift if self.patch else 0)
+        positions = range(start + shift, end + shift)
+        return positions if positions.start >= 0 else [max(0, position) for position in positions]
+
+    def prefix_key(self, page: int) -> bytes | None:
+        """None for a page that no prefix hit could supply."""
+        return self.table.key(self.tokens, page) if page < self.prefix_pages and self.table.salt is not None else None
+
+    def run_around(self, position: int) -> range | None:
+        """The bidirectional tokens that a step would cut in two by ending before `position`."""
+        runs = (range(run.start, min(run.stop, len(self.tokens))) for run in self.bidirectional)
+        return next((run for run in runs if run.start < position < run.stop), None)
 
     def append(self, token: int) -> str | None:
         """Add an output token; returns the finish reason if it is the last."""

@@ -49,7 +49,13 @@ def test_right_and_wrong_guesses_give_the_same_tokens(bits, monkeypatch):
         if graphs:
             with torch.inference_mode():
                 executor.graphs = DecodeGraphs(
-                    executor.plain_step, layout, 20, 256, torch.device("cpu"), lambda f: f, engine.engine.injector
+                    executor.plain_step,
+                    executor.cache,
+                    20,
+                    256,
+                    torch.device("cpu"),
+                    lambda f: f,
+                    engine.engine.injector,
                 )
         assert answers(engine) == expected
         assert pool.available == blocks

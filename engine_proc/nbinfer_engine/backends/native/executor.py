@@ -11,12 +11,12 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 
 from nbinfer.errors import ModelError
-from nbinfer.model.cache import CacheSpec
 from nbinfer.protocol.messages import Adapter, Task
 from nbinfer_engine.backends.native.graphs import DecodeGraphs
-from nbinfer_engine.backends.native.inputs import Inputs, pack, unpack
+from nbinfer_engine.backends.native.inputs import Inputs, Shape, pack, unpack
 from nbinfer_engine.diagnostics.failures import RowFailed
-from nbinfer_engine.distributed.group import LayerInputs, TensorParallelGroup
+from nbinfer_engine.distributed.group import AdaptedRows, LayerInputs, StepMessage, TensorParallelGroup
+from nbinfer_engine.loading.memory import Cache
 from nbinfer_engine.models.adapters import Adapters, LoadedAdapter
 from nbinfer_engine.models.interface import Embedded, ForwardContext, Model
 from nbinfer_engine.sampling.sampler import take_rows
@@ -46,14 +46,12 @@ class StretchedRope(NamedTuple):
 
 
 class NativeExecutor:
-    def __init__(
-        self, model: Model, cache: CacheSpec, caches: list[Tensor], adapters: Adapters, ranks: TensorParallelGroup
-    ) -> None:
-        self.ranks, self._layout = ranks, cache.layouts[0]
+    def __init__(self, model: Model, cache: Cache, adapters: Adapters, ranks: TensorParallelGroup) -> None:
+        self.ranks, self.cache = ranks, cache
         self.graphs: DecodeGraphs | None = None
         self.admit_images: Callable[[Task], Sequence] | None = None
         self.best, self.logits = model.best, model.logits
-        self._model, self._adapters, self._device, self._caches = model, adapters, caches[0].device, caches
+        self._model, self._adapters, self._device = model, adapters, cache.layers[0].device
         self._held: WeakKeyDictionary[Sequence, LoadedAdapter] = WeakKeyDictionary()
 
     def admit(self, task: Task) -> Sequence:
@@ -64,6 +62,7 @@ class NativeExecutor:
             sequence = Sequence(task, StretchedRope(self._model, len(task.prompt)))
         else:
             sequence = Sequence(task)
+        sequence.rope_switch = getattr(self._model, "rope_switch", 0)
         if task.adapter:
             try:
                 self._held[sequence] = self._adapters.load(task.adapter)
@@ -81,17 +80,23 @@ class NativeExecutor:
 
     def plain_step(self, inputs: Inputs) -> Tensor:
         """With no patch and no adapter, so that a graph can hold it."""
-        return self.layers(LayerInputs(self._model.embed(inputs.tokens, inputs.positions), inputs.batch, []))
+        return self._layers(self._model.embed(inputs.tokens, inputs.positions), inputs, [])
 
-    def layers(self, inputs: LayerInputs) -> Tensor:
+    def follow(self, step: StepMessage) -> Tensor:
         """All that the ranks after the first do."""
-        self.ranks.lead(inputs)
-        self._adapters.select(inputs.adapted)
-        (x, rotations, extras), batches = inputs.embedded, [inputs.batch] * len(self._caches)
-        return self._model.forward(x, ForwardContext(rotations, extras, self._caches, batches))
+        embedded, packed, shape, adapted = self.ranks.follow(step)
+        return self._layers(embedded, unpack(upload(packed, self._device), Shape(*shape), on_host=packed), adapted)
+
+    def _layers(self, embedded: Embedded, inputs: Inputs, adapted: AdaptedRows) -> Tensor:
+        self._adapters.select(adapted)
+        (x, rotations, extras), cache = embedded, self.cache
+        batches = [inputs.batches[group] for group in cache.groups]
+        image_batches = [inputs.image_batches[group] for group in cache.groups if inputs.image_batches]
+        context = ForwardContext(rotations, extras, cache.layers, batches, image_batches, cache.states, inputs.segments)
+        return self._model.forward(x, context)
 
     def _step(self, placed: list[tuple[Chunk, int]], tokens: Tensor | None) -> Tensor:
-        packed, shape = pack([chunk for chunk, _ in placed], self._layout)
+        packed, shape = pack([chunk for chunk, _ in placed], self.cache.layout)
         inputs = unpack(upload(packed, self._device), shape, on_host=packed)
         if tokens is not None:
             inputs.tokens.copy_(tokens)
@@ -103,7 +108,9 @@ class NativeExecutor:
                 sequence.patch.apply(chunk.start, embedded, slice(first, first + count))
             if sequence.task.adapter:
                 adapter_rows[sequence.task.adapter] += range(first, end)
-        return self.layers(LayerInputs(embedded, inputs.batch, list(adapter_rows.items())))
+        adapted = list(adapter_rows.items())
+        self.ranks.lead(LayerInputs(embedded, packed, shape, adapted))
+        return self._layers(embedded, inputs, adapted)
 
 
 def _prompt_rows(chunk: Chunk) -> int:

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from nbinfer_engine.backends.native.inputs import Inputs, Shape, pack, unpack
 from nbinfer_engine.diagnostics.injector import Injector
+from nbinfer_engine.loading.memory import Cache
 from nbinfer_engine.scheduling.scheduler import Chunk
 from nbinfer_kernels.cpu.recorded_step import RecordedStep
-from nbinfer_kernels.paging import PAGE, CacheLayout
+from nbinfer_kernels.paging import PAGE
 from nbinfer_kernels.transfers import upload
 from nbinfer_kernels.trials import relative_error
 
@@ -43,7 +44,7 @@ def cuda_recorder() -> Recorder:
     return record
 
 
-def record_on_cpu(step: Step) -> Step:
+def record_on_cpu(step: Step, has_states: bool = False) -> Step:
     """Recording costs a whole step, so it waits for the first real one."""
     recorded: RecordedStep | None = None
 
@@ -52,8 +53,12 @@ def record_on_cpu(step: Step) -> Step:
         if recorded is None:
             recorded = RecordedStep(step)
             return recorded.result
-        # A step can be run twice, and then reports its failure in the usual way.
-        return recorded.result if recorded.replayable and recorded.replay() else step()
+        if recorded.replayable and recorded.replay():
+            return recorded.result
+        result = step()  # a replay that has failed runs again, so as to report its failure in the usual way
+        if recorded.replayable and has_states:
+            raise RuntimeError("A kernel failed in a recorded step, which left the recurrent states half updated.")
+        return result
 
     return replay
 
@@ -68,7 +73,7 @@ class DecodeGraphs:
     def __init__(
         self,
         forward: Callable[[Inputs], Tensor],
-        layout: CacheLayout,
+        cache: Cache,
         max_sequences: int,
         max_length: int,
         device: torch.device,
@@ -79,14 +84,15 @@ class DecodeGraphs:
         notify: Callable[[str], None] = lambda text: None,
     ) -> None:
         largest = min(max_sequences, _LARGEST_BATCH)
-        self._layout = layout
+        self._cache, groups = cache, len(set(cache.groups))
         sizes = (1, 2, 3, 4, 8, *range(16, largest, 16), largest) if padded else range(1, largest + 1)
         self._sizes = sorted({size for size in sizes if size <= largest})
-        entries = largest * (-(-max_length // PAGE) + PAGE // layout.raw_tokens)
+        entries = groups * largest * (-(-max_length // PAGE) + PAGE // cache.layout.raw_tokens)
+        shapes = {size: Shape.padded(size, groups, bool(cache.states)) for size in self._sizes}
         # All zeros is a step of nothing but padding, so recording leaves the cache alone.
-        self._buffer = torch.zeros(Shape(*[largest] * 3).offsets()[-1] + entries, dtype=torch.int32, device=device)
+        self._buffer = torch.zeros(shapes[largest].offsets()[-1] + entries, dtype=torch.int32, device=device)
         self._forward, self._injector, self._tolerance, self._notify = forward, injector, tolerance, notify
-        self._inputs = {size: unpack(self._buffer, Shape(size, size, size)) for size in self._sizes}
+        self._inputs = {size: unpack(self._buffer, shape) for size, shape in shapes.items()}
         self._launches: Counter[str] = Counter()  # of each kernel in a step, which is the same for every size
         self._unverified = set() if tolerance is None else set(self._sizes)
         # The largest first, so that the others fit in its memory.
@@ -100,17 +106,32 @@ class DecodeGraphs:
         """The result is valid until the next run."""
         rows = sum(chunk.tokens for chunk in chunks)
         size = self._sizes[bisect_left(self._sizes, rows)]
-        packed, _ = pack(chunks, self._layout, padded_rows=size)
+        packed, _ = pack(chunks, self._cache.layout, padded_rows=size)
         self._buffer[: len(packed)].copy_(upload(packed, self._buffer.device))
         if tokens is not None:
             self._buffer[:rows].copy_(tokens)
+        rewind = self._save_states(chunks if size in self._unverified or self._injector.faults else [])
         result = self._replays[size]()[:rows]
         if size in self._unverified:
+            rewind()
             result = self._verify(size, result)
         # A replay has no fault hooks, so the one step in which a kernel's fault is due runs again, eagerly.
         if self._injector.faults and not self._injector.pass_over(self._launches):
+            rewind()
             return self._forward(self._inputs[size])[:rows]
         return result
+
+    def _save_states(self, chunks: list[Chunk]) -> Callable[[], None]:
+        """Returns what restores them, for a step that may run twice. The device has no room for the copies."""
+        tables = (chunk.sequence.table.state for chunk in chunks)
+        slots = [table.source.blocks[0] for table in tables if table and table.source]
+        saved = [(states[slot], states[slot].to("cpu", copy=True)) for slot in slots for states in self._cache.states]
+
+        def rewind() -> None:
+            for state, copy in saved:
+                state.copy_(copy)
+
+        return rewind
 
     def _step_without_faults(self, size: int) -> Tensor:
         with self._injector.only_counting() as self._launches:

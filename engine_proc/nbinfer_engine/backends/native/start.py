@@ -31,7 +31,6 @@ from nbinfer_engine.loading.memory import MemoryPlan
 from nbinfer_engine.models.adapters import Adapters
 from nbinfer_engine.scheduling.scheduler import MOST_DRAFT_TOKENS
 from nbinfer_engine.vision.prompts import ImagePrompts
-from nbinfer_kernels.paging import PAGE, CacheLayout
 
 _GRAPH_TOLERANCE = 0.05  # where cuBLAS may choose other kernels under capture
 
@@ -75,18 +74,16 @@ def start_native(setup: Setup, spec: ModelSpec) -> Backend:
     for text in [*choice.notices, *_speed_notices(setup, spec, choice)]:
         notify(text)
 
-    caches, pool = memory.allocate_cache(ranks.least, images.reserved_bytes if images else 0)
+    cache, pool = memory.allocate_cache(ranks.least, images.reserved_bytes if images else 0)
     session_len = setup.fitting_length(config.session_len, pool, " or set quant_policy=8 or 4")
-    executor = NativeExecutor(model, model.cache, caches, adapters, ranks)
+    executor = NativeExecutor(model, cache, adapters, ranks)
     if images:
         executor.admit_images = partial(images.admit, model.ropes[0].table, session_len)
-    if recorder := _recorder(setup, spec, choice):
-        executor.graphs = _record_steps(
-            setup, executor, recorder, model.cache.layouts[0], memory.sequences, session_len
-        )
+    if recorder := _recorder(setup, spec, choice, pool.has_states):
+        executor.graphs = _record_steps(setup, executor, recorder, memory.sequences, session_len)
     if all(map(choice.is_own, ("quant_linear", "float_linear"))):
         torch.set_num_threads(1)  # torch's idle threads spin, and would take the cores from the kernels' pool
-    limits, token_bytes = (memory.sequences, memory.prefill_tokens, session_len), memory.block_bytes // PAGE
+    limits, token_bytes = (memory.sequences, memory.prefill_tokens, session_len), memory.token_bytes
     resolved = {"backend": "native", "kernels": choice.family}
     return Backend(executor, pool, *limits, spec.vocab_size, dtype, token_bytes, choice.description, resolved)
 
@@ -116,34 +113,31 @@ def _record_steps(
     setup: Setup,
     executor: NativeExecutor,
     recorder: Recorder,
-    layout: CacheLayout,
     sequences: int,
     session_len: int,
 ) -> DecodeGraphs:
-    step, config, device = executor.plain_step, setup.config, setup.device
+    step, cache, config, device = executor.plain_step, executor.cache, setup.config, setup.device
     if device.type != "cuda":
-        return DecodeGraphs(
-            step, layout, LARGEST_CPU_BATCH, session_len, device, recorder, setup.injector, padded=False
-        )
+        return DecodeGraphs(step, cache, LARGEST_CPU_BATCH, session_len, device, recorder, setup.injector, padded=False)
     rows = sequences + min(sequences * config.speculative_tokens, MOST_DRAFT_TOKENS)
     tolerance = 0 if config.deterministic else _GRAPH_TOLERANCE
     # A capture that fails leaves torch's allocator unsound, so it ends this engine, and the next does without graphs.
     setup.flight_recorder.enter(RECORDING)
     graphs = DecodeGraphs(
-        step, layout, rows, session_len, device, recorder, setup.injector, True, tolerance, setup.notify
+        step, cache, rows, session_len, device, recorder, setup.injector, True, tolerance, setup.notify
     )
     torch.cuda.synchronize()
     setup.flight_recorder.enter("load")
     return graphs
 
 
-def _recorder(setup: Setup, spec: ModelSpec, choice: KernelChoice) -> Recorder | None:
+def _recorder(setup: Setup, spec: ModelSpec, choice: KernelChoice, has_states: bool) -> Recorder | None:
     # torch's versions of these read their tables on the host, which a recording cannot do.
     needed = {"attention", *("grouped_linear" for part in spec.parts if isinstance(part, Experts))}
     if not all(map(choice.is_own, needed)) or setup.config.eager_mode or setup.load.synchronous:
         return None
     if setup.config.tp == 1 and choice.family == "cpu":
-        return record_on_cpu
+        return partial(record_on_cpu, has_states=has_states)
     if setup.device.type != "cuda":
         return None
     if setup.load.without_graphs:

@@ -1,0 +1,103 @@
+"""Numbered blocks of equal size, and an LRU of the shared ones that nobody uses."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass(eq=False)
+class Entry:
+    """A full page or a recurrent state, which sequences with the same prefix may share."""
+
+    blocks: tuple[int, ...]  # its own; then, for a quantized first page, the sinks'
+    key: bytes = b""  # a hash of all tokens up to its end, while it can be found by that
+    users: int = 1
+    popular: bool = False  # several prompts begin with it, so those of single prompts must not push it out
+
+
+class Allocator:
+    """Hands out used blocks before untouched ones, since on a CPU an untouched block takes no memory."""
+
+    def __init__(self, blocks: int, reusable: int) -> None:
+        """Up to `reusable` blocks keep entries that nobody uses, for later prompts."""
+        self.blocks, self._reusable = blocks, reusable
+        self._free: list[int] = []
+        self._touched = 0
+        self._shared: dict[bytes, Entry] = {}
+        # By `popular`; least recently used first.
+        self._idle = OrderedDict[bytes, Entry](), OrderedDict[bytes, Entry]()
+        self._idle_blocks = 0
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._shared
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + self.blocks - self._touched + self._idle_blocks
+
+    @property
+    def has_spare(self) -> bool:
+        """Whether a block can be had without evicting the last of the popular entries."""
+        return self.available > min(1, len(self._idle[True]))
+
+    def take(self) -> int:
+        if not self._free and self._touched < self.blocks:
+            self._touched += 1
+            return self._touched - 1
+        if not self._free:
+            self._evict()
+        return self._free.pop()
+
+    def free(self, blocks: Iterable[int]) -> None:
+        self._free += blocks
+
+    def publish(self, entry: Entry, key: bytes) -> None:
+        """Of two equal entries, one that is in use is the safer from eviction."""
+        if other := self._shared.get(key):
+            if other.users:
+                return
+            entry.popular |= other.popular
+            self.forget(key)
+        entry.key, self._shared[key] = key, entry
+
+    def forget(self, key: bytes) -> None:
+        if entry := self._shared.pop(key, None):
+            if not entry.users:
+                self._wake(entry)
+                self._free += entry.blocks
+            entry.key = b""
+
+    def acquire(self, key: bytes) -> Entry:
+        entry = self._shared[key]
+        if not entry.users:
+            self._wake(entry)
+        entry.users += 1
+        return entry
+
+    def release(self, entry: Entry) -> None:
+        entry.users -= 1
+        if entry.users:
+            return
+        if not entry.key:
+            self._free += entry.blocks
+            return
+        self._idle[entry.popular][entry.key] = entry
+        self._idle_blocks += len(entry.blocks)
+        while self._idle_blocks > self._reusable:
+            self._evict()
+
+    def refresh(self, key: bytes) -> None:
+        """Count a popular entry as just used."""
+        if key in self._idle[True]:
+            self._idle[True].move_to_end(key)
+
+    def _wake(self, entry: Entry) -> None:
+        del self._idle[entry.popular][entry.key]
+        self._idle_blocks -= len(entry.blocks)
+
+    def _evict(self) -> None:
+        """From the longer queue, so that either kind of entry can keep half of the room."""
+        queue = max(self._idle, key=len)
+        self.forget(next(iter(queue)))
