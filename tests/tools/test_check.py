@@ -117,8 +117,8 @@ FAULTS = {
     "The weights need 1280.00 GiB of memory": lambda folder: enlarge(folder, 2**31),
     "model_type='novel', which neither": configure(model_type="novel"),
     "trust_remote_code=True": configure(model_type="novel", auto_map={"AutoModel": "code.Novel"}),
-    "holds MiniCPM-V": configure(model_type="minicpmv"),
-    "holds InternLM-XComposer": configure(model_type="internlm2", architectures=["InternLMXComposer2ForCausalLM"]),
+    "holds MiniCPM-V": configure(model_type="minicpmo"),
+    "holds InternLM-XComposer": configure(model_type="InternLMXComposer"),
 }
 
 
