@@ -33,6 +33,7 @@ TOKENIZER_FILES = (*TEMPLATE_FILES, "added_tokens.json", "tokenizer.json", "*.mo
 
 _ROOM_FOR_COPY = 20  # times its size
 _TENSOR = re.compile(r"(.+)\.lora_([AB])\.weight")
+_TOWER = re.compile(r"vision|visual|vpm|audio|encoder")
 _MERGE = "Merge it into the float model with PEFT's merge_and_unload(), and load that."
 # Options that change the arithmetic, whether or not they bring tensors of their own.
 _VARIANTS = (
@@ -59,8 +60,12 @@ class Pair(NamedTuple):
 
 
 def module_key(name: str) -> str:
-    """PEFT's and the checkpoint's names for a module differ in what comes before the layers."""
-    return name[max(0, name.find("layers.")) :]
+    """PEFT's and the checkpoint's names for a module differ in what comes before the layers.
+
+    A tower may have layers with the same names as the language model's, so its modules keep their whole names.
+    """
+    start = max(0, name.find("layers."))
+    return name if _TOWER.search(name[:start]) else name[start:]
 
 
 def read_pairs(folder: Path) -> dict[str, Pair]:

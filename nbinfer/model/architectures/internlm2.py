@@ -9,6 +9,7 @@ import msgspec
 
 from nbinfer.model.decoder_config import DecoderConfig, pre_norm_layer
 from nbinfer.model.layers.attention import Attention
+from nbinfer.model.layers.scope import Spelling
 from nbinfer.model.spec import ModelSpec
 
 _SPELLING = {
@@ -22,13 +23,20 @@ _SPELLING = {
     "mlp.up_proj": "feed_forward.w3",
     "mlp.down_proj": "feed_forward.w2",
 }
+# InternLM-XComposer, some of whose releases have this model_type. Text passes none of its low-rank terms.
+_FOR_IMAGES = r"\.Plora_[AB]\.|\.lora_(sft|dpo|web)_[AB]\.|^(vit|vision_proj)\.|^plora_(glb|sub)_GN$"
+_WRAPPED_LINEARS = {r"\.(wqkv|wo|w[123])$": r".\1.linear"}  # in its GPTQ releases
 
 
 def describe(values: dict[str, Any]) -> ModelSpec:
     config, bias = msgspec.convert(values, DecoderConfig), bool(values.get("bias", True))
     attention = config.attention(qkv_bias=bias, output_bias=bias)
     layer = pre_norm_layer(replace(attention, fused=_interleaved(attention)), config.mlp())
-    return config.model([layer] * config.num_hidden_layers, spellings=(_SPELLING,))
+    spellings: tuple[Spelling, ...] = (_SPELLING,)
+    spare: tuple[str, ...] = ()
+    if "xcomposer" in f"{values.get('model_type')} {values.get('architectures')}".lower():
+        spellings, spare = (_SPELLING, _SPELLING | _WRAPPED_LINEARS), (_FOR_IMAGES,)
+    return config.model([layer] * config.num_hidden_layers, spellings=spellings, spare=spare)
 
 
 def _interleaved(attention: Attention) -> tuple[int, ...]:

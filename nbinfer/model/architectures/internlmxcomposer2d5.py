@@ -1,0 +1,5 @@
+"""InternLM-XComposer2.5: InternLM2, with more tensors that only images use."""
+
+from nbinfer.model.architectures.internlm2 import describe
+
+__all__ = ["describe"]
