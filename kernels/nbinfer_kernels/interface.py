@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from nbinfer_kernels.paging import AttentionParams, Batch, CacheLayout
+from nbinfer_kernels.paging import AttentionParams, Batch, CacheLayout, DeltaShape
 from nbinfer_kernels.weights import FloatWeight, Weight
 
 Linear = Callable[[Tensor], Tensor]
@@ -22,6 +22,25 @@ With `allowed`, int32 `[rows, ceil(out / 32)]`, output `t` competes only if bit 
 Places that stay empty hold -inf and any valid index.
 """
 MOST_BEST = 256  # the largest `k`
+UNIT_EPS = 1e-6  # under the root, where the delta rule scales queries and keys to length 1
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaParams:
+    """One layer of the gated delta rule. The tensors are float32."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    a_log: Tensor  # [value_heads]
+    dt_bias: Tensor  # [value_heads]
+    norm: Tensor  # [value_size]
+    eps: float
+
+    @property
+    def shape(self) -> DeltaShape:
+        return DeltaShape(self.key_heads, self.value_heads, self.key_size, self.value_size)
 
 
 class KernelsUnavailable(Exception):
@@ -61,13 +80,16 @@ class _Signatures:
     rope: Callable[[Tensor, Tensor, CacheLayout, Tensor | None, float], None]
     cache_write: Callable[[Tensor, Tensor, CacheLayout, Batch], None]
     attention: _Attention
+    causal_conv: Callable[[Tensor, Tensor, Tensor | None, Tensor, Tensor, bool], Tensor]
+    gated_delta_rule: Callable[[Tensor, Tensor, DeltaParams, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class KernelSet(_Signatures):
     """One implementation of the table in `operations`. Each of its `functions` is also an attribute.
 
-    Activations are contiguous `[rows, width]` tensors of `dtype`; the residual stream is float32.
+    Activations are contiguous `[rows, width]` tensors of `dtype`; the residual stream is float32. Only `causal_conv`'s
+    `x` and `gated_delta_rule`'s `gates` may be some columns of a wider tensor.
 
     In a `deterministic` set a row's result is the same to the bit whatever other rows the step holds, wherever the row
     stands among them and however its sequence was cut into steps. NaN stays NaN, and reaches no other sequence.

@@ -12,7 +12,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbinfer_kernels.paging import AttentionParams, CacheLayout
+from nbinfer_kernels.paging import AttentionParams, CacheLayout, DeltaShape
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,17 @@ class Trial:
     """An operation with the shapes and parameters that a model gives it. Each reads only the fields that it needs."""
 
     operation: str
-    width: int = 0  # of the result of `add_norm` or an activation; of a drawn weight
+    width: int = 0  # of the result of `add_norm`, `causal_conv` or an activation; of a drawn weight
     layout: CacheLayout | None = None  # for `rope` and `attention`
     normed: bool = False  # `rope` norms the query and key heads first; `add_norm` is also given a `post_weight`
     values_normed: bool = False  # with `normed`, `rope` norms the value heads too
     params: AttentionParams = field(default_factory=AttentionParams)
     sinks: bool = False  # `attention` is given a logit for each head
     bits: int = 0  # of a drawn weight
+    taps: int = 0  # for `causal_conv`, as are the next two
+    bias: bool = False
+    silu: bool = False
+    delta: DeltaShape | None = None
 
 
 def _linear(name: str, **fields: Any) -> Operation:
@@ -69,6 +73,8 @@ _ROWS = (
         variants={f"quant_policy={bits}": bits for bits in (0, 8, 4)},
         tiled=True,
     ),
+    Operation("causal_conv", ("causal_conv",), "try_causal_conv"),
+    Operation("gated_delta_rule", ("gated_delta_rule",), "try_gated_delta_rule"),
 )
 OPERATIONS = {operation.name: operation for operation in _ROWS}
 ACTIVATIONS = {operation.name: operation.activation for operation in _ROWS if operation.activation}

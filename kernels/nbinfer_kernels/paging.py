@@ -1,4 +1,4 @@
-"""The geometry of the paged KV cache, and how one step's rows map onto it.
+"""The geometry of the paged KV cache and of recurrent states, and how one step's rows map onto them.
 
 A sequence is cut into pages of `PAGE` tokens, and a layer's cache is a pool of equal blocks. A plain cache keeps each
 page in one block.
@@ -134,3 +134,46 @@ class Batch:
         table = (self.spans if self.host_spans is None else self.host_spans).tolist()
         ahead = self.lookahead.tolist() if window and self.lookahead is not None else [0] * len(table)
         return [(span, window + more) for span, more in zip(map(Span._make, table), ahead, strict=True) if span.rows]
+
+
+class Segment(NamedTuple):
+    """Consecutive rows of a step that belong to one sequence, for a recurrent layer.
+
+    The layer's states are `[slots, size]` float32. The slots may be strided and exceed 4 GiB, the order within one is
+    private to the kernel, and an unwritten one may hold NaN. Segments run at the same time: several may read one slot,
+    but a slot that one of them writes must not be named by another. Results of rows outside them are undefined.
+    """
+
+    row: int  # the first of them
+    rows: int  # 0 marks padding, which kernels skip without reading the other fields
+    source: int  # the slot with the state before the first row; -1 at the start of the sequence
+    target: int  # the slot that takes the state after the last row; it may be `source`
+
+
+class DeltaShape(NamedTuple):
+    """The heads of the gated delta rule. Neighbouring value heads share a key head."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+
+    def require_supported(self) -> None:
+        if min(self) < 1 or self.value_heads % self.key_heads:
+            raise ValueError(f"Sizes must be 1 or more, and value_heads a multiple of key_heads: {self}.")
+
+    @property
+    def value_width(self) -> int:
+        return self.value_heads * self.value_size
+
+    @property
+    def qkv_width(self) -> int:
+        return 2 * self.key_heads * self.key_size + self.value_width
+
+    @property
+    def gates_width(self) -> int:
+        return self.value_width + 2 * self.value_heads
+
+    @property
+    def state_size(self) -> int:
+        return self.value_width * self.key_size

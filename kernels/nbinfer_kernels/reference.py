@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nbinfer_kernels.interface import Grouped, KernelSet, Linear
+from nbinfer_kernels.interface import UNIT_EPS, DeltaParams, Grouped, KernelSet, Linear
 from nbinfer_kernels.operations import ACTIVATIONS
 from nbinfer_kernels.pages import dequantize_pages, keys_and_values, pack_codes, quantize_pages, raw_view, unpack_codes
-from nbinfer_kernels.paging import PAGE, AttentionParams, Batch, CacheLayout, Span
+from nbinfer_kernels.paging import PAGE, AttentionParams, Batch, CacheLayout, Segment, Span
 from nbinfer_kernels.weights import CodebookWeight, QuantWeight, Weight, part_multiple
 
 _DEQUANTIZED_AT_ONCE = 1 << 22  # weights; bounds the float32 copy of an output head
@@ -22,7 +22,8 @@ _DEQUANTIZED_AT_ONCE = 1 << 22  # weights; bounds the float32 copy of an output 
 
 def kernel_set(dtype: torch.dtype = torch.float32) -> KernelSet:
     functions: dict[str, Callable[..., Any]] = {
-        function.__name__: function for function in (linear, grouped, rope, cache_write, attention)
+        function.__name__: function
+        for function in (linear, grouped, rope, cache_write, attention, causal_conv, gated_delta_rule)
     }
     functions["add_norm"] = partial(add_norm, dtype=dtype)
     return KernelSet("reference (plain torch)", dtype, functions | {op: partial(activate, op) for op in ACTIVATIONS})
@@ -176,6 +177,70 @@ def softmax(scores: Tensor, visible: Tensor, softcap: float, sinks: Tensor | Non
     if sinks is None:
         return scores.softmax(-1)
     return torch.cat([scores, sinks.expand_as(scores[..., :1])], dim=-1).softmax(-1)[..., :-1]
+
+
+def causal_conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    states: Tensor,
+    segments: Tensor,
+    silu: bool,
+    computed_in: torch.dtype = torch.float32,
+) -> Tensor:
+    """Convolve each channel over its sequence. `weight` is `[taps, width]`, and its last tap takes the current token.
+
+    `weight` and `bias` are float32, and `segments` is `[n, 4]` int32. A state is the latest `taps - 1` rows of `x`.
+    """
+    y = x.new_zeros(x.shape, dtype=computed_in)
+    for rows, state in _continued(states, segments):
+        inputs = torch.cat([state.view(len(weight) - 1, x.shape[1]), x[rows].float()]).to(computed_in)
+        count = rows.stop - rows.start
+        for tap, factors in enumerate(weight):
+            y[rows] += inputs[tap : tap + count] * factors
+        state.copy_(inputs[count:].flatten())
+    y = y if bias is None else y + bias
+    return (F.silu(y) if silu else y).to(x.dtype)
+
+
+def gated_delta_rule(
+    qkv: Tensor,
+    gates: Tensor,
+    params: DeltaParams,
+    states: Tensor,
+    segments: Tensor,
+    computed_in: torch.dtype = torch.float32,
+) -> Tensor:
+    """Linear attention as in Gated DeltaNet, and its gated RMS norm: `[rows, value_heads * value_size]`.
+
+    A head's state maps keys to values. At each token it decays, and then what it gives for the key moves the share
+    `beta` of the way to the value. A row of `gates` is the norm's gate `z`, then each head's `b`, then its `a`.
+    """
+    shape, heads = params.shape, params.value_heads
+    qk = qkv[:, : -shape.value_width].to(computed_in).unflatten(1, (-1, params.key_size))
+    qk = qk * torch.rsqrt(qk.square().sum(-1, keepdim=True) + UNIT_EPS)
+    queries, keys = qk.float().repeat_interleave(heads // params.key_heads, dim=1)[..., None].chunk(2, dim=1)
+    values = qkv[:, -shape.value_width :].float().unflatten(1, (heads, -1))
+    z, b, a = gates.to(computed_in).split([shape.value_width, heads, heads], dim=1)
+    betas, decays = b.sigmoid().float(), (-params.a_log.exp() * F.softplus(a + params.dt_bias)).exp().float()
+    read = torch.zeros_like(values)
+    for rows, flat in _continued(states, segments):
+        state = flat.view(heads, params.key_size, params.value_size)
+        for row in range(rows.start, rows.stop):
+            state *= decays[row, :, None, None]
+            delta = (values[row] - (state * keys[row]).sum(1)) * betas[row, :, None]
+            state += keys[row] * delta[:, None]
+            read[row] = (state * queries[row]).sum(1)
+    normed = _rms_norm(read.to(computed_in) * params.key_size**-0.5, params.norm, params.eps)
+    return (normed.flatten(1) * F.silu(z)).to(qkv.dtype)
+
+
+def _continued(states: Tensor, segments: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Each segment's rows, and its target slot, which by then holds the state that they go on from."""
+    for row, rows, source, target in map(Segment._make, segments.tolist()):
+        if rows:
+            states[target] = 0 if source < 0 else states[source]
+            yield slice(row, row + rows), states[target]
 
 
 def keep_packed(weight: Weight) -> Callable[[], Weight]:

@@ -8,20 +8,29 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from nbinfer_kernels import reference
-from nbinfer_kernels.interface import KernelSet
+from nbinfer_kernels.interface import DeltaParams, KernelSet
 from nbinfer_kernels.operations import OPERATIONS, Trial
-from nbinfer_kernels.paging import PAGE, AttentionParams, Batch, CacheLayout, Span
+from nbinfer_kernels.paging import PAGE, AttentionParams, Batch, CacheLayout, DeltaShape, Segment, Span
 from nbinfer_kernels.weights import CodebookWeight, FloatWeight, Fp8Weight, QuantWeight, Weight
 
 EPS = 1e-6
 CAUSAL = AttentionParams()
 _ERROR_LIMITS = {torch.float32: 2e-4, torch.float16: 2.5e-3, torch.bfloat16: 2e-2}  # 2 to 4 times the type's rounding
 _INTEGER_ATTENTION_LIMIT = 4e-2  # the C kernels round the queries and weights of a 4-bit cache to int8
+
+
+class Recurrence(NamedTuple):
+    """A recurrent kernel with its weights."""
+
+    width: int  # of the rows that `apply` takes its inputs from
+    state_size: int
+    apply: Callable[[Tensor, Tensor, Tensor], Tensor]  # of rows, states and segments
 
 
 def relative_error(actual: Tensor, expected: Tensor, least_length: float = 0) -> float:
@@ -118,6 +127,21 @@ class KernelHarness:
             qkv[:, : layout.heads * layout.head_size] *= layout.head_size**-0.5 / params.scale_for(layout.head_size)
         sinks = self.normal(layout.heads) * 3 if trial.sinks else None
         return [torch.cat(self.attend(layout, sequences, steps, params, padding, sinks)) for steps, padding in ways]
+
+    def try_causal_conv(self, trial: Trial) -> list[Tensor]:
+        return self._try_recurrence(self.causal_conv(trial.width, trial.taps, trial.bias, trial.silu))
+
+    def try_gated_delta_rule(self, trial: Trial) -> list[Tensor]:
+        assert trial.delta
+        return self._try_recurrence(self.gated_delta_rule(trial.delta))
+
+    def _try_recurrence(self, recurrence: Recurrence) -> list[Tensor]:
+        """Two sequences: whole, then in steps."""
+        in_steps = [(1, 2), (33, 1), (1, 1), (1, 1)]
+        lengths = [sum(counts) for counts in zip(*in_steps, strict=True)]
+        ways: list[Sequence[Sequence[int]]] = [[lengths], in_steps] if self.thorough else [[lengths]]
+        sequences = [self.activations(length, recurrence.width) for length in lengths]
+        return [torch.cat(self.recur(recurrence, sequences, steps)) for steps in ways]
 
     def batches(self, width: int) -> list[Tensor]:
         """One for each of `row_counts`, the largest first. All end with the same row."""
@@ -243,6 +267,43 @@ class KernelHarness:
             for s, part in zip(order, attended.split([counts[s] for s in order]), strict=True):
                 outputs[s].append(part)
                 done[s] += counts[s]
+        return [torch.cat(parts) for parts in outputs]
+
+    def causal_conv(self, width: int, taps: int, bias: bool, silu: bool) -> Recurrence:
+        weight, offsets = self.normal(taps, width), self.normal(width) if bias else None
+
+        def apply(x: Tensor, states: Tensor, segments: Tensor) -> Tensor:
+            return self.kernels.causal_conv(x[:, :width], weight, offsets, states, segments, silu)
+
+        return Recurrence(width + 16, (taps - 1) * width, apply)
+
+    def gated_delta_rule(self, shape: DeltaShape) -> Recurrence:
+        a_log, dt_bias = self.normal(2, shape.value_heads) - 1  # so that some heads forget slowly
+        params = DeltaParams(*shape, a_log, dt_bias, self.normal(shape.value_size), EPS)
+
+        def apply(x: Tensor, states: Tensor, segments: Tensor) -> Tensor:
+            qkv, gates = x.split([shape.qkv_width, shape.gates_width], dim=1)
+            return self.kernels.gated_delta_rule(qkv.contiguous(), gates, params, states, segments)
+
+        return Recurrence(shape.qkv_width + shape.gates_width, shape.state_size, apply)
+
+    def recur(
+        self, recurrence: Recurrence, sequences: Sequence[Tensor], steps: Sequence[Sequence[int]]
+    ) -> list[Tensor]:
+        """Each sequence's output, as in `attend`. Every second step moves a sequence to its other slot."""
+        states = torch.full((2 * len(sequences), recurrence.state_size + 16), torch.nan, device=self.device)
+        slots, done = [-1] * len(sequences), [0] * len(sequences)
+        outputs: list[list[Tensor]] = [[] for _ in sequences]
+        for step, counts in enumerate(steps):
+            segments, parts = [], []
+            for s, rows in enumerate(counts):
+                target = 2 * s + step // 2 % 2
+                segments.append(Segment(sum(counts[:s]), rows, slots[s], target))
+                parts.append(sequences[s][done[s] : done[s] + rows])
+                slots[s], done[s] = target if rows else slots[s], done[s] + rows
+            y = recurrence.apply(torch.cat(parts), states[:, : recurrence.state_size], self._int32(segments))
+            for output, part in zip(outputs, y.split(list(counts)), strict=True):
+                output.append(part)
         return [torch.cat(parts) for parts in outputs]
 
     def _int32(self, values: Sequence[object]) -> Tensor:

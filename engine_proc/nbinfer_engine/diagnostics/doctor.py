@@ -23,7 +23,7 @@ from nbinfer_engine.diagnostics.kernel_monitor import KernelMonitor
 from nbinfer_kernels import reference
 from nbinfer_kernels.interface import KernelSet
 from nbinfer_kernels.operations import OPERATIONS, Trial
-from nbinfer_kernels.paging import CacheLayout
+from nbinfer_kernels.paging import CacheLayout, DeltaShape
 from nbinfer_kernels.trials import KernelHarness, error_limit, largest_error
 
 
@@ -100,7 +100,8 @@ def _try_kernel(name: str, sets: dict[torch.dtype, KernelSet], device: torch.dev
 def _sample_trial(name: str, dtype: torch.dtype, bits: int) -> Trial:
     """No model is at hand, so the shapes are made up."""
     layout = CacheLayout(4, 2, 64, torch.float16 if bits and dtype == torch.float32 else dtype, bits)
-    return Trial(name, width=256, layout=layout, normed=True, bits=bits)
+    delta = DeltaShape(1, 2, 32, 32)
+    return Trial(name, width=256, layout=layout, normed=True, bits=bits, taps=4, bias=True, silu=True, delta=delta)
 
 
 if __name__ == "__main__":

@@ -10,12 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, float32, int32, int64, uint8
 
-from nbinfer_kernels.cpu.checks import address, dtype_code, optional_address
+from nbinfer_kernels.cpu.checks import address, dtype_code, optional_address, strided_rows
 from nbinfer_kernels.cpu.library import (
     CAttentionParams,
     CContext,
+    CConv,
+    CDelta,
     CExperts,
     CLayout,
+    CRecurrence,
     CScreen,
     CStep,
     CWeight,
@@ -25,9 +28,9 @@ from nbinfer_kernels.cpu.library import (
 )
 from nbinfer_kernels.cpu.packing import pack_weight, streamed_bytes
 from nbinfer_kernels.cpu.recorded_step import RecordedStep
-from nbinfer_kernels.interface import MOST_BEST, Best, Grouped, Linear
+from nbinfer_kernels.interface import MOST_BEST, Best, DeltaParams, Grouped, Linear
 from nbinfer_kernels.operations import FUNCTIONS
-from nbinfer_kernels.paging import AttentionParams, Batch, CacheLayout, Span
+from nbinfer_kernels.paging import AttentionParams, Batch, CacheLayout, Segment, Span
 from nbinfer_kernels.weights import FloatWeight, Weight
 
 _SPAN_FIELDS = len(Span._fields)
@@ -168,6 +171,42 @@ class Launchers:
         _launch(self._library.nb_attention, self._context, described, step, y.data_ptr(), options)
         return y
 
+    def causal_conv(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor, segments: Tensor, silu: bool
+    ) -> Tensor:
+        (rows, width), taps = x.shape, weight.shape[0]
+        weights = address("weight", weight, float32, taps, width), optional_address("bias", bias, float32, width)
+        conv, step = (
+            CConv(width, taps, *weights, silu),
+            _describe_recurrence(rows, states, (taps - 1) * width, segments),
+        )
+        source, y = strided_rows("x", x, rows, width), _new_output(x, rows, width)
+        _launch(self._library.nb_causal_conv, self._context, conv, step, *source, y.data_ptr())
+        return y
+
+    def gated_delta_rule(
+        self, qkv: Tensor, gates: Tensor, params: DeltaParams, states: Tensor, segments: Tensor
+    ) -> Tensor:
+        rows, shape = qkv.shape[0], params.shape
+        shape.require_supported()
+        delta = CDelta(
+            *shape,
+            address("a_log", params.a_log, float32, shape.value_heads),
+            address("dt_bias", params.dt_bias, float32, shape.value_heads),
+            address("norm", params.norm, float32, shape.value_size),
+            params.eps,
+        )
+        step, y = (
+            _describe_recurrence(rows, states, shape.state_size, segments),
+            _new_output(qkv, rows, shape.value_width),
+        )
+        sources = (
+            address("qkv", qkv, float32, rows, shape.qkv_width),
+            *strided_rows("gates", gates, rows, shape.gates_width),
+        )
+        _launch(self._library.nb_gated_delta_rule, self._context, delta, step, *sources, y.data_ptr())
+        return y
+
 
 def _launch(function: Callable[..., int], *arguments: object) -> None:
     if status := function(*arguments):
@@ -205,4 +244,12 @@ def _describe_step(qkv: Tensor, cache: Tensor, layout: CacheLayout, batch: Batch
         address("blocks", batch.blocks, int32, entries),
         entries,
         optional_address("lookahead", batch.lookahead, int32, spans),
+    )
+
+
+def _describe_recurrence(rows: int, states: Tensor, size: int, segments: Tensor) -> CRecurrence:
+    slots, count = states.shape[0], segments.shape[0]
+    start, stride = strided_rows("states", states, slots, size)
+    return CRecurrence(
+        rows, start, slots, stride, address("segments", segments, int32, count, len(Segment._fields)), count
     )

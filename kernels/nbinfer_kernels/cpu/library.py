@@ -18,7 +18,7 @@ DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 FLOAT, QUANT, FP8, CODEBOOK = range(4)
 BOOK_SLACK = 16
 
-_NO_MEMORY, _BAD_INDEX = 1, 3
+_NO_MEMORY, _BAD_INDEX, _BAD_SEGMENT = 1, 3, 4
 _WAY_OUT = (
     "Install a C compiler (`apt install build-essential`, or `xcode-select --install` on macOS), then install nbinfer "
     "again with `pip install --force-reinstall --no-deps --no-cache-dir`; add `-v` to see the compiler's messages."
@@ -85,6 +85,35 @@ class CAttentionParams(ctypes.Structure):
     _fields_ = (("window", c_int64), ("scale", c_float), ("softcap", c_float), ("sinks", c_void_p))
 
 
+class CRecurrence(ctypes.Structure):
+    _fields_ = (
+        ("rows", c_int64),
+        ("states", c_void_p),
+        ("slots", c_int64),
+        ("slot_stride", c_int64),
+        ("segments", c_void_p),
+        ("segment_count", c_int64),
+    )
+
+
+class CConv(ctypes.Structure):
+    _fields_ = (("width", c_int64), ("taps", c_int64), ("weight", c_void_p), ("bias", c_void_p), ("silu", c_int32))
+
+
+class CDelta(ctypes.Structure):
+    _fields_ = (
+        ("key_heads", c_int64),
+        ("value_heads", c_int64),
+        ("key_size", c_int64),
+        ("value_size", c_int64),
+        ("a_log", c_void_p),
+        ("dt_bias", c_void_p),
+        ("norm", c_void_p),
+        ("eps", c_float),
+    )
+
+
+_RECURRENCE = POINTER(CRecurrence)
 _CONTEXT, _WEIGHT, _LAYOUT, _STEP = POINTER(CContext), POINTER(CWeight), POINTER(CLayout), POINTER(CStep)
 _SIGNATURES: dict[str, tuple[type, list[type]]] = {
     "nb_instruction_set": (c_char_p, [c_int32]),
@@ -99,6 +128,8 @@ _SIGNATURES: dict[str, tuple[type, list[type]]] = {
     "nb_rope": (c_int, [_CONTEXT, _LAYOUT, c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_float]),
     "nb_cache_write": (c_int, [_CONTEXT, _LAYOUT, _STEP]),
     "nb_attention": (c_int, [_CONTEXT, _LAYOUT, _STEP, c_void_p, POINTER(CAttentionParams)]),
+    "nb_causal_conv": (c_int, [_CONTEXT, POINTER(CConv), _RECURRENCE, c_void_p, c_int64, c_void_p]),
+    "nb_gated_delta_rule": (c_int, [_CONTEXT, POINTER(CDelta), _RECURRENCE, c_void_p, c_void_p, c_int64, c_void_p]),
 }
 
 
@@ -136,4 +167,6 @@ def failure(status: int) -> Exception:
         return MemoryError("The C kernels could not allocate their scratch memory.")
     if status == _BAD_INDEX:
         return ValueError("`choice` names an expert that does not exist.")
+    if status == _BAD_SEGMENT:
+        return ValueError("A segment points outside the step's rows or the slots of the states.")
     return ValueError("A span of the batch points outside its page, the step's rows, the block table or the cache.")

@@ -33,7 +33,7 @@ def kernel_set_for(gpu: DeviceProperties, dtype: torch.dtype, deterministic: boo
         lacking = "Triton's interpreter" if gpu.interpreted else f"This GPU ({gpu.name})"
         raise KernelsUnavailable(f'{lacking} cannot compute in bfloat16. Use dtype="float16" or dtype="float32".')
 
-    from nbinfer_kernels.cuda import activations, attention, cache_write, grouped, linear, rowwise
+    from nbinfer_kernels.cuda import activations, attention, cache_write, grouped, linear, recurrent, rowwise
 
     # From sm_90 on, Triton would give wide tiles asynchronous products. With those, Triton 3.6 overwrites registers of
     # dequantized weights that a product still reads; and tiles of different widths would add in different orders.
@@ -47,6 +47,8 @@ def kernel_set_for(gpu: DeviceProperties, dtype: torch.dtype, deterministic: boo
         "rope": rowwise.rope,
         "cache_write": cache_write.cache_write,
         "attention": partial(attention.attention, gpu=gpu, spare=spare),
+        "causal_conv": recurrent.causal_conv,
+        "gated_delta_rule": recurrent.gated_delta_rule,
         **{name: partial(activations.activate, name) for name in activations.GATE_FUNCTIONS},
     }
     name = f"Triton kernels ({gpu.name}{'' if deterministic else ', not deterministic'})"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from nbinfer_kernels.paging import Batch, CacheLayout, Span
+from nbinfer_kernels.paging import Batch, CacheLayout, Segment, Span
 
 
 def require(name: str, tensor: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype) -> None:
@@ -14,6 +14,20 @@ def require(name: str, tensor: Tensor | None, shape: tuple[int, ...], dtype: tor
             f"{name} must be a contiguous {dtype} tensor of shape {shape}, "
             f"not {tensor.dtype} of shape {tuple(tensor.shape)} with strides {tensor.stride()}"
         )
+
+
+def require_rows(name: str, tensor: Tensor, shape: tuple[int, int], dtype: torch.dtype) -> None:
+    """The rows may lie apart."""
+    if tensor.shape != shape or tensor.dtype != dtype or (shape[1] > 1 and tensor.stride(1) != 1):
+        raise ValueError(
+            f"{name} must be a {dtype} tensor of shape {shape} with contiguous rows, "
+            f"not {tensor.dtype} of shape {tuple(tensor.shape)} with strides {tensor.stride()}"
+        )
+
+
+def require_recurrent(states: Tensor, size: int, segments: Tensor) -> None:
+    require_rows("states", states, (len(states), size), torch.float32)
+    require("segments", segments, (len(segments), len(Segment._fields)), torch.int32)
 
 
 def require_paged(qkv: Tensor, cache: Tensor, layout: CacheLayout, batch: Batch) -> None:

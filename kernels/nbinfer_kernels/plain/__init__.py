@@ -31,6 +31,9 @@ def kernel_set(*, dtype: torch.dtype, device: torch.device, deterministic: bool)
         "rope": partial(reference.rope, rms_norm=_head_norm),
         "cache_write": attention.cache_write,
         "attention": partial(attention.attention, deterministic=deterministic),
+        # In float64 for the reason given in `_activate`. The loop over tokens has one shape, and stays in float32.
+        "causal_conv": partial(reference.causal_conv, computed_in=torch.float64),
+        "gated_delta_rule": partial(reference.gated_delta_rule, computed_in=torch.float64),
         **{name: partial(_activate, name) for name in ACTIVATIONS},
     }
     return KernelSet("plain torch kernels", dtype, functions, (1, 5, block + 1), deterministic)

@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -26,9 +26,9 @@ from triton.backends.compiler import GPUTarget
 
 from nbinfer_kernels.cuda import WARM_UP_ROWS, kernel_set_for
 from nbinfer_kernels.cuda.device import DeviceProperties
-from nbinfer_kernels.interface import KernelSet
+from nbinfer_kernels.interface import DeltaParams, KernelSet
 from nbinfer_kernels.operations import ACTIVATIONS
-from nbinfer_kernels.paging import AttentionParams, Batch, CacheLayout
+from nbinfer_kernels.paging import AttentionParams, Batch, CacheLayout, DeltaShape
 from nbinfer_kernels.weights import CodebookWeight, FloatWeight, Fp8Weight, QuantWeight, Weight
 
 OTHER_ROWS = (2, 3, 8, 16, 31, 48, 64, 65, 128, 300, 4096, 70_000)
@@ -102,14 +102,28 @@ def rowwise(kernels: KernelSet) -> Run:
 
     def run(rows: int) -> None:
         kernels.add_norm(empty(rows, 8192, dtype=kernels.dtype), empty(rows, 8192), empty(8192), 1e-6)
+        kernels.add_norm(empty(rows, 1152), empty(rows, 1152), None, 1e-6, empty(1152), 0.5)
         for name in ACTIVATIONS.keys() & kernels.functions.keys():
             kernels.functions[name](empty(rows, 2 * 14336, dtype=kernels.dtype))
-        kernels.rope(empty(rows, layout.qkv_width, dtype=kernels.dtype), empty(rows, 128), layout, empty(40, 128), 1e-6)
+        kernels.rope(empty(rows, layout.qkv_width, dtype=kernels.dtype), empty(rows, 128), layout, empty(48, 128), 1e-6)
 
     return run
 
 
-def attention(kernels: KernelSet, heads: int, kv_heads: int, head_size: int, bits: int) -> Run:
+def recurrent(kernels: KernelSet) -> Run:
+    shape, dtype = DeltaShape(16, 32, 128, 128), kernels.dtype
+    width, params = shape.qkv_width, DeltaParams(*shape, empty(32), empty(32), empty(128), 1e-6)
+
+    def run(rows: int) -> None:
+        x, gates = empty(rows, width + shape.gates_width, dtype=dtype).split([width, shape.gates_width], dim=1)
+        segments = empty(rows, 4, dtype=torch.int32)
+        qkv = kernels.causal_conv(x, empty(4, width), empty(width), empty(1 << 16, 3 * width), segments, True)
+        kernels.gated_delta_rule(qkv, gates, params, empty(1 << 16, shape.state_size), segments)
+
+    return run
+
+
+def attention(kernels: KernelSet, heads: int, kv_heads: int, head_size: int, bits: int, *extras: str) -> Run:
     layout = CacheLayout(heads, kv_heads, head_size, kernels.dtype, bits)
     cache = empty(1 << 20, kv_heads, layout.block_bytes, dtype=torch.uint8)
 
@@ -117,7 +131,9 @@ def attention(kernels: KernelSet, heads: int, kv_heads: int, head_size: int, bit
         batch = Batch(empty(rows, 6, dtype=torch.int32), empty(rows, dtype=torch.int32), decodes=rows - 1)
         qkv = empty(rows, layout.qkv_width, dtype=kernels.dtype)
         kernels.cache_write(qkv, cache, layout, batch)
-        kernels.attention(qkv, cache, layout, batch, AttentionParams(rows - 1))
+        params = AttentionParams(rows - 1, softcap=50.0 if "capped" in extras else 0.0)
+        batch = replace(batch, lookahead=empty(rows, dtype=torch.int32)) if rows in OTHER_ROWS else batch
+        kernels.attention(qkv, cache, layout, batch, params, empty(heads) if "sinks" in extras else None)
 
     return run
 
@@ -128,6 +144,7 @@ def workloads(gpu: DeviceProperties, everything: bool) -> Iterator[tuple[str, Ca
     shares: dict[int, list[tuple[Any, ...]]] = {
         75: [
             (half, "fast", rowwise),
+            (half, "fast", recurrent),
             (half, "fast", linear, "int4/128"),
             (half, "deterministic", grouped, "fp8"),
             (half, "deterministic", attention, 14, 2, 64, 4),

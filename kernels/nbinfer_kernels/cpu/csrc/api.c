@@ -134,3 +134,32 @@ nb_status nb_attention(const nb_context *context, const nb_layout *layout, const
     pool_release();
     return NB_OK;
 }
+
+static bool segments_fit(const nb_recurrence *step) {
+    for (const nb_segment *each = step->segments; each < step->segments + step->segment_count; each++) {
+        if (!each->rows) continue;
+        if (each->rows < 0 || each->row < 0 || (int64_t)each->row + each->rows > step->rows) return false;
+        if (each->source < -1 || each->target < 0 || larger(each->source, each->target) >= step->slots) return false;
+    }
+    return true;
+}
+
+nb_status nb_causal_conv(const nb_context *context, const nb_conv *conv, const nb_recurrence *step, const float *x,
+                         int64_t x_stride, float *y) {
+    if (!segments_fit(step)) return NB_BAD_SEGMENT;
+    conv_job job = {conv, step, x, x_stride, y};
+    return run(thread_count(context, step->rows * conv->width * conv->taps), runnable_kernels(context->isa)->causal_conv,
+               &job, step->segment_count * divide_up(conv->width, CONV_COLUMNS));
+}
+
+nb_status nb_gated_delta_rule(const nb_context *context, const nb_delta *delta, const nb_recurrence *step,
+                              const float *qkv, const float *gates, int64_t gates_stride, float *y) {
+    if (!segments_fit(step)) return NB_BAD_SEGMENT;
+    const int threads = thread_count(context, step->rows * delta->value_heads * delta->key_size * delta->value_size);
+    delta_job job = {delta, step, qkv, gates, gates_stride, y};
+    if (!(job.scratch = pool_acquire(threads * delta_scratch_floats(delta) * sizeof(float)))) return NB_NO_MEMORY;
+    const int64_t tasks = step->segment_count * delta->value_heads;
+    pool_run(threads, runnable_kernels(context->isa)->gated_delta_rule, &job, tasks, 1);
+    pool_release();
+    return NB_OK;
+}

@@ -8,7 +8,7 @@
 
 #define NB_EXPORT __attribute__((visibility("default")))
 
-typedef enum { NB_OK, NB_NO_MEMORY, NB_BAD_SPAN, NB_BAD_INDEX } nb_status;
+typedef enum { NB_OK, NB_NO_MEMORY, NB_BAD_SPAN, NB_BAD_INDEX, NB_BAD_SEGMENT } nb_status;
 typedef enum { NB_FLOAT, NB_QUANT, NB_FP8, NB_CODEBOOK } nb_kind;
 typedef enum { NB_FLOAT32, NB_FLOAT16, NB_BFLOAT16 } nb_dtype;
 
@@ -74,6 +74,31 @@ typedef struct {
     const float *sinks; /* a logit for each head; may be NULL */
 } nb_attention_params;
 
+typedef struct {
+    int32_t row, rows, source, target;
+} nb_segment;
+
+/* One recurrent layer's view of a step. Strides count floats. */
+typedef struct {
+    int64_t rows;
+    float *states;
+    int64_t slots, slot_stride;
+    const nb_segment *segments;
+    int64_t segment_count;
+} nb_recurrence;
+
+typedef struct {
+    int64_t width, taps;
+    const float *weight, *bias; /* the bias may be NULL */
+    int32_t silu;
+} nb_conv;
+
+typedef struct {
+    int64_t key_heads, value_heads, key_size, value_size;
+    const float *a_log, *dt_bias, *norm;
+    float eps;
+} nb_delta;
+
 /* The instruction sets that this processor can run, best first; NULL past the last. */
 NB_EXPORT const char *nb_instruction_set(int32_t index);
 
@@ -101,5 +126,9 @@ EACH_ACTIVATION(DECLARE_ACTIVATION)
 NB_EXPORT nb_status nb_cache_write(const nb_context *context, const nb_layout *layout, const nb_step *step);
 NB_EXPORT nb_status nb_attention(const nb_context *context, const nb_layout *layout, const nb_step *step, float *y,
                                  const nb_attention_params *params);
+NB_EXPORT nb_status nb_causal_conv(const nb_context *context, const nb_conv *conv, const nb_recurrence *step,
+                                   const float *x, int64_t x_stride, float *y);
+NB_EXPORT nb_status nb_gated_delta_rule(const nb_context *context, const nb_delta *delta, const nb_recurrence *step,
+                                        const float *qkv, const float *gates, int64_t gates_stride, float *y);
 
 #endif

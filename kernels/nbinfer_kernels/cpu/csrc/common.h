@@ -141,6 +141,23 @@ typedef struct {
     bool exact;
 } cache_job;
 
+typedef struct {
+    const nb_conv *conv;
+    const nb_recurrence *step;
+    const float *x;
+    int64_t x_stride;
+    float *y;
+} conv_job;
+
+typedef struct {
+    const nb_delta *delta;
+    const nb_recurrence *step;
+    const float *qkv, *gates;
+    int64_t gates_stride;
+    float *y;
+    float *scratch; /* delta_scratch_floats for each worker */
+} delta_job;
+
 #define ACTIVATION_FIELD(name, value) pool_task *name;
 typedef struct {
     const char *name;
@@ -151,6 +168,8 @@ typedef struct {
     pool_task *prepare_screening, *set_bar, *rescore, *rank;               /* for each row; rescore, and section */
     pool_task *store_tokens, *quantize_page;                               /* for each span and KV head */
     pool_task *attention;                                                  /* for each span, KV head and part */
+    pool_task *causal_conv;                                                /* for each segment and CONV_COLUMNS */
+    pool_task *gated_delta_rule;                                           /* for each segment and value head */
     EACH_ACTIVATION(ACTIVATION_FIELD)                                      /* for each row */
 } kernel_table;
 
@@ -242,5 +261,10 @@ INLINE int64_t padded_head_size(const nb_layout *layout) { return round_up(layou
 INLINE int64_t cache_scratch_floats(const nb_layout *layout, int64_t queries) {
     return 2 * (PAGE + queries) * padded_head_size(layout) + queries * 2 * CACHE_LINE / (int64_t)sizeof(float);
 }
+
+enum { CONV_COLUMNS = 512, DELTA_TOKENS = 32, WIDEST_STRIP = 32 };
+
+/* The queries and keys of DELTA_TOKENS, and one strip of a state. */
+INLINE int64_t delta_scratch_floats(const nb_delta *delta) { return (2 * DELTA_TOKENS + WIDEST_STRIP) * delta->key_size; }
 
 #endif

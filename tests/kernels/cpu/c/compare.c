@@ -190,6 +190,40 @@ static float *attention(setting how, const int *options, int64_t *width) {
     return y;
 }
 
+/* One sequence, whose state moves between two slots at every second step. */
+static nb_recurrence recurrence(float *states, int64_t size, nb_segment *segment, int64_t row, int64_t rows) {
+    *segment = (nb_segment){0, rows, row ? segment->target : -1, row / 2 % 2};
+    return (nb_recurrence){rows, states, 2, size, segment, 1};
+}
+
+static float *causal_conv(setting how, const int *options, int64_t *width) {
+    const int64_t n = *width = options[0], taps = options[1], size = (taps - 1) * n;
+    nb_conv conv = {n, taps, random_floats(taps * n), NULL, options[2]};
+    if (options[2]) conv.bias = random_floats(n);
+    float *x = random_floats(ROWS * n), *y = random_floats(ROWS * n), *states = allocate(2 * size * sizeof(float));
+    nb_segment segment;
+    EACH_STEP(how) {
+        const nb_recurrence step = recurrence(states, size, &segment, row, rows);
+        check(nb_causal_conv(&how.context, &conv, &step, x + row * n, n, y + row * n));
+    }
+    return y;
+}
+
+static float *gated_delta_rule(setting how, const int *options, int64_t *width) {
+    const float *weights = random_floats(8 + options[1]);
+    const nb_delta delta = {2, 4, options[0], options[1], weights, weights + 4, weights + 8, 1e-6f};
+    const int64_t n = *width = 4 * options[1], inputs = 4 * options[0] + n, size = n * options[0];
+    float *qkv = random_floats(ROWS * inputs), *gates = random_floats(ROWS * (n + 8)), *y = random_floats(ROWS * n);
+    float *states = allocate(2 * size * sizeof(float));
+    nb_segment segment;
+    EACH_STEP(how) {
+        const nb_recurrence step = recurrence(states, size, &segment, row, rows);
+        const float *own_gates = gates + row * (n + 8);
+        check(nb_gated_delta_rule(&how.context, &delta, &step, qkv + row * inputs, own_gates, n + 8, y + row * n));
+    }
+    return y;
+}
+
 static const trial trials[] = {
     /* inputs, dtype */
     {"float linear", float_linear, {128, NB_FLOAT16}},
@@ -228,6 +262,11 @@ static const trial trials[] = {
     {"attention", attention, {1, 48, NB_FLOAT32, 8, 0}},
     {"attention", attention, {7, 64, NB_FLOAT16, 4, 0, true}, 2e-3},
     {"attention", attention, {2, 16, NB_FLOAT16, 4, 38, true}, 2e-3},
+    /* width, taps, with a bias and SiLU */
+    {"causal_conv", causal_conv, {531, 4, true}},
+    {"causal_conv", causal_conv, {64, 3}},
+    /* key size, value size */
+    {"gated_delta_rule", gated_delta_rule, {21, 43}, 5e-5},
 };
 
 /* The caller frees the result. */

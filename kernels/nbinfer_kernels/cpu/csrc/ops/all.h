@@ -14,6 +14,7 @@
 #include "float_linear.h"
 #include "quant_linear.h"
 #include "rows.h"
+#include "recurrent.h"
 #include "screen.h"
 #include "dequant_linear.h"
 
@@ -21,4 +22,4 @@
 #define KERNEL_TABLE(name)                                                                                             \
     {name, LANES, float_linear, exact_linear, int8_linear, dequant_linear, round_row, add_norm, rope,                  \
      survey_columns, coarsen_panel, prepare_screening, set_bar, rescore, rank, store_tokens, quantize_page, attention, \
-     EACH_ACTIVATION(ACTIVATION_ENTRY)}
+     causal_conv, gated_delta_rule, EACH_ACTIVATION(ACTIVATION_ENTRY)}
