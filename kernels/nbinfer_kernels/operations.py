@@ -1,7 +1,7 @@
 """The table of operations. The client reads it too, so this module imports no torch.
 
-To add an operation, add a row here, its definition in `reference.py` and its trial in `trials.py`. A gated activation
-needs only the row. Then write it for each kernel set that should have it; the others use their next fallback.
+To add an operation, add a row here, its definition in `reference.py` and its trial in `trials.py`. The gated
+activations share a trial. Then write it for each kernel set that should have it; the others use their next fallback.
 
 The engine does the rest from the row: it chooses the kernel, checks it at start-up and in `nbinfer doctor`, names it in
 the flight recorder, hooks injected faults to it, and quarantines it if it fails.
@@ -24,7 +24,7 @@ class Operation:
     takes_weight: bool = False  # its function packs a weight, and returns the kernel that multiplies by it
     tiled: bool = False  # Triton has a simple spare tile for it, which is its first fallback
     optional: bool = False  # only a shortcut, so a set that lacks it needs no fallback
-    activation: tuple[str, dict[str, Any]] | None = None  # a function of `torch.nn.functional`, and its options
+    reads_tables: bool = False  # in plain torch it reads the step's tables on the host, so it cannot be recorded
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,9 @@ def _linear(name: str, **fields: Any) -> Operation:
     return Operation(name, ("linear",), "try_linear", takes_weight=True, tiled=True, **fields)
 
 
-def _gated_activation(name: str, function: str, **options: Any) -> Operation:
-    """`gate_up -> function(gate, **options) * up`, of the two halves of each row."""
-    return Operation(name, (name,), "try_activation", activation=(function, options))
+def _gated_activation(name: str) -> Operation:
+    """A function of the two halves of each row, `gate` and `up`."""
+    return Operation(name, (name,), "try_activation")
 
 
 _ROWS = (
@@ -60,22 +60,25 @@ _ROWS = (
     _linear("float_linear"),
     _linear("fp8_linear"),
     _linear("codebook_linear"),
-    Operation("grouped_linear", ("grouped",), "try_grouped", takes_weight=True, tiled=True),
+    Operation("grouped_linear", ("grouped",), "try_grouped", takes_weight=True, tiled=True, reads_tables=True),
     Operation("best_outputs", ("best",), "try_best", takes_weight=True, optional=True),
     Operation("add_norm", ("add_norm",), "try_add_norm"),
     Operation("rope", ("rope",), "try_rope"),
-    _gated_activation("silu_mul", "silu"),
-    _gated_activation("gelu_tanh_mul", "gelu", approximate="tanh"),
+    _gated_activation("silu_mul"),
+    _gated_activation("gelu_tanh_mul"),
+    _gated_activation("sigmoid_mul"),
+    _gated_activation("clamped_swiglu"),
     Operation(
         "attention",
         ("cache_write", "attention"),  # they share the order of bytes in the cache
         "try_attention",
         variants={f"quant_policy={bits}": bits for bits in (0, 8, 4)},
         tiled=True,
+        reads_tables=True,
     ),
-    Operation("causal_conv", ("causal_conv",), "try_causal_conv"),
-    Operation("gated_delta_rule", ("gated_delta_rule",), "try_gated_delta_rule"),
+    Operation("causal_conv", ("causal_conv",), "try_causal_conv", reads_tables=True),
+    Operation("gated_delta_rule", ("gated_delta_rule",), "try_gated_delta_rule", reads_tables=True),
 )
 OPERATIONS = {operation.name: operation for operation in _ROWS}
-ACTIVATIONS = {operation.name: operation.activation for operation in _ROWS if operation.activation}
+ACTIVATIONS = tuple(operation.name for operation in _ROWS if operation.trial == "try_activation")
 FUNCTIONS = {function: operation for operation in _ROWS for function in operation.functions}

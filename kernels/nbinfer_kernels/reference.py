@@ -124,11 +124,23 @@ def rope(
     heads.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
 
 
+def _clamped_swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """gpt-oss's."""
+    gate = gate.clamp(max=7)
+    return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
+
+
+_GATED: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "silu_mul": lambda gate, up: F.silu(gate) * up,
+    "gelu_tanh_mul": lambda gate, up: F.gelu(gate, approximate="tanh") * up,
+    "sigmoid_mul": lambda gate, up: gate.sigmoid() * up,
+    "clamped_swiglu": _clamped_swiglu,
+}
+
+
 def activate(name: str, gate_up: Tensor, computed_in: torch.dtype = torch.float32) -> Tensor:
-    """The gated activation `name`: its function of the first half of each row, times the second half."""
-    function, options = ACTIVATIONS[name]
-    gate, up = gate_up.to(computed_in).chunk(2, dim=-1)
-    return (getattr(F, function)(gate, **options) * up).to(gate_up.dtype)
+    """The gated activation `name`, of the two halves of each row."""
+    return _GATED[name](*gate_up.to(computed_in).chunk(2, dim=-1)).to(gate_up.dtype)
 
 
 def cache_write(qkv: Tensor, cache: Tensor, layout: CacheLayout, batch: Batch) -> None:

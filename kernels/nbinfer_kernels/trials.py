@@ -106,7 +106,8 @@ class KernelHarness:
         return [self.rope_of(qkv, qkv[:, : layout.head_size // 2].float(), layout, norm) for qkv in batches]
 
     def try_activation(self, trial: Trial) -> list[Tensor]:
-        return list(map(self.kernels.functions[trial.operation], self.batches(2 * trial.width)))
+        activate = self.kernels.functions[trial.operation]
+        return [activate(x * 2) for x in self.batches(2 * trial.width)]  # large enough to be clamped
 
     def try_attention(self, trial: Trial) -> list[Tensor]:
         """Two sequences: whole, then in steps, then in steps among a crowd of decodes."""

@@ -1,4 +1,4 @@
-"""The options of `add_norm`, `rope` and `attention`: the reference against their formulas, and each set against it."""
+"""The options of `add_norm`, `rope`, `attention` and experts, in every set, against formulas or the reference."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from nbinfer_kernels import reference
-from nbinfer_kernels.operations import Trial
+from nbinfer_kernels.operations import ACTIVATIONS, Trial
 from nbinfer_kernels.paging import AttentionParams, CacheLayout
 from nbinfer_kernels.trials import EPS
 from tests.kernels.harness import Harness
@@ -89,3 +89,36 @@ def test_values_are_normed_and_not_rotated(make_harness):
 def test_the_trials_of_the_norms(make_harness, operation):
     trial = Trial(operation, 100, LAYOUT, normed=True, values_normed=True)
     assert_matches_reference(replace(make_harness(), row_counts=(2,)), lambda harness: harness.run(trial)[0])
+
+
+@on_every_set
+def test_the_clamps_of_swiglu(make_harness):
+    harness = make_harness()
+    gate_up = torch.tensor([[9.0, -9, 1, 1, 2, 2, 9, -9]]).to(harness.device, harness.kernels.dtype)
+    gate, up = torch.tensor([[7.0, -9, 1, 1], [2, 2, 7, -7]])
+    expected = gate * torch.sigmoid(1.702 * gate) * (up + 1)
+    torch.testing.assert_close(harness.kernels.clamped_swiglu(gate_up)[0], expected.to(gate_up))
+
+
+@on_every_set
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_nan_in_either_half_survives_each_activation(make_harness):
+    harness = make_harness()
+    gate_up = harness.activations(1, 6)
+    gate_up[0, 0] = gate_up[0, 4] = torch.nan
+    for name in ACTIVATIONS:
+        assert harness.kernels.functions[name](gate_up).isnan().tolist() == [[True, True, False]], name
+
+
+@on_every_set
+@pytest.mark.parametrize("bits", [0, 4])
+def test_each_expert_adds_its_own_bias(make_harness, bits):
+    harness = make_harness()
+    dtype = harness.kernels.dtype
+    weights = [
+        harness.quant_weight(40, 64, 4, 32, True) if bits else harness.float_weight(40, 64, dtype, True)
+        for _ in range(3)
+    ]
+    choice = harness.choice(3, 3, 2)
+    y = harness.kernels.grouped(weights, None)(harness.activations(3, 64).zero_(), choice)
+    torch.testing.assert_close(y, torch.stack([weights[expert].bias for expert in choice.flatten()]).to(dtype))

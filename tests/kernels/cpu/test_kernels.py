@@ -170,7 +170,7 @@ def test_a_poisoned_row_stays_poisoned_and_alone(isa: str, poison: float, exact:
         for weight in weights:
             assert kernels.linear(weight)(x).isfinite().sum(dim=1).tolist() == [40, 40, 0, 40, 40]
         normed = kernels.add_norm(x, torch.zeros_like(x), torch.ones(128), 1e-6)
-        for y in normed, *(kernels.functions[name](x) for name in ACTIVATIONS):
+        for y in normed, kernels.silu_mul(x), kernels.gelu_tanh_mul(x):  # the other activations bound infinity
             assert y.isfinite().all(dim=1).tolist() == [True, True, False, True, True]
 
 

@@ -103,7 +103,7 @@ def rowwise(kernels: KernelSet) -> Run:
     def run(rows: int) -> None:
         kernels.add_norm(empty(rows, 8192, dtype=kernels.dtype), empty(rows, 8192), empty(8192), 1e-6)
         kernels.add_norm(empty(rows, 1152), empty(rows, 1152), None, 1e-6, empty(1152), 0.5)
-        for name in ACTIVATIONS.keys() & kernels.functions.keys():
+        for name in ACTIVATIONS:
             kernels.functions[name](empty(rows, 2 * 14336, dtype=kernels.dtype))
         kernels.rope(empty(rows, layout.qkv_width, dtype=kernels.dtype), empty(rows, 128), layout, empty(48, 128), 1e-6)
 

@@ -3,6 +3,7 @@ from __future__ import annotations
 import pytest
 import torch
 
+from nbinfer_kernels import reference
 from nbinfer_kernels.operations import ACTIVATIONS
 from nbinfer_kernels.paging import CacheLayout
 from tests.kernels.cuda.targets import Target, on_both_types
@@ -34,4 +35,4 @@ def test_activation(target: Target, name: str, width: int) -> None:
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_an_activation_survives_extreme_gates(target: Target, name: str) -> None:
     gate_up = torch.tensor([[-1024.0, 1024.0, 2.0, 2.0]], dtype=target.dtype, device=target.device)
-    assert target.harness().kernels.functions[name](gate_up).tolist() == [[0, 2048]]
+    torch.testing.assert_close(target.harness().kernels.functions[name](gate_up), reference.activate(name, gate_up))

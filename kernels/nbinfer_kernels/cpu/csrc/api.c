@@ -148,8 +148,9 @@ nb_status nb_causal_conv(const nb_context *context, const nb_conv *conv, const n
                          int64_t x_stride, float *y) {
     if (!segments_fit(step)) return NB_BAD_SEGMENT;
     conv_job job = {conv, step, x, x_stride, y};
-    return run(thread_count(context, step->rows * conv->width * conv->taps), runnable_kernels(context->isa)->causal_conv,
-               &job, step->segment_count * divide_up(conv->width, CONV_COLUMNS));
+    const int threads = thread_count(context, step->rows * conv->width * conv->taps);
+    const int64_t tasks = step->segment_count * divide_up(conv->width, CONV_COLUMNS);
+    return run(threads, runnable_kernels(context->isa)->causal_conv, &job, tasks);
 }
 
 nb_status nb_gated_delta_rule(const nb_context *context, const nb_delta *delta, const nb_recurrence *step,

@@ -265,6 +265,8 @@ INLINE int64_t cache_scratch_floats(const nb_layout *layout, int64_t queries) {
 enum { CONV_COLUMNS = 512, DELTA_TOKENS = 32, WIDEST_STRIP = 32 };
 
 /* The queries and keys of DELTA_TOKENS, and one strip of a state. */
-INLINE int64_t delta_scratch_floats(const nb_delta *delta) { return (2 * DELTA_TOKENS + WIDEST_STRIP) * delta->key_size; }
+INLINE int64_t delta_scratch_floats(const nb_delta *delta) {
+    return (2 * DELTA_TOKENS + WIDEST_STRIP) * delta->key_size;
+}
 
 #endif

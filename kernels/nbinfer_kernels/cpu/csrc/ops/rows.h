@@ -59,6 +59,10 @@ INLINE vf times_sigmoid(vf x, vf z) {
     return choose(z < 0.0f, x * decay, x) / (decay + 1.0f);
 }
 
+/* NaN stays NaN in both. */
+INLINE vf at_most(vf x, float limit) { return choose(x > limit, splat(limit), x); }
+INLINE vf within(vf x, float limit) { return -at_most(-at_most(x, limit), limit); }
+
 #define DEFINE_ACTIVATION(name, value)                                                                                 \
     static void name(const void *untyped, int64_t row, int worker) {                                                   \
         const activation_job *job = untyped;                                                                           \
@@ -66,8 +70,8 @@ INLINE vf times_sigmoid(vf x, vf z) {
         const float *gates = job->gate_up + row * 2 * width, *ups = gates + width;                                     \
         float *y = job->y + row * width;                                                                               \
         for (int64_t i = 0; i < width; i += LANES) {                                                                   \
-            vf gate = load_some(gates + i, width - i), activated = value;                                              \
-            store_some(y + i, activated * load_some(ups + i, width - i), width - i);                                   \
+            vf gate = load_some(gates + i, width - i), up = load_some(ups + i, width - i);                             \
+            store_some(y + i, value, width - i);                                                                       \
         }                                                                                                              \
     }
 EACH_ACTIVATION(DEFINE_ACTIVATION)
