@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -46,6 +46,9 @@ class KernelChoice:
 
     def is_own(self, name: str) -> bool:
         return self.implementation(name) in _OWN_IMPLEMENTATIONS
+
+    def can_be_recorded(self, names: Iterable[str]) -> bool:
+        return all(self.is_own(name) for name in names if OPERATIONS[name].reads_tables)
 
     def label(self, name: str, call: str) -> bytes:
         """For the flight recorder."""

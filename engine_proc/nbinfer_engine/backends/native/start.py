@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from nbinfer.model.layers.mlp import Experts
+from nbinfer.model.layers.scope import Scope
 from nbinfer.model.spec import ModelSpec
 from nbinfer.model.stored import StoredModel
 from nbinfer.protocol.messages import RECORDING
@@ -79,7 +80,7 @@ def start_native(setup: Setup, spec: ModelSpec) -> Backend:
     executor = NativeExecutor(model, cache, adapters, ranks)
     if images:
         executor.admit_images = partial(images.admit, model.ropes[0].table, session_len)
-    if recorder := _recorder(setup, spec, choice, pool.has_states):
+    if recorder := _recorder(setup, spec, scope, choice, pool.has_states):
         executor.graphs = _record_steps(setup, executor, recorder, memory.sequences, session_len)
     if all(map(choice.is_own, ("quant_linear", "float_linear"))):
         torch.set_num_threads(1)  # torch's idle threads spin, and would take the cores from the kernels' pool
@@ -131,10 +132,10 @@ def _record_steps(
     return graphs
 
 
-def _recorder(setup: Setup, spec: ModelSpec, choice: KernelChoice, has_states: bool) -> Recorder | None:
-    # torch's versions of these read their tables on the host, which a recording cannot do.
-    needed = {"attention", *("grouped_linear" for part in spec.parts if isinstance(part, Experts))}
-    if not all(map(choice.is_own, needed)) or setup.config.eager_mode or setup.load.synchronous:
+def _recorder(setup: Setup, spec: ModelSpec, scope: Scope, choice: KernelChoice, has_states: bool) -> Recorder | None:
+    used = {trial.operation for trial in spec.trials(scope)}
+    used |= {"grouped_linear" for part in spec.parts if isinstance(part, Experts)}
+    if not choice.can_be_recorded(used) or setup.config.eager_mode or setup.load.synchronous:
         return None
     if setup.config.tp == 1 and choice.family == "cpu":
         return partial(record_on_cpu, has_states=has_states)
