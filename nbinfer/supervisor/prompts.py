@@ -13,6 +13,7 @@ from nbinfer.config.chat_template import ChatTemplateConfig
 from nbinfer.errors import PromptError
 from nbinfer.model.adapter import unchanged_files
 from nbinfer.model.source.files import read_json
+from nbinfer.model.source.original_formats import ORIGINAL_LAYOUTS
 from nbinfer.model.support import Support
 from nbinfer.protocol.messages import Adapter, Request
 from nbinfer.text import truncation
@@ -53,6 +54,8 @@ class PromptEncoder:
     ) -> None:
         self._adapter_copies = adapter_copies
         self._folder, self._model, self._tokenizer = folder, model, tokenizer
+        model_type = read_json(folder / "config.json").get("model_type")
+        self._is_processed = model.sees_images or model_type in ORIGINAL_LAYOUTS
         self._read_template = partial(
             ChatTemplate, tokenizer=tokenizer, config=markers, image_marker=self._image_marker()
         )
@@ -104,7 +107,7 @@ class PromptEncoder:
             ):
                 raise PromptTooLong(f"{len(text):,} characters", session_len)
             # A vision model's chat is tokenized by its processor, which takes it for any other text.
-            is_whole = request.messages and template.is_jinja and not self._model.sees_images
+            is_whole = request.messages and template.is_jinja and not self._is_processed
             tokens = self._tokenizer.encode(text) if is_whole else self._tokenizer.encode_prompt(text)
         if not tokens:
             raise PromptError("The prompt is empty: it comes to no tokens. Give some text.")

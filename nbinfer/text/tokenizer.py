@@ -9,6 +9,7 @@ from typing import Any
 import tokenizers
 
 from nbinfer.model.source.chat_format import named_tokens, read_tokenizer_config, token_text, tokenizer_kind
+from nbinfer.model.source.config import language_config
 from nbinfer.model.source.files import read_json
 from nbinfer.text.vocabularies import load_vocabulary
 
@@ -130,6 +131,6 @@ class Tokenizer:
         ids = {self.token_id(self.special_tokens.get("eos_token", ""))}
         for name in ("generation_config.json", "config.json"):
             content = read_json(folder / name)
-            for listed in (content.get("eos_token_id"), (content.get("text_config") or {}).get("eos_token_id")):
+            for listed in (content.get("eos_token_id"), language_config(content).get("eos_token_id")):
                 ids.update(listed if isinstance(listed, list) else [listed])
         return {number for number in ids if isinstance(number, int) and number >= 0}

@@ -17,7 +17,10 @@ from nbinfer.model.source.files import read_json
 from nbinfer.system.processes import python_command
 
 # Classes that add nothing to their files. Others may, in code: offsets, prefixes or more tokens.
-_SENTENCEPIECE_CLASSES = ("", "Llama", "CodeLlama", "Gemma", "InternLM", "InternLM2", "InternLM3", "Yi", "Baichuan")
+_SENTENCEPIECE_CLASSES = (
+    *("", "Llama", "CodeLlama", "Gemma", "Yi", "Baichuan"),
+    *("InternLM", "InternLM2", "InternLM3", "InternLMXComposer2"),
+)
 _BYTE_LEVEL_CLASSES = ("GPT2", "Qwen2")
 _QWEN2_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from nbinfer.errors import ModelError
 from nbinfer.model.source.files import read_json
+from nbinfer.model.source.original_formats import original_template
 from nbinfer.protocol.messages import Adapter
 
 # Every template has these, since nbinfer reads them too.
@@ -32,8 +33,11 @@ def read_chat_format(folder: Path) -> ChatFormat:
     config = read_tokenizer_config(folder)
     try:
         templates = _templates(folder, config)
+        if original := original_template(read_json(folder / "config.json"), config):
+            own = templates.get("default", "")
+            templates = {"default": original} | ({"tool_use": own} if "tools" in own else {})
         text = " ".join(["eos_token", *templates.values()])
-    except (OSError, LookupError, TypeError, ValueError) as error:
+    except (OSError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise ModelError(f"The chat template in {folder} cannot be read ({error!r}). Save it again.") from None
     return ChatFormat(templates, {name: token for name, token in named_tokens(config).items() if name in text})
 
