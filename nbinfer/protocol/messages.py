@@ -333,6 +333,7 @@ class ReplyFormat(Struct, frozen=True, omit_defaults=True):
     padding: str = ""  # characters that are dropped before the answer
     max_padding: int = 0
     keeps_start: bool = False  # a reply that has no thought keeps its padding
+    header_end: str = ""  # if given, a reply is any number of messages, each a header up to this, a text and `closing`
 
 
 class Task(Struct, omit_defaults=True):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,28 +11,18 @@ from nbinfer.client.engine_client import EngineClient
 from nbinfer.client.prompts import unread_variables
 from nbinfer.client.requests import may_think
 from nbinfer.config.chat_template import ChatTemplateConfig
-from nbinfer.errors import ConfigError, PromptError
-from nbinfer.model.source.chat_format import ChatFormat, adapter_format
+from nbinfer.errors import ConfigError
+from nbinfer.model.source.chat_format import adapter_format
 from nbinfer.model.source.files import read_json
 from nbinfer.protocol.messages import Adapter, Opened
+from nbinfer.server.call_format import CallFormat
 from nbinfer.server.config import ServerConfig
 from nbinfer.server.errors import ApiError, unavailable
 from nbinfer.server.fields import SAMPLING, read
-from nbinfer.server.tool_calls import PARSERS, HermesParser, Llama3Parser, ToolCallParser
-from nbinfer.text.template import CALL_ID, CALLING, ChatTemplate
+from nbinfer.text.template import ChatTemplate
 from nbinfer.text.tokenizer import Tokenizer
 
 _DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-_PROBE: list[dict[str, Any]] = [
-    {"role": "user", "content": "?"},
-    CALLING,
-    {"role": "tool", "content": "!", "tool_call_id": CALL_ID},
-]
-_PROBE_SHOWN = {
-    HermesParser: r'<tool_call>\s*\{[^<]*"x": 1',
-    Llama3Parser: r'\{"name": "probe", "parameters": \{"x": 1\}\}',
-}
-_PROBE_TOOL = {"name": "probe", "description": "", "parameters": {"type": "object", "properties": {}}}
 # Byte-level vocabularies write a visible byte as itself, and the others as the characters from U+0100 on.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
@@ -53,7 +42,7 @@ class ServedModel:
     def _read_files(self, opened: Opened) -> None:
         self.sampling = _sampling_defaults(Path(opened.folder), self._config.generation_config)
         self._folder, self._stamp = Path(opened.folder), opened.stamp
-        self._parsers: dict[Adapter | None, type[ToolCallParser] | None] = {}
+        self._call_formats: dict[Adapter | None, CallFormat] = {}
         self._bytes: dict[int, bytes] = {}
         vars(self).pop("tokenizer", None)
 
@@ -93,20 +82,12 @@ class ServedModel:
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self._folder, self.client.config.trust_remote_code)
 
-    def tool_parser(self, model: str) -> type[ToolCallParser] | None:
-        if self._config.tool_call_parser != "auto":
-            return PARSERS[self._config.tool_call_parser]
-        if (adapter := self._adapter(model)) not in self._parsers:
-            self._parsers[adapter] = self._find_parser(adapter_format(adapter) if adapter else None)
-        return self._parsers[adapter]
-
-    def _find_parser(self, own: ChatFormat | None) -> type[ToolCallParser] | None:
-        """A model writes calls the way that its chat template shows earlier ones."""
-        with suppress(PromptError):
+    def call_format(self, model: str) -> CallFormat:
+        if (adapter := self._adapter(model)) not in self._call_formats:
+            own = adapter_format(adapter) if adapter else None
             template = ChatTemplate(self._folder, self.tokenizer, ChatTemplateConfig(), known=own)
-            text = template.render(_PROBE, {"tools": [{"type": "function", "function": _PROBE_TOOL}]}).text
-            return next((parser for parser, shown in _PROBE_SHOWN.items() if re.search(shown, text)), None)
-        return None
+            self._call_formats[adapter] = CallFormat.of(template, self._config.tool_call_parser)
+        return self._call_formats[adapter]
 
     def is_skipped(self, text: str) -> bool:
         """Whether it is a special token, which answers leave out."""

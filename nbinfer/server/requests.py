@@ -48,7 +48,7 @@ def chat(body: bytes, model: ServedModel, config: ServerConfig) -> CompletionReq
     keywords |= tools.keywords | {"chat_template_kwargs": _template_variables(fields, model)}
     messages = MessageReader(media, decoder, fields.get("mm_processor_kwargs", {})).read(fields["messages"])
     writer = ChatWriter(model, fields, tools)
-    return _request([messages], True, keywords, fields, writer, model)
+    return _request([tools.format.with_calls_shown(messages)], True, keywords, fields, writer, model)
 
 
 def completion(body: bytes, model: ServedModel, config: ServerConfig) -> CompletionRequest:

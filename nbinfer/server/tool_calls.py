@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from nbinfer.text.reply import overlap
+from nbinfer.server.call_syntax import GEMMA_QUOTE, Call, gemma_call, json_values, python_calls, xml_call
+from nbinfer.text.reply import RECIPIENT, overlap
 
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
 _THINK, _THOUGHT = "<think>", "</think>"
 _PYTHON_TAG = "<|python_tag|>"
-_SEPARATORS = re.compile(r"[\s;]*")
 
 
 class ToolCall(NamedTuple):
@@ -28,9 +27,17 @@ class ToolCallParser:
     """Takes everything for text. Subclasses hold back what may turn out to be a call, and let it out if it is none."""
 
     arguments_key = "arguments"
+    markers: tuple[str, ...] = ()  # it must see these, which may be special tokens
+    shown = "(?!)"  # a pattern for the call probe(x=1), as a chat template writes it
+    announced = "(?!)"  # one for the prompt of a template that lists tools, but drops earlier calls
 
-    def __init__(self, checks: Checks | None = None) -> None:
-        self._checks, self._held = checks or {}, ""
+    def __init__(self, checks: Checks | None = None, schemas: Mapping[str, Any] | None = None) -> None:
+        self._checks, self._schemas, self._held = checks or {}, schemas or {}, ""
+
+    @classmethod
+    def write(cls, calls: list[dict[str, Any]]) -> str:
+        """Earlier calls as the model wrote them. Only a parser with an `announced` pattern needs this."""
+        raise NotImplementedError
 
     def push(self, text: str, is_last: bool) -> list[Piece]:
         self._held += text
@@ -45,32 +52,36 @@ class ToolCallParser:
 
     def _calls(self, text: str) -> list[Piece]:
         """Empty unless the text is nothing but calls of known tools."""
-        calls: list[Piece] = []
-        place = 0
-        while (place := _SEPARATORS.match(text, place).end()) < len(text):  # type: ignore[union-attr]
-            try:
-                value, place = json.JSONDecoder().raw_decode(text, place)
-                calls.append(self._call(value))
-            except (ValueError, RecursionError):
-                return []
-        return calls
+        try:
+            return [self._call(*each) for each in self._read(text)]
+        except (ValueError, RecursionError):
+            return []
 
-    def _call(self, value: Any) -> ToolCall:
-        match value:
-            case {"name": str(name)} if name in self._checks:
-                arguments = value.get("arguments", value.get("parameters", {}))
-                arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-                check = self._checks[name]
-                if isinstance(arguments, dict) and (check is None or check(arguments)):
-                    written = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-                    return ToolCall(name, written.encode(errors="backslashreplace").decode())
+    def _read(self, text: str) -> Iterable[Call]:
+        for value in json_values(text):
+            for call in value if isinstance(value, list) else [value]:
+                if not isinstance(call, dict):
+                    raise ValueError
+                yield call.get("name"), call.get("arguments", call.get("parameters", {}))
+
+    def _call(self, name: Any, arguments: Any) -> ToolCall:
+        if isinstance(name, str) and name in self._checks:
+            arguments, check = json.loads(arguments) if isinstance(arguments, str) else arguments, self._checks[name]
+            if isinstance(arguments, dict) and (check is None or check(arguments)):
+                written = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+                return ToolCall(name, written.encode(errors="backslashreplace").decode())
         raise ValueError
 
 
-class HermesParser(ToolCallParser):
-    """Qwen's and Hermes's: any number of <tool_call>{"name": ..., "arguments": {...}}</tool_call> among the text."""
+class TaggedParser(ToolCallParser):
+    """Calls stand among the text, after an opening marker. Without a closing one, they run to the answer's end."""
 
+    opening = closing = ""
+    _string = r'"(?:[^"\\\n]|\\.)*(?:"|\n|\\?\Z)'  # a closing marker inside it does not count
     _has_called = _is_past_start = False
+
+    def __init_subclass__(cls) -> None:
+        cls.markers = tuple(filter(None, (cls.opening, cls.closing, *vars(cls).get("markers", ()))))
 
     def _take(self, is_last: bool) -> list[Piece]:
         pieces: list[Piece] = []
@@ -81,25 +92,130 @@ class HermesParser(ToolCallParser):
             elif _THINK.startswith(self._held.lstrip()[: len(_THINK)]):
                 return [self._held] if is_last else []
             self._is_past_start = True
-        while (start := self._held.find(OPEN)) >= 0:
-            inside = start + len(OPEN)
-            end = _closing_tag(self._held, inside)
+        while (start := self._held.find(self.opening)) >= 0:
+            inside = start + len(self.opening)
+            end = self._end(inside)
             if end is None and not is_last:
                 return [*pieces, self._release(len(self._held[:start].rstrip()))]
             calls = self._calls(self._held[inside:end])
-            text = self._release(len(self._held) if end is None else end + len(CLOSE))
+            text = self._release(len(self._held) if end is None else end + len(self.closing))
             pieces += [text[:start].rstrip(), *calls] if calls else [text]
             self._has_called |= bool(calls)
         if is_last:
             return [*pieces, self._held.rstrip() if self._has_called else self._held]
-        begun = overlap(self._held, OPEN)
+        begun = overlap(self._held, self.opening)
         return [*pieces, self._release(len(self._held[: len(self._held) - begun].rstrip()))]
+
+    def _end(self, start: int) -> int | None:
+        if not (self.closing and self.closing in self._held):
+            return None
+        matches = re.compile(f"{self._string}|({re.escape(self.closing)})").finditer(self._held, start)
+        return next((found.start() for found in matches if found[1]), None)
+
+
+class HermesParser(TaggedParser):
+    """Qwen's, Granite 4's and SmolLM3's: <tool_call>{"name": "sky", "arguments": {"at": "Oslo"}}</tool_call>"""
+
+    opening, closing = "<tool_call>", "</tool_call>"
+    shown, announced = r'<tool_call>\s*\{[^<]*"x": 1', r'<tool_call>\s*\{"name"'
+
+    @classmethod
+    def write(cls, calls: list[dict[str, Any]]) -> str:
+        return "\n".join(f"{cls.opening}\n{json.dumps(call, ensure_ascii=False)}\n{cls.closing}" for call in calls)
+
+
+class XmlParser(TaggedParser):
+    """Qwen3.5's: <tool_call><function=sky><parameter=at>Oslo</parameter></function></tool_call>"""
+
+    opening, closing = "<tool_call>", "</tool_call>"
+    shown = r"<tool_call>\s*<function=probe>\s*<parameter=x>"
+    _string = r"<parameter=(?s:.*?)(?:</parameter>|\Z)"
+
+    def _read(self, text: str) -> Iterable[Call]:
+        return [xml_call(text, self._schemas)]
+
+
+class Gemma4Parser(TaggedParser):
+    """<|tool_call>call:sky{at:<|"|>Oslo<|"|>}<tool_call|>"""
+
+    opening, closing, markers = "<|tool_call>", "<tool_call|>", (GEMMA_QUOTE,)
+    shown = r"<\|tool_call>call:probe\{x:1\}"
+    _string = r'<\|"\|>(?s:.*?)(?:<\|"\|>|\Z)'
+
+    def _read(self, text: str) -> Iterable[Call]:
+        return [gemma_call(text)]
+
+
+class Lfm2Parser(TaggedParser):
+    """<|tool_call_start|>[sky(at="Oslo")]<|tool_call_end|>, or the same list in JSON."""
+
+    opening, closing = "<|tool_call_start|>", "<|tool_call_end|>"
+    shown, announced = r"<\|tool_call_start\|>\[probe\(x=1\)", r"List of tools: (<\|tool_list_start\|>)?\["
+    _string = "(?!)"
+
+    @classmethod
+    def write(cls, calls: list[dict[str, Any]]) -> str:
+        def listed(arguments: dict[str, Any]) -> str:
+            return ", ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in arguments.items())
+
+        written = ", ".join(f"{call['name']}({listed(call['arguments'])})" for call in calls)
+        return f"{cls.opening}[{written}]{cls.closing}"
+
+    def _read(self, text: str) -> Iterable[Call]:
+        return super()._read(text) if text.lstrip("[ \n").startswith("{") else python_calls(text)
+
+
+class Olmo3Parser(TaggedParser):
+    """<function_calls>sky(at="Oslo")</function_calls>, with a line for each call."""
+
+    opening, closing = "<function_calls>", "</function_calls>"
+    shown = r"<function_calls>probe\(x=1\)"
+
+    def _read(self, text: str) -> Iterable[Call]:
+        return python_calls(text)
+
+
+class Granite3Parser(TaggedParser):
+    """<|tool_call|>[{"name": "sky", "arguments": {"at": "Oslo"}}]"""
+
+    opening = "<|tool_call|>"
+    announced = r"<\|tool_call\|> followed by a JSON list"
+
+    @classmethod
+    def write(cls, calls: list[dict[str, Any]]) -> str:
+        return cls.opening + json.dumps(calls, ensure_ascii=False)
+
+
+class MistralParser(TaggedParser):
+    """Ministral 3's: [TOOL_CALLS]sky[ARGS]{"at": "Oslo"}"""
+
+    opening, markers = "[TOOL_CALLS]", ("[ARGS]",)
+    shown = r"\[TOOL_CALLS\]probe\[ARGS\]"
+
+    def _read(self, text: str) -> Iterator[Call]:
+        while text:
+            name, _, text = text.removeprefix(self.opening).partition("[ARGS]")
+            arguments, end = json.JSONDecoder().raw_decode(text := text.lstrip())
+            text = text[end:].lstrip()
+            yield name.strip(), arguments
+
+
+class HarmonyParser(TaggedParser):
+    """gpt-oss's: to=functions.sky <|constrain|>json<|message|>{"at": "Oslo"}"""
+
+    opening, markers = RECIPIENT + "functions.", ("<|message|>",)
+    shown = r"to=functions\.probe[^{]*<\|message\|>\{"
+
+    def _read(self, text: str) -> Iterable[Call]:
+        header, _, arguments = text.partition("<|message|>")
+        return [(re.split(r"[\s<]", header)[0], json.loads(arguments))]
 
 
 class Llama3Parser(ToolCallParser):
     """Llama 3's: the whole answer is {"name": ..., "parameters": {...}}, or several of them."""
 
     arguments_key = "parameters"
+    shown = r'\{"name": "probe", "parameters": \{"x": 1\}\}'
     _is_text = False
 
     def _take(self, is_last: bool) -> list[Piece]:
@@ -113,12 +229,11 @@ class Llama3Parser(ToolCallParser):
 PARSERS: dict[str, type[ToolCallParser]] = {
     **dict.fromkeys(("hermes", "qwen", "qwen2d5", "qwen3"), HermesParser),
     "llama3": Llama3Parser,
+    "qwen3coder": XmlParser,
+    "gemma4": Gemma4Parser,
+    "gpt-oss": HarmonyParser,
+    "mistral": MistralParser,
+    "lfm2": Lfm2Parser,
+    "olmo3": Olmo3Parser,
+    "granite3": Granite3Parser,
 }
-
-_STRING_OR_TAG = re.compile(rf'"(?:[^"\\\n]|\\.)*(?:"|\n|\\?\Z)|({CLOSE})')
-
-
-def _closing_tag(text: str, start: int) -> int | None:
-    """The first that is not inside a JSON string."""
-    matches = _STRING_OR_TAG.finditer(text, start) if CLOSE in text else ()
-    return next((found.start() for found in matches if found[1]), None)

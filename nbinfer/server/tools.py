@@ -7,11 +7,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from nbinfer.config.checked import JSON_OBJECT, TEXT, WORD, one_of
+from nbinfer.server.call_format import CallFormat
 from nbinfer.server.errors import ApiError
 from nbinfer.server.fields import BOOLEAN, OBJECT, read
 from nbinfer.server.model import ServedModel
 from nbinfer.server.strict import StrictChecks, schema_format
-from nbinfer.server.tool_calls import OPEN, HermesParser, Llama3Parser, ToolCallParser
+from nbinfer.server.tool_calls import Llama3Parser, ToolCallParser
 from nbinfer.structured.answer_parser import AnswerParser
 
 _TOOL = {"type": one_of("function"), "function": OBJECT}
@@ -23,6 +24,7 @@ class ToolUse(NamedTuple):
     keywords: dict[str, Any]  # for the pipeline
     parser: Callable[[], ToolCallParser] = ToolCallParser
     is_strict: bool = False  # parsing then checks schemas, which may take long
+    format: CallFormat = CallFormat()
 
 
 def read_tools(fields: dict[str, Any], model: ServedModel) -> ToolUse:
@@ -31,11 +33,13 @@ def read_tools(fields: dict[str, Any], model: ServedModel) -> ToolUse:
     if len(by_name) < len(functions):
         raise ApiError("Two tools have the same name.", "tools")
     if choice == "none" or (choice == "auto" and not functions):
-        return ToolUse({})
+        has_calls = any(isinstance(each, dict) and each.get("tool_calls") for each in fields["messages"])
+        return ToolUse({}, format=model.call_format(fields["model"]) if has_calls else CallFormat())
     if not functions:
         raise ApiError("This tool_choice needs `tools`.", "tool_choice")
     model.require_variable(fields["model"], "tools", "tools")
-    parser = model.tool_parser(fields["model"])
+    form = model.call_format(fields["model"])
+    parser = form.parser
     if fields.get("response_format", {}).get("type", "text") != "text":
         raise ApiError("response_format leaves no room for a tool call. Set tool_choice='none'.", "response_format")
     described = [{name: value for name, value in each.items() if name != "strict"} for each in functions]
@@ -47,21 +51,22 @@ def read_tools(fields: dict[str, Any], model: ServedModel) -> ToolUse:
         functions = [by_name[name]]
     if choice != "auto":
         schema = _call_schema(functions, (parser or ToolCallParser).arguments_key)
-        return ToolUse(keywords | schema_format(schema), partial(Llama3Parser, dict.fromkeys(by_name)))
+        return ToolUse(keywords | schema_format(schema), partial(Llama3Parser, dict.fromkeys(by_name)), format=form)
     if parser is None:
         raise ApiError(
-            "This model writes tool calls in neither Qwen's nor Llama 3's format. Use tool_choice='required' or a "
+            "This model writes tool calls in a format that the server cannot read. Use tool_choice='required' or a "
             "named function, or start the server with tool_call_parser.",
             "tool_choice",
         )
-    if parser is HermesParser and model.is_skipped(OPEN):
+    if any(map(model.is_skipped, parser.markers)):
         keywords |= {"skip_special_tokens": False, "spaces_between_special_tokens": None}
     if strict := [each for each in functions if each.get("strict")]:
         # Refuses what a forced call would refuse.
         AnswerParser.of(schema_format(_call_schema(strict, parser.arguments_key)))
     checker = StrictChecks()
     checks = {each["name"]: checker.of(each["name"], _parameters(each)) for each in strict}
-    return ToolUse(keywords, partial(parser, dict.fromkeys(by_name) | checks), bool(strict))
+    schemas = {name: _parameters(each) for name, each in by_name.items()}
+    return ToolUse(keywords, partial(parser, dict.fromkeys(by_name) | checks, schemas), bool(strict), form)
 
 
 def _parameters(function: dict[str, Any]) -> dict[str, Any]:

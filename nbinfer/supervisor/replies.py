@@ -68,6 +68,10 @@ class ReplyPlanner:
         form = start.form if start else None
         if constrained:
             form = self._with_padding(form, prompt, config)
+        elif (
+            start and start.form.closing and start.markers.header_end
+        ):  # a constraint allows only the usual headers, and no second message
+            form = replace(start.form, opening=start.markers.opening, header_end=start.markers.header_end)
         thinks, words = bool(form and form.closing), list(config.stop_words or ())
         stop_after_thought = bool(form and thinks and any(word.strip() == form.closing for word in words))
         ids = set(config.stop_token_ids or ())
@@ -120,6 +124,8 @@ class ReplyPlanner:
         label, start = f"{request.answer}{chr(10) * (end is None)}", self._start(request, variables, prompt)
         if request.sample >= 2:
             spellings = self._after_thought(label, start) if start else []
+        elif start and start.form.opening and start.markers.header_end:  # even a direct answer has a header
+            spellings = [Spelling(self._tokenizer.encode_continuation(start.markers.answer_openings[-1] + label))]
         else:
             spellings = [] if start and start.form.is_open else self._direct(label, prompt)
         place = request.sample - 2 * (request.sample >= 2)

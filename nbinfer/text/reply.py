@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from enum import Enum, auto
 from typing import NamedTuple
 
 from nbinfer.protocol.messages import ReplyFormat
 
 WHITESPACE = " \t\r\n"
+RECIPIENT = "to="  # in a message's header
 _NOTHING = slice(0, 0)
+_LONGEST_HEADER = 256
+_FIRST_TAG = re.compile(r"<[^<>]*>|\w+=|.*", re.DOTALL)
 
 
 class Phase(Enum):
@@ -56,7 +60,12 @@ class ReplyState(NamedTuple):
             rest = text[start:]
             bare = rest.lstrip(WHITESPACE)
             blanks = len(rest) - len(bare)
-            if phase is Phase.OPENED:
+            if phase in (Phase.START, Phase.CLOSED) and form.header_end and _may_be_header(form, bare, is_last):
+                if form.header_end not in bare:
+                    return Split(ReplyState(phase, rest), thought, _NOTHING)
+                phase, length = _after_header(form, bare)
+                start += blanks + length
+            elif phase is Phase.OPENED:
                 if not bare:
                     return Split(ReplyState(phase), thought, _NOTHING)
                 phase, start = Phase.THOUGHT, start + blanks
@@ -78,7 +87,40 @@ class ReplyState(NamedTuple):
                 if not is_last and (dropped == len(rest) or any(each.startswith(bare) for each in markers)):
                     return Split(ReplyState(phase, rest), thought, _NOTHING)
                 phase, start = Phase.ANSWER, start + dropped
-        return Split(ReplyState(Phase.ANSWER), thought, slice(start, len(text)))
+        state, end = _in_message(form, text, start, is_last) if form and form.header_end else (_ANSWERING, len(text))
+        return Split(state, thought, slice(start, end))
+
+
+_ANSWERING = ReplyState(Phase.ANSWER)
+
+
+def _header_starts(form: ReplyFormat) -> list[str]:
+    return [found[0] for marker in (form.opening, *form.answer_openings) if (found := _FIRST_TAG.match(marker))]
+
+
+def _may_be_header(form: ReplyFormat, text: str, is_last: bool) -> bool:
+    starts = (RECIPIENT, *_header_starts(form))
+    if not text.startswith(starts):
+        return bool(text) and not is_last and any(start.startswith(text) for start in starts)
+    return len(text.partition(form.header_end)[0]) < _LONGEST_HEADER
+
+
+def _after_header(form: ReplyFormat, text: str) -> tuple[Phase, int]:
+    """What the message is, and where its text begins. A tool call's text begins with its recipient."""
+    header = text[: text.index(form.header_end) + len(form.header_end)]
+    if RECIPIENT in header and not header.endswith((form.opening, *form.answer_openings)):
+        return Phase.ANSWER, header.index(RECIPIENT)
+    return Phase.OPENED if form.opening.removesuffix(form.header_end) in header else Phase.PADDING, len(header)
+
+
+def _in_message(form: ReplyFormat, text: str, start: int, is_last: bool) -> tuple[ReplyState, int]:
+    """The state after a part of the answer, and where that part ends: another message may follow."""
+    # Where `closing` ends the turn, no message follows.
+    boundaries = [] if form.end_ids else [form.closing + each for each in _header_starts(form)]
+    if ends := [end for each in boundaries if (end := text.find(each, start)) >= 0]:
+        return ReplyState(Phase.CLOSED, text[min(ends) + len(form.closing) :]), min(ends)
+    end = len(text) - (0 if is_last else max((overlap(text[start:], each) for each in boundaries), default=0))
+    return ReplyState(Phase.ANSWER, text[end:]), end
 
 
 def overlap(text: str, word: str) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from nbinfer.protocol.messages import ReplyFormat
-from nbinfer.text.reply import ReplyState, overlap
+from nbinfer.text.reply import Phase, ReplyState, overlap
 
 _INCOMPLETE = "\ufffd"
 _HIDDEN = "\udc00"  # stands for each character of a special token that is skipped; no decoder yields it
@@ -118,7 +118,9 @@ class TextStream:
 
     def flush(self) -> Piece:
         """All that is still held, at the end of an answer."""
-        self._settle(self._decode_waiting(), is_last=True)
+        is_before_answer = self._state.phase in (Phase.START, Phase.CLOSED)
+        in_marker = is_before_answer and self._pending.lstrip().startswith(_HIDDEN)  # what there is of it is no text
+        self._settle(self._decode_waiting(), is_last=not in_marker)
         return self._release(_length(self._held))
 
     def _decode_waiting(self) -> str:

@@ -178,8 +178,21 @@ class ChatTemplate:
             word = tokenizer.decode(tokenizer.encode(after.strip())[:1], skip_special_tokens=False)
             if (token := tokenizer.added_token_id(word)) is not None:
                 self.end_of_turn = token
-        for token in {self.end_of_turn, tokenizer.token_id(self.tokens.get("eos_token", ""))} - tokenizer.end_ids:
+        ends = {self.end_of_turn, self._end_of_call(tokenizer), tokenizer.token_id(self.tokens.get("eos_token", ""))}
+        for token in ends - tokenizer.end_ids:
             self.stop_words += [] if token is None else [tokenizer.decode([token], skip_special_tokens=False)]
+
+    def _end_of_call(self, tokenizer: Tokenizer) -> int | None:
+        """A turn that calls a tool may have an end of its own, as with gpt-oss's <|call|>."""
+        with suppress(PromptError):
+            finished = {"continue_final_message": False, "add_generation_prompt": False}
+            answered, called = (
+                tokenizer.encode(self.render([_USER_TURN, message], finished).text.rpartition("probe")[2].strip())
+                for message in ({"role": "assistant", "content": "probe"}, CALLING)
+            )
+            if answered == [self.end_of_turn] and self.end_of_turn not in called and called:
+                return None if tokenizer.decode(called[-1:], skip_special_tokens=True) else called[-1]
+        return None
 
     def _compile(self, sources: dict[str, str], folder: Path) -> None:
         try:
@@ -199,8 +212,8 @@ class ChatTemplate:
         try:
             return template.render({"tools": None, "documents": None, **self.tokens, **variables, "messages": messages})
         except Exception as error:  # a template is a program, and can raise anything
-            if any("content" not in message for message in messages):  # many fail where a tool call has no text
-                return self._render_jinja([{"content": ""} | message for message in messages], variables)
+            if repaired := _repaired(messages, variables):
+                return self._render_jinja(*repaired)
             raise PromptError(f"The model's chat template refused these messages: {error}") from None
 
     def _render_plain(self, messages: Messages) -> str:
@@ -258,6 +271,27 @@ def _is_continued(last: dict[str, Any], variables: dict[str, Any]) -> bool:
             "add_generation_prompt."
         )
     return bool(wanted)
+
+
+def _repaired(messages: Messages, variables: dict[str, Any]) -> tuple[Messages, dict[str, Any]] | None:
+    """Without the next of the things that OpenAI's API allows, and on which some templates fail."""
+
+    def is_crowded(message: dict[str, Any]) -> bool:
+        return all(map(message.get, ("tool_calls", "content", "thinking")))
+
+    def described(tool: Any) -> Any:
+        match tool:
+            case {"function": dict(function)}:
+                return tool | {"function": function | {"description": function.get("description", "")}}
+        return tool
+
+    if any("content" not in message for message in messages):
+        return [{"content": ""} | message for message in messages], variables
+    if isinstance(tools := variables.get("tools"), list) and (filled := list(map(described, tools))) != tools:
+        return messages, variables | {"tools": filled}
+    if any(map(is_crowded, messages)):  # gpt-oss has room for one text before a call
+        return [each | {"content": ""} if is_crowded(each) else each for each in messages], variables
+    return None
 
 
 def _parts(texts: list[str], shows_images: bool = False) -> list[dict[str, str]]:

@@ -8,6 +8,7 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from nbinfer.model.source.chat_format import TURN_SWITCHES
+from nbinfer.text.reply import RECIPIENT
 
 Render = Callable[[list[dict[str, Any]], dict[str, Any]], str]  # "" where the template refuses
 
@@ -28,6 +29,13 @@ class Markers(NamedTuple):
     lead: str = ""
     filling: str = "\n\n"
     bridges: tuple[str, ...] = ("\n\n", "")
+
+    @property
+    def header_end(self) -> str:
+        """The tag that ends all openings, where thought and answer are messages with headers, as in gpt-oss."""
+        tag = _PARTS.findall(self.opening)[-1]
+        is_shared = self.answer_openings and all(each.endswith(tag) for each in self.answer_openings)
+        return tag if is_shared and self.opening.removesuffix(tag).startswith(("<", RECIPIENT)) else ""
 
 
 # Formats that are no plain pair of tags, and whose templates write no thought into a final message.

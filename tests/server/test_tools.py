@@ -206,7 +206,7 @@ def test_a_forced_call_follows_its_schema_in_any_format(own, monkeypatch):
         for call in calls:
             assert Sky.model_validate_json(call.arguments) if call.name == "Sky" else json.loads(call.arguments) == {}
     for change, words in (
-        ({}, "neither Qwen's nor Llama 3's"),
+        ({}, "cannot read"),
         ({"tool_choice": {"type": "function", "function": {"name": "sea"}}}, "not among"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
     ):

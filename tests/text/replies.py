@@ -17,6 +17,19 @@ from tests.support import DATA, GPTQ, edit_json
 VOCAB_SIZE = 704
 END = "<|im_end|>"
 TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+# As gpt-oss's: a turn is several messages, each in a channel, and a call has an end token of its own.
+HARMONY_TOKENS = ("<|channel|>", "<|message|>", "<|constrain|>", "<|end|>", "<|call|>")
+HARMONY = (
+    "{% for t in tools or [] %}{{ t.function.name + ': ' + t.function.description }}{% endfor %}"
+    "{% for m in messages %}{% if m.role != 'assistant' %}<|im_start|>{{ m.role }}<|message|>{{ m.content }}<|end|>"
+    "{% else %}{% if m.thinking %}<|im_start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
+    "{% if m.tool_calls %}{{ raise_exception('Two texts') if m.content and m.thinking }}"
+    "{% set f = m.tool_calls[0].function %}<|im_start|>assistant to=functions.{{ f.name }}"
+    "<|channel|>commentary json<|message|>{{ f.arguments | tojson }}<|call|>"
+    "{% else %}<|im_start|>assistant<|channel|>final<|message|>{{ m.content }}"
+    "{{ '<|im_end|>' if loop.last else '<|end|>' }}{% endif %}{% endif %}{% endfor %}"
+    "{{ '<|im_start|>assistant' if add_generation_prompt }}"
+)
 
 
 def chatml(reply_start="", turns=TURNS):

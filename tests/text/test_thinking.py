@@ -10,7 +10,7 @@ from nbinfer import NbinferWarning, Pipeline
 from nbinfer.cli.generate import print_stream
 from tests.structured.test_structured import regex, schema
 from tests.support import paced, wait_until
-from tests.text.replies import ScriptedModel, byte_level, chatml, save_model, sentencepiece
+from tests.text.replies import HARMONY, HARMONY_TOKENS, ScriptedModel, byte_level, chatml, save_model, sentencepiece
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*coverage is under", "ignore:There were 2 crashes")
 
@@ -38,6 +38,8 @@ class Style(NamedTuple):
     tokenizer: object = byte_level
 
 
+ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
+NEXT = "<|end|><|im_start|>assistant"
 TAGS = ("<think>", "</think>")
 SWITCHED = chatml(turns=turns("<think>\n…\n</think>\n\n")) + (
     "{% if enable_thinking is false %}{{ '<think>\\n\\n</think>\\n\\n' }}{% endif %}"
@@ -54,6 +56,7 @@ STYLES = {
         "<|end|><|im_start|>assistant<|to|>user<|:|>",
         special=("<|to|>", "<|:|>", "<|end|>"),
     ),
+    "harmony": Style(HARMONY, ANALYSIS, NEXT + FINAL, special=HARMONY_TOKENS),
 }
 
 
@@ -115,6 +118,33 @@ def test_a_model_may_skip_its_thought_and_a_template_may_rule_it_out(models):
         model.reply("<think>", variables={"enable_thinking": False}, choices=["a"], dice=random.Random(0)).text == "a"
     )
     assert models["channels"].reply("<|to|>user<|:|>Hi<|end|>more").text == "Hi"
+
+
+@pytest.mark.parametrize(
+    ("written", "thought", "answer"),
+    [
+        (f"{FINAL}to=me <b>", None, "to=me <b>"),
+        (f"{ANALYSIS}So{NEXT}<|channel|>final <|constrain|>json<|message|>[1]", "So", "[1]"),
+        (f"{ANALYSIS}So{NEXT}{ANALYSIS}, yes{NEXT}{FINAL}Yes", "So, yes", "Yes"),
+        (f"<|channel|>commentary<|message|>Wait.{NEXT}{ANALYSIS}So{NEXT}{FINAL}Yes", "So", "Wait.Yes"),
+        (f"{ANALYSIS}So{NEXT}<|channel|>commentary to=functions.f <|message|>{{}}<|call|>x", "So", "to=functions.f {}"),
+        (f"{ANALYSIS}So{NEXT}<|channel|>fin", "So", ""),
+    ],
+)
+def test_each_message_of_a_reply_goes_where_its_header_says(models, written, thought, answer):
+    model, dice = models["harmony"], random.Random(0)
+    for restart_at in range(1, 50, 3):
+        reply = model.reply(model.spell(written, dice), restart_at=restart_at)
+        assert (reply.reasoning, reply.text, reply.finish_reason) == (thought, answer, "stop")
+
+
+def test_a_spent_budget_allows_no_second_thought_and_a_header_that_is_cut_off_is_no_answer(models):
+    model = models["harmony"]
+    script = model.spell(f"{ANALYSIS}{NEXT}{ANALYSIS}")
+    assert model.reply(script).token_ids == script
+    assert model.tokenizer.decode(model.reply(script, max_thinking_tokens=0).token_ids).count("analysis") == 1
+    script = model.spell(f"{ANALYSIS}So{NEXT}")
+    assert model.reply(script, choices=["a"], max_new_tokens=len(script)).ran_out_thinking
 
 
 def test_a_constraint_that_names_a_marker_shapes_the_whole_reply(models):
@@ -220,7 +250,7 @@ def test_a_real_engine_with_speculation_kills_chats_and_labels(models, home, cap
         ("the template opens", {}, ["[\n</think>]\n\nno", "[\n</think>]no", "[\n</think>] no"]),
         ("the model opens", {}, ["[]no", "[] no", "<think>[\n\n</think>]\n\nno"]),
         ("the model opens", {"enable_thinking": False}, ["[]no", "[] no"]),
-        ("channels", {}, ["[]no", "[] no", "<|to|>self<|:|>[<|end|>]<|im_start|>assistant<|to|>user<|:|>no"]),
+        ("channels", {}, ["[]<|to|>user<|:|>no", "<|to|>self<|:|>[<|end|>]<|im_start|>assistant<|to|>user<|:|>no"]),
     ],
 )
 def test_a_label_is_scored_after_a_thought_that_is_closed_for_free(models, name, variables, expected):

@@ -16,7 +16,8 @@ from nbinfer.config.generation import is_constrained
 from nbinfer.protocol.messages import ReplyFormat
 from nbinfer.structured.escapes import as_bytes
 from nbinfer.structured.grammar import constraint_of
-from nbinfer.text.reply import WHITESPACE, ReplyState
+from nbinfer.text.reply import WHITESPACE, Phase, ReplyState
+from nbinfer.text.thinking import shared_length
 from nbinfer.text.tokenizer import Tokenizer
 from nbinfer_engine.diagnostics.failures import RowFailed
 from nbinfer_engine.sampling.bad_words import BadWords
@@ -53,10 +54,11 @@ class TokenMasks:
         """A bit for each token that may come next, in int32 words on the CPU; None for all."""
         progress = self._follow(sequence) if _reads_text(sequence) else None
         budget = sequence.config.max_thinking_tokens
-        if progress and progress.state.is_thinking and budget is not None and progress.thought_tokens >= budget:
+        is_spent = progress is not None and budget is not None and progress.thought_tokens >= budget
+        if progress and is_spent and progress.state.is_thinking:
             mask = set_bits(np.zeros_like(self._all_tokens), self._closing_token(progress), allow=True)
         else:
-            banned = sequence.task.banned
+            banned = [*sequence.task.banned, *(self._reopening(progress) if progress and is_spent else ())]
             early = [] if sequence.may_stop else _end_ids(sequence, progress)
             if not (banned or early or (progress and (progress.matcher or progress.bad_words))):
                 return None
@@ -107,10 +109,8 @@ class TokenMasks:
     def _begin(self, sequence: Sequence) -> _Progress:
         config, form, matcher = sequence.config, sequence.task.reply_format, None
         if form:
-            openings = tuple(map(as_bytes, form.answer_openings))
-            form = replace(
-                form, opening=as_bytes(form.opening), closing=as_bytes(form.closing), answer_openings=openings
-            )
+            markers = {name: as_bytes(getattr(form, name)) for name in ("opening", "closing", "header_end")}
+            form = replace(form, answer_openings=tuple(map(as_bytes, form.answer_openings)), **markers)
         if constraint := constraint_of(vars(config)):
             matcher = Matcher(self._grammars, constraint, form, specials=not config.skip_special_tokens)
         bad_words = self._bad_words(tuple(config.bad_words)) if config.bad_words else None
@@ -122,6 +122,15 @@ class TokenMasks:
         closing, begun = progress.form.closing, progress.state.pending.lstrip(WHITESPACE)
         token = self._vocabulary.first_of(closing if closing in self._vocabulary.ids else closing[len(begun) :])
         return [] if token is None else [token]
+
+    def _reopening(self, progress: _Progress) -> list[int]:
+        """The tokens that would make the next message another thought."""
+        form, state = progress.form, progress.state
+        if not (form and form.header_end and state.phase is Phase.CLOSED):
+            return []
+        shared = shared_length(form.opening, form.answer_openings[-1])
+        is_at_fork = shared and state.pending.endswith(form.opening[:shared])
+        return self._vocabulary.starting_with(form.opening[shared]) if is_at_fork else []
 
     def _within_grammar(self, sequence: Sequence, progress: _Progress, unbanned: Mask) -> Mask:
         assert progress.matcher
