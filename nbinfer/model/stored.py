@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from nbinfer.errors import ModelError
 from nbinfer.model import formats
@@ -36,15 +37,72 @@ class UnknownMethod(ModelError):
         )
 
 
-class StoredModel:
+class StoredTensors:
+    """Those of a checkpoint, against which a model's modules are matched one by one."""
+
+    def __init__(
+        self, folder: Path, method: str, quantization: dict[str, Any] | None, tensors: dict[str, TensorLocation]
+    ) -> None:
+        self.folder, self.format, self._tensors = folder, _open_format(folder, method, quantization), tensors
+        self._matched: dict[str, dict[str, TensorLocation]] = {}  # by the declared name, and the rest of the tensor's
+        self._expected: dict[str, dict[str, Expected]] = {}
+
+    def parameter(self, name: str) -> TensorLocation:
+        return self._tensors[name]
+
+    def tensors(self, module: str) -> dict[str, TensorLocation]:
+        """By the ends of their names."""
+        return self._matched[module]
+
+    def is_float(self, module: str) -> bool:
+        """Quantizers leave some modules in float, and do not always say which."""
+        weight = self._tensors.get(f"{module}.weight")
+        return self.format is None or (weight is not None and weight.info.dtype in FLOATS)
+
+    def used(self) -> set[str]:
+        """By their names in the files."""
+        return {found.key for module in self._matched.values() for found in module.values()}
+
+    def match(self, declared: Declared) -> None:
+        if isinstance(declared, Parameter):
+            module, _, ending = declared.name.rpartition(".")
+            return self._match(module, {ending: Expected(declared.shape, FLOATS)})
+        name = declared.name
+        if self.format and not self.is_float(name):
+            expected = self.format.expects(declared, _Endings(self._tensors, name))
+        else:
+            expected = {"weight": Expected((declared.outputs, declared.inputs), FLOATS)}
+        if declared.biased or self.format:  # a quantizer may add a bias that the architecture lacks
+            expected |= {"bias": Expected((declared.outputs,), FLOATS, not declared.biased)}
+        self._match(name, expected)
+
+    def _match(self, module: str, tensors: dict[str, Expected]) -> None:
+        self._expected[module] = tensors
+        for ending, expected in tensors.items():
+            name = f"{module}.{ending}"
+            if (found := self._tensors.get(name)) is None:
+                if expected.optional:
+                    continue
+                raise ModelError(
+                    f"The checkpoint in {self.folder} has no tensor {name}. Its config.json does not match its "
+                    "weights, or a shard is missing: download the model again."
+                )
+            if not _fits(found.info, expected):
+                raise ModelError(
+                    f"{name} in {found.info.file} is {found.info.dtype} {list(found.info.shape)}, but config.json "
+                    f"implies {' or '.join(expected.dtypes)} {list(expected.shape)}. Check that the config belongs to "
+                    "these weights."
+                )
+            self._matched.setdefault(module, {})[ending] = found
+
+
+class StoredModel(StoredTensors):
     """Making one finds every tensor that is missing or misshapen, from the headers alone."""
 
     def __init__(self, folder: Path, spec: ModelSpec, headers: dict[str, TensorInfo] | None = None) -> None:
-        self.folder, self.spec, self.format = folder, spec, _open_format(folder, spec)
-        headers = headers or tensor_headers(folder)
-        self._matched: dict[str, dict[str, TensorLocation]] = {}  # by the declared name, and the rest of the tensor's
-        self._expected: dict[str, dict[str, Expected]] = {}
-        self._tensors = {name: TensorLocation(info, name) for name, info in headers.items()}
+        self.spec, headers = spec, headers or tensor_headers(folder)
+        tensors = {name: TensorLocation(info, name) for name, info in headers.items()}
+        super().__init__(folder, spec.format, spec.quantization, tensors)
         self._modules = {name.rpartition(".")[0] for name in headers}
         self._spelling = max(spec.spellings, key=self._modules_present)
         self._root = self.spelt(spec.scope())
@@ -59,8 +117,8 @@ class StoredModel:
         self.final_norm = self._root.norm("model.norm")
         self._match(self.embedding.name, {"weight": Expected((spec.vocab_size, spec.hidden_size), FLOATS)})
         for declared in (*[self.head] * (self.head != self.embedding), *self.layer_tensors(), self.final_norm):
-            self._match_declared(declared)
-        used = {found.key for module in self._matched.values() for found in module.values()}
+            self.match(declared)
+        used = self.used()
         self.unused = sorted(name for name in headers if name not in used and not self._is_spare(name))
         self._tower = [info for name, info in headers.items() if name.startswith(spec.tower)]
 
@@ -80,18 +138,6 @@ class StoredModel:
         """Those that a rank holds, the embedding among them."""
         ends = dict.fromkeys((self.embedding, self.head) if rank == 0 else ())
         return [*ends, *(each for each in self.layer_tensors(rank, ranks) if isinstance(each, Projection))]
-
-    def parameter(self, name: str) -> TensorLocation:
-        return self._tensors[name]
-
-    def tensors(self, module: str) -> dict[str, TensorLocation]:
-        """By the ends of their names."""
-        return self._matched[module]
-
-    def is_float(self, module: str) -> bool:
-        """Quantizers leave some modules in float, and do not always say which."""
-        weight = self._tensors.get(f"{module}.weight")
-        return self.format is None or (weight is not None and weight.info.dtype in FLOATS)
 
     def notices(self) -> list[str]:
         notices = list(self.format.notices) if self.format else []
@@ -129,38 +175,6 @@ class StoredModel:
             embedding = head = stored[0] if stored else embedding
         return embedding, head
 
-    def _match_declared(self, declared: Declared) -> None:
-        if isinstance(declared, Parameter):
-            module, _, ending = declared.name.rpartition(".")
-            return self._match(module, {ending: Expected(declared.shape, FLOATS)})
-        name = declared.name
-        if self.format and not self.is_float(name):
-            expected = self.format.expects(declared, _Endings(self._tensors, name))
-        else:
-            expected = {"weight": Expected((declared.outputs, declared.inputs), FLOATS)}
-        if declared.biased or self.format:  # a quantizer may add a bias that the architecture lacks
-            expected |= {"bias": Expected((declared.outputs,), FLOATS, not declared.biased)}
-        self._match(name, expected)
-
-    def _match(self, module: str, tensors: dict[str, Expected]) -> None:
-        self._expected[module] = tensors
-        for ending, expected in tensors.items():
-            name = f"{module}.{ending}"
-            if (found := self._tensors.get(name)) is None:
-                if expected.optional:
-                    continue
-                raise ModelError(
-                    f"The checkpoint in {self.folder} has no tensor {name}. Its config.json does not match its "
-                    "weights, or a shard is missing: download the model again."
-                )
-            if not _fits(found.info, expected):
-                raise ModelError(
-                    f"{name} in {found.info.file} is {found.info.dtype} {list(found.info.shape)}, but config.json "
-                    f"implies {' or '.join(expected.dtypes)} {list(expected.shape)}. Check that the config belongs to "
-                    "these weights."
-                )
-            self._matched.setdefault(module, {})[ending] = found
-
     def _modules_present(self, spelling: Spelling) -> int:
         """Among the ends of the model and its first layer."""
         scope = replace(self.spec.scope(), spelling=spelling)
@@ -184,12 +198,12 @@ class _Endings:
         return f"{self.module}.{ending}" in self.tensors
 
 
-def _open_format(folder: Path, spec: ModelSpec) -> Format | None:
-    if spec.format == "hf":
+def _open_format(folder: Path, method: str, quantization: dict[str, Any] | None) -> Format | None:
+    if method == "hf":
         return None
-    if not (module := find_module(formats, spec.format)):
-        raise UnknownMethod(folder, spec.format)
-    return module.FORMAT(spec.quantization)
+    if not (module := find_module(formats, method)):
+        raise UnknownMethod(folder, method)
+    return module.FORMAT(quantization)
 
 
 def _fits(info: TensorInfo, expected: Expected) -> bool:

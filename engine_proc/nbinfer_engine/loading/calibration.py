@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from nbinfer.model.projection import Projection
+from nbinfer.model.stored import StoredModel
 from nbinfer_engine.loading.reader import CheckpointReader
 from nbinfer_engine.models.builder import Builder
 from nbinfer_engine.models.decoder import Decoder
@@ -15,10 +17,10 @@ from nbinfer_kernels import reference
 from nbinfer_kernels.interface import Grouped, Linear
 
 
-class _Observer:
+class Observer:
     """Reads each weight only when it is applied, so that one at a time is in memory."""
 
-    def __init__(self, checkpoint: CheckpointReader) -> None:
+    def __init__(self, checkpoint: CheckpointReader[Any]) -> None:
         self.squares: dict[str, Tensor] = {}
         self._checkpoint = checkpoint
 
@@ -55,13 +57,13 @@ class _Observer:
         self.squares |= dict.fromkeys((projection.name for projection in projections), x.square().mean(dim=0))
 
 
-def measure_inputs(checkpoint: CheckpointReader, tokens: list[int]) -> dict[str, Tensor]:
+def measure_inputs(checkpoint: CheckpointReader[StoredModel], tokens: list[int]) -> dict[str, Tensor]:
     """The mean square of each input, by projection.
 
     Every rank runs the whole model on the reference kernels in float32, so that the rounded model is the same
     whichever kernels, dtype and number of ranks then run it.
     """
-    device, observer = checkpoint.device, _Observer(checkpoint)
+    device, observer = checkpoint.device, Observer(checkpoint)
     scope = checkpoint.stored.spec.scope(cache_dtype=torch.float32)
     model = Decoder(Builder(checkpoint, observer, reference.kernel_set()), scope, len(tokens))
     model.forward_prompt(model.embed(torch.tensor(tokens, device=device), torch.arange(len(tokens), device=device)))

@@ -13,6 +13,7 @@ from nbinfer.model.layers.scope import Scope
 from nbinfer.model.parts import Part
 from nbinfer.model.projection import Projection
 from nbinfer.model.stored import StoredModel
+from nbinfer_engine.loading.calibration import measure_inputs
 from nbinfer_engine.loading.linears import LinearLoader, Wrap
 from nbinfer_engine.loading.on_load import QuantizeOnLoad
 from nbinfer_engine.loading.reader import CheckpointReader
@@ -56,7 +57,9 @@ def load_model(
     if config.quantization:
         has_room = shutil.disk_usage(scratch.parent).free > 4 * weight_bytes * scope.ranks * config.dp
         bits = int(config.quantization.removeprefix("int"))
-        read = QuantizeOnLoad(checkpoint, bits, calibration, scratch if has_room else None)
+        read = QuantizeOnLoad(
+            checkpoint, bits, lambda: measure_inputs(checkpoint, calibration), scratch if has_room else None
+        )
     builder = Builder(checkpoint, LinearLoader(kernels, read, wrap), kernels, all_reduce)
     model = Decoder(builder, scope, config.session_len or stored.spec.trained_length)
     for notice in stored.notices() if scope.rank == 0 else ():

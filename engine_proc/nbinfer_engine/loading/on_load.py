@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -15,7 +17,6 @@ from nbinfer.model.packing import take, unpack
 from nbinfer.model.parts import Part, padded
 from nbinfer.model.projection import Projection
 from nbinfer.system.folders import write_atomically
-from nbinfer_engine.loading.calibration import measure_inputs
 from nbinfer_engine.loading.reader import CheckpointReader
 from nbinfer_kernels.weights import FloatWeight, QuantWeight
 
@@ -27,8 +28,15 @@ _ROUNDED_AT_ONCE = {"cpu": 1 << 17, "cuda": 1 << 24}  # weights; on a CPU the te
 class QuantizeOnLoad:
     """Keeps its results in `scratch`, if there is one, so that a restart need not round again."""
 
-    def __init__(self, checkpoint: CheckpointReader, bits: int, calibration: list[int], scratch: Path | None) -> None:
-        self._checkpoint, self._bits, self._calibration = checkpoint, bits, calibration
+    def __init__(
+        self,
+        checkpoint: CheckpointReader[Any],
+        bits: int,
+        measure: Callable[[], dict[str, Tensor]],
+        scratch: Path | None,
+    ) -> None:
+        """`measure` gives the mean square of each input, by projection. It runs only if it is needed."""
+        self._checkpoint, self._bits, self._measure = checkpoint, bits, measure
         self._scratch = scratch
 
     def __call__(self, projection: Projection) -> list[Part]:
@@ -58,7 +66,7 @@ class QuantizeOnLoad:
 
     @cached_property
     def _importance(self) -> dict[str, Tensor]:
-        return measure_inputs(self._checkpoint, self._calibration)
+        return self._measure()
 
     def _keep(self, path: Path, weight: QuantWeight) -> None:
         codes = weight.codes if self._bits == 8 else weight.codes[:, 0::2] | (weight.codes[:, 1::2] << 4)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,17 +16,19 @@ from nbinfer.model.layers.scope import Parameter
 from nbinfer.model.packing import Tensors
 from nbinfer.model.parts import Part
 from nbinfer.model.projection import Projection
-from nbinfer.model.stored import StoredModel
+from nbinfer.model.stored import StoredTensors
 from nbinfer_engine.loading.files import TensorFiles
 from nbinfer_kernels.weights import FloatWeight
 
+_Stored = TypeVar("_Stored", bound=StoredTensors)
 
-class CheckpointReader:
+
+class CheckpointReader(Generic[_Stored]):
     """`on_read` gets the size in the files of each projection as it is read."""
 
     def __init__(
         self,
-        stored: StoredModel,
+        stored: _Stored,
         device: torch.device,
         dtype: torch.dtype,
         activation_dtype: torch.dtype,

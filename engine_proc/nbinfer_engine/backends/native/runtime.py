@@ -1,0 +1,139 @@
+"""The kernels, the cache and the executor around a model, whoever's code that model is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from nbinfer.model.layers.scope import Scope
+from nbinfer.model.spec import ModelSpec
+from nbinfer.protocol.messages import RECORDING
+from nbinfer_engine.backends.interface import Backend, Setup
+from nbinfer_engine.backends.native.executor import NativeExecutor
+from nbinfer_engine.backends.native.graphs import (
+    LARGEST_CPU_BATCH,
+    DecodeGraphs,
+    Recorder,
+    cuda_recorder,
+    record_on_cpu,
+    without_graphs_notice,
+)
+from nbinfer_engine.devices import ensure_triton_cache
+from nbinfer_engine.diagnostics.kernel_check import KernelCheck
+from nbinfer_engine.diagnostics.kernel_choice import KernelChoice, choose_kernels
+from nbinfer_engine.distributed.group import TensorParallelGroup
+from nbinfer_engine.loading.memory import MemoryPlan
+from nbinfer_engine.models.adapters import Adapters
+from nbinfer_engine.models.interface import Model
+from nbinfer_engine.scheduling.scheduler import MOST_DRAFT_TOKENS
+from nbinfer_kernels.interface import KernelSet
+from nbinfer_kernels.operations import Trial
+
+_GRAPH_TOLERANCE = 0.05  # where cuBLAS may choose other kernels under capture
+
+
+class Runtime:
+    def __init__(self, setup: Setup, dtype: torch.dtype) -> None:
+        load, self._setup, self._dtype = setup.load, setup, dtype
+        self.ranks = TensorParallelGroup(load, setup.config, setup.device, setup.flight_recorder, setup.monitor)
+        self.choice = _agree_on_kernels(setup, self.ranks, dtype)
+        self._kernels = setup.monitor.watch(self.choice)
+        copies = Path(load.adapter_copies) if load.adapter_copies else None
+        self.adapters = Adapters(self._kernels, setup.device, copies)
+
+    def scope(self, spec: ModelSpec) -> Scope:
+        config = self._setup.config
+        cache_dtype = torch.float16 if config.quant_policy and self._dtype == torch.float32 else self._dtype
+        return spec.scope(self._setup.load.rank, config.tp, cache_dtype, config.quant_policy)
+
+    def checked_kernels(self, trials: Iterable[Trial]) -> KernelSet:
+        setup = self._setup
+        # An earlier engine of this pipeline has checked these very kernels, and a restart should be quick.
+        if setup.load.checked_for == setup.platform:
+            return self._kernels
+        return KernelCheck(self._kernels, self.choice, setup.flight_recorder, setup.device, setup.notify).run(trials)
+
+    def finish_loading(self, spec: ModelSpec) -> None:
+        self._setup.monitor.synchronize = False
+        for text in [*self.choice.notices, *_speed_notices(self._setup, spec, self.choice)]:
+            self._setup.notify(text)
+
+    def serve(
+        self, model: Model, spec: ModelSpec, memory: MemoryPlan, *, reserved: int = 0, records: bool = True
+    ) -> tuple[NativeExecutor, Backend]:
+        """`reserved` bytes are kept for something that loads later. Only if it `records` are steps made into graphs."""
+        setup, choice = self._setup, self.choice
+        cache, pool = memory.allocate_cache(self.ranks.least, reserved)
+        wanted = setup.wanted_length(spec.trained_length)
+        session_len = setup.fitting_length(wanted, pool, " or set quant_policy=8 or 4")
+        executor = NativeExecutor(model, cache, self.adapters, self.ranks)
+        if records and (recorder := _recorder(setup, spec, self.scope(spec), choice, pool.has_states)):
+            executor.graphs = _record_steps(setup, executor, recorder, memory.sequences, session_len)
+        if all(map(choice.is_own, ("quant_linear", "float_linear"))):
+            torch.set_num_threads(1)  # torch's idle threads spin, and would take the cores from the kernels' pool
+        limits = memory.sequences, memory.prefill_tokens, session_len, spec.vocab_size
+        resolved = {"backend": "native", "kernels": choice.family}
+        return executor, Backend(executor, pool, *limits, self._dtype, memory.token_bytes, choice.description, resolved)
+
+
+def _agree_on_kernels(setup: Setup, ranks: TensorParallelGroup, dtype: torch.dtype) -> KernelChoice:
+    if setup.device.type == "cuda":
+        ensure_triton_cache(Path(setup.load.scratch))
+    platforms = ranks.gather(setup.platform)
+    quarantines = [record for record in setup.load.quarantines if record.platform in platforms]
+    choice = choose_kernels(setup.config, setup.device, dtype, quarantines, setup.monitor, setup.notify)
+    ranks.require_alike(dtype, choice.family)
+    return choice
+
+
+def _speed_notices(setup: Setup, spec: ModelSpec, choice: KernelChoice) -> Iterator[str]:
+    config, device = setup.config, setup.device
+    is_quantized = (spec.format != "hf" or config.quantization) and choice.implementation("quant_linear") == "own"
+    is_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+    if is_old and is_quantized and config.deterministic and config.dtype != "float32":
+        yield (
+            f"On the {torch.cuda.get_device_name(device)}, a lone request is multiplied as a whole batch would be, so "
+            "that its tokens are always the same. For chat, deterministic=False should be much faster."
+        )
+
+
+def _record_steps(
+    setup: Setup,
+    executor: NativeExecutor,
+    recorder: Recorder,
+    sequences: int,
+    session_len: int,
+) -> DecodeGraphs:
+    step, cache, config, device = executor.plain_step, executor.cache, setup.config, setup.device
+    if device.type != "cuda":
+        return DecodeGraphs(step, cache, LARGEST_CPU_BATCH, session_len, device, recorder, setup.injector, padded=False)
+    rows = sequences + min(sequences * config.speculative_tokens, MOST_DRAFT_TOKENS)
+    tolerance = 0 if config.deterministic else _GRAPH_TOLERANCE
+    # A capture that fails leaves torch's allocator unsound, so it ends this engine, and the next does without graphs.
+    setup.flight_recorder.enter(RECORDING)
+    graphs = DecodeGraphs(
+        step, cache, rows, session_len, device, recorder, setup.injector, True, tolerance, setup.notify
+    )
+    torch.cuda.synchronize()
+    setup.flight_recorder.enter("load")
+    return graphs
+
+
+def _recorder(setup: Setup, spec: ModelSpec, scope: Scope, choice: KernelChoice, has_states: bool) -> Recorder | None:
+    used = {trial.operation for trial in spec.trials(scope)} | {"grouped_linear" for _ in spec.experts}
+    if not choice.can_be_recorded(used) or setup.config.eager_mode or setup.load.synchronous:
+        return None
+    if setup.config.tp == 1 and choice.family == "cpu":
+        return partial(record_on_cpu, has_states=has_states)
+    if setup.device.type != "cuda":
+        return None
+    if setup.load.without_graphs:
+        setup.notify(without_graphs_notice("The engine crashed with them; pipe.restart() tries them again."))
+        return None
+    if setup.config.tp > 1:
+        setup.notify("With tp, steps run without CUDA graphs, which slows small batches. eager_mode=True accepts that.")
+        return None
+    return cuda_recorder()
