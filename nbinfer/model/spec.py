@@ -15,13 +15,15 @@ from nbinfer.model.cache import CacheSpec
 from nbinfer.model.layers.attention import Attention
 from nbinfer.model.layers.mlp import Experts, Mlp, MlpAndExperts
 from nbinfer.model.layers.per_layer_input import PerLayerEmbedding, PerLayerInput
+from nbinfer.model.layers.recurrent import GatedDeltaNet, ShortConv
 from nbinfer.model.layers.rope import Rope
 from nbinfer.model.layers.scope import Declared, Parameter, Scope, Spelling
 from nbinfer.model.plugins import find_module, module_names
 from nbinfer.model.source.config import NotNative, quantization_method, read_config
 from nbinfer_kernels.operations import Trial
 
-Part = Attention | Mlp | Experts | MlpAndExperts | PerLayerInput
+Recurrent = GatedDeltaNet | ShortConv
+Part = Attention | Recurrent | Mlp | Experts | MlpAndExperts | PerLayerInput
 
 
 class Block(NamedTuple):
@@ -101,7 +103,8 @@ class ModelSpec:
     def cache(self, scope: Scope) -> CacheSpec:
         """Raises ConfigError if so many ranks cannot share a layer."""
         attentions = [attention for attention in self.attentions if attention.shared_cache is None]
-        return CacheSpec([each.layout(scope) for each in attentions], [each.window for each in attentions], [])
+        states = [size for part in self.parts if isinstance(part, Recurrent) for size in part.state_sizes(scope)]
+        return CacheSpec([each.layout(scope) for each in attentions], [each.window for each in attentions], states)
 
     def trials(self, scope: Scope) -> Iterator[Trial]:
         is_plain = all(block.norm and not block.post_norm for layer in self.layers for block in layer)

@@ -11,6 +11,7 @@ from torch import Tensor
 from nbinfer.model.layers.attention import Attention
 from nbinfer.model.layers.mlp import Experts, Mlp, MlpAndExperts
 from nbinfer.model.layers.per_layer_input import PerLayerInput
+from nbinfer.model.layers.recurrent import GatedDeltaNet, ShortConv
 from nbinfer.model.layers.scope import Scope
 from nbinfer.model.spec import Block, Part
 from nbinfer_engine.models.builder import Builder, Module
@@ -19,8 +20,9 @@ from nbinfer_engine.models.layers.attention import QUERY_SCALES, PagedAttention
 from nbinfer_engine.models.layers.ends import EmbeddingAndHead
 from nbinfer_engine.models.layers.mlp import GatedMlp, MixtureOfExperts, MlpBesideExperts
 from nbinfer_engine.models.layers.per_layer_input import PER_LAYER, PerLayerGate, PerLayerVectors
+from nbinfer_engine.models.layers.recurrent import GatedDeltaNetMixer, ShortConvMixer
 from nbinfer_engine.models.layers.rope import RotaryEmbedding
-from nbinfer_kernels.paging import PAGE, Batch, Span
+from nbinfer_kernels.paging import PAGE, Batch, Segment, Span
 
 DEEPSTACK = "deepstack"  # among a step's extras: `[rows, levels, hidden_size]`, to be added after the first layers
 
@@ -82,19 +84,19 @@ class Decoder:
         shapes = ((len(spans), layout.kv_heads, layout.block_bytes) for layout in self.cache.layouts)
         caches = [pages.new_empty(shape, dtype=torch.uint8) for shape in shapes]
         batch = Batch(torch.tensor(spans, dtype=torch.int32), pages, 0)
-        return self.forward(
-            embedded.x, ForwardContext(embedded.rotations, embedded.extras, caches, [batch] * len(caches))
-        )
+        states = [pages.new_empty((1, size), dtype=torch.float32) for size in self.cache.state_sizes]
+        tables = [batch] * len(caches), (), states, pages.new_tensor([Segment(0, length, -1, 0)])
+        return self.forward(embedded.x, ForwardContext(embedded.rotations, embedded.extras, caches, *tables))
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._ends.logits(hidden)
 
 
 class _ModuleFactory:
-    """Hands each part its places among the model's caches, in the order of `ModelSpec.cache`."""
+    """Hands each part its places among the model's caches and states, in the order of `ModelSpec.cache`."""
 
     def __init__(self, builder: Builder) -> None:
-        self._builder, self._caches = builder, count()
+        self._builder, self._caches, self._states = builder, count(), count()
 
     def block(self, block: Block, scope: Scope) -> LoadedBlock:
         read, module = self._builder.tensors.parameter, self._module(block.part, scope)
@@ -111,6 +113,10 @@ class _ModuleFactory:
             case Attention():
                 cache = next(self._caches) if part.shared_cache is None else part.shared_cache
                 return PagedAttention(part, scope, self._builder, cache)
+            case GatedDeltaNet():
+                return GatedDeltaNetMixer(part, scope, self._builder, self._states)
+            case ShortConv():
+                return ShortConvMixer(part, scope, self._builder, self._states)
             case Mlp():
                 return GatedMlp(part, scope, self._builder)
             case Experts():

@@ -19,6 +19,10 @@ LONG_ROPE |= {"short_factor": [1 + pair / 20 for pair in range(12)], "long_facto
 PHI = {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 64, "sliding_window": 50, "pad_token_id": 0}
 GRANITE = {"embedding_multiplier": 6.0, "attention_multiplier": 0.1, "residual_multiplier": 0.4, "logits_scaling": 2.0}
 GRANITE4 = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "position_embedding_type": "rope"}
+QWEN35 = {"num_hidden_layers": 3, "full_attention_interval": 2, "head_dim": 64, "linear_num_key_heads": 3}
+QWEN35 |= {"linear_num_value_heads": 6, "linear_key_head_dim": 16, "linear_value_head_dim": 32}
+QWEN35_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}
+QWEN35_EXPERTS |= {"moe_intermediate_size": 96, "shared_expert_intermediate_size": 128}
 ARCHITECTURES = {
     "qwen3": ("qwen3", {"head_dim": 32, "use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}),
     "gemma3": ("gemma3_text", GEMMA3 | {"final_logit_softcapping": 3.0}),
@@ -33,6 +37,10 @@ ARCHITECTURES = {
     "olmo3": ("olmo3", {"layer_types": [SLIDING, FULL], "sliding_window": 24, "rope_scaling": YARN}),
     "granite": ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
     "granite4": ("granitemoehybrid", GRANITE | GRANITE4 | {"shared_intermediate_size": 192, "mamba_n_heads": 4}),
+    "gpt-oss": ("gpt_oss", {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 32, "sliding_window": 24}),
+    "qwen3.5": ("qwen3_5_text", QWEN35),
+    "qwen3.5 with experts": ("qwen3_5_moe_text", QWEN35 | QWEN35_EXPERTS),
+    "lfm2": ("lfm2", {"num_hidden_layers": 3, "full_attn_idxs": [1], "conv_bias": True, "block_multiple_of": 32}),
 }
 
 
