@@ -117,11 +117,11 @@ class BlockPool:
         assert table.state and table.state.target
         table.state.snapshot, table.state.target.popular = table.keys[table.length // PAGE - 1], popular
 
-    def settle(self, table: BlockTable) -> None:
+    def settle(self, table: BlockTable, prompt_tokens: int) -> None:
         """After a step, give up what the next ones will not read."""
         if table.length // PAGE > table.settled // PAGE:
             for group, pages in zip(self._groups, table.groups, strict=True):
-                group.settle(pages)
+                group.settle(pages, prompt_tokens // PAGE)
         if self._states and table.state:
             self._states.settle(table.state, table.keys)
         table.settled = table.length

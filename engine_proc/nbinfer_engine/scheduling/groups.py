@@ -83,7 +83,7 @@ class PageGroup:
         if (back := len(table.history) - page) <= len(table.pages):
             self.allocator.publish(table.pages[-back], key)
 
-    def settle(self, table: PageTable) -> None:
+    def settle(self, table: PageTable, prompt_pages: int) -> None:
         """After a step, give up the raw blocks of the pages that it filled, and the pages that left the window."""
         if not (filled := (len(table.history) - table.raw_page) * (PAGE // self._layout.raw_tokens)):
             return
@@ -92,7 +92,12 @@ class PageGroup:
         del table.raw[:filled]
         table.raw_page = len(table.history)
         while len(table.pages) > self._kept:
-            self.allocator.release(table.pages.popleft())
+            is_reply = len(table.history) - len(table.pages) >= prompt_pages
+            page = table.pages.popleft()
+            # A next turn goes on from the end of the prompt or of the reply, and a long reply would flush the first.
+            if is_reply and not page.popular:
+                self.allocator.forget(page.key)
+            self.allocator.release(page)
 
     def shorten(self, table: PageTable, end: int) -> None:
         self.allocator.free([table.raw.pop() for _ in range(-self._raw_needed(table, end))])

@@ -96,7 +96,7 @@ class Scheduler:
         if any(sequence.until_rope_switch < 1 for sequence in going_on):
             return []
         for sequence in drawing:
-            self.pool.settle(sequence.table)
+            self.pool.settle(sequence.table, len(sequence.task.prompt))
         if not self.pool.has_room([sequence.table for sequence in going_on], 1):
             return []
         chunks = [Chunk(sequence, sequence.table.length, 1) for sequence in going_on]
@@ -110,7 +110,7 @@ class Scheduler:
                 length = min(sequence.table.length, max(start + 1, len(sequence.tokens) - 1))
                 sequence.proposer.learn(len(draft), length - start - 1)
                 self.pool.shorten(sequence.table, length)
-            self.pool.settle(sequence.table)
+            self.pool.settle(sequence.table, len(sequence.task.prompt))
             self.pool.share(sequence.table, sequence.tokens)
         if finished:
             self.remove(finished, spoiled)

@@ -135,6 +135,13 @@ def test_a_chats_next_turn_starts_at_its_last_prompts_border_or_later(kind):
         assert sequence.cached_tokens >= border
 
 
+def test_a_long_reply_keeps_the_windows_at_both_of_its_ends():
+    engine = engine_of(windows={40: (12, 12)})
+    engine.run([first := sequence_of(noise(100, 0), 500)])
+    engine.run(turns := [sequence_of(tokens + noise(9, 1)) for tokens in (first.task.prompt, first.tokens)])
+    assert [turn.cached_tokens for turn in turns] == [96, 576]
+
+
 def test_a_prefix_that_comes_again_gets_a_snapshot():
     engine, sequences = engine_of(**KINDS["states"]), [sequence_of(noise(70, 0) + noise(70, n)) for n in (1, 2, 3)]
     for sequence in sequences:

@@ -62,7 +62,7 @@ class NativeExecutor:
             sequence = Sequence(task, StretchedRope(self._model, len(task.prompt)))
         else:
             sequence = Sequence(task)
-        sequence.rope_switch = getattr(self._model, "rope_switch", 0)
+        sequence.rope_switch = self._model.rope_switch
         if task.adapter:
             try:
                 self._held[sequence] = self._adapters.load(task.adapter)
