@@ -58,7 +58,8 @@ def start(
         "max_batch_size": backend.sequences,
         **({} if spec else {"enable_prefix_caching": False, "deterministic": False}),
     }
-    ready = Ready(resolved, platform.key, backend.description, backend.token_bytes, backend.pool.tokens)
+    sizes = backend.token_bytes, backend.pool.tokens, backend.cache_bytes
+    ready = Ready(resolved, platform.key, backend.description, *sizes)
     scheduler = Scheduler(backend.pool, backend.sequences, backend.prefill_tokens, config.speculative_tokens)
     rules = LogitRules(
         TokenMasks(setup.folder, backend.vocab_size, config.trust_remote_code), Processors(flight_recorder)

@@ -232,6 +232,7 @@ class Status(Message):
     kernels: str = ""  # what really runs
     kv_bytes_per_token: int = 0
     cache_tokens: int = 0  # how many tokens the replicas' caches can hold
+    cache_bytes: int = 0  # reserved for those, with any sliding windows and recurrent states
     tokens_generated: int = 0
     unfinished: int = 0  # requests, running or waiting
     memory_bytes: int = 0  # the main memory of all `engine_pids`
@@ -382,6 +383,7 @@ class Ready(Message):
     kernels: str
     kv_bytes_per_token: int
     cache_tokens: int
+    cache_bytes: int = 0
 
 
 class TaskOutput(Struct, array_like=True):

@@ -49,8 +49,13 @@ class Replica:
 
     def put_in_service(self) -> None:
         assert self.engine and self.engine.leader.ready
-        token_bytes = sum(rank.ready.kv_bytes_per_token for rank in self.engine.ranks if rank.ready)
-        self.state, self.ready = "ready", replace(self.engine.leader.ready, kv_bytes_per_token=token_bytes)
+        ranks = [rank.ready for rank in self.engine.ranks if rank.ready]
+        token_bytes, cache_bytes = (
+            sum(rank.kv_bytes_per_token for rank in ranks),
+            sum(rank.cache_bytes for rank in ranks),
+        )
+        self.state = "ready"
+        self.ready = replace(self.engine.leader.ready, kv_bytes_per_token=token_bytes, cache_bytes=cache_bytes)
         self._checked_for, self.batch_size = self.ready.platform, self.ready.config["max_batch_size"]
         self.recovery.started()
 

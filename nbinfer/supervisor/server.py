@@ -225,6 +225,7 @@ class Supervisor:
             kernels=" | ".join(dict.fromkeys(ready.kernels for ready in in_service or known)),
             kv_bytes_per_token=known[0].kv_bytes_per_token if known else 0,
             cache_tokens=sum(ready.cache_tokens for ready in in_service),
+            cache_bytes=sum(ready.cache_bytes for ready in in_service),
             tokens_generated=sum(replica.tokens_generated for replica in replicas),
             memory_bytes=sum(rank.memory_bytes for rank in ranks),
             gpu_bytes=samples[0].gpu_used_bytes if samples else None,

@@ -175,7 +175,7 @@ def _memory(pipe: Pipeline, gpu_before: int | None) -> int | None:
     if pipe.backend_config.device.startswith("cuda"):
         if gpu_before is None or (gpu_now := gpu_used_bytes()) is None:
             return None
-        return max(0, gpu_now - gpu_before - status.cache_tokens * status.kv_bytes_per_token)
+        return max(0, gpu_now - gpu_before - status.cache_bytes)
     try:
         return sum(psutil.Process(pid).memory_info().rss for pid in status.engine_pids)
     except psutil.Error:  # it has just died

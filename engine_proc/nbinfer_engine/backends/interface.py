@@ -85,3 +85,4 @@ class Backend:
     token_bytes: int  # of the cache
     description: str  # of what really runs
     resolved: dict[str, str]  # the settings that only this backend settles
+    cache_bytes: int = 0  # that were reserved at the start

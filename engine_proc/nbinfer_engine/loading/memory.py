@@ -31,6 +31,10 @@ class Cache(NamedTuple):
     groups: list[int]  # likewise: which of a sequence's page tables is its own
     states: list[Tensor]  # each `[slots, size]` float32
 
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in (*self.layers, *self.states))
+
 
 class MemoryPlan(Budget):
     def __init__(

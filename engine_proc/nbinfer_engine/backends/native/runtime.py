@@ -76,7 +76,9 @@ class Runtime:
             torch.set_num_threads(1)  # torch's idle threads spin, and would take the cores from the kernels' pool
         limits = memory.sequences, memory.prefill_tokens, session_len, spec.vocab_size
         resolved = {"backend": "native", "kernels": choice.family}
-        return executor, Backend(executor, pool, *limits, self._dtype, memory.token_bytes, choice.description, resolved)
+        backend = Backend(executor, pool, *limits, self._dtype, memory.token_bytes, choice.description, resolved)
+        backend.cache_bytes = cache.nbytes
+        return executor, backend
 
 
 def _agree_on_kernels(setup: Setup, ranks: TensorParallelGroup, dtype: torch.dtype) -> KernelChoice:
