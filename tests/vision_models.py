@@ -12,6 +12,7 @@ from PIL import Image
 from tests.support import GPTQ
 
 START, PAD, END, VIDEO = range(512, 516)
+QWEN_TOKENS = ("<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>")
 MARKER = "<|vision_start|><|image_pad|><|vision_end|>"
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}{% else %}"
@@ -52,21 +53,31 @@ def file_of(image, kind="PNG", **options):
     return file.getvalue()
 
 
-def save_random(folder, config, marker):
+def randomized(model):
     """Every weight is far from its usual start, so that losing one shows."""
     torch.manual_seed(0)
-    model = transformers.AutoModelForImageTextToText.from_config(config)
     for name, parameter in model.named_parameters():
-        parameter.data = (torch.randn_like(parameter) * 0.1 + ("norm" in name or "ln_q" in name)).half().float()
+        parameter.data = (torch.randn_like(parameter) * 0.1 + ("norm" in name or "ln_" in name)).half().float()
+    return model.eval()
+
+
+def save_random(folder, config, marker, special=QWEN_TOKENS):
+    model = randomized(transformers.AutoModelForImageTextToText.from_config(config))
     model.save_pretrained(folder)
+    save_tokenizer(folder, marker, special)
+    return model
+
+
+def save_tokenizer(folder, marker, special):
+    """The `special` tokens are numbered from 512 on. Without a `marker`, the template takes only strings."""
     tokenizer = tokenizers.Tokenizer.from_file(str(GPTQ / "tokenizer.json"))
-    tokenizer.add_special_tokens(["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"])
+    tokenizer.add_special_tokens(list(special))
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = json.loads((GPTQ / "tokenizer_config.json").read_text())
     del settings["added_tokens_decoder"]  # transformers would take it for all
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    (folder / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE.replace("MARKER", marker)}))
-    return model.eval()
+    template = TEMPLATE.replace("MARKER", marker) if marker else TEMPLATE.replace("m.content is string", "true")
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
 
 
 def tiny_qwen(folder, model_type="qwen2_vl"):

@@ -25,7 +25,7 @@ ImageReader = Callable[[Any], bytes]
 
 _SHAPES = "a string, a list of messages or a list of token ids"
 _IMAGE_PARTS = ("image_url", "image_data", "image")
-_NO_IMAGES = "this model reads only text"
+_NO_IMAGES = "in nbinfer this model reads only text"
 
 
 class Image(NamedTuple):
@@ -172,7 +172,7 @@ def _text_of_part(part: Any, place: int) -> str:
     if not isinstance(part, dict) or part.get("type") != "text" or not isinstance(part.get("text"), str):
         raise PromptError(
             f"Message {place} has a part that is neither {{'type': 'text', 'text': ...}} nor an image, such as "
-            "{'type': 'image_url', 'image_url': {'url': ...}}."
+            "{'type': 'image_url', 'image_url': {'url': ...}}. Audio and video are not supported."
         )
     return str(part["text"])
 

@@ -99,9 +99,8 @@ def choose_backend(folder: Path, config: EngineConfig, headers: dict[str, Tensor
         return _on_transformers(folder, config, values, headers, f"{error} ")
     spec.cache(spec.scope(0, config.tp))  # refuses more ranks than heads
     stored = StoredModel(folder, spec, headers)
-    if spec.sees_images:
-        tower_tensors(folder, values, headers, spec.hidden_size)
-    facts = spec.architecture, method, spec.dtype, spec.vocab_size, spec.trained_length, spec.sees_images
+    sees_images = spec.sees_images and tower_tensors(folder, values, headers, spec.hidden_size) is not None
+    facts = spec.architecture, method, spec.dtype, spec.vocab_size, spec.trained_length, sees_images
     notices = [*unused_code_notices(folder, config, values), *idle_override_notices(folder, config, spec)]
     if not (folder / adapter.CONFIG).exists():
         return Support("native", *facts, headers, stored, notices)

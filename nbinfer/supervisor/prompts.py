@@ -15,6 +15,7 @@ from nbinfer.model.adapter import unchanged_files
 from nbinfer.model.source.files import read_json
 from nbinfer.model.source.original_formats import ORIGINAL_LAYOUTS
 from nbinfer.model.support import Support
+from nbinfer.model.vision_tower import image_marker
 from nbinfer.protocol.messages import Adapter, Request
 from nbinfer.text import truncation
 from nbinfer.text.revisions import revised_prompts
@@ -23,7 +24,6 @@ from nbinfer.text.tokenizer import LONGEST_TOKEN, Tokenizer
 
 _CALLERS_SECONDS = 5  # for a chat template; other requests wait meanwhile
 _BLOCK = 1 << 16  # characters
-_IMAGE_MARKER_IDS = ("vision_start_token_id", "image_token_id", "image_token_index", "vision_end_token_id")
 
 
 class PromptTooLong(PromptError):
@@ -54,11 +54,10 @@ class PromptEncoder:
     ) -> None:
         self._adapter_copies = adapter_copies
         self._folder, self._model, self._tokenizer = folder, model, tokenizer
-        model_type = read_json(folder / "config.json").get("model_type")
-        self._is_processed = model.sees_images or model_type in ORIGINAL_LAYOUTS
-        self._read_template = partial(
-            ChatTemplate, tokenizer=tokenizer, config=markers, image_marker=self._image_marker()
-        )
+        config = read_json(folder / "config.json")
+        self._is_processed = model.sees_images or config.get("model_type") in ORIGINAL_LAYOUTS
+        marker = image_marker(config, tokenizer.token_name)
+        self._read_template = partial(ChatTemplate, tokenizer=tokenizer, config=markers, image_marker=marker)
         self.template = self._read_template(folder)
         self._of_adapters: dict[str, ChatTemplate] = {}
         self.revised = revised_prompts(folder, tokenizer, self.template, model.sees_images)
@@ -78,12 +77,6 @@ class PromptEncoder:
         if adapter.template not in self._of_adapters:
             self._of_adapters[adapter.template] = self._read_template(unchanged_files(adapter, self._adapter_copies))
         return self._of_adapters[adapter.template]
-
-    def _image_marker(self) -> str:
-        config = read_json(self._folder / "config.json")
-        ids = [config.get(name) for name in _IMAGE_MARKER_IDS]
-        known = [number for number in dict.fromkeys(ids) if isinstance(number, int) and number >= 0]
-        return "".join(self._tokenizer.token_name(number) or "" for number in known)
 
     def _is_vast(self, text: str, session_len: int) -> bool:
         """Whether a text is far too long, judged block by block. Tokenizing all of it could take a minute."""

@@ -120,6 +120,8 @@ class ChatTemplate:
     def mark_images(self, text: str) -> str:
         if IMAGE_TOKEN in text and not self._image_marker:
             raise PromptError("Neither the chat template nor config.json says how this model marks an image.")
+        if self._image_marker.endswith("\n"):
+            text = text.replace(IMAGE_TOKEN + "\n", IMAGE_TOKEN)
         return text.replace(IMAGE_TOKEN, self._image_marker)
 
     def _for_template(self, message: dict[str, Any], has_images: bool) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""Images on the native backend: transformers' vision tower in front of our decoder."""
+"""Images on the native backend: a vision tower in front of our decoder."""

@@ -1,15 +1,15 @@
-"""Prompts with images for Qwen2-VL and Qwen2.5-VL: their tokens, embeddings and three-axis positions (M-RoPE)."""
+"""Prompts with images on the native backend: their tokens, and the embeddings of each image."""
 
 from __future__ import annotations
 
 import hashlib
 import math
-from collections import OrderedDict
+from collections import OrderedDict, abc
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -21,10 +21,9 @@ from nbinfer.model.spec import ModelSpec
 from nbinfer.model.vision_tower import tower_tensors
 from nbinfer.protocol.messages import Task
 from nbinfer.vl.pixels import decode
-from nbinfer.vl.sizes import Size
 from nbinfer_engine.diagnostics.failures import RowFailed
 from nbinfer_engine.loading.files import TensorFiles
-from nbinfer_engine.models.interface import Embedded
+from nbinfer_engine.models.layers.rope import RotaryEmbedding
 from nbinfer_engine.scheduling.sequence import Sequence
 from nbinfer_engine.vision.admission import (
     asked_size,
@@ -34,51 +33,14 @@ from nbinfer_engine.vision.admission import (
     read_pixels,
     require_places,
 )
+from nbinfer_engine.vision.patch import ImagePatch, ImageRun, PromptImage
 
 if TYPE_CHECKING:
-    from nbinfer_engine.vision.tower import VisionTower
+    from nbinfer_engine.vision.tower import Layout, VisionTower
 
-_USUAL_IMAGE_TOKEN = 151655
 _KEPT_BYTES = 256 << 20  # of recent images' embeddings, in main memory
 _PLANNED_TOKENS = 4096  # of one image; after a larger one runs out of memory, the next engine has a smaller cache
 _WORK_PER_TOKEN = 80  # values, in widths of the tower: four patches, each with its attention and MLP
-
-
-class ImageSpan(NamedTuple):
-    content: bytes
-    size: Size
-    digest: bytes
-    start: int  # its first row in the prompt
-    tokens: int
-
-
-@dataclass(frozen=True)
-class ImagePatch:
-    images: list[ImageSpan]
-    positions: Tensor  # [rows, 3]: time, height and width, which are equal for text
-    shift: int
-    table: Tensor  # the decoder's rotations
-    axes: Tensor  # which of the three turns each of the table's columns
-    embed: Callable[[ImageSpan], Tensor]
-
-    @property
-    def key(self) -> bytes:
-        return b"".join(image.digest for image in self.images)
-
-    @property
-    def bidirectional(self) -> list[range]:
-        return []
-
-    def apply(self, start: int, embedded: Embedded, rows: slice) -> None:
-        x = embedded.x[rows]
-        end = start + len(x)
-        embedded.rotations[0][rows].copy_(
-            self.table.gather(0, self.positions[start:end, self.axes].to(self.table.device))
-        )
-        for image in self.images:
-            first, last = max(start, image.start), min(end, image.start + image.tokens)
-            if first < last:
-                x[first - start : last - start] = self.embed(image)[first - image.start : last - image.start]
 
 
 class ImagePrompts:
@@ -95,55 +57,79 @@ class ImagePrompts:
         notify: Callable[[str], None],
     ) -> None:
         self._folder, self._device, self._dtype, self._mark = folder, device, dtype, mark
+        self._vocab_size, self._trust_remote_code = spec.vocab_size, config.trust_remote_code
         self._config, self._headers = read_config(folder, config.hf_overrides), tensor_headers(folder)
-        self._stored, unused = tower_tensors(folder, self._config, self._headers, spec.hidden_size)
+        self._stored = tower_tensors(folder, self._config, self._headers, spec.hidden_size)
+        self._recent: OrderedDict[bytes, Tensor] = OrderedDict()
+        self.reserved_bytes = 0
+        if not self._stored:
+            return
+        tower, _, unused = self._stored
         if unused:
             notify(f"The vision tower has no use for {len(unused)} of its tensors, such as {unused[0]}.")
-        self._image_token = self._config.get("image_token_id", _USUAL_IMAGE_TOKEN)
-        sections = spec.ropes[0].parameters["mrope_section"]
-        self._axes = torch.tensor([place % 3 for place, size in enumerate(sections) for _ in range(size)] * 2)
-        self._recent: OrderedDict[bytes, Tensor] = OrderedDict()
-        shapes = {name: self._headers[stored].shape for name, stored in self._stored.items()}
-        tokens = min(config.session_len or spec.trained_length, _PLANNED_TOKENS)
-        work = tokens * _WORK_PER_TOKEN * shapes["merger.ln_q.weight"][0]
-        self.reserved_bytes = (sum(map(math.prod, shapes.values())) + work) * dtype.itemsize
+        if tower.overflows_float16 and dtype == torch.float16:
+            self._dtype = torch.float32
+        work = min(config.session_len or spec.trained_length, _PLANNED_TOKENS) * _WORK_PER_TOKEN * tower.width
+        self.reserved_bytes = (sum(map(math.prod, tower.shapes.values())) + work) * self._dtype.itemsize
 
-    def admit(self, rotations: Tensor, session_len: int, task: Task) -> Sequence:
-        require_places(task, task.prompt.count(self._image_token))
+    def admit(self, ropes: abc.Sequence[RotaryEmbedding], session_len: int, task: Task) -> Sequence:
+        tower = self._tower
+        places = (task.text or "").count(tower.marker) if tower.marker else task.prompt.count(tower.image_token)
+        require_places(task, places)
+        layouts = self._layouts(task, session_len)
+        short = self._reworded(task, layouts) if tower.marker else task.prompt
+        prompt, runs = self._expanded(task, short, layouts)
+        task = lengthened(task, prompt, session_len)
+        return Sequence(task, ImagePatch(runs, len(prompt), ropes, self._embed, tower.bidirectional))
+
+    def _layouts(self, task: Task, session_len: int) -> list[Layout]:
+        layouts: list[Layout] = []
+        for place in range(len(task.images)):
+            tokens = sum(each.runs * each.rows * each.columns for each in layouts)
+            if tokens > session_len:  # before more images are decoded for nothing
+                raise RowFailed(
+                    "context_length_exceeded",
+                    f"The prompt is too long: it has over {tokens} tokens before image {place + 1} of "
+                    f"{len(task.images)}, but session_len allows {session_len}. Give fewer or smaller images, or "
+                    "raise session_len.",
+                    len(task.prompt) + tokens - place,
+                )
+            image = read_pixels(task, place)
+            self._mark()
+            try:
+                layouts.append(self._tower.layout(image, asked_size(task, place), place))
+            except ValueError as error:
+                raise misshapen(image, error) from None
+        return layouts
+
+    def _reworded(self, task: Task, layouts: list[Layout]) -> list[int]:
+        """The text is tokenized anew, since what goes around an image can merge with its neighbours."""
+        tokenizer, text = self._tower.source.tokenizer, task.text or ""
+        first, *others = text.split(self._tower.marker)
+        reworded = first + "".join(layout.text + after for layout, after in zip(layouts, others, strict=True))
+        own = tokenizer.encode(text)  # the prompt may also have a start token, and an answer to score
+        start = 0 if task.prompt[: len(own)] == own else len(tokenizer.prefix)
+        return task.prompt[:start] + tokenizer.encode(reworded) + task.prompt[start + len(own) :]
+
+    def _expanded(self, task: Task, short: list[int], layouts: list[Layout]) -> tuple[list[int], list[ImageRun]]:
+        """`short` has the image token once for each run."""
+        token, images = self._tower.image_token, [_identified(task, place) for place in range(len(layouts))]
+        wanted = [(*pair, run) for pair in zip(images, layouts, strict=True) for run in range(pair[1].runs)]
+        require_places(task, short.count(token) - len(wanted) + len(images))
+        filler = token if token < self._vocab_size else 0  # some models number it past their vocabulary
         prompt: list[int] = []
-        positions: list[tuple[int, int, int]] = []
-        images: list[ImageSpan] = []
-        at = 0
-        for token in task.prompt:
-            rows = columns = 1
-            if token == self._image_token:
-                if images and len(prompt) > session_len:  # before more images are decoded for nothing
-                    raise RowFailed(
-                        "context_length_exceeded",
-                        f"The prompt is too long: it has {len(prompt)} tokens before image {len(images) + 1} of "
-                        f"{len(task.images)}, but session_len allows {session_len}. Give fewer or smaller images, or "
-                        "raise session_len.",
-                        len(task.prompt) + sum(image.tokens - 1 for image in images),
-                    )
-                content, size = task.images[len(images)], asked_size(task, len(images))
-                rows, columns = self._grid(task, len(images))
-                digest = hashlib.sha256(f"{rows} x {columns} ".encode() + content).digest()
-                images.append(ImageSpan(content, size, digest, len(prompt), rows * columns))
-            prompt += [token] * (rows * columns)
-            positions += [(at, at + row, at + column) for row in range(rows) for column in range(columns)]
-            at += max(rows, columns)
-        patch = ImagePatch(images, torch.tensor(positions), at - len(prompt), rotations, self._axes, self._embed)
-        return Sequence(lengthened(task, prompt, session_len), patch)
+        runs: list[ImageRun] = []
+        for each in short:
+            if each != token:
+                prompt.append(each)
+                continue
+            image, layout, run = wanted[len(runs)]
+            count = layout.rows * layout.columns
+            runs.append(ImageRun(image, run * count, range(len(prompt), len(prompt) + count), layout.columns))
+            prompt += [filler] * count
+        return prompt, runs
 
-    def _grid(self, task: Task, place: int) -> tuple[int, int]:
-        image = read_pixels(task, place)
-        self._mark()
-        try:
-            return self._tower.grid(image, asked_size(task, place))
-        except ValueError as error:
-            raise misshapen(image, error) from None
-
-    def _embed(self, image: ImageSpan) -> Tensor:
+    def _embed(self, image: PromptImage) -> Tensor:
         if image.digest not in self._recent:
             while sum(each.nbytes for each in self._recent.values()) > _KEPT_BYTES:
                 self._recent.popitem(last=False)
@@ -153,14 +139,26 @@ class ImagePrompts:
 
     @cached_property
     def _tower(self) -> VisionTower:
+        assert self._stored  # the supervisor refuses images for other models
         with loading_for_images(self._mark):
-            from nbinfer_engine.vision.tower import VisionTower
+            from nbinfer_engine.vision.tower import TowerSource
 
-            return VisionTower(self._folder, self._config, self._read_weights, self._mark)
+            files = self._folder, self._config, self._trust_remote_code
+            source = TowerSource(*files, self._device, self._dtype, self._read_weights, self._mark)
+            tower: VisionTower = import_module(f"{__package__}.towers.{self._stored.spec.family}").Tower(source)
+            return tower
 
-    def _read_weights(self) -> dict[str, Tensor]:
+    def _read_weights(self, prefix: str) -> dict[str, Tensor]:
+        assert self._stored
         files, weights = TensorFiles(), {}
-        for name, stored in self._stored.items():
-            weights[name] = files.read(self._headers[stored].file, stored).to(self._device, self._dtype, copy=True)
-            self._mark()
+        for name, stored in self._stored.names.items():
+            if name.startswith(prefix):
+                tensor = files.read(self._headers[stored].file, stored)
+                weights[name.removeprefix(prefix)] = tensor.to(self._device, self._dtype, copy=True)
+                self._mark()
         return weights
+
+
+def _identified(task: Task, place: int) -> PromptImage:
+    content, size = task.images[place], asked_size(task, place)
+    return PromptImage(content, size, hashlib.sha256(repr(sorted(size.items())).encode() + content).digest())

@@ -1,4 +1,4 @@
-"""An image at the size that its prompt asks for. `processor` is an image processor of transformers."""
+"""An image at the size that its prompt asks for. `processor` is an image processor of transformers, or None."""
 
 from __future__ import annotations
 
@@ -60,3 +60,11 @@ def scaled_size(image: Image, size: Size, processor: Any) -> tuple[int, int]:
     if longest and max(width, height) > longest:
         raise ValueError(f"it would become {width} x {height}, and the model reads no side over {longest} pixels")
     return width, height
+
+
+def tiles(image: Image, columns: int, rows: int, tile: tuple[int, int]) -> list[Image]:
+    """The image, stretched to fill a grid of tiles of this width and height, and cut up row by row."""
+    width, height = tile
+    whole = image.resize((columns * width, rows * height), _BICUBIC)
+    corners = ((column * width, row * height) for row in range(rows) for column in range(columns))
+    return [whole.crop((left, top, left + width, top + height)) for left, top in corners]

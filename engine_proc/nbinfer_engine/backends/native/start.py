@@ -48,5 +48,5 @@ def start_native(setup: Setup, spec: ModelSpec) -> Backend:
 
     executor, backend = runtime.serve(model, spec, memory, reserved=images.reserved_bytes if images else 0)
     if images:
-        executor.admit_images = partial(images.admit, model.ropes[0].table, backend.session_len)
+        executor.admit_images = partial(images.admit, model.ropes, backend.session_len)
     return backend
