@@ -13,7 +13,7 @@ GEMMA_QUOTE = '<|"|>'
 
 _SEPARATORS = re.compile(r"[\s;,]*")
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
-_STRING = r"""(?P<string>"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
+_STRING = r"""(?P<string>"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')|(?P<unclosed>["'])"""
 _PYTHON_PARTS = re.compile(rf"{_STRING}|(?P<word>[\w.-]+)\s*(?P<sign>[(=]?)|(?P<end>\))", re.DOTALL)
 _GEMMA_PARTS = re.compile(
     rf'<\|"\|>(?P<raw>.*?)<\|"\|>|{_STRING}|(?<=[{{,])(?P<key>[^][<{{}},:"]+):|(?P<word>\w+)', re.DOTALL
@@ -65,6 +65,8 @@ def _pair(value: Any) -> Call:
 def _as_json(found: re.Match[str]) -> str:
     """A call becomes `["name", {arguments}]`."""
     match {name: text for name, text in found.groupdict().items() if text is not None}:
+        case {"unclosed": _}:  # each later quote would be searched to the end too
+            raise ValueError
         case {"raw": text}:
             return json.dumps(text)
         case {"string": text}:

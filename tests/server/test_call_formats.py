@@ -66,6 +66,7 @@ def test_a_damaged_call_raises_nothing_and_reads_the_same_in_any_chunks(name):
         ({"type": "string"}, "null", "null"),
         ({"type": ["string", "null"]}, "None", None),
         ({"type": ["string", "null"]}, '"12"', '"12"'),
+        ({}, "it's", "it's"),
         ({"enum": ["1", "2"]}, "1", "1"),
         ({"type": "number"}, "-1.5e-3", -0.0015),
         ({"$ref": "#/properties/x"}, "a </tool_call>", "a </tool_call>"),
