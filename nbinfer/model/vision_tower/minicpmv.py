@@ -9,19 +9,12 @@ from nbinfer.model.vision_tower.shapes import TowerSpec, biased, siglip, siglip_
 MARKER = "(<image>./</image>)"
 
 
-def version(config: dict[str, Any]) -> float:
-    """The first releases of 2.0 and 2.5 state none."""
-    return float(config.get("version") or (2.5 if config.get("vision_config") else 2.0))
-
-
 def encoder_config(config: dict[str, Any]) -> dict[str, Any]:
     vision, dropped = siglip_config(config), bool(config.get("drop_vision_last_layer", True))
     return vision | {"num_hidden_layers": vision["num_hidden_layers"] - dropped}
 
 
-def describe(config: dict[str, Any], language_width: int) -> TowerSpec | None:
-    if version(config) < 2.5:
-        return None
+def describe(config: dict[str, Any], language_width: int) -> TowerSpec:
     vision, square = encoder_config(config), (language_width, language_width)
     width, depth = vision["hidden_size"], vision["num_hidden_layers"]
     resampler = biased({"attn.out_proj": square} | {f"ln_{name}": square[:1] for name in ("q", "kv", "post")})

@@ -8,13 +8,15 @@ import torch
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
-from nbinfer import ModelError, Pipeline, PromptError
+from nbinfer import EngineConfig, ModelError, Pipeline, PromptError
 from nbinfer.model.source.files import read_json
+from nbinfer.model.support import choose_backend
 from nbinfer.model.vision_tower import image_marker
 from nbinfer.protocol.messages import IMAGE_TOKEN, Task
 from nbinfer.text.tokenizer import Tokenizer
 from nbinfer_engine.diagnostics.failures import RowFailed
 from tests.engine.harness import LocalEngine
+from tests.engine.simulated_card import SimulatedCard
 from tests.engine.vision.families import FAMILIES
 from tests.engine.vision.test_vision import answers, seeing
 from tests.support import AWQ, edit_json
@@ -89,10 +91,9 @@ def test_gemmas_tower_does_not_overflow_float16(built, tmp_path, family, large):
     tensors = load_file(folder / "model.safetensors")
     scaled = {name: tensor * 1e6 for name, tensor in tensors.items() if "vision_tower" in name and name.endswith(large)}
     save_file(tensors | scaled, folder / "model.safetensors")
-    exact, half = (
-        answers(local(folder, dtype=dtype, kernels="torch"), task_for(folder, tokens=1))
-        for dtype in ("float32", "float16")
-    )
+    exact = answers(local(folder), task_for(folder, tokens=1))
+    with SimulatedCard(capability=(7, 5)).installed():
+        half = answers(local(folder, device="cuda", kernels="torch", dtype="float16"), task_for(folder, tokens=1))
     assert scaled and half[0][1] == pytest.approx(exact[0][1], abs=0.05)
 
 
@@ -124,6 +125,15 @@ def test_a_damaged_tower_is_refused_before_any_image(built, tmp_path, family):
     save_file({key: tensors[key] for key in tensors if key != name}, folder / "model.safetensors")
     with pytest.raises(ModelError, match="lacks the tensor .*" + name[-12:]):
         local(folder)
+
+
+def test_a_checkpoint_without_its_tower_reads_only_text(built, tmp_path):
+    folder = shutil.copytree(built("gemma3")[0], tmp_path / "model")
+    assert choose_backend(folder, EngineConfig()).sees_images
+    tensors = load_file(folder / "model.safetensors")
+    save_file({name: tensors[name] for name in tensors if "language_model" in name}, folder / "model.safetensors")
+    assert not choose_backend(folder, EngineConfig()).sees_images
+    assert local(folder).score([1, 2, 3]) == local(built("gemma3")[0]).score([1, 2, 3])
 
 
 @pytest.mark.slow

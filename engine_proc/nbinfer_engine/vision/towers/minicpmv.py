@@ -10,7 +10,7 @@ from PIL.Image import Image, Resampling
 from torch import Tensor, nn
 from transformers.models.idefics2.modeling_idefics2 import Idefics2VisionConfig, Idefics2VisionTransformer
 
-from nbinfer.model.vision_tower.minicpmv import MARKER, encoder_config, version
+from nbinfer.model.vision_tower.minicpmv import MARKER, encoder_config
 from nbinfer.vl.sizes import Size
 from nbinfer_engine.vision.scaling import scaled, scaled_size, tiles
 from nbinfer_engine.vision.tower import Layout, TowerSource, VisionTower
@@ -40,7 +40,8 @@ class Tower(VisionTower):
         super().__init__(source)
         config, vision = source.config, encoder_config(source.config)
         self._settings = _DEFAULTS | config | (config.get("slice_config") or {}) | source.processor_settings()
-        self._is_2_5, self._patch = version(config) < 2.6, vision["patch_size"]
+        self._is_2_5 = float(config.get("version") or 2.5) < 2.6  # its first release states no version
+        self._patch = vision["patch_size"]
         self.image_token = source.token_id(self._settings["unk"])
         self._model = source.load(Idefics2VisionTransformer, Idefics2VisionConfig(**vision), source.weights("vpm."))
         self._resampler = Resampler(source.weights("resampler."))
