@@ -38,6 +38,7 @@ class Trial:
     values_normed: bool = False  # with `normed`, `rope` norms the value heads too
     params: AttentionParams = field(default_factory=AttentionParams)
     sinks: bool = False  # `attention` is given a logit for each head
+    lookahead: bool = False  # and the tokens of an image see each other
     bits: int = 0  # of a drawn weight
     taps: int = 0  # for `causal_conv`, as are the next two
     bias: bool = False

@@ -127,7 +127,10 @@ class KernelHarness:
         for qkv in sequences:  # scores as large as the default scale gives, since the limits of error assume so
             qkv[:, : layout.heads * layout.head_size] *= layout.head_size**-0.5 / params.scale_for(layout.head_size)
         sinks = self.normal(layout.heads) * 3 if trial.sinks else None
-        return [torch.cat(self.attend(layout, sequences, steps, params, padding, sinks)) for steps, padding in ways]
+        image = range(150, 185) if trial.lookahead else range(0)
+        return [
+            torch.cat(self.attend(layout, sequences, steps, params, padding, sinks, image)) for steps, padding in ways
+        ]
 
     def try_causal_conv(self, trial: Trial) -> list[Tensor]:
         return self._try_recurrence(self.causal_conv(trial.width, trial.taps, trial.bias, trial.silu))
@@ -242,11 +245,16 @@ class KernelHarness:
         params: AttentionParams = CAUSAL,
         padding: int = 0,
         sinks: Tensor | None = None,
+        image: range = range(0),
     ) -> list[Tensor]:
-        """Each sequence's attention output, for the given rows of `qkv`. Each step has `padding` empty decodes."""
-        blocks, tables, used = _scatter_blocks(layout, [len(qkv) for qkv in sequences], self._random)
+        """Each sequence's attention output, for the given rows of `qkv`. Each step has `padding` empty decodes.
+
+        The first sequence's tokens in `image`, which must come in one step, see each other.
+        """
+        blocks, tables, unwritten = _scatter_blocks(layout, [len(qkv) for qkv in sequences], self._random)
         # All bits set is NaN in every float type, so a read of unwritten bytes shows.
-        cache = torch.full((used, layout.kv_heads, layout.block_bytes), 255, dtype=torch.uint8, device=self.device)
+        shape = unwritten + 1, layout.kv_heads, layout.block_bytes
+        cache = torch.full(shape, 255, dtype=torch.uint8, device=self.device)
         done = [0] * len(sequences)
         outputs: list[list[Tensor]] = [[] for _ in sequences]
         for counts in steps:
@@ -256,19 +264,38 @@ class KernelHarness:
             for s in order:
                 history, raw = tables[s]
                 position, end = done[s], done[s] + counts[s]
+                hidden = Span(0, 1, position, 0, 0, 0).first_page(params.window)
+                blocks[history : history + hidden] = [unwritten] * hidden  # as if they had been freed
                 while position < end:
                     rows = min(end - position, PAGE - position % PAGE)
                     own = raw + position // PAGE * (PAGE // layout.raw_tokens)
-                    spans.append(Span(row, rows, position, history, own, blocks[raw]))
+                    spans.append(Span(row, rows, position, history, own, unwritten if hidden else blocks[raw]))
                     row, position = row + rows, position + rows
             qkv = torch.cat([sequences[s][done[s] : done[s] + counts[s]] for s in order])
             batch = Batch(self._int32(spans), self._int32(blocks), decodes=padding + list(counts).count(1))
             self.kernels.cache_write(qkv, cache, layout, batch)
+            batch = self._looking_ahead(batch, image) if image else batch
             attended = self.kernels.attention(qkv, cache, layout, batch, params, sinks)
             for s, part in zip(order, attended.split([counts[s] for s in order]), strict=True):
                 outputs[s].append(part)
                 done[s] += counts[s]
         return [torch.cat(parts) for parts in outputs]
+
+    def _looking_ahead(self, batch: Batch, image: range) -> Batch:
+        """`batch` with a span for each row of the pages that hold the first sequence's `image`."""
+        spans, last = batch.listed(), image[-1]
+        pages = {span.position // PAGE: span for span in spans if span.history == 0}
+        split = [span for span in pages.values() if span.position <= last and span.position + span.rows > image.start]
+        singles, ahead = [], []
+        for span in split:
+            for row, position in enumerate(range(span.position, span.position + span.rows), span.row):
+                end = last if position in image else position
+                singles.append(pages[end // PAGE]._replace(row=row, rows=1, position=end))
+                ahead.append(end - position)
+        rest = [span for span in spans if span not in split]
+        return Batch(
+            self._int32(singles + rest), batch.blocks, len(singles), None, self._int32(ahead + [0] * len(rest))
+        )
 
     def causal_conv(self, width: int, taps: int, bias: bool, silu: bool) -> Recurrence:
         weight, offsets = self.normal(taps, width), self.normal(width) if bias else None

@@ -26,10 +26,7 @@ class Harness(KernelHarness):
     def activate(self, name: str, rows: int, width: int) -> Tensor:
         return self.kernels.functions[name](self.activations(rows, 2 * width) * 3)
 
-    def attention(
-        self, layout: CacheLayout, steps: Sequence[Sequence[int]], window: int = 0, sinks: bool = False, **params: float
-    ) -> Tensor:
+    def attention(self, layout: CacheLayout, steps: Sequence[Sequence[int]], window: int = 0) -> Tensor:
         """Write and attend; `steps[i][s]` is the number of tokens that sequence `s` brings to step `i`."""
         sequences = [self.activations(sum(counts), layout.qkv_width) for counts in zip(*steps, strict=True)]
-        logits = self.normal(layout.heads) * 3 if sinks else None
-        return torch.cat(self.attend(layout, sequences, steps, AttentionParams(window, **params), sinks=logits))
+        return torch.cat(self.attend(layout, sequences, steps, AttentionParams(window)))

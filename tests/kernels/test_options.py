@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from nbinfer_kernels import reference
+from nbinfer_kernels import cpu, reference
 from nbinfer_kernels.operations import ACTIVATIONS, Trial
 from nbinfer_kernels.paging import AttentionParams, CacheLayout
-from nbinfer_kernels.trials import EPS
+from nbinfer_kernels.trials import EPS, error_limit, largest_error, relative_error
 from tests.kernels.harness import Harness
-from tests.kernels.sets import assert_matches_reference, on_every_set
+from tests.kernels.sets import TOLERANCES, assert_matches_reference, on_deterministic_sets, on_every_set
 
 LAYOUT = CacheLayout(4, 2, 32, torch.float16)
 
@@ -47,6 +47,46 @@ def test_attention(make_harness, bits, params, sinks):
         return harness.attend(layout, [qkv], [[65], [1]], params, sinks=logits)[0]
 
     assert_matches_reference(make_harness(), trial)
+
+
+@on_every_set
+@pytest.mark.parametrize("window", [0, 5, 45])
+def test_an_image_sees_itself_and_its_rows_keep_their_windows(make_harness, window):
+    harness, image = make_harness(), range(60, 68)
+    layout = CacheLayout(1, 1, 16, harness.kernels.dtype)
+    qkv = harness.activations(70, layout.qkv_width)
+    [attended] = harness.attend(layout, [qkv], [[58], [12]], AttentionParams(window), image=image)
+    queries, keys, values = qkv.float().split(16, dim=1)
+    for position in range(58, 70):
+        seen = slice(max(0, position + 1 - window) if window else 0, image.stop if position in image else position + 1)
+        expected = (keys[seen] @ queries[position] / 4).softmax(0) @ values[seen]
+        assert relative_error(attended[position], expected) < TOLERANCES[qkv.dtype]
+
+
+@pytest.mark.parametrize("isa", cpu.instruction_sets())
+@pytest.mark.parametrize(("bits", "exact"), [(0, True), (8, True), (4, False)])
+def test_the_rows_of_an_image_may_come_in_any_order(isa, bits, exact):
+    """In order, the C kernels take them together."""
+    kernels, layout = cpu.kernel_set(exact=exact, threads=2, isa=isa), replace(LAYOUT, bits=bits)
+
+    def backwards(qkv, cache, layout, batch, *rest):
+        flipped = replace(batch, spans=batch.spans.flip(0), lookahead=batch.lookahead.flip(0))
+        return kernels.attention(qkv, cache, layout, flipped, *rest)
+
+    trial = Trial("attention", layout=layout, params=AttentionParams(100, softcap=3.0), sinks=True, lookahead=True)
+    expected = Harness(reference.kernel_set(), thorough=False).run(trial)[0]
+    results = Harness(kernels).run(trial) + Harness(kernels.with_functions(attention=backwards)).run(trial)
+    assert all(result.equal(results[0]) for result in results)
+    assert largest_error(results, expected) < error_limit(kernels, trial)
+
+
+@on_deterministic_sets
+@pytest.mark.parametrize(("bits", "window"), [(0, 33), (4, 8)])
+def test_pages_before_the_window_are_not_read(make_harness, bits, window):
+    """The harness puts NaN in their place. Each later step starts just after a page has left the window."""
+    harness, steps = make_harness(), [[31 + window], [1], [31], [2]]
+    layout = CacheLayout(1, 1, 16, harness.kernels.dtype, bits)
+    assert_matches_reference(harness, lambda each: each.attention(layout, steps, window))
 
 
 @on_every_set

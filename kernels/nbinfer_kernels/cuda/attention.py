@@ -6,6 +6,9 @@ running softmax: the history in order, then the sinks, then the span's own page.
 The pages are cut into *segments* at places that depend only on the own page's number. Each has a softmax of its own,
 and they are merged in order. A few decodes give each segment a program, so as to fill the GPU; otherwise one program
 takes them in turn. The bits are the same either way, and for any tile, so a result depends only on its position.
+
+Without tensor cores a page is multiplied in float32, and that of a very large head would not fit shared memory. Each
+program then gives one *slice* of the result's channels, and sums its scores a slice at a time.
 """
 
 from __future__ import annotations
@@ -41,6 +44,7 @@ from nbinfer_kernels.paging import AttentionParams, Batch, CacheLayout
 _MOST_SEGMENTS = tl.constexpr(32)
 _FEWEST_PAGES = tl.constexpr(4)  # in a segment
 _WEIGHT_UNITS = tl.constexpr(2.0**26)  # in a weight of 1; a page of them just fits 32 bits
+_LARGEST_FLOAT32_SLICE = 256
 _NO_WINDOW = 2**30
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _NO_SCORE = tl.constexpr(-1e30)  # the peak before any token is seen; infinity would give inf - inf
@@ -59,9 +63,10 @@ def choose_tile(layout: CacheLayout, tensor_cores: bool, rows: int) -> Tile:
     queries = triton.next_power_of_2(rows * layout.heads // layout.kv_heads)
     if not tensor_cores:
         most = 16 if layout.head_size <= (128 if layout.bits else 64) else 8  # more would spill registers
+        most = 4 if layout.head_size > (256 if layout.bits else 128) else most
         return Tile(min(queries, most), warps=4 if layout.head_size <= 64 else 8, stages=1)
     if layout.head_size > 128:
-        return Tile(16, warps=4, stages=2)
+        return Tile(16, warps=4 if layout.head_size <= 256 else 8, stages=2)
     if queries > 16:  # more would spill registers, of which the merged sums take as many as the running ones
         return Tile(min(queries, 64 if layout.head_size <= 64 else 32), warps=4, stages=5)
     if layout.bits:  # every warp repeats the softmax and the loop's overhead, for which a small page leaves no time
@@ -93,10 +98,13 @@ def attention(
     prefill_tile = choose_tile(layout, tensor_cores, rows=paging.PAGE)
     if spare:
         decode_tile = prefill_tile = replace(choose_tile(layout, tensor_cores, rows=1), stages=1, fill=0)
+    padded_head = triton.next_power_of_2(layout.head_size)
+    channels = padded_head if tensor_cores else min(padded_head, _LARGEST_FLOAT32_SLICE)
 
     def launch(spans: range, rows: int, tile: Tile, out: Tensor, softmaxes: Tensor | None = None) -> None:
         tiles = triton.cdiv(rows * group, tile.queries)
-        _attention_kernel[len(spans) * tiles, layout.kv_heads, 1 if softmaxes is None else _MOST_SEGMENTS.value](
+        segments = 1 if softmaxes is None else _MOST_SEGMENTS.value
+        _attention_kernel[len(spans) * tiles, layout.kv_heads * padded_head // channels, segments](
             qkv,
             cache.view(layout.dtype),
             batch.spans,
@@ -113,6 +121,7 @@ def attention(
             SCALE=params.scale_for(layout.head_size) * _LOG2_E.value,
             CAP=params.softcap * _LOG2_E.value,
             QUERIES=tile.queries,
+            CHANNELS=channels,
             TENSOR_CORES=tensor_cores,
             **block_constants(layout),
             num_warps=tile.warps,
@@ -129,7 +138,6 @@ def attention(
         softmaxes = qkv.new_empty(batch.decodes, layout.heads, _MOST_SEGMENTS.value, 2, dtype=torch.float32)
         totals = softmaxes.new_empty(*softmaxes.shape[:-1], layout.head_size)
         launch(range(batch.decodes), 1, decode_tile, totals, softmaxes)
-        padded_head = triton.next_power_of_2(layout.head_size)
         _merge_kernel[batch.decodes, layout.heads](
             totals,
             softmaxes,
@@ -165,6 +173,7 @@ def _attention_kernel(
     SCALE: tl.constexpr,
     CAP: tl.constexpr,
     QUERIES: tl.constexpr,
+    CHANNELS: tl.constexpr,
     TENSOR_CORES: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD: tl.constexpr,
@@ -174,6 +183,7 @@ def _attention_kernel(
     BLOCK_ITEMS: tl.constexpr,
 ):
     HEADS: tl.constexpr = GROUP * KV_HEADS
+    SLICES: tl.constexpr = PADDED_HEAD // CHANNELS
     HISTORY_UNIT: tl.constexpr = SHRINK if BITS else 1
     span_index = first_span + tl.program_id(0) // tiles
     span = spans + span_index * SPAN_FIELDS
@@ -181,7 +191,7 @@ def _attention_kernel(
     first_query = tl.program_id(0) % tiles * QUERIES
     if first_query >= rows * GROUP:
         return
-    kv_head, position = tl.program_id(1), tl.load(span + POSITION)
+    kv_head, position = tl.program_id(1) // SLICES, tl.load(span + POSITION)
     own_page = position // PAGE
     window += tl.load(lookahead + span_index, looking != 0, 0)
     oldest_page, segment_pages, segments = _segments(position, window)
@@ -198,17 +208,19 @@ def _attention_kernel(
     row = (tl.load(span + ROW) + query // GROUP).to(tl.int64)
     newest = (position + query // GROUP)[:, None]
     token = tl.arange(0, PAGE)
-    channel = tl.arange(0, PADDED_HEAD)[None, :]
+    first_channel = tl.program_id(1) % SLICES * CHANNELS
+    channel = first_channel + tl.arange(0, CHANNELS)[None, :]
     inside = real[:, None] & (channel < HEAD)
-    q = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * HEAD + channel, inside, 0.0)
+    q_at = qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * HEAD
+    q = tl.load(q_at + channel, inside, 0.0)
     if not TENSOR_CORES:
         q = q.to(tl.float32)
     quantized_q = q
     if BITS != 0 and q.dtype == tl.bfloat16:  # quantized pages are float16, and converting them would take far longer
         quantized_q = nan_beyond(q, FLOAT16_MAX).to(tl.float16)
 
-    peak, mass, total = _empty_softmax(QUERIES, PADDED_HEAD)
-    merged_peak, merged_mass, merged_total = _empty_softmax(QUERIES, PADDED_HEAD)
+    peak, mass, total = _empty_softmax(QUERIES, CHANNELS)
+    merged_peak, merged_mass, merged_total = _empty_softmax(QUERIES, CHANNELS)
     history, segment_end = blocks + tl.load(span + HISTORY), first_page + segment_pages
     # The oldest page may lie before this span's window, and its block may then be another's.
     seen_page = tl.maximum(position - window + 1, 0) // PAGE
@@ -217,9 +229,11 @@ def _attention_kernel(
         seen = (token + page * PAGE)[None, :]
         visible = seen > newest - window
         if BITS == 0:
-            scores, values = _read_raw(q, block + token[:, None] * HEAD + channel, channel < HEAD, PAGE * HEAD)
+            scores, values = _read(
+                _read_raw, q, q_at, real, block + token[:, None] * HEAD, None, first_channel, HEAD, PAGE
+            )
         else:
-            scores, values = _read_quantized(quantized_q, block, HEAD, BITS)
+            scores, values = _read(_read_quantized, quantized_q, q_at, real, block, None, first_channel, HEAD, BITS)
             visible &= seen >= RAW_TOKENS
         peak, mass, total = _absorb(_cap(scores * (SCALE * HISTORY_UNIT), CAP), visible, values, peak, mass, total)
         if softmaxes is None:  # noqa: SIM102 (decided when compiling, unlike the next)
@@ -227,7 +241,7 @@ def _attention_kernel(
                 merged_peak, merged_mass, merged_total = _merge(
                     merged_peak, merged_mass, merged_total, peak, mass, total * HISTORY_UNIT
                 )
-                peak, mass, total = _empty_softmax(QUERIES, PADDED_HEAD)
+                peak, mass, total = _empty_softmax(QUERIES, CHANNELS)
                 segment_end += segment_pages
     total *= HISTORY_UNIT
 
@@ -239,8 +253,8 @@ def _attention_kernel(
         written = token < tl.where(part == 0, RAW_TOKENS, position % PAGE + rows)
         holder = tl.load(blocks + tl.load(span + RAW) + token // RAW_TOKENS, written, 0)
         holder = tl.where(part == 0, tl.load(span + SINKS), holder).to(tl.int64)
-        at = cache + ((holder * KV_HEADS + kv_head) * BLOCK_ITEMS + token % RAW_TOKENS * HEAD)[:, None] + channel
-        scores, values = _read_raw(q, at, written[:, None] & (channel < HEAD), RAW_TOKENS * HEAD)
+        at = cache + ((holder * KV_HEADS + kv_head) * BLOCK_ITEMS + token % RAW_TOKENS * HEAD)[:, None]
+        scores, values = _read(_read_raw, q, q_at, real, at, written, first_channel, HEAD, RAW_TOKENS)
         seen = (token + part * own_page * PAGE)[None, :]
         visible = written[None, :] & (seen <= newest) & (seen > newest - window)
         peak, mass, total = _absorb(_cap(scores * SCALE, CAP), visible, values, peak, mass, total)
@@ -252,7 +266,7 @@ def _attention_kernel(
         _store_result(out + (row * HEADS + head)[:, None] * HEAD + channel, tl.where(real, mass, 1.0), total, inside)
     else:
         slot = (span_index * HEADS + head) * _MOST_SEGMENTS + tl.program_id(2)
-        tl.store(softmaxes + 2 * slot, peak, real)
+        tl.store(softmaxes + 2 * slot, peak, real)  # all slices store the same
         tl.store(softmaxes + 2 * slot + 1, mass, real)
         tl.store(out + slot[:, None] * HEAD + channel, total, inside)
 
@@ -267,18 +281,37 @@ def _segments(position, window):
 
 
 @triton.jit
-def _read_raw(q, at, inside, VALUES_OFFSET: tl.constexpr):
-    """Scores `[query, token]` and values `[token, channel]`, given pointers to the keys."""
-    keys = tl.load(at, inside, 0.0).to(q.dtype)
-    scores = tl.dot(q, tl.trans(keys), input_precision="ieee")
-    return scores, tl.load(at + VALUES_OFFSET, inside, 0.0).to(q.dtype)
+def _read(READ: tl.constexpr, q, q_at, real, page, written, first_channel, HEAD: tl.constexpr, FORM: tl.constexpr):
+    """A page's scores `[query, token]`, and a slice of its values `[token, channel]`."""
+    if q.shape[1] >= HEAD:
+        scores, values = READ(q, page, written, first_channel, HEAD, FORM)
+    else:
+        scores = tl.full((q.shape[0], PAGE), 0.0, tl.float32)
+        for first in range(0, HEAD, q.shape[1]):
+            channel = first + tl.arange(0, q.shape[1])[None, :]
+            part = tl.load(q_at + channel, real[:, None] & (channel < HEAD), 0.0).to(q.dtype)
+            scores += READ(part, page, written, first, HEAD, FORM)[0]
+        values = READ(q, page, written, first_channel, HEAD, FORM)[1]
+    return scores, values
 
 
 @triton.jit
-def _read_quantized(q, block, HEAD: tl.constexpr, BITS: tl.constexpr):
+def _read_raw(q, tokens, written, first_channel, HEAD: tl.constexpr, RAW_TOKENS: tl.constexpr):
+    """As `_read`, within one slice, given pointers to the keys. `written` is None for a full page."""
+    channel = first_channel + tl.arange(0, q.shape[1])[None, :]
+    at, inside = tokens + channel, channel < HEAD
+    if written is not None:
+        inside = written[:, None] & inside
+    keys = tl.load(at, inside, 0.0).to(q.dtype)
+    scores = tl.dot(q, tl.trans(keys), input_precision="ieee")
+    return scores, tl.load(at + RAW_TOKENS * HEAD, inside, 0.0).to(q.dtype)
+
+
+@triton.jit
+def _read_quantized(q, block, written, first_channel, HEAD: tl.constexpr, BITS: tl.constexpr):
     """As `_read_raw`, with both divided by `SHRINK`."""
     key_plane, value_plane = quantized_planes(block, HEAD, BITS)
-    codes, step, low = load_plane(key_plane, PAGE, HEAD, PAGE, q.shape[1], BITS)
+    codes, step, low = load_plane(key_plane, 0, first_channel, PAGE, HEAD, PAGE, q.shape[1], BITS)
     above_low = codes.to(q.dtype) * step
     if q.dtype == tl.float32:
         scores = tl.dot(q, tl.trans(above_low + low), input_precision="ieee")
@@ -286,7 +319,7 @@ def _read_quantized(q, block, HEAD: tl.constexpr, BITS: tl.constexpr):
         # Rounding a key near 100 to 16 bits would lose more than quantizing it did, so its low is multiplied apart.
         scores = tl.dot(q, tl.trans(tl.broadcast_to(low, above_low.shape)))
         scores = tl.dot(q, tl.trans(above_low), scores)
-    codes, step, low = load_plane(value_plane, HEAD, PAGE, q.shape[1], PAGE, BITS)
+    codes, step, low = load_plane(value_plane, first_channel, 0, HEAD, PAGE, q.shape[1], PAGE, BITS)
     return scores, tl.trans(codes.to(q.dtype) * step + low)
 
 

@@ -46,6 +46,8 @@ def quantized_planes(block, HEAD: tl.constexpr, BITS: tl.constexpr):
 @triton.jit
 def _plane_parts(
     plane,
+    first_line,
+    first_column,
     LINES: tl.constexpr,
     COLUMNS: tl.constexpr,
     PADDED_LINES: tl.constexpr,
@@ -54,16 +56,17 @@ def _plane_parts(
 ):
     """Pointers to the codes' bytes and to the steps, each with its mask. The lows follow the steps."""
     LINE_BYTES: tl.constexpr = COLUMNS * BITS // 8
-    line = tl.arange(0, PADDED_LINES)[:, None]
-    byte = tl.arange(0, PADDED_COLUMNS * BITS // 8)[None, :]
-    column = tl.arange(0, PADDED_COLUMNS)
+    first_byte = first_column // PADDED_COLUMNS * (PADDED_COLUMNS * BITS // 8)  # the compiler sees that it is aligned
+    line = first_line + tl.arange(0, PADDED_LINES)[:, None]
+    byte = first_byte + tl.arange(0, PADDED_COLUMNS * BITS // 8)[None, :]
+    column = first_column + tl.arange(0, PADDED_COLUMNS)
     steps = (plane + LINES * LINE_BYTES).to(tl.pointer_type(tl.float16)) + column
     return plane + line * LINE_BYTES + byte, (line < LINES) & (byte < LINE_BYTES), steps, column < COLUMNS
 
 
 @triton.jit
 def store_plane(plane, codes, step, low, LINES: tl.constexpr, COLUMNS: tl.constexpr, BITS: tl.constexpr):
-    at, inside, steps, columns = _plane_parts(plane, LINES, COLUMNS, codes.shape[0], codes.shape[1], BITS)
+    at, inside, steps, columns = _plane_parts(plane, 0, 0, LINES, COLUMNS, codes.shape[0], codes.shape[1], BITS)
     if BITS == 4:
         even, odd = tl.split(tl.reshape(codes, (codes.shape[0], codes.shape[1] // 2, 2)))
         codes = even | (odd << 4)
@@ -75,6 +78,8 @@ def store_plane(plane, codes, step, low, LINES: tl.constexpr, COLUMNS: tl.conste
 @triton.jit
 def load_plane(
     plane,
+    first_line,
+    first_column,
     LINES: tl.constexpr,
     COLUMNS: tl.constexpr,
     PADDED_LINES: tl.constexpr,
@@ -85,7 +90,9 @@ def load_plane(
 
     Codes and lows come divided by `SHRINK`, since a column's range may be twice the largest float16.
     """
-    at, inside, steps, columns = _plane_parts(plane, LINES, COLUMNS, PADDED_LINES, PADDED_COLUMNS, BITS)
+    at, inside, steps, columns = _plane_parts(
+        plane, first_line, first_column, LINES, COLUMNS, PADDED_LINES, PADDED_COLUMNS, BITS
+    )
     codes = quarter_codes(tl.load(at, inside, 0), BITS)
     low = tl.load(steps + COLUMNS, columns, 0.0) * (1 / SHRINK)
     return codes, tl.load(steps, columns, 0.0)[None, :], low[None, :]

@@ -104,7 +104,7 @@ def test_silu_is_accurate_over_its_whole_range(isa: str) -> None:
 
 
 @pytest.mark.parametrize("normed", [False, True])
-@pytest.mark.parametrize("head_size", [16, 64, 80, 256])
+@pytest.mark.parametrize("head_size", [16, 64, 80, 512])
 def test_rope(isa: str, head_size: int, normed: bool) -> None:
     assert error(isa, lambda t: t.rope(40, CacheLayout(6, 2, head_size, float16), normed)) < FLOAT32_ERROR
 
@@ -112,7 +112,7 @@ def test_rope(isa: str, head_size: int, normed: bool) -> None:
 @pytest.mark.parametrize("bits", [0, 8, 4])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_size"),
-    [(13, 1, 16), (4, 4, 32), (14, 2, 64), (9, 3, 80), (5, 1, 96), (4, 2, 128), (2, 1, 256)],
+    [(13, 1, 16), (4, 4, 32), (14, 2, 64), (9, 3, 80), (5, 1, 96), (4, 2, 128), (2, 1, 256), (2, 1, 512)],
 )
 def test_attention_shapes(isa: str, heads: int, kv_heads: int, head_size: int, bits: int) -> None:
     layout = CacheLayout(heads, kv_heads, head_size, float16, bits)
@@ -128,7 +128,7 @@ def test_attention_cache_types_and_windows(isa: str, window: int, dtype: torch.d
 
 
 @pytest.mark.parametrize("window", [0, 50])
-@pytest.mark.parametrize(("heads", "head_size"), [(13, 16), (7, 64), (3, 80), (1, 256)])
+@pytest.mark.parametrize(("heads", "head_size"), [(13, 16), (7, 64), (3, 80), (1, 256), (2, 512)])
 def test_integer_attention_adds_little_to_what_4_bits_lose(isa: str, heads: int, head_size: int, window: int) -> None:
     def attended(kernels: KernelSet, bits: int) -> Tensor:
         t, layout = Harness(kernels), CacheLayout(heads, 1, head_size, float16, bits)

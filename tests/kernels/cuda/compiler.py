@@ -150,6 +150,7 @@ def workloads(gpu: DeviceProperties, everything: bool) -> Iterator[tuple[str, Ca
             (half, "deterministic", attention, 14, 2, 64, 4),
             (half, "deterministic", attention, 32, 8, 128, 0),
             (exact, "spare", attention, 8, 4, 256, 8),
+            (half, "deterministic", attention, 8, 1, 512, 0),
         ],
         80: [
             (half, "fast", linear, "int4/128"),
@@ -162,6 +163,7 @@ def workloads(gpu: DeviceProperties, everything: bool) -> Iterator[tuple[str, Ca
             (brain, "fast", grouped, "int4/64"),
             (half, "spare", attention, 6, 2, 80, 4),
             (brain, "deterministic", attention, 16, 2, 256, 0),
+            (brain, "deterministic", attention, 8, 1, 512, 0, "capped", "sinks"),
         ],
         90: [
             (half, "fast", linear, "int4/128"),

@@ -34,6 +34,14 @@ def test_head_shapes(target: Target, group: int, head_size: int, bits: int) -> N
 
 
 @on_main_targets
+@pytest.mark.parametrize(("head_size", "bits"), [(512, 0), (272, 4), pytest.param(512, 8, marks=pytest.mark.gpu)])
+@pytest.mark.slow
+def test_heads_that_need_slices_without_tensor_cores(target: Target, head_size: int, bits: int) -> None:
+    target = replace(target, as_sm_75=True) if target.device == "cpu" else target
+    target.check(lambda t: t.attention(CacheLayout(1, 1, head_size, target.dtype, bits), [[32], [2], [1]]))
+
+
+@on_main_targets
 @pytest.mark.parametrize(("bits", "window"), [(0, 1), (0, 40), (4, 7), (4, 64)])
 def test_sliding_window(target: Target, bits: int, window: int) -> None:
     target.check(lambda t: t.attention(CacheLayout(2, 1, 32, target.dtype, bits), [[66], [1], [33], [1]], window))
