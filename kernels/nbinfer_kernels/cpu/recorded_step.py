@@ -79,7 +79,7 @@ class RecordedStep(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result = func(*args, **kwargs or {})
-        if self._allocating:
+        if self._allocating or (args and "out" not in (kwargs or {}) and _are_views(_listed(result), args[0])):
             return result
         if result is None or all(isinstance(each, Tensor) for each in _listed(result) or [None]):
             self.add(_repeat, func, args, kwargs or {}, result)
@@ -95,8 +95,20 @@ def _listed(result: Any) -> Sequence[Any]:
     return result if isinstance(result, tuple | list) else (result,)
 
 
+def _are_views(results: Sequence[Any], base: Any) -> bool:
+    """Those need no repeating. An operation in place returns `base` itself."""
+    return bool(results) and all(
+        isinstance(each, Tensor) and isinstance(base, Tensor) and each is not base and _memory(each) == _memory(base)
+        for each in results
+    )
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
 def _repeat(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], recorded: Any) -> None:
     for old, new in zip(_listed(recorded), _listed(function(*args, **kwargs)), strict=True):
-        # Views and in-place operations give the same memory again.
+        # In-place operations give the same memory again.
         if old is not None and old.data_ptr() != new.data_ptr():
             old.copy_(new)

@@ -108,3 +108,12 @@ def test_a_step_that_reads_a_tensor_on_the_host_is_not_replayed() -> None:
 def test_nor_is_one_that_would_keep_much_memory() -> None:
     x = torch.ones(1 << 20)
     assert not RecordedStep(lambda: sum((x + n)[:1] for n in range(20))).replayable
+
+
+def test_a_view_of_a_large_tensor_does_not_prevent_replays() -> None:
+    kernels, large = cpu.kernel_set(exact=True, threads=1), torch.empty(16, 1 << 20)
+    large[0, :8] = 1
+    step = RecordedStep(lambda: kernels.sigmoid_mul(large[:, 2:].chunk(2)[0][:1, :4].mul_(2)))
+    large[0, 2:6] = torch.tensor([0, 0, 3, 5])
+    assert step.replayable and step.replay()
+    assert step.result.tolist() == [[3, 5]]
