@@ -7,16 +7,15 @@ from importlib import import_module
 from typing import Any
 
 from nbinfer.batch import results, sources, values
-from nbinfer.batch.local import Answers
-from nbinfer.batch.plan import Options, Plan
-from nbinfer.batch.run import BatchRunner
+from nbinfer.batch.plan import Options, Plan, checked
+from nbinfer.batch.run import collect
 from nbinfer.batch.template import Template
 from nbinfer.client.notices import Notices
 from nbinfer.config.chat_template import ChatTemplateConfig
 from nbinfer.config.checked import integer, optional, rules_of, with_fields
 from nbinfer.config.engine import EngineConfig
 from nbinfer.config.generation import GenerationConfig
-from nbinfer.errors import ConfigError, EngineCrashed
+from nbinfer.errors import ConfigError
 
 __all__ = ["map"]
 
@@ -44,7 +43,7 @@ def map(
     """
     options = Options(checkpoint, timeout, truncate, use_tqdm)
     config = _engine_config(backend_config, keywords)
-    _check_concurrency(concurrency)
+    checked("concurrency", concurrency, optional(integer(1)))
     fields = None if template is None else Template(template)
     ray = _import_ray()
     from nbinfer.batch.on_ray import actor, cluster, frames, pool
@@ -58,16 +57,11 @@ def map(
         plan = Plan(found, options, gen_config, keywords, notices.add)
         if source is None:
             source = (held := frames.HeldDataset(dataset)).source(fields)
-        answers = Answers("token_ids" in plan.columns or not (is_dataset or values.library_of(dataset)))
         workers = pool.ActorPool(recipe, placement, plan.shared, found.digest, notices)
-        try:
-            BatchRunner(plan, workers, notices, answers.add).through(source)
-        except EngineCrashed as error:
-            error.responses = answers.rows
-            raise
+        answers = collect(plan, workers, notices, source, is_table=is_dataset or bool(values.library_of(dataset)))
         if is_dataset:
-            return held.with_answers(answers.rows, plan.columns)
-    return results.like(dataset, answers.rows, plan.columns)
+            return held.with_answers(answers, plan.columns)
+    return results.like(dataset, answers, plan.columns)
 
 
 def _engine_config(given: object, keywords: dict[str, Any]) -> EngineConfig:
@@ -83,14 +77,6 @@ def _engine_config(given: object, keywords: dict[str, Any]) -> EngineConfig:
     if config.adapters:
         config.adapters = {name: _for_other_nodes(place) for name, place in config.adapters.items()}
     return config
-
-
-def _check_concurrency(concurrency: object) -> None:
-    rule = optional(integer(1))
-    try:
-        rule.convert(concurrency)
-    except ValueError:
-        raise ConfigError(f"concurrency={concurrency!r} is not allowed: it must be {rule.expected}.") from None
 
 
 def _for_other_nodes(place: Any) -> Any:

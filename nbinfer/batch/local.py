@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -13,16 +13,15 @@ from msgspec.structs import replace
 
 from nbinfer.batch import results, sources, values
 from nbinfer.batch.plan import BatchModel, BatchRow, Options, Plan, SharedSettings
-from nbinfer.batch.run import BatchRunner, FinishedRow
+from nbinfer.batch.run import FinishedRow, collect
 from nbinfer.batch.template import Template
 from nbinfer.client.call import Call, Row, new_id
 from nbinfer.client.engine_client import EngineClient
 from nbinfer.config.generation import GenerationConfig
-from nbinfer.display.progress import Activity
-from nbinfer.errors import EngineCrashed, ModelError, NbinferError
+from nbinfer.display.progress import waiting_for
+from nbinfer.errors import ModelError, NbinferError
 from nbinfer.model.source import identity
 from nbinfer.protocol.messages import Request
-from nbinfer.response import Response
 
 _SMALLEST_WINDOW = 256
 _GATHER_SECONDS = 0.02  # rows that finish together are saved together
@@ -39,13 +38,9 @@ def map_rows(
     """`Pipeline.map`. `options` are the fields of `Options`."""
     plan = plan_for(client, Options(*options), gen_config, keywords)
     source = sources.read(data, None if template is None else Template(template))
-    answers = Answers(keeps_tokens="token_ids" in plan.columns or not values.library_of(data))
-    try:
-        run_on(client, plan, source, answers.add)
-    except EngineCrashed as error:
-        error.responses = answers.rows
-        raise
-    return results.like(data, answers.rows, plan.columns)
+    workers = LocalWorkers(client, plan.shared, watches_files=bool(plan.options.checkpoint))
+    answers = collect(plan, workers, client.notices, source, is_table=bool(values.library_of(data)))
+    return results.like(data, answers, plan.columns)
 
 
 def plan_for(
@@ -55,29 +50,6 @@ def plan_for(
     if options.checkpoint:
         model.identify()
     return Plan(model, options, gen_config, keywords, client.notices.add)
-
-
-def run_on(
-    client: EngineClient, plan: Plan, source: sources.Source, deliver: Callable[[Response], object]
-) -> BatchRunner:
-    workers = LocalWorkers(client, plan.shared, watches_files=bool(plan.options.checkpoint))
-    run = BatchRunner(plan, workers, client.notices, deliver)
-    run.through(source)
-    return run
-
-
-class Answers:
-    """Token ids take far more memory than text, so they are kept only if they are returned."""
-
-    def __init__(self, keeps_tokens: bool) -> None:
-        self.rows: list[Response] = []
-        self._keeps_tokens = keeps_tokens
-
-    def add(self, answer: Response) -> None:
-        if not self._keeps_tokens:
-            for sample in (answer, *(answer.samples or ())):
-                sample.token_ids = []
-        self.rows.append(answer)
 
 
 class LocalWorkers:
@@ -152,10 +124,9 @@ class LocalWorkers:
             if position not in again
         ]
 
-    def activity(self) -> Activity:
+    def activity(self) -> tuple[int, str]:
         status = self._client.status()
-        waiting = "waiting for a new engine" * (status.state in ("starting", "restarting"))
-        return Activity(status.tokens_generated - self._tokens_before, waiting)
+        return status.tokens_generated - self._tokens_before, waiting_for(status)
 
     def stop(self) -> None:
         for call in {call for call, _ in self._open.values()}:

@@ -23,7 +23,7 @@ from nbinfer.batch.truncation import TruncationPolicy
 from nbinfer.client.adapters import choose_adapters
 from nbinfer.client.prompts import ImageReader, image_reader
 from nbinfer.client.requests import RequestBuilder, sampling_params
-from nbinfer.config.checked import FLAG, PATH, changed_fields, number, optional
+from nbinfer.config.checked import FLAG, PATH, Validator, changed_fields, number, optional
 from nbinfer.config.engine import EngineConfig
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.errors import ConfigError, PromptError
@@ -45,7 +45,13 @@ _NOT_IN_THE_KEY = {
 }
 _HASH_BYTES = 16
 _KEY_VERSION = b"\2"  # ends each key, so that no answer of version 1 is written over
-_OPTIONS = {"checkpoint": optional(PATH), "timeout": optional(number(0, math.inf)), "truncate": FLAG}
+
+
+def checked(name: str, value: Any, rule: Validator) -> Any:
+    try:
+        return rule.convert(value)
+    except (TypeError, ValueError):
+        raise ConfigError(f"{name}={value!r} is not allowed: it must be {rule.expected}.") from None
 
 
 @dataclass
@@ -58,11 +64,9 @@ class Options:
     use_tqdm: bool | None = None
 
     def __post_init__(self) -> None:
-        for name, rule in _OPTIONS.items():
-            try:
-                setattr(self, name, rule.convert(value := getattr(self, name)))
-            except (TypeError, ValueError):
-                raise ConfigError(f"{name}={value!r} is not allowed: it must be {rule.expected}.") from None
+        self.checkpoint = checked("checkpoint", self.checkpoint, optional(PATH))
+        self.timeout = checked("timeout", self.timeout, optional(number(0, math.inf)))
+        self.truncate = checked("truncate", self.truncate, FLAG)
         self.deadline = time.monotonic() + (math.inf if self.timeout is None else self.timeout)
 
 
@@ -84,10 +88,8 @@ class BatchModel:
         """Hash the model's files. It must run where they are, which on Ray is not where the checkpoint is."""
         folder = Path(self.opened.folder)
         self.digest, self.template = identity.digest(folder), template_digest(folder)
-        self.is_revised, self.added_tokens = (
-            revisions.is_revised(folder, self.config),
-            old_checkpoints.added_tokens(folder),
-        )
+        self.is_revised = revisions.is_revised(folder, self.config)
+        self.added_tokens = old_checkpoints.added_tokens(folder)
 
 
 class SharedSettings(msgspec.Struct):

@@ -15,9 +15,9 @@ from nbinfer.batch.sources import Source
 from nbinfer.client.call import with_samples
 from nbinfer.client.event import WAKE_EVERY
 from nbinfer.client.notices import Notices
-from nbinfer.client.outcome import ran_out_thinking
+from nbinfer.client.outcome import RowProblems
 from nbinfer.display import progress
-from nbinfer.errors import NbinferError, PromptError
+from nbinfer.errors import EngineCrashed, NbinferError, PromptError
 from nbinfer.response import Response
 from nbinfer.state.checkpoint import Checkpoint, SavedRow, SavedSample
 from nbinfer.wording import count
@@ -50,9 +50,28 @@ class Workers(Protocol):
     def finished(self, wait: float) -> list[FinishedRow]:
         """Raises what keeps them from going on, once all that did finish has been taken."""
 
-    def activity(self) -> progress.Activity: ...
+    def activity(self) -> tuple[int, str]:
+        """The tokens generated so far, and what they wait for, if anything."""
 
     def stop(self) -> None: ...
+
+
+def collect(plan: Plan, workers: Workers, notices: Notices, source: Source, is_table: bool) -> list[Response]:
+    """Run a batch, and return its answers. Token ids take far more memory than text, so only needed ones are kept."""
+    answers: list[Response] = []
+
+    def keep(answer: Response) -> None:
+        if is_table and "token_ids" not in plan.columns:
+            for sample in (answer, *(answer.samples or ())):
+                sample.token_ids = []
+        answers.append(answer)
+
+    try:
+        BatchRunner(plan, workers, notices, keep).through(source)
+    except EngineCrashed as error:
+        error.responses = answers
+        raise
+    return answers
 
 
 class BatchRunner:
@@ -61,20 +80,17 @@ class BatchRunner:
         self._checkpoint: Checkpoint | None = None
         self._running: dict[int, tuple[bytes, Any]] = {}  # by position: the key, and what may be cut
         self._held: dict[int, Response] = {}
-        self._read = self._delivered = self._unparsed = self._only_thought = 0
+        self._read = self._delivered = 0
         self._has_read_all = self._has_warned = False
-        self._first_error = self._first_parse_error = ""
+        self._row_problems = RowProblems()
         self._changes_told: set[str] = set()
-        self.tally = progress.Tally()
+        self._tally = progress.Tally()
 
-    def through(self, source: Source) -> None:
-        options, self.tally.total = self._plan.options, source.total
+    def through(self, source: Source) -> progress.Tally:
+        options, self._tally.total = self._plan.options, source.total
         if_stopped = "stopped; the same call goes on from here" if options.checkpoint else "stopped"
         try:
-            with ExitStack() as stack:
-                tick = stack.enter_context(
-                    progress.mapping(self.tally, self._workers.activity, options.use_tqdm, if_stopped)
-                )
+            with progress.running(self._tally_now, options.use_tqdm, if_stopped) as tick, ExitStack() as stack:
                 if options.checkpoint:
                     self._checkpoint = Checkpoint(options.checkpoint)
                     stack.callback(self._checkpoint.close)
@@ -91,6 +107,11 @@ class BatchRunner:
                 error.add_note(note)
             raise
         self._notices.say(*self._problems(), *self._unsaved())
+        return self._tally
+
+    def _tally_now(self) -> progress.Tally:
+        self._tally.tokens, self._tally.waiting = self._workers.activity()
+        return self._tally
 
     def _work(self, items: Iterator[BatchRow | PromptError], tick: Callable[[], None]) -> None:
         while (self._running or not self._has_read_all) and time.monotonic() < self._plan.options.deadline:
@@ -122,14 +143,14 @@ class BatchRunner:
             if len(taken) == most or time.monotonic() > until:
                 break
         else:
-            self._has_read_all, self.tally.total = True, self._read
+            self._has_read_all, self._tally.total = True, self._read
         checkpoint = self._checkpoint
         keys = [key for item in taken for key in (item.key, *item.earlier_keys)]
         found = checkpoint.load(keys) if checkpoint else {}
         for item in taken:
             saved = checkpoint and self._plan.saved_answer(item, found, checkpoint.has_one_earlier_prompt)
             if isinstance(saved, SavedRow):
-                self.tally.restored += 1
+                self._tally.restored += 1
                 self._hold(item.position, [Response(**msgspec.structs.asdict(sample)) for sample in saved.samples])
                 continue
             self._running[item.position] = item.key, item.request.cuttable
@@ -155,7 +176,7 @@ class BatchRunner:
         if not (checkpoint := self._checkpoint):
             return
         checkpoint.save()
-        self.tally.unsaved = checkpoint.unsaved
+        self._tally.unsaved = checkpoint.unsaved
         if checkpoint.problem and not self._has_warned and time.monotonic() - checkpoint.failing_since > _QUIET_FAILURE:
             self._has_warned = True
             self._notices.say(
@@ -172,17 +193,12 @@ class BatchRunner:
         if worst := next((sample for sample in samples if sample.finish_reason in ("error", "abort")), None):
             answer.finish_reason, answer.error, answer.error_code = worst.finish_reason, worst.error, worst.error_code
         self._held[position] = answer
-        self.tally.done += answer.finish_reason != "abort"
-        self.tally.failed += answer.finish_reason == "error"
+        self._tally.done += answer.finish_reason != "abort"
+        self._tally.failed += answer.finish_reason == "error"
 
     def _hand_over(self) -> None:
         while answer := self._held.pop(self._delivered, None):
-            if answer.error and not self._first_error:
-                self._first_error = f"row {answer.index}: {answer.error}"
-            if answer.parse_error:
-                self._unparsed += 1
-                self._first_parse_error = self._first_parse_error or f"row {answer.index}: {answer.parse_error}"
-            self._only_thought += any(sample.ran_out_thinking for sample in answer.samples or [answer])
+            self._row_problems.add(answer)
             self._delivered += 1
             self._deliver(answer)
 
@@ -212,29 +228,18 @@ class BatchRunner:
             self._hold(self._read, self._unanswered("abort"))
             self._read += 1
             self._hand_over()
-        self._has_read_all, self.tally.total = True, self._read
+        self._has_read_all, self._tally.total = True, self._read
 
     def _unanswered(self, finish_reason: str, **fields: Any) -> list[Response]:
         return [Response("", 0, 0, finish_reason, **fields) for _ in range(self._plan.shared.samples)]
 
     def _problems(self) -> Iterator[str]:
-        of_all = f"of {count(self._read, 'row')}"
-        if self.tally.failed:
-            yield (
-                f"{self.tally.failed:,} {of_all} failed, and have finish_reason='error'. "
-                f"The first is {self._first_error}"
-            )
-        if self._only_thought:
-            yield ran_out_thinking(self._only_thought, self._read)
-        if self._unparsed:
-            yield (
-                f"{self._unparsed:,} {of_all} have no parsed value, and have a parse_error. "
-                f"The first is {self._first_parse_error}"
-            )
-        if aborted := self._read - self.tally.done:
+        yield from self._row_problems.describe()
+        if aborted := self._read - self._tally.done:
             cause = "The time was up" if time.monotonic() >= self._plan.options.deadline else "The engine was closed"
-            way_on = " BatchRunner the same again to finish them." * bool(self._checkpoint)
-            yield f"{cause} before {aborted:,} {of_all} were done, which have finish_reason='abort'.{way_on}"
+            way_on = " Run the same again to finish them." * bool(self._checkpoint)
+            rows = f"{aborted:,} of {count(self._read, 'row')}"
+            yield f"{cause} before {rows} were done, which have finish_reason='abort'.{way_on}"
         if not self._has_read_all:
             yield f"The time was up before the data ended, so only its first {count(self._read, 'row')} are returned."
 

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from nbinfer.batch.files import reading, writing
 from nbinfer.batch.files.table import BadFile, format_of, pyarrow
-from nbinfer.batch.local import plan_for, run_on
+from nbinfer.batch.local import LocalWorkers, plan_for
 from nbinfer.batch.plan import Options
+from nbinfer.batch.run import BatchRunner
 from nbinfer.batch.template import Template
 from nbinfer.cli.commands import Commands, open_pipeline
 from nbinfer.cli.output import say, warn
@@ -56,8 +57,9 @@ def _batch(arguments: Namespace) -> int:
     with tempfile.TemporaryFile(dir=output.parent) as answers:
         with open_pipeline(arguments) as pipe:
             plan = plan_for(pipe.client, options, config, {"adapter_name": arguments.adapter_name})
-            prompts = reading.prompts(table, template)
-            tally = run_on(pipe.client, plan, prompts, lambda row: pickle.dump(row, answers)).tally
+            workers = LocalWorkers(pipe.client, plan.shared, watches_files=True)
+            runner = BatchRunner(plan, workers, pipe.client.notices, lambda row: pickle.dump(row, answers))
+            tally = runner.through(reading.prompts(table, template))
         if _version(source) != as_read:
             raise BadFile(f"{source} has changed meanwhile. Run this again: the rows that are the same are saved.")
         answers.seek(0)

@@ -13,8 +13,9 @@ import msgspec
 
 from nbinfer.client.event import OneShotEvent
 from nbinfer.crash_report import CrashReport
+from nbinfer.display.progress import Tally, waiting_for
 from nbinfer.errors import NbinferError
-from nbinfer.protocol.messages import Delta, Failure, KeptJob, Request, SamplingParams, Submit
+from nbinfer.protocol.messages import Delta, Failure, KeptJob, Request, SamplingParams, Status, Submit
 from nbinfer.response import Batch, Response
 from nbinfer.structured.answer_parser import AnswerParser
 
@@ -91,9 +92,10 @@ class Call:
         errors = (row.error for row in self.rows.values() if row.failure)
         return self.fatal or (None if self.is_batch else next(errors, None))
 
-    def count_done(self) -> int:
+    def tally(self, status: Status) -> Tally:
         """A cancel ends every row, but those that it cut off are not done."""
-        return sum(row.response.finish_reason not in (None, "abort") for row in self.rows.values())
+        done = sum(row.response.finish_reason not in (None, "abort") for row in self.rows.values())
+        return Tally(len(self.rows), done, failed=self.failed, tokens=self.tokens, waiting=waiting_for(status))
 
     def renumber(self) -> None:
         for row in self.rows.values():

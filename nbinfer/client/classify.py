@@ -85,30 +85,28 @@ class Classifier:
 
     def run(self, use_tqdm: bool | None) -> Any:
         results, total = self.results, len(self._prompts)
-        calls, running, tally = self._calls(), deque[Call](), progress.Tally(total)
+        calls, running = self._calls(), deque[Call]()
 
-        def tick() -> None:
-            tally.done = len(results) + sum(map(_prompts_done, running))
-            draw()
+        def tally() -> progress.Tally:
+            failed = sum(bool(each.error) for each in results)
+            return progress.Tally(total, len(results) + sum(map(_prompts_done, running)), failed=failed)
 
-        shown = use_tqdm if self._is_batch else bool(use_tqdm)
         if_stopped = "stopped; the finished rows are in pipe.last_classifications" if self._is_batch else "stopped"
-        with progress.mapping(tally, lambda: progress.Activity(0), shown, if_stopped) as draw:
-            try:
+        try:
+            with progress.running(tally, use_tqdm if self._is_batch else bool(use_tqdm), if_stopped) as tick:
                 while len(results) < total:
                     for call in islice(calls, 2 - len(running)):
                         running.append(call)
                         self._client.submit(call)
                     running[0].done.wait(tick=tick)
                     self._require_scores(running[0])
-                    results += (fresh := _classifications(running[0]))
+                    results += _classifications(running[0])
                     running.popleft()
-                    tally.done, tally.failed = len(results), tally.failed + sum(bool(each.error) for each in fresh)
-            finally:
-                for call in running:
-                    self._client.cancel(call)
-                results += [each for call in running for each in _classifications(call)]
-                results += [Classification(error=_UNFINISHED) for _ in range(total - len(results))]
+        finally:
+            for call in running:
+                self._client.cancel(call)
+            results += [each for call in running for each in _classifications(call)]
+            results += [Classification(error=_UNFINISHED) for _ in range(total - len(results))]
         self._client.notices.say(*_problems(results))
         return results if self._is_batch else results[0]
 

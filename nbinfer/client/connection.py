@@ -24,7 +24,7 @@ from nbinfer.config.engine import EngineConfig
 from nbinfer.crash.diagnosis import explain
 from nbinfer.crash.environment import new_report
 from nbinfer.crash_report import CrashReport
-from nbinfer.display import tracebacks
+from nbinfer.display import progress, tracebacks
 from nbinfer.errors import NbinferError
 from nbinfer.model.source.hub import login_variables
 from nbinfer.protocol import messages as protocol
@@ -106,7 +106,11 @@ class Connection:
         if self.submit_error:
             raise self.submit_error.exception()
         self.used_at = time.monotonic()
-        self._post_checked(lambda: self._submit(call))
+        with self.cancel_on_interrupt(call):
+            self._post_checked(lambda: self._submit(call))
+
+    def show_progress(self, call: Call, wanted: bool | None, if_stopped: str) -> progress.Ticking:
+        return progress.running(lambda: call.tally(self.status()), wanted, if_stopped)
 
     def cancel(self, call: Call) -> None:
         self._post(lambda: self._cancel(call))

@@ -13,11 +13,9 @@ from nbinfer.client.connection import Connection
 from nbinfer.client.event import OneShotEvent
 from nbinfer.client.outcome import report_outcome
 from nbinfer.client.prompts import split_batch
-from nbinfer.client.requests import GenerationConfigs, generation_call, scoring_call
+from nbinfer.client.requests import GenerationConfigs, RequestBuilder, generation_call
 from nbinfer.client.settings import PipelineSettings
-from nbinfer.client.stream import Stream
 from nbinfer.config.checked import with_fields
-from nbinfer.config.engine import EngineConfig
 from nbinfer.display import progress
 from nbinfer.errors import NbinferError
 from nbinfer.model.source import hub, identity
@@ -27,16 +25,15 @@ from nbinfer.protocol.messages import Adapter, Failure, Opened
 class EngineClient(Connection):
     """A connection that knows its model and its adapters, and so can turn prompts into requests.
 
-    `build_call` makes a `Call`. Then `run` waits for its answers, `stream` yields them in chunks, and `submit` returns
-    at once. `submit`, `cancel`, `status` and `close` are the connection's.
+    `build_call` makes a `Call`. Then `run` waits for its answers, a `Stream` yields them in chunks, and `submit`
+    returns at once. `submit`, `cancel`, `status` and `close` are the connection's.
     """
 
     def __init__(self, settings: PipelineSettings) -> None:
-        notices = list(settings.notices)
-        self.adapters = find_adapters(settings.config, notices.append)  # first, since this may raise
+        self.adapters = find_adapters(settings.config, settings.notices.append)  # first, since this may raise
         super().__init__(settings.message)
         self.config, self.chat_template = settings.config, settings.message.chat_template  # as they were given
-        for text in notices:
+        for text in settings.notices:
             self.notices.add(text)
 
     @property
@@ -44,13 +41,6 @@ class EngineClient(Connection):
         """What the supervisor found when it opened the model."""
         assert self.opened
         return self.opened
-
-    @property
-    def resolved_config(self) -> EngineConfig:
-        """The settings in force, with each "auto" and None resolved."""
-        folders = {name: adapter.folder for name, adapter in self.adapters.items()}
-        config: EngineConfig = with_fields(self.config, self.model.config | {"adapters": folders or None})
-        return config
 
     def build_call(
         self,
@@ -69,18 +59,11 @@ class EngineClient(Connection):
     def run(self, call: Call, use_tqdm: bool | None = None) -> None:
         """Submit `call`, wait for its end, and raise or warn of what went wrong. An interrupt cancels it."""
         if_stopped = "stopped; the finished rows are in pipe.last_job" if call.is_batch else "stopped"
-        with progress.running(call, self.status, use_tqdm, if_stopped) as tick, self.cancel_on_interrupt(call):
+        with self.show_progress(call, use_tqdm, if_stopped) as tick, self.cancel_on_interrupt(call):
             self.submit(call)
             tick()
             call.done.wait(tick=tick)
         report_outcome(call, self.notices)
-
-    def stream(self, call: Call, whole_answers: bool = False, owner: object = None) -> Stream:
-        """Submit `call`, and return its chunks as they come. The stream keeps `owner` alive."""
-        stream = Stream(self, call, whole_answers, owner)
-        with self.cancel_on_interrupt(call):
-            self.submit(call)
-        return stream
 
     def score(self, prompts: list[Any], adapter_names: Any) -> list[list[float]]:
         """For each prompt, the log-probability of each token after the first."""
@@ -164,7 +147,10 @@ class EngineClient(Connection):
         self.adapters = self.adapters | adapters
 
     def _score(self, prompts: list[Any], adapters: list[Adapter | None]) -> list[list[float]]:
-        call = scoring_call(prompts, self.model, adapters)
+        builder, call = RequestBuilder(self.model, adapters, {}, False, self.notices.add), Call([], {})
+        call.is_batch = False  # a list of floats has no place for a failed row, so one raises
+        for index, prompt in enumerate(prompts):
+            builder.add(call, index, prompt, None, [{"adapter": adapters[index]}])
         if prompts:
             self.run(call)
         if any(row.scores is None for row in call.rows.values()):

@@ -11,7 +11,6 @@ from nbinfer.client.call import Call
 from nbinfer.client.connection import Connection
 from nbinfer.client.event import WAKE_EVERY
 from nbinfer.client.outcome import report_outcome
-from nbinfer.display import progress
 from nbinfer.display.answers import job_html
 from nbinfer.response import Response
 
@@ -42,9 +41,7 @@ class Job:
     def result(self, timeout: float | None = None) -> Any:
         """What `pipe(...)` would return or raise. After `timeout` seconds, TimeoutError; the job goes on."""
         # A loop that polls with a timeout would leave a bar for each turn.
-        with progress.running(
-            self._call, self._connection.status, None if timeout is None else False, "the job goes on"
-        ) as tick:
+        with self._connection.show_progress(self._call, None if timeout is None else False, "the job goes on") as tick:
             if not self._call.done.wait(timeout, tick):
                 raise TimeoutError(f"The job is not done after {timeout} s. It goes on; ask again, or cancel() it.")
         return self._outcome(was_cancelled=self._cancelled_in is threading.current_thread())
@@ -62,7 +59,7 @@ class Job:
 
         self._call.done.add_callback(wake)
         # Lone prompts are often awaited by the hundred.
-        shown = progress.running(self._call, self._connection.status, None if self._call.is_batch else False, "stopped")
+        shown = self._connection.show_progress(self._call, None if self._call.is_batch else False, "stopped")
         with shown as tick, self._connection.cancel_on_interrupt(self._call):
             while not done.done():
                 yield from asyncio.wait([done], timeout=WAKE_EVERY).__await__()
@@ -70,7 +67,7 @@ class Job:
         return self._outcome(was_cancelled)
 
     def __repr__(self) -> str:
-        rows, done = len(self._call.rows), self._call.count_done()
+        rows, done = len(self._call.rows), self._call.tally(self._connection.status()).done
         return f"<Job: {done} of {rows} rows done{', stopped' * (self.done() and done < rows)}>"
 
     def _repr_html_(self) -> str:

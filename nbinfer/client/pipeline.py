@@ -18,8 +18,10 @@ from nbinfer.client.job import Job
 from nbinfer.client.prompts import split_batch
 from nbinfer.client.requests import GenerationConfigs
 from nbinfer.client.session import Session
-from nbinfer.client.settings import PipelineSettings, read_arguments
+from nbinfer.client.settings import read_arguments
+from nbinfer.client.stream import Stream
 from nbinfer.config.chat_template import ChatTemplateConfig
+from nbinfer.config.checked import with_fields
 from nbinfer.config.engine import EngineConfig
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.crash_report import CrashReport
@@ -39,19 +41,14 @@ class Pipeline:
 
     def __init__(
         self,
-        model: str | os.PathLike[str] | PipelineSettings | None = None,
+        model: str | os.PathLike[str] | None = None,
         backend_config: EngineConfig | None = None,
         chat_template_config: ChatTemplateConfig | None = None,
         log_level: str | int = "WARNING",
         max_log_len: int | None = None,
         **engine_fields: Any,
     ) -> None:
-        if isinstance(model, PipelineSettings):  # `pipeline` has read the arguments already
-            settings = model
-        else:
-            settings = read_arguments(
-                model, backend_config, chat_template_config, log_level, max_log_len, **engine_fields
-            )
+        settings = read_arguments(model, backend_config, chat_template_config, log_level, max_log_len, **engine_fields)
         self.client = EngineClient(settings)
         self.last_classifications: Classifications | None = None  # of the latest `classify`, even an interrupted one
         # Jobs keep their pipeline alive, so it must not hold them: a cycle would delay freeing the engine.
@@ -86,8 +83,7 @@ class Pipeline:
         """Like a call, but returns at once."""
         call = self._build_call(prompts, gen_config, do_preprocess, keywords)
         call.is_job = True
-        with self.client.cancel_on_interrupt(call):
-            self.client.submit(call)
+        self.client.submit(call)
         self.client.flush()  # so that it is under way, should the kernel die next
         return self._job_of(call)
 
@@ -131,7 +127,7 @@ class Pipeline:
                 )
             gen_config = sessions
         call = self._build_call(prompts, gen_config, do_preprocess, {"adapter_name": adapter_name, **keywords})
-        return self.client.stream(call, whole_answers=not stream_response, owner=self)
+        return Stream(self.client, call, whole_answers=not stream_response, owner=self)
 
     def chat(
         self,
@@ -204,7 +200,8 @@ class Pipeline:
     @property
     def backend_config(self) -> EngineConfig:
         """The settings in force, with each "auto" and None resolved."""
-        return self.client.resolved_config
+        folders = {name: adapter.folder for name, adapter in self.client.adapters.items()}
+        return with_fields(self.client.config, self.client.model.config | {"adapters": folders or None})
 
     @property
     def crashes(self) -> list[CrashReport]:
@@ -283,13 +280,12 @@ def pipeline(model: str | os.PathLike[str] | None = None, *args: Any, **keywords
 
     A model or adapter that has been retrained since, in its folder or on the hub, is loaded anew.
     """
-    settings = read_arguments(model, *args, **keywords)
-    key = os.getpid(), settings.message.key()
+    key = os.getpid(), read_arguments(model, *args, **keywords).message.key()
     with _opening_lock, hub.waiting_once():
         pipe = _open_pipelines.get(key)
         if pipe is None or pipe.status().state in ("closed", "failed") or not pipe.client.refresh():
             if pipe:  # its variable holds it until this call returns, and the new engine needs the memory now
                 eviction.unload(pipe.client)
-            pipe = _open_pipelines[key] = Pipeline(settings)
+            pipe = _open_pipelines[key] = Pipeline(model, *args, **keywords)
         _note_latest(pipe)
         return pipe

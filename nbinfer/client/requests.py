@@ -105,14 +105,6 @@ def generation_call(
     return call
 
 
-def scoring_call(prompts: list[Any], model: Opened, adapters: list[Adapter | None]) -> Call:
-    builder, call = RequestBuilder(model, adapters, {}, templated=False, notify=lambda text: None), Call([], {})
-    call.is_batch = False  # a list of floats has no place for a failed row, so one raises
-    for index, prompt in enumerate(prompts):
-        builder.add(call, index, prompt, None, [{"adapter": adapters[index]}])
-    return call
-
-
 def may_think(model: Opened, adapters: Iterable[Adapter | None]) -> bool:
     """An adapter's own chat template may mark thoughts where the model's does not."""
     return model.thinks or any(adapter and adapter.template for adapter in adapters)

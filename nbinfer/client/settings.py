@@ -52,16 +52,11 @@ def read_arguments(
         "max_log_len": max_log_len is not None,
         "vision_config": vision_config is not None,
     }
-    notices = _idle_notices(config, [name for name, is_given in given.items() if is_given])
-    template = asdict(chat_template_config) if isinstance(chat_template_config, ChatTemplateConfig) else None
-    message = Open(locate(model_path if model is None else model), asdict(config), template, faults.from_environment())
-    return PipelineSettings(message, config, notices)
-
-
-def _idle_notices(config: EngineConfig, idle_arguments: list[str]) -> list[str]:
     notices = []
-    if idle := ", ".join(idle_knobs(config) + idle_arguments):
+    if idle := ", ".join(idle_knobs(config) + [name for name, is_given in given.items() if is_given]):
         notices.append(f"These lmdeploy settings have no effect in nbinfer, whose results are the same: {idle}.")
     if config.name is None and config.idle_timeout != EngineConfig.idle_timeout:
         notices.append("idle_timeout has no effect without a name: this engine lasts as long as its pipeline.")
-    return notices
+    template = asdict(chat_template_config) if isinstance(chat_template_config, ChatTemplateConfig) else None
+    message = Open(locate(model_path if model is None else model), asdict(config), template, faults.from_environment())
+    return PipelineSettings(message, config, notices)

@@ -16,7 +16,7 @@ from nbinfer.response import Response
 
 
 class Stream(Iterator[Response]):
-    """It is made before its call is submitted. Closing it, dropping it or an interrupt cancels the call."""
+    """Submits its call, and keeps `owner` alive. Closing it, dropping it or an interrupt cancels the call."""
 
     def __init__(self, connection: Connection, call: Call, whole_answers: bool, owner: object) -> None:
         self._connection, self._call, self._whole_answers, self._owner = connection, call, whole_answers, owner
@@ -31,6 +31,7 @@ class Stream(Iterator[Response]):
         for row in call.rows.values():
             if row.failure:  # a bad prompt has ended already
                 call.on_chunk(row.response)
+        connection.submit(call)
 
     def __next__(self) -> Response:
         with self._connection.cancel_on_interrupt(self._call):

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from nbinfer.display import frontend, markup, tracebacks
 from nbinfer.protocol.messages import Status
@@ -23,21 +23,21 @@ _STAGES = {"downloading": "Downloading", "importing": "Starting an engine for", 
 Ticking = AbstractContextManager[Callable[[], None]]  # gives a function to call often, which draws if that is due
 
 
-class CallProgress(Protocol):
-    """The counts of a call that is under way."""
+@dataclass
+class Tally:
+    """How far a call or a batch has come."""
 
-    unfinished: int
-    failed: int
-    tokens: int
-
-    @property
-    def rows(self) -> Sized: ...
-
-    def count_done(self) -> int: ...
+    total: int | None = None  # rows
+    done: int = 0  # the restored and the failed ones among them
+    restored: int = 0
+    failed: int = 0
+    unsaved: int = 0
+    tokens: int = 0
+    waiting: str = ""  # for what, if nothing is being generated
 
 
 class _Frame(NamedTuple):
-    text: str
+    text: str = ""  # an empty frame clears the line
     fraction: float | None = None
     colour: str = markup.BLUE
 
@@ -117,78 +117,42 @@ def loading(status: Callable[[], Status]) -> Ticking:
         return _Frame(f"Loaded {model_name(now.model)} in {duration(meter.elapsed)}" if now.state == "ready" else "")
 
     meter = _Meter(describe)
-    return meter.showing(lambda: _Frame(""), loaded)
+    return meter.showing(_Frame, loaded)
 
 
-def running(call: CallProgress, status: Callable[[], Status], wanted: bool | None, if_stopped: str) -> Ticking:
-    """The progress of a call. A batch leaves a last line behind; a lone prompt, nothing."""
-    total, tokens_before = len(call.rows), call.tokens
-    row_rate, token_rate = _Rate(total - call.unfinished), _Rate(tokens_before)
+def waiting_for(status: Status) -> str:
+    return "waiting for a new engine" if status.state in ("starting", "restarting") else ""
 
-    def frame(colour: str, *details: object) -> _Frame:
-        if total == 1 and not wanted:
-            doing = f"Generating · {count(call.tokens, 'token')}" if call.tokens else "Reading the prompt"
+
+def running(tally: Callable[[], Tally], wanted: bool | None, if_stopped: str) -> Ticking:
+    """The progress of a call, `map` or `classify`. A batch leaves a last line behind; a lone prompt, nothing."""
+    start = replace(tally())
+    row_rate, token_rate, is_lone = _Rate(start.done), _Rate(start.tokens), start.total == 1 and not wanted
+
+    def frame(now: Tally, colour: str, *details: object) -> _Frame:
+        if is_lone:
+            doing = f"Generating · {count(now.tokens, 'token')}" if now.tokens else "Reading the prompt"
             return _Frame(joined(doing, *details))
-        done = call.count_done()
-        text = joined(f"{done:,}/{total:,} rows", call.failed and f"{call.failed:,} failed", *details)
-        return _Frame(text, done / total if total else 1, colour)
-
-    def describe() -> _Frame:
-        rows, tokens = row_rate.update(total - call.unfinished), token_rate.update(call.tokens)
-        if status().state in ("starting", "restarting"):
-            return frame(markup.AMBER, "waiting for a new engine")
-        return frame(markup.BLUE, tokens and speed(tokens), rows and f"{duration(call.unfinished / rows)} left")
-
-    def ended() -> _Frame:
-        average = (call.tokens - tokens_before) / max(meter.elapsed, 1e-3)
-        stopped = "stopped" * (call.count_done() < total)
-        colour = markup.AMBER if call.failed or stopped else markup.GREEN
-        return frame(colour, stopped, average and speed(average), duration(meter.elapsed))
-
-    meter = _Meter(describe, wanted)
-    if total > 1 or wanted:
-        return meter.showing(lambda: frame(markup.AMBER, if_stopped), ended)
-    return meter.showing(lambda: _Frame(""), lambda: _Frame(""))
-
-
-@dataclass
-class Tally:
-    """A durable batch's rows so far."""
-
-    total: int | None = None
-    done: int = 0  # the restored and the failed ones among them
-    restored: int = 0
-    failed: int = 0
-    unsaved: int = 0
-
-
-class Activity(NamedTuple):
-    tokens: int
-    waiting: str = ""  # for what, if nothing is being generated
-
-
-def mapping(tally: Tally, activity: Callable[[], Activity], wanted: bool | None, if_stopped: str) -> Ticking:
-    """The progress of `map` or `classify`."""
-    row_rate, token_rate = _Rate(0), _Rate(0)
-
-    def frame(colour: str, *details: object) -> _Frame:
-        rows = count(tally.done, "row") if tally.total is None else f"{tally.done:,}/{tally.total:,} rows"
-        counts = {"from the checkpoint": tally.restored, "failed": tally.failed, "not saved": tally.unsaved}
+        rows = count(now.done, "row") if now.total is None else f"{now.done:,}/{now.total:,} rows"
+        counts = {"from the checkpoint": now.restored, "failed": now.failed, "not saved": now.unsaved}
         text = joined(rows, *(number and f"{number:,} {what}" for what, number in counts.items()), *details)
-        return _Frame(text, tally.done / tally.total if tally.total else None, colour)
+        return _Frame(text, now.done / now.total if now.total else None, colour)
 
     def describe() -> _Frame:
-        now = activity()
-        rows, tokens = row_rate.update(tally.done - tally.restored), token_rate.update(now.tokens)
+        now = tally()
+        rows, tokens = row_rate.update(now.done - now.restored), token_rate.update(now.tokens)
         if now.waiting:
-            return frame(markup.AMBER, now.waiting)
-        left = rows and tally.total and f"{duration((tally.total - tally.done) / rows)} left"
-        return frame(markup.AMBER if tally.unsaved else markup.BLUE, tokens and speed(tokens), left)
+            return frame(now, markup.AMBER, now.waiting)
+        left = rows and now.total and f"{duration((now.total - now.done) / rows)} left"
+        return frame(now, markup.AMBER if now.unsaved else markup.BLUE, tokens and speed(tokens), left)
 
     def ended() -> _Frame:
-        average = activity().tokens / max(meter.elapsed, 1e-3)
-        colour = markup.GREEN if tally.done == tally.total and not tally.failed else markup.AMBER
-        return frame(colour, average and speed(average), duration(meter.elapsed))
+        now = tally()
+        average, stopped = (now.tokens - start.tokens) / max(meter.elapsed, 1e-3), "stopped" * (now.done != now.total)
+        colour = markup.AMBER if now.failed or stopped else markup.GREEN
+        return frame(now, colour, stopped, average and speed(average), duration(meter.elapsed))
 
     meter = _Meter(describe, wanted)
-    return meter.showing(lambda: frame(markup.AMBER, if_stopped), ended)
+    if is_lone:
+        return meter.showing(_Frame, _Frame)
+    return meter.showing(lambda: frame(tally(), markup.AMBER, if_stopped), ended)

@@ -166,7 +166,7 @@ def test_constrained_answers_are_parsed_when_restored_too(pipe, tmp_path):
         result = pipe.map(data, choices=["yes", "no"], n=3, do_sample=True, **options)
         assert all(len(samples) == 3 and {*samples} <= {"yes", "no"} for samples in result.samples)
     assert set(pipe.map(data, choices=["left", "right"], n=3, do_sample=True, **options).text) <= {"left", "right"}
-    with pytest.warns(NbinferWarning, match="3 of 3 rows have no parsed value"):
+    with pytest.warns(NbinferWarning, match="3 of 3 answers have no parsed value"):
         assert pipe.map(data, response_format=Verdict, max_new_tokens=1).parse_error.str.contains("cut off").all()
 
 
@@ -186,7 +186,7 @@ def test_the_timeout_returns_what_is_finished(pipe, tmp_path, monkeypatch):
     options = {"checkpoint": tmp_path / "run.db", "logits_processors": [paced(0.02)], **SHORT}
     rows = [f"row {number}" for number in range(2000)]
     (saved,) = pipe.map(rows[-1:], **options)
-    with pytest.warns(NbinferWarning, match="time was up before"):
+    with pytest.warns(NbinferWarning, match=r"time was up before.*\. Run the same again to finish them\."):
         result = pipe.map(rows, timeout=0.2, **options)
     assert len(result) == 2000 and (result[-2].finish_reason, result[-2].text) == ("abort", "")
     assert (result[-1].text, result[-1].finish_reason) == (saved.text, "length")

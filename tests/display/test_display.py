@@ -128,7 +128,7 @@ def test_when_a_terminal_gets_progress(monkeypatch, stream, wanted, quiet_second
     monkeypatch.setattr(progress, "_QUIET_SECONDS", quiet_seconds)
     monkeypatch.setattr(sys, "stderr", stream())
     call = call_of(3)
-    with progress.running(call, lambda: Status(state="ready"), wanted, "stopped") as tick:
+    with progress.running(lambda: call.tally(Status(state="ready")), wanted, "stopped") as tick:
         call.apply(Delta(0, tokens=[1], finish_reason="stop"))
         call.apply(Delta(1, finish_reason="error", failure=Failure("invalid_request", "")))
         tick()
@@ -153,7 +153,7 @@ def test_progress_survives_a_missing_or_closed_stderr(monkeypatch, missing):
     closed.close()
     monkeypatch.setattr(sys, "stderr", None if missing else closed)
     for wanted in (None, True):
-        with progress.running(call_of(2), Status, wanted, "stopped") as tick:
+        with progress.running(lambda: progress.Tally(2), wanted, "stopped") as tick:
             tick()
 
 

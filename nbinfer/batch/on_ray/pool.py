@@ -20,7 +20,6 @@ from nbinfer.batch.run import FinishedRow
 from nbinfer.client.notices import Notices
 from nbinfer.config.checked import with_fields
 from nbinfer.crash_report import CrashReport
-from nbinfer.display.progress import Activity
 from nbinfer.errors import ConfigError, NbinferError
 from nbinfer.state import crash_store
 from nbinfer.system.folders import unwritable_home_notice
@@ -92,9 +91,9 @@ class ActorPool:
                 self._round.stop()
         return rows
 
-    def activity(self) -> Activity:
+    def activity(self) -> tuple[int, str]:
         is_starting = self._round and not self._round.has_answered
-        return Activity(self._tokens, "waiting for the first rows from Ray's actors" if is_starting else "")
+        return self._tokens, "waiting for the first rows from Ray's actors" if is_starting else ""
 
     def stop(self) -> None:
         if self._round:
