@@ -3,22 +3,30 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from nbinfer._version import __version__
+from nbinfer._version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from nbinfer.client.job import Job
-    from nbinfer.client.pipeline import Pipeline, pipeline
-    from nbinfer.client.session import Session
-    from nbinfer.config.chat_template import ChatTemplateConfig
-    from nbinfer.config.engine import EngineConfig, PytorchEngineConfig, TurbomindEngineConfig
-    from nbinfer.config.generation import GenerationConfig
-    from nbinfer.crash_report import CrashReport
-    from nbinfer.errors import ConfigError, EngineCrashed, ModelError, NbinferError, NbinferWarning, PromptError
-    from nbinfer.isolation.decorator import isolated
-    from nbinfer.response import Response
-    from nbinfer.tools.check import check
-    from nbinfer.tools.compare import compare
-    from nbinfer.vl import VisionConfig
+    from nbinfer.client.job import Job as Job
+    from nbinfer.client.pipeline import Pipeline as Pipeline
+    from nbinfer.client.pipeline import pipeline as pipeline
+    from nbinfer.client.session import Session as Session
+    from nbinfer.config.chat_template import ChatTemplateConfig as ChatTemplateConfig
+    from nbinfer.config.engine import EngineConfig as EngineConfig
+    from nbinfer.config.engine import PytorchEngineConfig as PytorchEngineConfig
+    from nbinfer.config.engine import TurbomindEngineConfig as TurbomindEngineConfig
+    from nbinfer.config.generation import GenerationConfig as GenerationConfig
+    from nbinfer.crash_report import CrashReport as CrashReport
+    from nbinfer.errors import ConfigError as ConfigError
+    from nbinfer.errors import EngineCrashed as EngineCrashed
+    from nbinfer.errors import ModelError as ModelError
+    from nbinfer.errors import NbinferError as NbinferError
+    from nbinfer.errors import NbinferWarning as NbinferWarning
+    from nbinfer.errors import PromptError as PromptError
+    from nbinfer.isolation.decorator import isolated as isolated
+    from nbinfer.response import Response as Response
+    from nbinfer.tools.check import check as check
+    from nbinfer.tools.compare import compare as compare
+    from nbinfer.vl import VisionConfig as VisionConfig
 
 version_info = tuple(int(part) for part in __version__.split("."))
 
@@ -39,31 +47,7 @@ _HOMES = {
     "vl": ["VisionConfig"],
 }
 
-__all__ = [
-    "ChatTemplateConfig",
-    "ConfigError",
-    "CrashReport",
-    "EngineConfig",
-    "EngineCrashed",
-    "GenerationConfig",
-    "Job",
-    "ModelError",
-    "NbinferError",
-    "NbinferWarning",
-    "Pipeline",
-    "PromptError",
-    "PytorchEngineConfig",
-    "Response",
-    "Session",
-    "TurbomindEngineConfig",
-    "VisionConfig",
-    "__version__",
-    "check",
-    "compare",
-    "isolated",
-    "pipeline",
-    "version_info",
-]
+__all__ = sorted(["__version__", "version_info", *(name for names in _HOMES.values() for name in names)])
 
 
 def load_ipython_extension(shell: Any) -> None:
