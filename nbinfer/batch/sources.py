@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
 from functools import lru_cache
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 
 from nbinfer.batch import values
 from nbinfer.batch.template import Binding, Template
+from nbinfer.client.plain import record_fields
 from nbinfer.errors import ConfigError, PromptError
 
 _ROWS_SEARCHED = 1000  # of an iterator, for the template's fields
@@ -87,17 +87,13 @@ def _of_table(table: Any, template: Template | None) -> Iterator[Any]:
 
 
 def _record(row: Any, template: Template) -> Mapping[Any, Any]:
-    if isinstance(row, Mapping):
+    if isinstance(row, Mapping):  # the usual row, which needs no look at the template
         return row
     names = template.names
     if all(map(str.isdecimal, names)) and (isinstance(row, list | tuple) or values.is_array(row)):
         return dict(enumerate(row))
-    if hasattr(row, "_asdict"):
-        return dict(row._asdict())
-    if dataclasses.is_dataclass(row):
-        return {field.name: getattr(row, field.name) for field in dataclasses.fields(row)}
-    if hasattr(row, "model_dump"):
-        return dict(row)
+    if (fields := record_fields(row)) is not None:
+        return fields
     if hasattr(row, "keys"):  # a row of pandas or sqlite3
         return {name: row[name] for name in row.keys()}  # noqa: SIM118 (it is no dict)
     return {names[0]: row} if len(names) == 1 and re.fullmatch(r"[\w -]*", names[0]) else {}

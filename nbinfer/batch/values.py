@@ -7,13 +7,14 @@ import json
 import math
 import re
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set, Sized, ValuesView
+from collections.abc import Callable, Iterable, Iterator, Set, Sized, ValuesView
 from contextlib import suppress
 from datetime import date, datetime, timedelta
 from itertools import chain
 from typing import Any
 
 from nbinfer.client.padding import cells, column_type
+from nbinfer.client.plain import is_missing, record_fields
 from nbinfer.errors import PromptError
 from nbinfer.response import Response
 from nbinfer.wording import clipped
@@ -29,15 +30,6 @@ def library_of(data: object) -> str:
     known = homes & {"pandas", "polars", "pyarrow", "datasets"}
     has_rows = hasattr(data, "shape") or hasattr(data, "null_count")
     return known.pop() if known and isinstance(data, Sized) and has_rows else ""
-
-
-def is_missing(value: Any) -> bool:
-    """None, or NaN, NA or NaT of any library."""
-    if value is None or type(value).__name__ in ("NAType", "MaskedConstant"):
-        return True
-    with suppress(ValueError, RuntimeError):  # an array compares item by item
-        return bool(value != value)
-    return False
 
 
 def is_array(value: Any) -> bool:
@@ -148,16 +140,9 @@ def plain(value: Any) -> Any:
 
 
 def _members(value: Any) -> Iterable[tuple[Any, Any]] | None:
-    if isinstance(value, Mapping):
-        return value.items()
-    if isinstance(value, type):
-        return None
-    if hasattr(value, "_asdict"):
-        return dict(value._asdict()).items()
-    if hasattr(value, "model_dump"):
-        return dict(value).items()
-    if dataclasses.is_dataclass(value) and type(value).__str__ is object.__str__:
-        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    has_own_text = dataclasses.is_dataclass(value) and type(value).__str__ is not object.__str__
+    if not has_own_text and (fields := record_fields(value)) is not None:
+        return fields.items()
     if (names := getattr(getattr(value, "dtype", None), "names", None)) and not is_array(value):  # NumPy's record
         return [(name, value[name]) for name in names]
     if library_of(value) == "pandas" and _has_labels(value) and value.ndim == 1 and value.index.is_unique:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from nbinfer.client.padding import Layout, layout_of, without_padding
@@ -12,6 +13,7 @@ from nbinfer.errors import NbinferError, PromptError
 
 MOST_DEPTH = 100
 _CONVERTERS = ("as_py", "to_pylist", "to_list", "tolist")
+_RECORD_MARKS = ("model_dump", "__dataclass_fields__")
 _PIXELS = ("image", "data")  # an array under these keys is an image, and stays an array
 
 
@@ -19,18 +21,34 @@ def from_library(value: Any) -> Any:
     """A library's array or record as a list or a dict. What it holds is left as it is."""
     if value is None or type(value) in (str, int, float, bool, list, dict):
         return value
-    if _is_object(value):
-        return dict(value) if isinstance(value, Mapping) else _fields(value)
+    if is_record(value):
+        return value.model_dump() if hasattr(type(value), "model_dump") else dict(record_fields(value) or {})
     return next((getattr(value, name)() for name in _CONVERTERS if hasattr(type(value), name)), value)
 
 
 def is_record(value: Any) -> bool:
-    return isinstance(value, dict) or _is_object(value)
+    """Whether it could be a message. A named tuple is a tuple here."""
+    return isinstance(value, Mapping) or any(hasattr(type(value), name) for name in _RECORD_MARKS)
+
+
+def record_fields(value: Any) -> Mapping[Any, Any] | None:
+    """The fields of a mapping, a named tuple, a dataclass or a Pydantic model. None for anything else."""
+    if isinstance(value, Mapping):
+        return value
+    if hasattr(type(value), "__dataclass_fields__"):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if hasattr(type(value), "_asdict"):
+        return dict(value._asdict())
+    return dict(value) if hasattr(type(value), "model_dump") else None
 
 
 def is_missing(value: Any) -> bool:
-    is_nan = isinstance(value, float) and math.isnan(value)
-    return value is None or is_nan or type(value).__name__ in ("NAType", "NaTType")
+    """None, or NaN, NA or NaT of any library."""
+    if value is None or type(value).__name__ in ("NAType", "MaskedConstant"):
+        return True
+    with suppress(ValueError, RuntimeError):  # an array compares item by item
+        return bool(value != value)
+    return False
 
 
 def data_frame(data: Any, index: Any = None) -> Any:
@@ -72,18 +90,6 @@ def _plain(given: Any, layout: Layout = None, depth: int = 0) -> Any:
     if layout == "integer" and isinstance(value, float):
         return None if math.isnan(value) else int(value)
     return str.__str__(value) if isinstance(value, str) else value
-
-
-def _is_object(value: Any) -> bool:
-    return isinstance(value, Mapping) or any(
-        hasattr(type(value), name) for name in ("model_dump", "__dataclass_fields__")
-    )
-
-
-def _fields(value: Any) -> Any:
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return value.model_dump()
 
 
 def _is_picture(value: Any) -> bool:

@@ -18,7 +18,8 @@ from typing import Any
 from nbinfer.batch import results
 from nbinfer.batch.files.reading import ROWS_AT_ONCE, parquet_parts
 from nbinfer.batch.files.table import ABSENT, TableFile, format_of, pyarrow
-from nbinfer.batch.values import is_missing, plain
+from nbinfer.batch.values import plain
+from nbinfer.client.plain import is_missing
 from nbinfer.response import Response
 
 # Some spreadsheets skip leading space or a byte-order mark, or take the full-width signs too. A number is no formula.
@@ -54,9 +55,8 @@ def headings(table: TableFile, names: Iterable[str]) -> list[str]:
 
 def _cells(table: TableFile, answers: Iterator[Response], names: list[str]) -> Iterator[list[str]]:
     names = [name for name in names if name != "parsed"]  # `text` has the same
-    kept = (
-        _text if format_of(table.path) in ("csv", "tsv") else _formula_escaped
-    )  # a cell that was a cell stays as it was
+    # A cell that was a cell stays as it was.
+    kept = _text if format_of(table.path) in ("csv", "tsv") else _formula_escaped
     yield [*map(kept, table.columns), *headings(table, names)]
     for row, answer in zip(table.rows(), answers, strict=True):
         yield [*map(kept, row), *(_formula_escaped(results.cell(answer, name)) for name in names)]
