@@ -11,20 +11,24 @@ from typing import Any
 
 from nbinfer.client.adapters import choose_adapters
 from nbinfer.client.call import Call, Row
-from nbinfer.client.classify_display import classification_html, classifications_html, classifications_text
 from nbinfer.client.engine_client import EngineClient
 from nbinfer.client.plain import data_frame
 from nbinfer.client.prompts import image_reader, split_batch
 from nbinfer.client.requests import RequestBuilder, may_think, refuse_media_keyword
 from nbinfer.config.checked import WORD, list_of
-from nbinfer.display import progress
+from nbinfer.display import markup, progress
+from nbinfer.display.answers import excerpt
+from nbinfer.display.markup import BLUE, GREEN, GREY, RED
 from nbinfer.errors import ConfigError, NbinferError
 from nbinfer.protocol.messages import Adapter
+from nbinfer.wording import clipped, count, first_line, joined
 
 _LABELS_AT_ONCE = 512  # in a call; two calls are under way, so that the engine never waits
 _DIRECT_SPELLINGS, _ALL_SPELLINGS = 2, 5  # the most that a label has; the others follow a thought
 _TINY_COVERAGE = 0.01
 _UNFINISHED = "The call was stopped before this row was done."
+_LABELS_SHOWN, _RUNNERS_UP = 10, 3
+_LABEL_CHARACTERS, _ERROR_CHARACTERS = 60, 300
 
 
 @dataclass(slots=True)
@@ -37,7 +41,15 @@ class Classification:
     error: str | None = None
 
     def _repr_html_(self) -> str:
-        return classification_html(self)
+        if self.label is None:
+            return markup.card(RED, markup.prose(first_line(self.error, _ERROR_CHARACTERS)))
+        bars = (
+            (label, markup.join(markup.bar(share, GREY if place else BLUE), f"{share:.1%}"))
+            for place, (label, share) in enumerate(_ranked(self)[:_LABELS_SHOWN])
+        )
+        unshown = max(0, len(self.probabilities) - _LABELS_SHOWN)
+        notes = joined(unshown and count(unshown, "other label"), f"coverage {self.coverage:.1%}")
+        return markup.card(GREEN, markup.facts(bars), markup.footnote(notes))
 
 
 class Classifications(list[Classification]):
@@ -55,10 +67,36 @@ class Classifications(list[Classification]):
         return data_frame(columns | {"error": [row.error for row in self]}, index=self._index)
 
     def _repr_html_(self) -> str:
-        return classifications_html(self)
+        def cells(place: int, row: Classification) -> list[str]:
+            if row.label is None:
+                return [str(place), markup.badge("error", RED), "", markup.faint(_outline(row))]
+            label, share = _ranked(row)[0]
+            bar = markup.join(markup.bar(share, BLUE), f"{share:.1%}")
+            return [str(place), markup.bold(label), bar, markup.faint(_outline(row, first=1))]
+
+        table = markup.table(["", "label", "probability", "then"], excerpt(self, cells, ["…", "", "", ""]))
+        return markup.root(table if self else "", markup.footnote(self._totals()))
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(classifications_text(self))
+        lines = excerpt(self, lambda place, row: f"{place}  {_outline(row)}", "…")
+        printer.text("\n".join([f"[{self._totals()}]", *lines]))
+
+    def _totals(self) -> str:
+        counts = Counter(row.label for row in self if row.label is not None)
+        failed, common = len(self) - counts.total(), counts.most_common(_LABELS_SHOWN)
+        labels = (f"{times:,} {clipped(label, _LABEL_CHARACTERS)}" for label, times in common)
+        return joined(count(len(self), "row"), *labels, failed and f"{failed:,} failed")
+
+
+def _ranked(result: Classification) -> list[tuple[str, float]]:
+    ranked = sorted(result.probabilities.items(), key=lambda item: -item[1])
+    return [(clipped(label, _LABEL_CHARACTERS), share) for label, share in ranked]
+
+
+def _outline(result: Classification, first: int = 0) -> str:
+    """A row's error, or its likeliest labels from the place `first` on."""
+    shares = (f"{label} {share:.1%}" for label, share in _ranked(result)[first : 1 + _RUNNERS_UP])
+    return first_line(result.error, _ERROR_CHARACTERS) or joined(*shares)
 
 
 class Classifier:

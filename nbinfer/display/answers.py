@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, TypeVar
 
 from nbinfer.config.engine import EngineConfig
 from nbinfer.crash_report import CrashReport
@@ -14,12 +15,14 @@ from nbinfer.protocol.messages import Status
 from nbinfer.response import Response
 from nbinfer.wording import clipped, count, first_line, joined, model_name, size
 
-STATE_COLOURS = {"ready": GREEN, "starting": AMBER, "restarting": AMBER, "failed": RED}
+_STATE_COLOURS = {"ready": GREEN, "starting": AMBER, "restarting": AMBER, "failed": RED}
 _FINISH_COLOURS = {"stop": GREEN, "length": GREY, "abort": AMBER, "error": RED, None: BLUE}
 _EDGE_ROWS = 5  # shown at each end of a long batch
 _FAILED_ROWS = 3  # shown too, wherever they are
 _ROW_CHARACTERS, _ANSWER_CHARACTERS = 300, 20_000
 _SAMPLES, _TURNS = 8, 10
+
+_Shown = TypeVar("_Shown")
 
 
 def pipeline_html(status: Status, config: EngineConfig, crashes: Sequence[CrashReport]) -> Html:
@@ -35,36 +38,33 @@ def pipeline_html(status: Status, config: EngineConfig, crashes: Sequence[CrashR
         config.quant_policy and f"{config.quant_policy}-bit",
         config.enable_prefix_caching and "shares prefixes",
     )
-    facts = [
-        ("Model", settings),
-        ("Kernels", status.kernels),
-        ("Cache", cache),
-        ("Engine", engine_line(status)),
-        *replica_facts(status),
-        ("Last crash", clipped(crashes[-1].summary, _ROW_CHARACTERS) if crashes else ""),
-    ]
-    return markup.card(STATE_COLOURS.get(status.state, GREY), heading(status), markup.facts(facts))
-
-
-def heading(status: Status) -> Html:
-    state = markup.badge(status.state, STATE_COLOURS.get(status.state, GREY))
-    return markup.line(markup.bold(model_name(status.model)), " ", state)
-
-
-def engine_line(status: Status) -> str:
-    return joined(
+    engine = joined(
         processes(status),
-        status.engine_pid and status.memory_bytes and size(status.memory_bytes),
         f"{count(status.tokens_generated, 'token')} generated",
         status.unfinished and f"{count(status.unfinished, 'request')} unfinished",
         status.restarts and count(status.restarts, "restart"),
     )
+    facts = [
+        ("Model", settings),
+        ("Kernels", status.kernels),
+        ("Cache", cache),
+        ("Engine", engine),
+        *replica_facts(status),
+        ("Last crash", clipped(crashes[-1].summary, _ROW_CHARACTERS) if crashes else ""),
+    ]
+    return status_card(status, markup.facts(facts))
+
+
+def status_card(status: Status, *children: str) -> Html:
+    colour = _STATE_COLOURS.get(status.state, GREY)
+    heading = markup.line(markup.bold(model_name(status.model)), " ", markup.badge(status.state, colour))
+    return markup.card(colour, heading, *children)
 
 
 def processes(status: Status) -> str:
-    if len(status.engine_pids) > 1:
-        return count(len(status.engine_pids), "process", "processes")
-    return f"pid {status.engine_pid}" if status.engine_pid else ""
+    """The engine's processes and their memory. Empty if it has none."""
+    which = f"{len(status.engine_pids)} processes" if len(status.engine_pids) > 1 else f"pid {status.engine_pid}"
+    return joined(which, status.memory_bytes and size(status.memory_bytes)) if status.engine_pid else ""
 
 
 def replica_facts(status: Status) -> list[tuple[str, str]]:
@@ -97,16 +97,19 @@ def response_html(response: Response, *notes: object) -> Html:
             *notes,
         )
         limit = _ANSWER_CHARACTERS // len(samples[:_SAMPLES])
-        parts += [_thought(sample, limit), _answer(sample, limit), markup.footnote(usage)]
+        parts += [_said(sample, limit), markup.footnote(usage)]
     return markup.card(_FINISH_COLOURS.get(response.finish_reason, GREY), *parts)
 
 
-def _thought(response: Response, limit: int) -> Html:
-    """In view until the answer begins, and folded away after that."""
+def _said(response: Response, limit: int) -> Html:
+    """The thought, the answer and the error. A thought is in view until the answer begins, and then folded away."""
+    problem = first_line(response.error, _ROW_CHARACTERS)
+    answer = markup.join(markup.prose(clipped(response.text, limit)), problem and markup.faint(problem))
     if not response.reasoning:
-        return Html()
+        return answer
     thought = markup.tag("div", "opacity:0.7", markup.prose(clipped(response.reasoning, limit)))
-    return markup.folded("Thought", thought) if response.text else markup.join(markup.footnote("Thought"), thought)
+    shown = markup.folded("Thought", thought) if response.text else markup.join(markup.footnote("Thought"), thought)
+    return markup.join(shown, answer)
 
 
 def _ending(response: Response) -> str | None:
@@ -118,25 +121,15 @@ def _ending(response: Response) -> str | None:
     return words.get(response.finish_reason or "")
 
 
-def _answer(response: Response, limit: int) -> Html:
-    problem = first_line(response.error, _ROW_CHARACTERS)
-    return markup.join(markup.prose(clipped(response.text, limit)), problem and markup.faint(problem))
-
-
 def batch_html(responses: Sequence[Response]) -> Html:
     return markup.root(_rows(responses), markup.footnote(_totals(responses)))
 
 
 def batch_text(responses: Sequence[Response]) -> str:
-    lines = [f"[{_totals(responses)}]"]
-    for place in shown_places(responses):
-        if place is None:
-            lines.append("…")
-        else:
-            row = responses[place]
-            words = clipped(row.error or row.text, _ROW_CHARACTERS)
-            lines.append(f"{row.index}  {row.finish_reason or 'unfinished'}  {words!r}")
-    return "\n".join(lines)
+    def line(place: int, row: Response) -> str:
+        return f"{row.index}  {row.finish_reason or 'unfinished'}  {clipped(row.error or row.text, _ROW_CHARACTERS)!r}"
+
+    return "\n".join([f"[{_totals(responses)}]", *excerpt(responses, line, "…")])
 
 
 def _totals(responses: Sequence[Response]) -> str:
@@ -147,27 +140,26 @@ def _totals(responses: Sequence[Response]) -> str:
     return joined(count(len(responses), "row"), count(tokens, "token"), *unusual)
 
 
-def shown_places(responses: Sequence[Any]) -> list[int | None]:
-    """Both ends and the first failures, with None for each gap."""
-    everything = range(len(responses))
-    failed = [place for place in everything if responses[place].error][:_FAILED_ROWS]
-    places: list[int | None] = []
-    previous = -1
-    for place in sorted({*everything[:_EDGE_ROWS], *everything[-_EDGE_ROWS:], *failed}):
-        places += range(previous + 1, place + 1) if place - previous <= 2 else [None, place]
-        previous = place
-    return places
+def excerpt(rows: Sequence[Any], show: Callable[[int, Any], _Shown], gap: _Shown) -> list[_Shown]:
+    """Both ends and the first failures, with `gap` wherever rows are left out. `show` gets a row's place too."""
+    everything = range(len(rows))
+    failed = [place for place in everything if rows[place].error][:_FAILED_ROWS]
+    shown: list[_Shown] = []
+    for previous, place in pairwise(sorted({-1, *everything[:_EDGE_ROWS], *everything[-_EDGE_ROWS:], *failed})):
+        if place - previous > 1:  # a gap of one row would save nothing
+            shown.append(gap if place - previous > 2 else show(place - 1, rows[place - 1]))
+        shown.append(show(place, rows[place]))
+    return shown
 
 
 def _rows(responses: Sequence[Response]) -> Html:
-    def cells(row: Response) -> list[str]:
+    def cells(place: int, row: Response) -> list[str]:
         ending = markup.badge(row.finish_reason or "unfinished", _FINISH_COLOURS.get(row.finish_reason, GREY))
         others = markup.footnote(f"and {count(len(row.samples) - 1, 'other sample')}") if row.samples else ""
-        said = _thought(row, _ROW_CHARACTERS), _answer(row, _ROW_CHARACTERS)
-        answer = markup.tag("div", "max-width:50em;max-height:7.5em;overflow:auto", *said)
+        answer = markup.tag("div", "max-width:50em;max-height:7.5em;overflow:auto", _said(row, _ROW_CHARACTERS))
         return [str(row.index), markup.join(answer, others), f"{row.generate_token_len:,}", ending]
 
-    rows = [["…", "", "", ""] if place is None else cells(responses[place]) for place in shown_places(responses)]
+    rows = excerpt(responses, cells, ["…", "", "", ""])
     return markup.table(["", "text", "tokens", "finish"], rows) if rows else Html()
 
 

@@ -1,8 +1,8 @@
-"""Small plots, in the colour of the text around them."""
+"""A small plot over time, in the colour of the text around it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from nbinfer.display import markup
 from nbinfer.display.markup import Html
@@ -48,22 +48,3 @@ def plot(
         drawing,
         markup.footnote(f"last {duration(span)} · peak {unit(peak)}"),
     )
-
-
-def bars(names: Sequence[str], panels: Mapping[str, Sequence[float]], colours: Sequence[str]) -> Html:
-    """A panel for each measure, with a bar from zero for each name. The names stand once, at the left."""
-
-    def row(name: str, cells: list[str]) -> Html:
-        style = "display:table-cell;vertical-align:middle;padding:1px 12px 1px 0"
-        return markup.tag("div", "display:table-row", *(markup.tag("div", style, cell) for cell in [name, *cells]))
-
-    def bar(values: Sequence[float], place: int, colour: str) -> Html:
-        share = max(values[place], 0) / max(*values, 1e-12)
-        filled = markup.tag("div", f"height:12px;width:{share:.1%};background-color:rgb({colour})")
-        return markup.tag("div", f"width:9em;background-color:rgba({markup.GREY},0.14)", filled)
-
-    rows = [
-        row(name, [bar(values, place, colour) for values, colour in zip(panels.values(), colours, strict=True)])
-        for place, name in enumerate(names)
-    ]
-    return markup.tag("div", "display:table;margin:8px 10px", row("", [*map(markup.faint, panels)]), *rows)

@@ -6,7 +6,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -14,9 +14,8 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from nbinfer.client.pipeline import Pipeline
-from nbinfer.crash_report import CrashReport
 from nbinfer.display import crash_card, frontend, markup
-from nbinfer.display.answers import STATE_COLOURS, heading, processes, replica_facts
+from nbinfer.display.answers import processes, replica_facts, status_card
 from nbinfer.display.markup import Html
 from nbinfer.display.plots import plot
 from nbinfer.errors import NbinferError
@@ -62,11 +61,9 @@ class _View:
 
     def html(self) -> Html:
         status = self.status
-        memory = status.memory_bytes and size(status.memory_bytes)
-        engine = joined(processes(status), memory, status.kernels) if status.engine_pid else ""
-        return markup.card(
-            STATE_COLOURS.get(status.state, markup.GREY),
-            heading(status),
+        engine = joined(processes(status), status.kernels) if status.engine_pid else ""
+        return status_card(
+            status,
             markup.facts([("Work", joined(*self._work())), ("Engine", engine), *replica_facts(status)]),
             self._plots(),
             markup.footnote(count(len(self.crashes), "crash", "crashes") if self.crashes else "No crashes"),
@@ -88,7 +85,7 @@ class _View:
         now = self.samples[-1].time
         samples = [sample for sample in self.samples if now - sample.time <= _LONGEST_SPAN]
         span = max(now - samples[0].time, _SHORTEST_SPAN)
-        marks = _ages(self.crashes, now)
+        marks = [max(now - datetime.fromisoformat(report.time).timestamp(), 0) for report in self.crashes]
         series: list[tuple[str, str, Callable[[float], str], str]] = [
             ("Throughput", "tokens_per_second", speed, markup.BLUE),
             ("Engine memory", "memory_bytes", size, markup.GREEN),
@@ -100,10 +97,6 @@ class _View:
             for title, name, unit, colour in series
         )
         return markup.line(*plots)
-
-
-def _ages(reports: Sequence[CrashReport], now: float) -> list[float]:
-    return [max(now - datetime.fromisoformat(report.time).timestamp(), 0) for report in reports]
 
 
 def show(pipe: Pipeline) -> None:

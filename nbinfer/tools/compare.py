@@ -6,7 +6,6 @@ import math
 import os
 import statistics
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,6 @@ from typing import Any
 import psutil
 
 from nbinfer.client.pipeline import Pipeline
-from nbinfer.client.plain import data_frame
 from nbinfer.client.prompts import split_batch
 from nbinfer.config.checked import WORD, changed_fields
 from nbinfer.config.engine import EngineConfig
@@ -25,44 +23,13 @@ from nbinfer.model.source.config import quantization_method, read_config
 from nbinfer.model.source.hub import locate
 from nbinfer.text.tokenizer import Tokenizer
 from nbinfer.tools.bench import decode_speed, prefill_speed
-from nbinfer.tools.compare_display import comparison_html, comparison_text
+from nbinfer.tools.compare_display import Comparison, Measurement
 
 _WINDOW = 1024  # tokens; a longer text is scored in parts
 _SAMPLES, _SAMPLE_TOKENS = 8, 128  # each follows a beginning of a text, of at most the same length
 _SPEED_RUNS = 3
 _CACHES: list[dict[str, Any]] = [{"quant_policy": 8}, {"quant_policy": 4}]
 _WEIGHTS: list[dict[str, Any]] = [{"quantization": "int8"}, {"quantization": "int4"}]
-
-
-@dataclass
-class Measurement:
-    """A setting that failed has only its `error`."""
-
-    setting: dict[str, Any]
-    perplexity: float | None = None
-    divergence: float | None = None  # KL(first ‖ this), in nats for each token
-    divergence_error: float | None = None  # its standard error
-    prefill_speed: float | None = None  # tokens a second
-    decode_speed: float | None = None
-    memory_bytes: int | None = None
-    kv_bytes_per_token: int | None = None
-    error: str | None = None
-
-
-class Comparison(list[Measurement]):
-    """A list, with a row for each setting, that prints as a table."""
-
-    def to_pandas(self) -> Any:
-        return data_frame(map(asdict, self))
-
-    def __repr__(self) -> str:
-        return comparison_text(self)
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(repr(self))
-
-    def _repr_html_(self) -> str:
-        return comparison_html(self)
 
 
 def compare(

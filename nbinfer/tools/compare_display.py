@@ -1,50 +1,65 @@
-"""The table and the plot of what `compare` returns."""
+"""What `compare` returns, and its table and plot."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
 
-from nbinfer.display import markup, plots
-from nbinfer.display.markup import AMBER, BLUE, GREEN, RED, Html
+from nbinfer.client.plain import data_frame
+from nbinfer.display import markup
+from nbinfer.display.markup import AMBER, BLUE, GREEN, RED
 from nbinfer.wording import aligned, first_line, model_name, printable, size
-
-if TYPE_CHECKING:
-    from nbinfer.tools.compare import Measurement
 
 _HEADINGS = ["setting", "perplexity", "divergence", "prefill/s", "decode/s", "memory", "cache/token"]
 _BAR_WIDTH = 12  # characters
 _ERROR_CHARACTERS = 400
 
 
-def comparison_html(rows: Sequence[Measurement]) -> Html:
-    done = [row for row in rows if row.error is None]
-    failures = [
-        markup.line(
-            markup.badge("failed", RED), " ", markup.bold(_name(row)), " ", first_line(row.error, _ERROR_CHARACTERS)
-        )
-        for row in rows
-        if row.error is not None
-    ]
-    if not done:
-        return markup.root(*failures)
-    table = markup.table(_HEADINGS, (_cells(row, done[0]) for row in done))
-    plot = plots.bars([_name(row) for row in done], _panels(done), [AMBER, RED, GREEN, BLUE])
-    return markup.root(table, *failures, plot, markup.footnote(_legend(done[0])), style="overflow-x:auto")
+@dataclass
+class Measurement:
+    """A setting that failed has only its `error`."""
+
+    setting: dict[str, Any]
+    perplexity: float | None = None
+    divergence: float | None = None  # KL(first ‖ this), in nats for each token
+    divergence_error: float | None = None  # its standard error
+    prefill_speed: float | None = None  # tokens a second
+    decode_speed: float | None = None
+    memory_bytes: int | None = None
+    kv_bytes_per_token: int | None = None
+    error: str | None = None
 
 
-def comparison_text(rows: Sequence[Measurement]) -> str:
-    done = [row for row in rows if row.error is None]
-    lines = [
-        f"{_name(row)} failed: {first_line(row.error, _ERROR_CHARACTERS)}" for row in rows if row.error is not None
-    ]
-    if done:
-        panels = _panels(done)
-        plot = [[_name(row), *(_bar(values, place) for values in panels.values())] for place, row in enumerate(done)]
-        table = aligned([_HEADINGS, *(_cells(row, done[0]) for row in done)])
-        lines = [*table, *lines, "", *aligned([["", *panels], *plot]), "", _legend(done[0])]
-    return printable("\n".join(lines))
+class Comparison(list[Measurement]):
+    """A list, with a row for each setting, that prints as a table."""
+
+    def to_pandas(self) -> Any:
+        return data_frame(map(asdict, self))
+
+    def __repr__(self) -> str:
+        lines = [f"{name} failed: {error}" for name, error in self._failures()]
+        if done := [row for row in self if row.error is None]:
+            plot = _plot(done, lambda share, colour: ("█" * round(_BAR_WIDTH * share)).ljust(_BAR_WIDTH, "·"))
+            table = aligned([_HEADINGS, *(_cells(row, done[0]) for row in done)])
+            lines = [*table, *lines, "", *aligned(plot), "", _legend(done[0])]
+        return printable("\n".join(lines))
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(repr(self))
+
+    def _repr_html_(self) -> str:
+        failed = markup.badge("failed", RED)
+        parts = [markup.line(failed, " ", markup.bold(name), " ", error) for name, error in self._failures()]
+        if done := [row for row in self if row.error is None]:
+            measures, *bars = _plot(done, markup.bar)
+            table = markup.table(_HEADINGS, (_cells(row, done[0]) for row in done))
+            parts = [table, *parts, markup.table(measures, bars), markup.footnote(_legend(done[0]))]
+        return markup.root(*parts, style="overflow-x:auto")
+
+    def _failures(self) -> list[tuple[str, str]]:
+        return [(_name(row), first_line(row.error, _ERROR_CHARACTERS)) for row in self if row.error is not None]
 
 
 def _name(row: Measurement) -> str:
@@ -69,13 +84,16 @@ def _cells(row: Measurement, first: Measurement) -> list[str]:
     ]
 
 
-def _panels(rows: list[Measurement]) -> dict[str, list[float]]:
-    return {
-        "rise in perplexity": [_rise(row, rows[0]) for row in rows],
-        "divergence": [row.divergence or 0 for row in rows],
-        "decode speed": [row.decode_speed or 0 for row in rows],
-        "memory": [row.memory_bytes or 0 for row in rows],
+def _plot(rows: list[Measurement], bar: Callable[[float, str], str]) -> list[list[str]]:
+    """Headings, then a row for each setting with a bar from zero for each measure. `bar` takes a share and a colour."""
+    measures: dict[str, tuple[str, list[float]]] = {
+        "rise in perplexity": (AMBER, [max(_rise(row, rows[0]), 0) for row in rows]),
+        "divergence": (RED, [row.divergence or 0 for row in rows]),
+        "decode speed": (GREEN, [row.decode_speed or 0 for row in rows]),
+        "memory": (BLUE, [row.memory_bytes or 0 for row in rows]),
     }
+    columns = ([bar(value / (max(values) or 1), colour) for value in values] for colour, values in measures.values())
+    return [["", *measures], *map(list, zip(map(_name, rows), *columns, strict=True))]
 
 
 def _rise(row: Measurement, first: Measurement) -> float:
@@ -88,7 +106,3 @@ def _legend(first: Measurement) -> str:
         f"Divergence is KL from the baseline ({_name(first)}) in nats a token, estimated on text sampled from it, "
         "± one standard error. Speeds are in tokens, for one stream."
     )
-
-
-def _bar(values: list[float], place: int) -> str:
-    return ("█" * round(_BAR_WIDTH * values[place] / max(*values, 1e-12))).ljust(_BAR_WIDTH, "·")
