@@ -151,7 +151,7 @@ class TestGraphs:
 
     def test_that_cannot_be_captured_give_way_to_eager_steps(self, card, monkeypatch):
         embed = Decoder.embed
-        monkeypatch.setattr(Decoder, "embed", lambda model, tokens: embed(model, tokens.cpu().to(CARD)))
+        monkeypatch.setattr(Decoder, "embed", lambda model, tokens, at: embed(model, tokens.cpu().to(CARD), at))
         phases, enter = [], FlightRecorder.enter
         monkeypatch.setattr(FlightRecorder, "enter", lambda words, phase: phases.append(phase) or enter(words, phase))
         with pytest.raises(RuntimeError, match="not permitted when stream is capturing") as caught:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from nbinfer_engine.scheduling.scheduler import Chunk
-from nbinfer_kernels.paging import PAGE, Batch, CacheLayout, Span
+from nbinfer_kernels.paging import PAGE, Batch, CacheLayout, Segment, Span
 
-_SPAN_FIELDS, _SEGMENT_FIELDS = len(Span._fields), 4
+_SPAN_FIELDS, _SEGMENT_FIELDS = len(Span._fields), len(Segment._fields)
 
 
 class Shape(NamedTuple):
@@ -99,7 +99,7 @@ def _pack_rows(chunks: list[Chunk]) -> tuple[array[int], array[int], array[int]]
     for sequence, start, count, draft in chunks:
         if (state := sequence.table.state) and state.target:
             source = state.source.blocks[0] if state.source else -1
-            segments.extend((len(tokens), count, source, state.target.blocks[0]))
+            segments.extend(Segment(len(tokens), count, source, state.target.blocks[0]))
         # A step that runs ahead has its token only on the device.
         tokens.extend(sequence.tokens[start : start + count] or [0])
         tokens.extend(draft)
@@ -125,7 +125,7 @@ def _pack_spans(pieces: list[list[Piece]], places: list[tuple[int, int, int]], l
     for own, (history, raw, sinks) in zip(pieces, places, strict=False):
         for first, rows, lookahead in own:
             position = first + lookahead
-            spans.extend((row, rows, position, history, raw + position // PAGE * per_page, sinks))
+            spans.extend(Span(row, rows, position, history, raw + position // PAGE * per_page, sinks))
             row += rows
     return spans
 
