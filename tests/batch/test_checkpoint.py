@@ -218,7 +218,7 @@ def test_files_that_cannot_be_used_are_left_alone(pipe, path, monkeypatch):
     path.write_bytes(good)
     execute(path, "PRAGMA user_version = 99")
     refused(NbinferError, "from a newer nbinfer")
-    monkeypatch.setattr("nbinfer.state.checkpoint._PATIENCE", 0)
+    monkeypatch.setattr("nbinfer.state.checkpoint._LOCK_WAIT", 0)
     with closing(sqlite3.connect(path, isolation_level=None)) as holder:
         holder.execute("BEGIN EXCLUSIVE")
         refused(NbinferError, "locked")
