@@ -6,10 +6,10 @@ import codecs
 import os
 import pickle
 import selectors
-import subprocess
 import sys
 import time
 from contextlib import ExitStack, suppress
+from subprocess import PIPE
 from typing import IO
 
 from nbinfer.crash.death import report_death
@@ -17,10 +17,9 @@ from nbinfer.crash_report import CrashReport
 from nbinfer.errors import NbinferError
 from nbinfer.isolation.messages import TaskReply, TaskRequest
 from nbinfer.system.limits import out_of_memory_kills
-from nbinfer.system.processes import anonymous_file, child_environment, kill_group, python_command, require_posix
+from nbinfer.system.processes import Child, anonymous_file, child_environment, python_command, require_posix
 
 _TICK = 0.05  # seconds between flushes, each of which is a message to the notebook
-_DEATH_TIME = 10.0  # a process stuck in a driver may outlast even SIGKILL
 _PIPE_BYTES = 1 << 20  # the most that a pipe holds
 # The process dies with its caller, but what it started would not. This shell's input ends when the caller does.
 _GUARD = 'read line; kill -s KILL -- "-$0"'
@@ -60,39 +59,18 @@ def _read_reply(file: IO[bytes]) -> TaskReply | None:
     return None
 
 
-def _start(descriptors: list[int], cleanup: ExitStack) -> subprocess.Popen[bytes]:
+def _start(descriptors: list[int], cleanup: ExitStack) -> Child:
     environment = child_environment()
     del environment["TOKENIZERS_PARALLELISM"]  # nbinfer's choice for its own processes, not for the user's code
-    process = subprocess.Popen(
-        python_command("nbinfer.isolation", os.getpid(), *descriptors),
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        env={name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | environment,
-        pass_fds=descriptors,
-        start_new_session=True,
-    )
-    cleanup.callback(_end, process)
-    guard = subprocess.Popen(
-        ["/bin/sh", "-c", _GUARD, str(process.pid)],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-    )
-    cleanup.callback(_end, guard)
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | environment
+    command = python_command("nbinfer.isolation", os.getpid(), *descriptors)
+    process = Child(command, stdout=PIPE, stderr=PIPE, env=environment, pass_fds=descriptors)
+    cleanup.callback(process.close)
+    cleanup.callback(Child(["/bin/sh", "-c", _GUARD, str(process.pid)], stdin=PIPE).close)
     return process
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
-    kill_group(process.pid)
-    for pipe in filter(None, (process.stdin, process.stdout, process.stderr)):
-        pipe.close()
-    with suppress(subprocess.TimeoutExpired):
-        process.wait(_DEATH_TIME)
-
-
-def _relay_output(process: subprocess.Popen[bytes]) -> None:
+def _relay_output(process: Child) -> None:
     """Until the process exits. The pipes' ends say nothing: it may close them, or its children keep them open."""
     assert process.stdout and process.stderr
     relays = {process.stdout: _OutputRelay("stdout"), process.stderr: _OutputRelay("stderr")}

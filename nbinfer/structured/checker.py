@@ -6,26 +6,25 @@ import json
 import os
 import re
 import resource
+import select
 import signal
-import subprocess
 import sys
 import threading
 from contextlib import suppress
 from functools import lru_cache
-from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from nbinfer.errors import ConfigError, NbinferError
 from nbinfer.structured.escapes import unescape
 from nbinfer.structured.grammar import Constraint, new_matcher
-from nbinfer.system.processes import child_environment, forbid_core_dumps, python_command
+from nbinfer.system.processes import Worker, answer_parent, forbid_core_dumps
 
 _SECONDS = 5  # of processor time, for one question
 _MEMORY_BYTES = 4 << 30
 _STACK_BYTES = 4 << 20  # half of the engine's, so that what compiles here compiles there
 _IDLE_SECONDS = 10
 
-_idle: list[tuple[subprocess.Popen[bytes], Connection]] = []  # each thread takes one, so that none waits for another
+_idle: list[Worker] = []  # each thread takes one, so that none waits for another
 os.register_at_fork(after_in_child=_idle.clear)
 
 
@@ -41,13 +40,13 @@ def matches(constraint: Constraint, text: str) -> bool:
 
 def _ask(constraint: Constraint, text: str | None) -> Any:
     try:
-        (process, connection), is_new = _idle.pop(), False
+        process, is_new = _idle.pop(), False
     except IndexError:
-        (process, connection), is_new = _start(), True
+        process, is_new = Worker(__name__), True
+        threading.Thread(target=process.wait, name="nbinfer-checker", daemon=True).start()
     try:
-        connection.send_bytes(json.dumps([constraint, text]).encode())
-        answer, problem = json.loads(connection.recv_bytes())
-    except (EOFError, OSError):
+        answer, problem = process.ask([constraint, text])
+    except OSError:
         status = process.wait()
         if -status in (signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT):
             raise ConfigError(
@@ -63,37 +62,22 @@ def _ask(constraint: Constraint, text: str | None) -> Any:
     except BaseException:
         process.kill()
         raise
-    _idle.append((process, connection))
+    _idle.append(process)
     if problem is not None:
         raise ConfigError(f"response_format cannot be enforced: {problem}")
     return answer
 
 
-def _start() -> tuple[subprocess.Popen[bytes], Connection]:
-    ours, theirs = Pipe()
-    with theirs:
-        process = subprocess.Popen(
-            python_command(__name__),
-            stdin=theirs.fileno(),
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            env=child_environment(),
-            start_new_session=True,  # out of reach of the notebook's interrupts
-        )
-    threading.Thread(target=process.wait, name="nbinfer-checker", daemon=True).start()
-    return process, ours
-
-
 def _serve() -> None:
     import llguidance
 
-    tokenizer, connection = llguidance.LLTokenizer("byte"), Connection(sys.stdin.fileno())
+    tokenizer = llguidance.LLTokenizer("byte")
     compiled = lru_cache(maxsize=16)(lambda constraint: new_matcher(tokenizer, constraint))
-    while connection.poll(_IDLE_SECONDS):
-        fields, text = json.loads(connection.recv_bytes())
+    while select.select([sys.stdin], [], [], _IDLE_SECONDS)[0] and (line := sys.stdin.readline()):
+        fields, text = json.loads(line)
         signal.setitimer(signal.ITIMER_PROF, _SECONDS)
         constraint = Constraint(*fields)
-        connection.send_bytes(json.dumps(_answer(compiled(constraint), constraint, text)).encode())
+        answer_parent(_answer(compiled(constraint), constraint, text))
 
 
 def _answer(start: Any, constraint: Constraint, text: str | None) -> tuple[object, str | None]:

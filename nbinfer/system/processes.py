@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import ctypes
+import json
 import os
 import signal
+import socket
 import sys
 import tempfile
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from subprocess import DEVNULL, Popen, TimeoutExpired
+from typing import IO, Any
 
 import psutil
 
 from nbinfer.errors import NbinferError
 
+DEATH_TIME = 10.0  # seconds; a process stuck in a driver may outlast even SIGKILL
+_LONGEST_WAIT = 24 * 3600  # a socket refuses a timeout of weeks
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # Closes a pipeline for good. After any other end of its supervisor, SIGTERM included, the client starts another.
@@ -42,6 +48,52 @@ def child_environment() -> dict[str, str]:
     if entries:
         environment["PYTHONPATH"] = os.pathsep.join(entries)
     return environment | {"PYTHONUNBUFFERED": "1", "TOKENIZERS_PARALLELISM": "false"}
+
+
+class Child(Popen[bytes]):
+    """A process with nothing to save. It has a session of its own, out of reach of the notebook's interrupts."""
+
+    def __init__(self, command: list[str], **options: Any) -> None:
+        defaults: dict[str, Any] = {"stdin": DEVNULL, "stdout": DEVNULL, "stderr": DEVNULL, "env": child_environment()}
+        super().__init__(command, start_new_session=True, **(defaults | options))
+
+    def close(self) -> None:
+        """Kill it, and whatever it has started."""
+        kill_group(self.pid)
+        for pipe in filter(None, (self.stdin, self.stdout, self.stderr)):
+            pipe.close()
+        with suppress(TimeoutExpired):
+            self.wait(DEATH_TIME)
+
+
+class Worker(Child):
+    """Its standard input is a socket, on which both sides write lines of JSON. What it prints cannot mix with them."""
+
+    def __init__(self, module: str, *arguments: object, **options: Any) -> None:
+        self._socket, theirs = socket.socketpair()
+        weakref.finalize(self, self._socket.close)
+        self._lines = self._socket.makefile("rb")
+        with theirs:
+            theirs.setblocking(True)  # even after socket.setdefaulttimeout
+            super().__init__(python_command(module, *arguments), stdin=theirs, **options)
+
+    def ask(self, question: Any, timeout: float | None = None) -> Any:
+        self._socket.settimeout(None)
+        self._socket.sendall(f"{json.dumps(question)}\n".encode())
+        return self.receive(timeout)
+
+    def receive(self, timeout: float | None = None) -> Any:
+        """Raises TimeoutError, or ChildProcessError if it has ended."""
+        self._socket.settimeout(timeout and min(timeout, _LONGEST_WAIT))
+        if not (line := self._lines.readline()).endswith(b"\n"):
+            raise ChildProcessError("its process ended")
+        return json.loads(line)
+
+
+def answer_parent(answer: Any) -> None:
+    """In a `Worker`."""
+    with open(sys.stdin.fileno(), "w", closefd=False) as link:
+        print(json.dumps(answer), file=link)
 
 
 def anonymous_file() -> IO[bytes]:

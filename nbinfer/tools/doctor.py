@@ -7,8 +7,7 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import IO
+from contextlib import closing, suppress
 
 import msgspec
 from msgspec import Struct
@@ -17,14 +16,12 @@ from nbinfer.config.engine import EngineConfig
 from nbinfer.crash import environment
 from nbinfer.protocol import faults
 from nbinfer.protocol.quarantine import KERNELS, Quarantine
-from nbinfer.protocol.transport import wait_for
 from nbinfer.state import crash_store, quarantine
 from nbinfer.system.folders import home
 from nbinfer.system.processes import (
+    DEATH_TIME,
+    Worker,
     anonymous_file,
-    child_environment,
-    kill_group,
-    python_command,
     read_end,
     require_posix,
     signal_name,
@@ -33,7 +30,6 @@ from nbinfer.system.scrub import without_secrets
 
 _OUTPUT_KEPT = 4000
 _SHORTEST_START = 120.0  # seconds; importing torch from a cold disk is slow
-_DEATH_TIME = 10.0
 
 
 class KernelResult(Struct, tag=True):
@@ -63,11 +59,11 @@ class DoctorRequest(Struct):
     """The command line of the throwaway process, which answers with a JSON line for each event."""
 
     parent_pid: int
-    events: int  # an inherited descriptor
     device: str
     family: str
     kernels: list[str]
     faults: list[faults.Fault]
+    events: int = 0  # the descriptor for those lines: a worker's standard input
 
 
 class KernelsLoaded(Struct, tag=True):
@@ -145,16 +141,12 @@ def _examine_home() -> HomeFolder:
 
 def _run_trials(config: EngineConfig, kernels: list[str]) -> Iterator[KernelsLoaded | KernelResult]:
     """One process, which yields at least one result: its death is the result of the kernel that it was trying."""
-    reading, writing = os.pipe()
-    with open(reading, "rb", buffering=0) as pipe, anonymous_file() as output:
+    request = DoctorRequest(os.getpid(), config.device, config.kernels, kernels, faults.from_environment())
+    command = "nbinfer_engine.diagnostics.doctor", msgspec.json.encode(request).decode()
+    left, trying = list(kernels), None
+    with anonymous_file() as output, closing(Worker(*command, stdout=output, stderr=output)) as process:
         try:
-            armed = faults.from_environment()
-            process = _spawn(DoctorRequest(os.getpid(), writing, config.device, config.kernels, kernels, armed), output)
-        finally:
-            os.close(writing)
-        left, trying = list(kernels), None
-        try:
-            for event in _events(pipe, config.hang_timeout):
+            for event in _events(process, config.hang_timeout):
                 if isinstance(event, TrialStarted):
                     trying = event
                     continue
@@ -162,14 +154,10 @@ def _run_trials(config: EngineConfig, kernels: list[str]) -> Iterator[KernelsLoa
                     left.remove(event.kernel)
                     trying = None
                 yield event
-            code = process.wait(_DEATH_TIME)
+            code = process.wait(DEATH_TIME)
             status, cause = "crashed", signal_name(-code) if code < 0 else f"exit code {code}"
         except (TimeoutError, subprocess.TimeoutExpired):
             status, cause = "hung", "no answer in time"
-        finally:
-            kill_group(process.pid)
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(_DEATH_TIME)
         text = without_secrets(read_end(output, _OUTPUT_KEPT)).strip()
     if trying:
         yield KernelResult(trying.kernel, status, f"{cause} ({trying.case})", text)
@@ -177,25 +165,9 @@ def _run_trials(config: EngineConfig, kernels: list[str]) -> Iterator[KernelsLoa
         yield from (KernelResult(name, status, f"{cause}, while loading torch and the kernels", text) for name in left)
 
 
-def _spawn(arguments: DoctorRequest, output: IO[bytes]) -> subprocess.Popen[bytes]:
-    return subprocess.Popen(
-        python_command("nbinfer_engine.diagnostics.doctor", msgspec.json.encode(arguments).decode()),
-        stdin=subprocess.DEVNULL,
-        stdout=output,
-        stderr=output,
-        pass_fds=[arguments.events],
-        env=child_environment(),
-        start_new_session=True,
-    )
-
-
-def _events(pipe: IO[bytes], timeout: float) -> Iterator[Event]:
-    """Raises TimeoutError if the process falls silent."""
-    unread, limit = b"", max(timeout, _SHORTEST_START)
-    while wait_for([pipe.fileno()], limit):
-        if not (more := pipe.read(1 << 16)):
-            return
-        *lines, unread = (unread + more).split(b"\n")
-        yield from (msgspec.json.decode(line, type=Event) for line in lines)
-        limit = timeout
-    raise TimeoutError
+def _events(process: Worker, timeout: float) -> Iterator[Event]:
+    """Until the process ends. Raises TimeoutError if it falls silent."""
+    with suppress(ChildProcessError):
+        yield msgspec.convert(process.receive(max(timeout, _SHORTEST_START)), Event)
+        while True:
+            yield msgspec.convert(process.receive(timeout), Event)

@@ -233,7 +233,7 @@ def test_what_crashes_the_compiler_is_refused_and_the_deepest_allowed_schema_run
 def test_a_checker_that_has_ended_is_replaced():
     reader = AnswerParser.of({"response_format": regex("a+")})
     assert reader._is_whole("aa")
-    for process, _ in checker._idle:
+    for process in checker._idle:
         process.kill()
     assert not reader._is_whole("ab") and reader._is_whole("a")
 

@@ -1,6 +1,7 @@
 """Container limits, read from file trees laid out as the kernel lays them out; folders; the watchdog."""
 
 import os
+import socket
 import time
 
 import pytest
@@ -9,6 +10,7 @@ from nbinfer import ConfigError
 from nbinfer.supervisor.process.watchdog import Watchdog
 from nbinfer.system.folders import RunFolder
 from nbinfer.system.limits import available_memory, cpu_threads, out_of_memory_kills
+from nbinfer.system.processes import Worker
 
 V2 = {
     "proc/self/cgroup": "0::/pod/job\n",
@@ -78,3 +80,26 @@ def test_slow_progress_idleness_and_a_sleeping_machine_are_no_hangs(monkeypatch)
     assert not hung_after(8 * 3600, ticks=99)
     assert [hung_after(1, ticks=99) for _ in range(5)] == [False] * 4 + [True]
     assert not any(hung_after(1, ticks=100, starting=True) for _ in range(30))
+
+
+ECHO = """
+import json, sys, time
+from nbinfer.system.processes import answer_parent
+for line in sys.stdin:
+    print("This is no answer.")
+    seconds, text = json.loads(line)
+    time.sleep(seconds)
+    answer_parent(text or sys.exit())
+"""
+
+
+def test_a_worker_answers_falls_silent_or_ends(tmp_path, monkeypatch, request):
+    (tmp_path / "echo.py").write_text(ECHO)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    socket.setdefaulttimeout(0.01)  # as a notebook may have done
+    request.addfinalizer(lambda: socket.setdefaulttimeout(None))
+    for question, timeout, error in (([600, "late"], 0.1, TimeoutError), ([0, ""], 1e12, ChildProcessError)):
+        request.addfinalizer((worker := Worker("echo")).close)
+        assert worker.ask([0.05, text := "ü\n" * 500_000]) == text
+        with pytest.raises(error):
+            worker.ask(question, timeout)

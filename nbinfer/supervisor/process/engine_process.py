@@ -32,12 +32,11 @@ from nbinfer.protocol.transport import Channel
 from nbinfer.supervisor.log import log
 from nbinfer.supervisor.process.watchdog import Watchdog
 from nbinfer.system.limits import out_of_memory_kills
-from nbinfer.system.processes import anonymous_file, is_stopped, kill_group, python_command
+from nbinfer.system.processes import Child, anonymous_file, is_stopped, kill_group, python_command
 from nbinfer.system.scrub import without_secrets
 
 _TEXT_KEPT = 16_000  # bytes of the log's tail
 _DUMP_TIME = 0.3  # seconds for a hung engine to write its stacks
-_DEATH_TIME = 10.0  # a process stuck in a driver may outlast even SIGKILL
 _serials = count()
 
 
@@ -60,19 +59,13 @@ class EngineProcess:
         self._recorder = FlightRecorder(shared.fileno())
         descriptors = shared.fileno(), self._python_stack.fileno(), self._native_stack.fileno()
         arguments = EngineArguments(os.getpid(), str(self._socket_path), *descriptors, armed)
-        self._process = subprocess.Popen(
-            [*wrapper, *python_command("nbinfer_engine", msgspec.json.encode(arguments).decode())],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            # Reports quote only stderr, as users' functions print to stdout. A debugger reports on either.
-            stderr=subprocess.PIPE,
-            pass_fds=descriptors,
-            start_new_session=True,
-        )
+        command = [*wrapper, *python_command("nbinfer_engine", msgspec.json.encode(arguments).decode())]
+        self._process = Child(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, pass_fds=descriptors)
         assert self._process.stdout and self._process.stderr
         self.pid = self._process.pid
         self.channel = Channel(context, self._socket_path, FromEngine, bind=False)
         self.pipes = [self._process.stdout.fileno(), self._process.stderr.fileno()]
+        # Reports quote only stderr, as users' functions print to stdout. A debugger reports on either.
         self._quoted = set(self.pipes if wrapper else self.pipes[1:])
         for pipe in self.pipes:
             os.set_blocking(pipe, False)
@@ -174,12 +167,9 @@ class EngineProcess:
         kill_group(self.pid)
 
     def close(self) -> None:
-        self.kill()
+        self._process.close()
         self.channel.close()
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_DEATH_TIME)
         self._recorder.close()
-        for file in (*self._files, self._process.stdout, self._process.stderr):
-            assert file
+        for file in self._files:
             file.close()
         self._socket_path.unlink(missing_ok=True)
