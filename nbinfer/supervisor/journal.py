@@ -150,8 +150,8 @@ class Journal:
             self._turns.clear()
         return [number for number in ids if self.active.pop(number, None)]
 
-    def clear(self) -> None:
-        self.cancel([*self._queued, *self.active])
+    def unfinished(self) -> list[int]:
+        return [*self._queued, *self.active]
 
 
 def _entry_or_ending(request: Request, call: QueuedCall, prepare: Prepare) -> JournalEntry | Delta:

@@ -17,7 +17,6 @@ from nbinfer.protocol.quarantine import Quarantine
 from nbinfer.supervisor.dispatcher import Dispatcher
 from nbinfer.supervisor.log import log
 from nbinfer.supervisor.preprocessor import Preprocessor
-from nbinfer.supervisor.process.engine_handle import EngineHandle
 from nbinfer.supervisor.process.engine_process import EngineProcess
 from nbinfer.supervisor.process.launcher import Launcher
 from nbinfer.supervisor.process.memory_requests import MemoryRequests
@@ -53,12 +52,12 @@ class ReplicaPool:
         return next(state for state in ("starting", "restarting", "ready", "unloaded", "failed") if state in states)
 
     @property
-    def engines(self) -> list[EngineHandle]:
-        return [replica.engine for replica in self.replicas if replica.engine]
+    def ranks(self) -> list[EngineProcess]:
+        return [rank for replica in self.replicas for rank in replica.ranks]
 
     @property
     def processes(self) -> list[EngineProcess]:
-        return [*(rank for engine in self.engines for rank in engine.ranks), *self._launcher.standbys]
+        return self.ranks + self._launcher.standbys
 
     # Starting and stopping.
 
@@ -89,7 +88,7 @@ class ReplicaPool:
     def arm(self, faults: list[Fault]) -> None:
         for rank in {fault.rank for fault in faults if fault.rank >= self._config.tp}:
             self._send(Notice(f"A fault for rank {rank} will never strike, since tp is {self._config.tp}."))
-        self._launcher.arm(faults, self.engines)
+        self._launcher.arm(faults, [replica.ranks for replica in self.replicas])
 
     def unload(self) -> None:
         if self.state == "ready" and not self.dispatcher.journal:
@@ -105,8 +104,8 @@ class ReplicaPool:
         self._launcher.close()
 
     def _stop_engines(self) -> None:
-        for engine in self.engines:
-            engine.kill()  # all at once, since each takes a while to go
+        for rank in self.ranks:
+            rank.kill()  # all at once, since each takes a while to go
         for replica in self.replicas:
             replica.stop()
 
@@ -115,12 +114,12 @@ class ReplicaPool:
         for replica in self.replicas:
             replica.retire(state)
             self.dispatcher.take_back(replica)
-        self.dispatcher.clear()
+        self.dispatcher.cancel(self.dispatcher.journal.unfinished())
         self._on_change()
 
     def _start_missing(self) -> None:
         for replica in self.replicas:
-            if not replica.engine and replica.state != "failed":
+            if not replica.ranks and replica.state != "failed":
                 self._start(replica, restart=replica.state == "restarting")
 
     def _start(self, replica: Replica, restart: bool = True) -> None:
@@ -135,8 +134,8 @@ class ReplicaPool:
         self._load(replica)
 
     def _load(self, replica: Replica) -> None:
-        if self.preprocessor and replica.engine:
-            if self.engines == [replica.engine]:  # else it must keep to the same quarantines as the others
+        if self.preprocessor and replica.ranks:
+            if self.ranks == replica.ranks:  # else it must keep to the same quarantines as the others
                 self._crash_log.reload_quarantines()
             load = Load(
                 str(self.preprocessor.folder),
@@ -159,17 +158,14 @@ class ReplicaPool:
                 process.read_output()
             self._launcher.drop_dead_standbys()
         for replica in self.replicas:
-            if engine := replica.engine:
-                exited = check_processes and engine.has_exited()  # asked first, so that its last messages are read
-                for rank in engine.ranks:
-                    for message in rank.channel.receive():
-                        self._handle(replica, rank, message)
-                if (
-                    check_processes
-                    and engine is replica.engine
-                    and (exited or (self.preprocessor and replica.is_hung()))
-                ):
-                    self._recover(replica, engine)
+            ranks = replica.ranks
+            exited = check_processes and any(rank.has_exited() for rank in ranks)  # before its last messages are read
+            for rank in ranks:
+                for message in rank.channel.receive():
+                    self._handle(replica, rank, message)
+            is_same_engine = bool(ranks) and ranks is replica.ranks  # a message may have ended it
+            if check_processes and is_same_engine and (exited or (self.preprocessor and replica.is_hung())):
+                self._recover(replica)
 
     def _handle(self, replica: Replica, rank: EngineProcess, message: Message) -> None:
         match message:
@@ -181,7 +177,7 @@ class ReplicaPool:
                     self._launcher.warm_standbys()
             case Ready():
                 rank.ready = message
-                if replica.engine and replica.engine.ready:
+                if rank in replica.ranks and all(each.ready for each in replica.ranks):
                     self._put_in_service(replica)
             case Notice():
                 log.info("%s", message.text)
@@ -203,9 +199,9 @@ class ReplicaPool:
 
     # Carrying out verdicts.
 
-    def _recover(self, replica: Replica, engine: EngineHandle) -> None:
+    def _recover(self, replica: Replica) -> None:
         """Take the evidence from an engine that has exited or hung, ask for a verdict, and carry it out."""
-        report, step, in_function, platform, fault = engine.examine()
+        report, step, in_function, platform, fault = replica.examine()
         replica.stop()
         report.replica = replica.number if len(self.replicas) > 1 else None
         explain(report)
@@ -244,7 +240,7 @@ class ReplicaPool:
         for record, report in guilty:
             self._crash_log.add_quarantine(record, report)
         for other in self.replicas if guilty else ():
-            if other is not finder and other.engine:
+            if other is not finder and other.ranks:
                 self._start(other, restart=other.state != "starting")
 
     def _can_do_without(self, replica: Replica) -> bool:

@@ -134,7 +134,7 @@ class Supervisor:
 
     def _wait(self) -> bool:
         """Wait for any message. True if a process has printed something, or is ending."""
-        ranks = [rank for engine in self._pool.engines for rank in engine.ranks]
+        ranks = self._pool.ranks
         pipes = [pipe for process in self._pool.processes for pipe in process.pipes]
         dying = not all(rank.pipes for rank in ranks)  # its pipes close a moment before it can be waited for
         has_work = self._pool.is_settled and self._dispatcher.can_dispatch()
@@ -211,8 +211,8 @@ class Supervisor:
         ranks = [rank for replica in replicas for rank in replica.ranks]
         known = [replica.ready for replica in pool.replicas if replica.ready]
         in_service = [replica.ready for replica in pool.replicas if replica.ready and replica.state != "failed"]
-        samples = [sample for engine in pool.engines if (sample := engine.leader.memory())]
-        loading = next((engine.loading() for engine in pool.engines if not engine.ready), None)
+        samples = [sample for rank in pool.ranks if (sample := rank.memory())]
+        loading = next(filter(None, (replica.loading() for replica in pool.replicas)), None)
         return Status(
             state=pool.state,
             model=self._opening.model,

@@ -62,6 +62,7 @@ class ScriptedProcess:
 
     def __init__(self, fate):
         self.channel, self.ready, self.load, self.death = self, None, None, None
+        self.address = "nowhere"
         self._fate, self._turns, self._step = fate, 0, []
         self._scheduler = Scheduler(BlockPool(999, CacheLayout(1, 1, 16, torch.float16), 0), BATCH, 9999)
 
@@ -256,7 +257,7 @@ def test_one_replicas_trial_quarantines_the_kernel_in_all(simulate):
     run = simulate(fate, dp=2)
     prompts = [[POISON if row == 3 else row] for row in range(100)]
     assert run.answers(prompts) == list(map(expected, prompts))
-    assert [[record.kernel for record in each.leader.load.quarantines] for each in run.pool.engines] == [["rope"]] * 2
+    assert [[record.kernel for record in rank.load.quarantines] for rank in run.pool.ranks] == [["rope"]] * 2
 
 
 def test_a_trial_whose_request_is_cancelled_gives_the_kernel_back(simulate):
@@ -264,10 +265,10 @@ def test_a_trial_whose_request_is_cancelled_gives_the_kernel_back(simulate):
     ids, (replica,) = run.submit([[1]]), run.pool.replicas
     while not replica.recovery.trial:
         run.turn()
-    assert [record.kernel for record in replica.engine.leader.load.quarantines] == ["rope"]
+    assert [record.kernel for record in replica.ranks[0].load.quarantines] == ["rope"]
     run.cancel(ids)
     run.settle()
-    assert replica.engine.leader.load.quarantines == [] and not run.heard[Notice]
+    assert replica.ranks[0].load.quarantines == [] and not run.heard[Notice]
 
 
 def test_lack_of_memory_presses_only_on_its_replica(simulate):
@@ -276,7 +277,7 @@ def test_lack_of_memory_presses_only_on_its_replica(simulate):
 
     run = simulate(fate, dp=2)
     assert run.answers([[1], [2]]) == [expected([1]), expected([2])]
-    assert [engine.leader.load.memory_pressure for engine in run.pool.engines] == [0, 1]
+    assert [rank.load.memory_pressure for rank in run.pool.ranks] == [0, 1]
 
 
 @pytest.mark.parametrize("shares", [True, False])

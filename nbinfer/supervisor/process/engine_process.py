@@ -54,16 +54,16 @@ class EngineProcess:
     ) -> None:
         """Raises OSError if the process cannot be started."""
         self.ready: Ready | None = None
-        self._socket_path = folder / f"engine-{next(_serials)}"  # a fresh one, so that no stale message arrives
+        self.address = folder / f"engine-{next(_serials)}"  # a fresh one, so that no stale message arrives
         self._files = shared, self._python_stack, self._native_stack = [anonymous_file() for _ in range(3)]
         self._recorder = FlightRecorder(shared.fileno())
         descriptors = shared.fileno(), self._python_stack.fileno(), self._native_stack.fileno()
-        arguments = EngineArguments(os.getpid(), str(self._socket_path), *descriptors, armed)
+        arguments = EngineArguments(os.getpid(), str(self.address), *descriptors, armed)
         command = [*wrapper, *python_command("nbinfer_engine", msgspec.json.encode(arguments).decode())]
         self._process = Child(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, pass_fds=descriptors)
         assert self._process.stdout and self._process.stderr
         self.pid = self._process.pid
-        self.channel = Channel(context, self._socket_path, FromEngine, bind=False)
+        self.channel = Channel(context, self.address, FromEngine, bind=False)
         self.pipes = [self._process.stdout.fileno(), self._process.stderr.fileno()]
         # Reports quote only stderr, as users' functions print to stdout. A debugger reports on either.
         self._quoted = set(self.pipes if wrapper else self.pipes[1:])
@@ -172,4 +172,6 @@ class EngineProcess:
         self._recorder.close()
         for file in self._files:
             file.close()
-        self._socket_path.unlink(missing_ok=True)
+        for path in (self.address, *self.address.parent.glob(f"{self.address.name}-*")):  # and a leader's rendezvous
+            with suppress(OSError):
+                path.unlink()

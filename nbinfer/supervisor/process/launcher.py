@@ -14,7 +14,6 @@ from msgspec.structs import replace
 from nbinfer.config.engine import EngineConfig
 from nbinfer.protocol.faults import Fault
 from nbinfer.protocol.messages import ArmFaults, Debugging
-from nbinfer.supervisor.process.engine_handle import EngineHandle
 from nbinfer.supervisor.process.engine_process import EngineProcess
 from nbinfer.system.limits import available_memory
 
@@ -34,8 +33,8 @@ class Launcher:
         self._armed = ArmFaults([])
         self._fired: Counter[int | None] = Counter()  # crashes, by the index of the armed fault that caused them
 
-    def launch(self) -> EngineHandle:
-        """Raises OSError if a process cannot be started."""
+    def launch(self) -> list[EngineProcess]:
+        """An engine's ranks. Raises OSError if a process cannot be started."""
         self.drop_dead_standbys()
         ranks = []
         with ExitStack() as on_error:
@@ -45,9 +44,8 @@ class Launcher:
                 ranks[-1].note_oom_kills()
             on_error.pop_all()
         self._wants_standbys = not self._debugging
-        engine = EngineHandle(ranks, self._folder / f"ranks-{next(self._serials)}")
-        engine.arm(self._armed)
-        return engine
+        self._send_faults(ranks)
+        return ranks
 
     def warm_standbys(self) -> None:
         """Only once for each launch: where memory is short, more standbys would only be killed again."""
@@ -62,12 +60,12 @@ class Launcher:
             standby.close()
             self.standbys.remove(standby)
 
-    def arm(self, faults: list[Fault], running: list[EngineHandle]) -> None:
+    def arm(self, faults: list[Fault], running: list[list[EngineProcess]]) -> None:
         """Arm the running engines, and those to come."""
         self._armed = ArmFaults(faults, str(self._folder / f"faults-{next(self._serials)}"))
         self._fired.clear()
-        for engine in running:
-            engine.arm(self._armed)
+        for ranks in running:
+            self._send_faults(ranks)
 
     def faults_for_replay(self, fired: int | None) -> list[Fault]:
         """The armed faults that had times left before this crash. `fired` is the index of the one that caused it."""
@@ -83,6 +81,10 @@ class Launcher:
         self._wants_standbys = False
         while self.standbys:
             self.standbys.pop().close()
+
+    def _send_faults(self, ranks: list[EngineProcess]) -> None:
+        for number, rank in enumerate(ranks):
+            rank.channel.send(replace(self._armed, rank=number))
 
     def _spawn(self, armed: ArmFaults) -> EngineProcess:
         wrapper = self._debugging.wrapper if self._debugging else []
