@@ -33,7 +33,10 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         assert isinstance(stream, io.TextIOWrapper)
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")
-    request = _read_request(request_file)
+    with open(request_file, "rb") as stream:
+        path, sys.argv = pickle.load(stream)
+        sys.path += [entry for entry in path if entry not in sys.path]
+        request: TaskRequest = pickle.load(stream)
     # The user's code gets a __main__ of its own, where pickle and dataclasses look for its classes.
     sys.modules["__main__"] = module = ModuleType("__main__")
     namespace, pid = vars(module), os.getpid()
@@ -52,14 +55,6 @@ def main() -> None:
             pickle.dump(writer.reply, file, pickle.HIGHEST_PROTOCOL)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(_EXIT_TIME)
-
-
-def _read_request(descriptor: int) -> TaskRequest:
-    with open(descriptor, "rb") as file:
-        path, sys.argv = pickle.load(file)
-        sys.path += [entry for entry in path if entry not in sys.path]
-        request: TaskRequest = pickle.load(file)
-    return request
 
 
 def _load_inputs(pickles: Pickles, namespace: Namespace) -> list[tuple[str, Any]]:

@@ -58,17 +58,13 @@ class CellTask:
 
     def compile(self) -> list[CodeType]:
         """The statements, and then the last expression if it is to be displayed."""
-        source = "".join(self.lines)
-        tree = ast.parse(source, self.filename)
+        tree = ast.parse("".join(self.lines), self.filename)
+        parts: dict[str, ast.Module | ast.Expression] = {"exec": tree}
+        if tree.body and isinstance(last := tree.body[-1], ast.Expr) and not self._ends_in_semicolon(last):
+            tree.body.pop()
+            parts["eval"] = ast.Expression(last.value)
         flags = self.future_flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-        last = tree.body[-1] if tree.body else None
-        if not isinstance(last, ast.Expr) or self._ends_in_semicolon(last):
-            return [compile(tree, self.filename, "exec", flags, dont_inherit=True)]
-        tree.body.pop()
-        return [
-            compile(tree, self.filename, "exec", flags, dont_inherit=True),
-            compile(ast.Expression(last.value), self.filename, "eval", flags, dont_inherit=True),
-        ]
+        return [compile(part, self.filename, mode, flags, dont_inherit=True) for mode, part in parts.items()]
 
     def _ends_in_semicolon(self, statement: ast.stmt) -> bool:
         assert statement.end_lineno

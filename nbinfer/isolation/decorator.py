@@ -7,14 +7,17 @@ import inspect
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from nbinfer.errors import NbinferError, NbinferWarning
-from nbinfer.isolation import call
-from nbinfer.isolation.messages import RESULT
+from nbinfer.isolation.messages import RESULT, Namespace
+
+if TYPE_CHECKING:
+    from nbinfer.isolation.reply_writer import ReplyWriter
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+_running: list[object] = []  # the function for which this process was started, so that a recursive call needs no other
 
 
 def isolated(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
@@ -44,7 +47,7 @@ def isolated(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _R
 
 def _run(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     __tracebackhide__ = True
-    if call.is_running(function):
+    if _identity(function) in _running:
         return function(*arguments, **keywords)
     from nbinfer.isolation.exchange import exchange  # not before, as the isolated process imports this module too
 
@@ -55,7 +58,7 @@ def _run(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dic
         **{f"the argument {keyword} of {name}": value for keyword, value in keywords.items()},
     }
     code = getattr(inspect.unwrap(function), "__code__", None)
-    task = functools.partial(call.run, list(keywords))
+    task = functools.partial(_call, list(keywords))
     result = exchange(task, inputs, vars(sys.modules["__main__"]), code.co_filename if code else "")
     if (error := result.error()) is not None:
         raise error
@@ -73,3 +76,17 @@ def _run(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dic
             stacklevel=3,
         )
     return values[RESULT]
+
+
+def _call(keywords: list[str], inputs: dict[str, Any], namespace: Namespace, writer: ReplyWriter) -> None:
+    """In the isolated process. `inputs` holds the function, its positional arguments, and the values of `keywords`."""
+    function, *values = inputs.values()
+    positional = len(values) - len(keywords)
+    _running.append(_identity(function))
+    result = function(*values[:positional], **dict(zip(keywords, values[positional:], strict=True)))
+    writer.send({RESULT: result}, unchanged={}, edited=[])
+
+
+def _identity(function: Callable[..., Any]) -> object:
+    """By its code, as a module's function exists twice here: once unpickled, and once imported."""
+    return getattr(function, "__code__", id(function))

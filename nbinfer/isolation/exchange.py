@@ -9,7 +9,6 @@ from typing import Any
 
 from nbinfer.display.tracebacks import shorten
 from nbinfer.errors import NbinferError
-from nbinfer.isolation.crashes import crash_error
 from nbinfer.isolation.messages import Namespace, Pickles, TaskReply, TaskRequest
 from nbinfer.isolation.pickling import Known, NamespacePickler, Sealed, describe, dump_one, load_all, load_one
 from nbinfer.isolation.process import run_process
@@ -58,14 +57,12 @@ def exchange(task: Callable[..., None], inputs: Mapping[str, Any], namespace: Na
     # The variables as they were sent: another thread may rebind a name meanwhile.
     known: Known = dict([*namespace.items(), *enumerate(definitions)])
     cuda = sys.modules.get("torch.cuda")
+    request = TaskRequest(task, pickles, frozenset(sys.modules), bool(cuda and cuda.is_initialized()))
     try:
-        reply = run_process(TaskRequest(task, pickles, frozenset(sys.modules), bool(cuda and cuda.is_initialized())))
+        return TaskResult(run_process(request, filename), namespace, known)
     except KeyboardInterrupt as interrupt:
         shorten(interrupt)
         raise
-    if not isinstance(reply, TaskReply):
-        raise crash_error(reply, filename, pickles.sources)
-    return TaskResult(reply, namespace, known)
 
 
 def _dump_inputs(inputs: Mapping[str, Any], namespace: Namespace) -> tuple[Pickles, list[Any]]:
