@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -17,7 +16,7 @@ from nbinfer.crash_report import CrashReport
 from nbinfer.errors import ConfigError, ModelError
 from nbinfer.protocol.messages import IMAGE_TOKEN, Request, SamplingParams, Submit
 from nbinfer.state.crash_store import Replay
-from nbinfer.tools.replay import ReplayEngine, fresh_engine, is_same_crash, unnamed_config, why_not_reproduced
+from nbinfer.tools.replay import fresh_engine, is_same_crash, unnamed_config, why_not_reproduced
 from nbinfer.tools.replay_script import write_script
 from nbinfer.wording import count
 
@@ -38,27 +37,17 @@ class Bisection(Struct):
     script: str | None = None
 
 
-class _Change(NamedTuple):
-    """One way in which the crashed pipeline differed from a plain one."""
-
-    scope: str  # "engine", "generation", "request", "template" or "faults"
-    name: str
-
-
 def bisect(original: CrashReport, stored: Replay, tell: Callable[[str], None]) -> Bisection:
     """`tell` gets a line about each trial. The result is a case that has itself crashed a fresh engine."""
     search = _CrashSearch(original, tell)
     total = len(stored.submits)
-    case = search.fewest_requests(stored)
-    if case is None:
+    few = search.fewest_requests(stored)
+    if few is None:
         return Bisection(original.id, False, why_not_reproduced(search.last_crash, original), search.starts, total)
-    few_requests = case
-    needed = fewest(list(_changes(case, original)), lambda kept: search.crashes(_keeping(few_requests, kept, original)))
-    case = _keeping(case, needed, original)
-    names = ", ".join(change.name for change in needed)
-    explanation = f"It takes {len(case.submits)} of {total} requests, and " + (
-        f"these settings: {names}." if needed else "no changed setting."
-    )
+    needed = fewest(_changes(few, original), lambda kept: search.crashes(_keeping(few, kept, original)))
+    case = _keeping(few, needed, original)
+    settings = f"these settings: {', '.join(needed)}" if needed else "no changed setting"
+    explanation = f"It takes {len(case.submits)} of {total} requests, and {settings}."
     requests = [_describe(submit) for submit in case.submits]
     script = write_script(case, original)
     return Bisection(original.id, True, explanation, search.starts, total, requests, case.open.config, script)
@@ -88,25 +77,23 @@ class _CrashSearch:
         self._known: dict[bytes, bool] = {}
 
     def fewest_requests(self, stored: Replay) -> Replay | None:
-        def with_only(submits: list[Submit]) -> Replay:
-            return replace(stored, submits=submits)
-
         suspect = self._first_to_crash(stored)
-        if suspect is not None and self.crashes(with_only(suspect)):
-            return with_only(suspect)
+        if suspect is not None and self.crashes(alone := Replay(stored.open, suspect)):
+            return alone
         if not self.crashes(stored):
             return None
-        return with_only(fewest(stored.submits, lambda submits: self.crashes(with_only(submits))))
+        return Replay(stored.open, fewest(stored.submits, lambda some: self.crashes(Replay(stored.open, some))))
 
     def crashes(self, case: Replay) -> bool:
         if (key := _key(case)) not in self._known:
+            self.starts += 1
             try:
-                with self._start(case) as engine:
+                with fresh_engine(case.open, self._original) as engine:
                     self.last_crash = engine.run(case.submits)
                 ending = self.last_crash.kind if self.last_crash else "no crash"
             except (ConfigError, ModelError):  # some settings work only together
                 self.last_crash, ending = None, "refused"
-            names = ", ".join(change.name for change in _changes(case, self._original)) or "no changed setting"
+            names = ", ".join(_changes(case, self._original)) or "no changed setting"
             self._tell(f"Trial {self.starts}: {count(len(case.submits), 'request')} with {names}: {ending}")
             self._known[key] = is_same_crash(self.last_crash, self._original)
         return self._known[key]
@@ -118,11 +105,12 @@ class _CrashSearch:
             submits = sorted(submits, key=lambda submit: not any(each.processors for each in submit.settings))
         all_of_them = count(len(submits), "request")
         turns: list[list[Submit]] = [[], *([submit] for submit in submits)]
-        with self._start(stored) as engine:
+        self.starts += 1
+        with fresh_engine(stored.open, self._original) as engine:
             for number, turn in enumerate(turns):
                 crash = self.last_crash = engine.run(turn)
                 if number <= 1:  # the engine was still fresh
-                    self._known[_key(replace(stored, submits=turn))] = is_same_crash(crash, self._original)
+                    self._known[_key(Replay(stored.open, turn))] = is_same_crash(crash, self._original)
                 if crash:
                     when = f"at request {number}" if number else "before any request"
                     self._tell(f"Trial {self.starts}: {all_of_them}, one at a time: {crash.kind} {when}")
@@ -130,54 +118,45 @@ class _CrashSearch:
         self._tell(f"Trial {self.starts}: {all_of_them}, one at a time: no crash")
         return None
 
-    def _start(self, case: Replay) -> AbstractContextManager[ReplayEngine]:
-        self.starts += 1
-        return fresh_engine(case.open, self._original)
 
-
-def _changes(case: Replay, original: CrashReport) -> Iterator[_Change]:
-    """Every change that a trial may leave out."""
-    fixed = _fixed_settings(original)
-    yield from (_Change("engine", name) for name in _engine_settings(case) if name not in fixed)
+def _changes(case: Replay, original: CrashReport) -> list[str]:
+    """The names of the ways in which the case differs from a plain one, each of which a trial may leave out."""
     settings = [each for submit in case.submits for each in submit.settings]
-    names = dict.fromkeys(name for each in settings for name in each.fields if name not in _USED_BY_THE_CLIENT)
-    if any(each.processors for each in settings):
-        names = {"logits_processors": None} | names
-    yield from (_Change("generation", name) for name in names)
     requests = [request for submit in case.submits for request in submit.requests]
-    yield from (_Change("request", name) for name in ("adapter", "images") if any(getattr(r, name) for r in requests))
-    if case.open.chat_template:
-        yield _Change("template", "chat_template_config")
-    if any(submit.template_variables for submit in case.submits):
-        yield _Change("template", "chat_template_kwargs")
-    if case.open.faults and not original.injected:
-        yield _Change("faults", "armed faults")
+    differs = {
+        **{name: name not in _fixed_settings(original) for name in _engine_settings(case)},
+        "logits_processors": any(each.processors for each in settings),
+        **{name: name not in _USED_BY_THE_CLIENT for each in settings for name in each.fields},
+        "adapter": any(request.adapter for request in requests),
+        "images": any(request.images for request in requests),
+        "chat_template_config": case.open.chat_template,
+        "chat_template_kwargs": any(submit.template_variables for submit in case.submits),
+        "armed faults": case.open.faults and not original.injected,
+    }
+    return [name for name in differs if differs[name]]
 
 
-def _keeping(case: Replay, kept: list[_Change], original: CrashReport) -> Replay:
+def _keeping(case: Replay, kept: list[str], original: CrashReport) -> Replay:
     def reduced(settings: SamplingParams) -> SamplingParams:
-        fields = {name: value for name, value in settings.fields.items() if _Change("generation", name) in kept}
-        if _Change("generation", "logits_processors") in kept:
-            return replace(settings, fields=fields)
-        return SamplingParams(fields)
+        fields = {name: value for name, value in settings.fields.items() if name in kept}
+        return replace(settings, fields=fields) if "logits_processors" in kept else SamplingParams(fields)
 
     def plainer(request: Request) -> Request:
-        request = request if _Change("request", "images") in kept else _without_images(request)
-        return request if _Change("request", "adapter") in kept else replace(request, adapter=None)
+        request = _without_images(request) if request.images and "images" not in kept else request
+        return request if "adapter" in kept else replace(request, adapter=None)
 
-    names = {*_fixed_settings(original), *(change.name for change in kept if change.scope == "engine")}
+    names = {*_fixed_settings(original), *kept}
     opening = replace(
         case.open,
         config={name: value for name, value in _engine_settings(case).items() if name in names},
-        chat_template=case.open.chat_template if _Change("template", "chat_template_config") in kept else None,
-        faults=case.open.faults if original.injected or _Change("faults", "armed faults") in kept else [],
+        chat_template=case.open.chat_template if "chat_template_config" in kept else None,
+        faults=case.open.faults if original.injected or "armed faults" in kept else [],
     )
-    has_variables = _Change("template", "chat_template_kwargs") in kept
     submits = [
         Submit(
             list(map(plainer, submit.requests)),
             list(map(reduced, submit.settings)),
-            submit.template_variables if has_variables else {},
+            submit.template_variables if "chat_template_kwargs" in kept else {},
         )
         for submit in case.submits
     ]
@@ -185,8 +164,6 @@ def _keeping(case: Replay, kept: list[_Change], original: CrashReport) -> Replay
 
 
 def _without_images(request: Request) -> Request:
-    if not request.images:
-        return request
     messages = request.messages and [
         message | {"content": message["content"].replace(IMAGE_TOKEN, "(image)")} if message.get("content") else message
         for message in request.messages

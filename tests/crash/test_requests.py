@@ -8,9 +8,10 @@ import msgspec
 import pytest
 from PIL import Image
 
-from nbinfer import EngineConfig
+from nbinfer import EngineConfig, GenerationConfig
 from nbinfer.client.adapters import find_adapter
 from nbinfer.client.prompts import encode
+from nbinfer.config.checked import rules_of
 from nbinfer.crash.environment import new_report
 from nbinfer.crash.export import as_markdown
 from nbinfer.protocol.messages import Open, Request, SamplingParams, Submit
@@ -18,7 +19,7 @@ from nbinfer.state import crash_store
 from nbinfer.supervisor.journal import Journal
 from nbinfer.supervisor.preprocessor import Preprocessor
 from nbinfer.supervisor.recovery.crash_log import CrashLog
-from nbinfer.tools.bisect import _Change, _changes, _keeping
+from nbinfer.tools.bisect import _changes, _keeping
 from nbinfer.tools.replay_script import write_script
 from nbinfer.vl.sources import read_image
 from tests.support import DATA, GPTQ
@@ -96,12 +97,16 @@ def test_only_an_export_with_prompts_tells_of_them_and_bisect_can_drop_them():
         word in told and word not in as_markdown(REPORT) for word in ("a diagnosis", "lora-r8", "bytes, left out")
     )
     assert base64.b64encode(png("red")).decode() not in told
-    assert [change.name for change in _changes(case, REPORT)] == ["tp", "dp", "adapter", "images"]
-    plain = _keeping(case, [_Change("engine", "tp")], REPORT)
+    assert _changes(case, REPORT) == ["tp", "dp", "adapter", "images"]
+    plain = _keeping(case, ["tp"], REPORT)
     assert plain.open.config == {"tp": 2}
     assert plain.submits[0].requests == [
         Request(0, messages=[{"role": "user", "content": "(image)Look."}], answer="a diagnosis")
     ]
+
+
+def test_bisect_can_tell_settings_apart_by_their_names():
+    assert not rules_of(EngineConfig).keys() & rules_of(GenerationConfig).keys()
 
 
 def test_a_replay_keeps_its_images_private_and_its_size_bounded(home, monkeypatch):
