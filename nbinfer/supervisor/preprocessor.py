@@ -13,8 +13,9 @@ from nbinfer.config.chat_template import ChatTemplateConfig
 from nbinfer.config.engine import EngineConfig
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.errors import ModelError, NbinferError, PromptError
-from nbinfer.model.source.hub import OnProgress, fetch
+from nbinfer.model.source.hub import fetch
 from nbinfer.model.source.identity import require_unchanged, stamp
+from nbinfer.model.source.repositories import OnProgress
 from nbinfer.model.support import examine
 from nbinfer.protocol.messages import Loading, Open, Opened, Request, Task
 from nbinfer.supervisor.journal import JournalEntry, QueuedCall

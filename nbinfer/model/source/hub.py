@@ -21,19 +21,9 @@ from nbinfer.model.source.files import (
     refuse_gguf,
     weight_files,
 )
-from nbinfer.model.source.repositories import HuggingFace, OnProgress, Repository, chosen_hub, waiting_once
+from nbinfer.model.source.repositories import HuggingFace, OnProgress, Repository, chosen_hub
+from nbinfer.model.source.repositories import waiting_once as waiting_once
 from nbinfer.system.folders import home
-
-__all__ = [
-    "OnProgress",
-    "commit_of",
-    "fetch",
-    "fetch_adapter",
-    "fetch_headers",
-    "locate",
-    "login_variables",
-    "waiting_once",
-]
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*")
 _VOCABULARIES = ["tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "*.tiktoken"]

@@ -13,6 +13,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub as hf  # it imports each of its parts on first use
+
 from nbinfer.errors import ConfigError, ModelError
 from nbinfer.model.source.files import Header, TensorInfo, nearest_folder, tensor_headers
 from nbinfer.model.source.modelscope_client import ModelScopeClient
@@ -117,7 +119,7 @@ class HuggingFace(Repository):
     hub = "Hugging Face"
 
     def __init__(self, *arguments: Any) -> None:
-        from huggingface_hub import HfApi, constants
+        from huggingface_hub import constants
 
         super().__init__(*arguments)
         # The hub's client reads these only on import. A notebook may set them later, as its supervisors see.
@@ -126,7 +128,7 @@ class HuggingFace(Repository):
         self._cache = os.path.realpath(
             os.path.expanduser(os.path.expandvars(self._cache or cache or constants.HF_HUB_CACHE))
         )
-        self._api = HfApi(variables.get("HF_ENDPOINT", "").rstrip("/") or None)
+        self._api = hf.HfApi(variables.get("HF_ENDPOINT", "").rstrip("/") or None)
         self._bars: dict[str, Any] = {}
         with self._as_model_error():
             self._commit = self._resolve_commit()
@@ -149,8 +151,6 @@ class HuggingFace(Repository):
                 self._download(config, self._revision)  # a download by a branch's name records its commit
 
     def headers(self, folder: Path) -> dict[str, TensorInfo]:
-        from huggingface_hub import HfFileSystem
-
         def read(file: Path) -> Header:
             if (name := str(file.relative_to(folder))) not in (self.names or ()):
                 raise ModelError(f"{self.model} lacks the shard {name}. Use another release of the model.")
@@ -159,7 +159,7 @@ class HuggingFace(Repository):
                     self._id, self._prefix + name, revision=self._revision
                 )
                 return {name: (info.dtype, tuple(info.shape)) for name, info in found.tensors.items()}
-            files = HfFileSystem(endpoint=self._api.endpoint)
+            files = hf.HfFileSystem(endpoint=self._api.endpoint)
             with files.open(f"{self._id}/{self._prefix}{name}", revision=self._revision) as stream:
                 return read_pickled_header(stream, file)
 
@@ -194,21 +194,20 @@ class HuggingFace(Repository):
             info = self._api.model_info(self._id, revision=self._revision, timeout=self._timeout)
             if info.siblings:
                 paths = (file.rfilename for file in info.siblings if file.rfilename.startswith(self._prefix))
-                self.names = [name for path in paths if _is_wanted(name := path.removeprefix(self._prefix))]
+                names = (path.removeprefix(self._prefix) for path in paths)
+                self.names = [name for name in names if not any(fnmatchcase(name, each) for each in _UNWANTED)]
             return info.sha
         return None
 
     def _commit_of(self, revision: str | None) -> str:
-        from huggingface_hub import get_hf_file_metadata, hf_hub_url
-
         missing: Exception = LookupError("the answer names no commit")
         for config in _CONFIGS:
-            url = hf_hub_url(self._id, self._prefix + config, revision=revision, endpoint=self._api.endpoint)
+            url = hf.hf_hub_url(self._id, self._prefix + config, revision=revision, endpoint=self._api.endpoint)
             try:
-                if commit := get_hf_file_metadata(url, timeout=self._timeout).commit_hash:
+                if commit := hf.get_hf_file_metadata(url, timeout=self._timeout).commit_hash:
                     return commit
             except Exception as error:
-                if not _is_not_found(error):
+                if 404 not in _statuses(error):
                     raise
                 missing = error
         raise missing
@@ -218,40 +217,33 @@ class HuggingFace(Repository):
         try:
             return bool(self._commit_of(self._commit))
         except Exception as error:
-            if not _is_not_found(error):
+            if 404 not in _statuses(error):
                 raise
             return False
 
-    def _cached(self) -> Path | None:
-        from huggingface_hub import try_to_load_from_cache
+    def _in_cache(self, name: str, revision: str | None) -> object:
+        """Its path, a marker if the revision is known to lack it, or None."""
+        return hf.try_to_load_from_cache(self._id, self._prefix + name, self._cache, revision)
 
-        paths = (
-            try_to_load_from_cache(self._id, self._prefix + name, self._cache, self._revision) for name in _CONFIGS
-        )
+    def _cached(self) -> Path | None:
+        paths = (self._in_cache(name, self._revision) for name in _CONFIGS)
         return next((Path(path).parent for path in paths if isinstance(path, str)), None)
 
     def _missing(self, patterns: Sequence[str]) -> list[str]:
         """Without a listing, only whole names can be tried. The cache knows which of them this commit lacks."""
-        from huggingface_hub import try_to_load_from_cache
-
-        def is_unknown(name: str) -> bool:
-            return try_to_load_from_cache(self._id, self._prefix + name, self._cache, self._commit) is None
-
         if (names := self.names) is None:
-            names = [name for name in patterns if "*" not in name and is_unknown(name)]
+            names = [name for name in patterns if "*" not in name and self._in_cache(name, self._commit) is None]
         matching = (name for name in names if any(_matches(name, pattern) for pattern in patterns))
         return [name for name in matching if not (self.folder / name).exists()]
 
     def _download(self, name: str, revision: str | None) -> None:
-        from huggingface_hub import hf_hub_download
-
         options: dict[str, Any] = {"revision": revision, "cache_dir": self._cache, "endpoint": self._api.endpoint}
-        if "tqdm_class" in inspect.signature(hf_hub_download).parameters:  # transformers 4 keeps the client older
+        if "tqdm_class" in inspect.signature(hf.hf_hub_download).parameters:  # transformers 4 keeps the client older
             options["tqdm_class"] = self._bar_class(name)
         try:
-            path = hf_hub_download(self._id, self._prefix + name, **options)
+            path = hf.hf_hub_download(self._id, self._prefix + name, **options)
         except Exception as error:
-            if self.names is None and _is_not_found(error):
+            if self.names is None and 404 in _statuses(error):
                 return
             raise
         if Path(path) != self.folder / name:
@@ -314,14 +306,6 @@ def chosen_hub() -> type[Repository]:
 
 def _matches(name: str, pattern: str) -> bool:
     return name.count("/") == pattern.count("/") and fnmatchcase(name, pattern)
-
-
-def _is_wanted(name: str) -> bool:
-    return not any(fnmatchcase(name, pattern) for pattern in _UNWANTED)
-
-
-def _is_not_found(error: BaseException) -> bool:
-    return 404 in _statuses(error)
 
 
 def _statuses(error: BaseException) -> list[int]:
