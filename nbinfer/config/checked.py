@@ -35,29 +35,26 @@ def _require(condition: object, value: Any) -> Any:
     return value
 
 
-def _is_number(value: object, kind: type) -> bool:
-    return isinstance(value, kind) and not isinstance(value, bool)
+def _numeric(expected: str, kind: type[int] | type[float], is_in_range: Callable[[Any], bool]) -> Validator:
+    def convert(value: Any) -> Any:
+        is_number = isinstance(value, numbers.Integral if kind is int else numbers.Real) and not isinstance(value, bool)
+        return kind(_require(is_number and is_in_range(value), value))
+
+    return Validator(expected, convert)
 
 
 def integer(low: int, high: int = 2**31 - 1) -> Validator:
     expected = f"an integer from {low} " + ("up" if high == 2**31 - 1 else f"to {high}")
-    return Validator(
-        expected, lambda value: int(_require(_is_number(value, numbers.Integral) and low <= value <= high, value))
-    )
+    return _numeric(expected, int, lambda value: low <= value <= high)
 
 
 def number(low: float, high: float) -> Validator:
-    return Validator(
-        f"a number from {low} to {high}",
-        lambda value: float(_require(_is_number(value, numbers.Real) and low <= value <= high, value)),
-    )
+    return _numeric(f"a number from {low} to {high}", float, lambda value: low <= value <= high)
 
 
 def positive(below: float = math.inf) -> Validator:
-    return Validator(
-        "a number above 0" + (f" and below {below}" if below < math.inf else ""),
-        lambda value: float(_require(_is_number(value, numbers.Real) and 0 < value < below, value)),
-    )
+    expected = "a number above 0" + (f" and below {below}" if below < math.inf else "")
+    return _numeric(expected, float, lambda value: 0 < value < below)
 
 
 def one_of(*choices: object) -> Validator:
