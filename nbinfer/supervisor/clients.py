@@ -20,9 +20,7 @@ from nbinfer.protocol.messages import (
     Detach,
     Failed,
     KeptJob,
-    MemoryFreed,
     Message,
-    NeedsMemory,
     Notice,
     Open,
     Opened,
@@ -57,7 +55,6 @@ class Clients:
         self._status: Status | None = None
         self._opened: Opened | None = None
         self.has_uncollected = False  # there are answers that no client has seen
-        self._engine_awaits_memory = False
         self._checked_at = 0.0
 
     def __bool__(self) -> bool:
@@ -77,8 +74,6 @@ class Clients:
                 self._status = message
             case Opened():
                 self._opened = message
-            case NeedsMemory():
-                self._engine_awaits_memory = True
             case Notice() if message not in self._news:
                 self._news.append(message)
             case Crashed() if not any(isinstance(old, Crashed) and old.report is message.report for old in self._news):
@@ -96,9 +91,6 @@ class Clients:
             self._checked_at = time.monotonic()
             for peer in [peer for peer, client in self._attached.items() if not is_alive(client.process)]:
                 yield self._translate(peer, Detach())
-        if self._engine_awaits_memory and not self._attached:
-            self._engine_awaits_memory = False
-            yield MemoryFreed(freed=False)
 
     def close(self) -> None:
         self._hub.close(linger=0.2)
@@ -129,8 +121,6 @@ class Clients:
                     self._note_deltas(deltas := [Delta(number, finish_reason="abort") for number in kept])
                     total = self._status.tokens_generated if self._status else 0
                     self._hub.send(self._attached.keys() - {peer}, Progress(deltas, total))
-            case MemoryFreed():
-                self._engine_awaits_memory = False
         return message
 
     def _note_deltas(self, deltas: list[Delta]) -> None:

@@ -108,6 +108,8 @@ class Supervisor:
         is_check_due = self._wait() or time.monotonic() - self._checked_at > _TICK / 2
         for message in self._clients.receive():
             self._handle(message)
+        if not self._clients:  # so nobody can unload a pipeline for a rank that has asked
+            pool.memory_requests.answer(MemoryFreed(freed=False))
         if self._pending and self._pending.future.done():
             self._adopt_preprocessor(self._pending)
         pool.poll(check_processes=is_check_due)
