@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import platform
 import secrets
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib import metadata
@@ -22,11 +23,8 @@ _PACKAGES = ("torch", "triton", "numpy", "tokenizers", "safetensors", "pyzmq")
 def new_report(kind: str, **facts: Any) -> CrashReport:
     now = datetime.now(UTC)
     identity = f"{now:%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
-    return CrashReport(id=identity, time=now.isoformat(timespec="seconds"), kind=kind, environment=describe(), **facts)
-
-
-def describe() -> dict[str, str]:
-    return dict(_describe())
+    time = now.isoformat(timespec="seconds")
+    return CrashReport(id=identity, time=time, kind=kind, environment=dict(describe()), **facts)
 
 
 def processor_name() -> str:
@@ -50,7 +48,7 @@ def gpu_used_bytes() -> int | None:
 
 
 @functools.cache
-def _describe() -> dict[str, str]:
+def describe() -> Mapping[str, str]:
     facts = {
         "nbinfer": __version__,
         "python": platform.python_version(),

@@ -84,7 +84,7 @@ def examine(device: str = "auto", kernels: str = "auto", timeout: float = 120.0)
     require_posix()
     config = EngineConfig(device=device, kernels=kernels, hang_timeout=timeout)
     records, notices = quarantine.load_all()
-    facts = environment.describe()
+    facts = dict(environment.describe())
     results: dict[str, KernelResult] = {}
     while untried := [name for name in KERNELS if name not in results]:
         for event in _run_trials(config, untried):
