@@ -7,7 +7,8 @@ import difflib
 import keyword
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
@@ -31,8 +32,22 @@ class MagicParser(FlagParser):
     """Fails with one line, and never exits."""
 
     def __init__(self, **options: Any) -> None:
-        super().__init__(allow_abbrev=False, **options)
+        self.flags: list[str] = []  # the long ones that the help lists
         self.commands: Mapping[str, MagicParser] = {}
+        super().__init__(allow_abbrev=False, **options)
+
+    def add_argument(self, *names: str, **options: Any) -> argparse.Action:
+        return self._record(super().add_argument, *names, **options)
+
+    def add_argument_group(self, *title: Any, **options: Any) -> Any:
+        group = super().add_argument_group(*title, **options)
+        vars(group)["add_argument"] = partial(self._record, group.add_argument)
+        return group
+
+    def _record(self, add: Callable[..., argparse.Action], *names: str, **options: Any) -> argparse.Action:
+        if options.get("help") != argparse.SUPPRESS:
+            self.flags += [name for name in names if name.startswith("--")]
+        return add(*names, **options)
 
     def read(self, line: str, variables: Mapping[str, Any]) -> argparse.Namespace | None:
         """None if the line only asked for help."""
@@ -40,21 +55,17 @@ class MagicParser(FlagParser):
             words = shlex.split(_BEFORE_COMMENT.sub(r"\1", line))
         except ValueError as error:
             self.error(f"{error}. Put text with spaces or apostrophes in double quotes")
+        # Filled word by word, so that a value's own spaces and quotes mean nothing.
+        words = [one for word in words for one in fill_word(word, variables)]
         try:
-            # Filled word by word, so that a value's own spaces and quotes mean nothing.
-            arguments: argparse.Namespace
-            arguments, unknown = self.parse_known_args([one for word in words for one in fill_word(word, variables)])
+            arguments, unknown = self.parse_known_args(["--help"] if self.commands and not words else words)
         except _HelpWasShown:
             return None
         if unknown:
             parser = self.commands.get(words[0], self)
-            nearest = difflib.get_close_matches(unknown[0].partition("=")[0], parser.flags(), n=1)
+            nearest = difflib.get_close_matches(unknown[0].partition("=")[0], parser.flags, n=1)
             parser.error(f"{unknown[0]!r} is not understood" + (f". Did you mean {nearest[0]}?" if nearest else ""))
         return arguments
-
-    def flags(self) -> list[str]:
-        listed = (action for action in self._actions if action.help != argparse.SUPPRESS)
-        return [name for action in listed for name in action.option_strings if name.startswith("--")]
 
     def error(self, message: str) -> NoReturn:
         stop = "" if message.endswith((".", "?")) else "."
@@ -80,7 +91,7 @@ def _setting(word: str) -> dict[str, Any]:
     given, unknown = parser.parse_known_args([f"--{pair}" for pair in pairs if "=" in pair])
     if unknown or not all("=" in pair for pair in pairs):
         wrong = unknown[0].partition("=")[0] if unknown else word
-        nearest = "".join(f" Did you mean {flag[2:]}?" for flag in difflib.get_close_matches(wrong, parser.flags(), 1))
+        nearest = "".join(f" Did you mean {flag[2:]}?" for flag in difflib.get_close_matches(wrong, parser.flags, 1))
         raise argparse.ArgumentTypeError(f"{word!r} is neither `default` nor FIELD=VALUE,FIELD=VALUE.{nearest}")
     chosen = {name: value for name in ("model", "adapter_name") if (value := getattr(given, name))}
     return chosen | read_flags(given, EngineConfig)
@@ -88,7 +99,7 @@ def _setting(word: str) -> dict[str, Any]:
 
 def nbinfer_parser() -> MagicParser:
     parser = MagicParser(prog="%nbinfer", description="Load a model, and look after its engine.")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", prog="%nbinfer")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", prog="%nbinfer", required=True)
     parser.commands = commands.choices
 
     def add(name: str, summary: str, on_a_pipeline: bool = True) -> MagicParser:
@@ -138,8 +149,7 @@ def _prompt_parser(name: str, summary: str) -> MagicParser:
     parser.add_argument("--out", type=_variable, metavar="NAME", help="store the Response in this variable")
     parser.add_argument("--pipe", metavar="NAME", help=_WHICH_PIPELINE)
     parser.add_argument("--verbatim", action="store_true", help="fill no {name} in the cell")
-    shape = parser.add_mutually_exclusive_group()
-    shape.add_argument("--schema", type=_variable, metavar="NAME", help="a variable: a Pydantic class or JSON schema")
-    shape.add_argument("--regex", metavar="PATTERN", help="what the answer must match, in quotes")
+    parser.add_argument("--schema", type=_variable, metavar="NAME", help="a variable: a Pydantic class or JSON schema")
+    parser.add_argument("--regex", metavar="PATTERN", help="what the answer must match, in quotes")
     add_flags(parser, GenerationConfig)
     return parser

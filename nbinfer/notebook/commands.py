@@ -41,7 +41,13 @@ def run(arguments: Namespace, variables: dict[str, Any]) -> None:
             variables[arguments.variable] = pipe
             _show(pipe)
         case "compare":
-            _compare(arguments, variables)
+            from nbinfer.tools.compare import compare
+
+            texts = arguments.texts and value_of(arguments.texts, variables)
+            result = compare(arguments.model, arguments.settings or None, texts, **read_flags(arguments, EngineConfig))
+            if arguments.out:
+                variables[arguments.out] = result
+            _show(result)
         case "doctor":
             from nbinfer.tools import doctor
 
@@ -56,16 +62,6 @@ def value_of(name: str, variables: Mapping[str, Any]) -> Any:
     if name not in variables:
         raise UsageError(f"There is no variable {name}.")
     return variables[name]
-
-
-def _compare(arguments: Namespace, variables: dict[str, Any]) -> None:
-    from nbinfer.tools.compare import compare
-
-    texts = arguments.texts and value_of(arguments.texts, variables)
-    result = compare(arguments.model, arguments.settings or None, texts, **read_flags(arguments, EngineConfig))
-    if arguments.out:
-        variables[arguments.out] = result
-    _show(result)
 
 
 def _run_on(pipe: Pipeline, arguments: Namespace) -> None:

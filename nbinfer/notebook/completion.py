@@ -41,7 +41,7 @@ def register(shell: Any, parser: MagicParser) -> None:
 def _words(parser: MagicParser, before: list[str], typed: str, variables: Mapping[str, Any]) -> list[str]:
     command = parser.commands.get(before[0], parser) if before else parser
     if typed.startswith("-"):
-        words = command.flags()
+        words = command.flags
     elif command.commands:
         words = list(command.commands)
     elif before in (["load"], ["compare"]):
@@ -49,7 +49,7 @@ def _words(parser: MagicParser, before: list[str], typed: str, variables: Mappin
     elif before[-1:] == ["--pipe"] or (command is not parser and len(before) == 1):
         words = [name for name, value in variables.items() if isinstance(value, Pipeline) and name[0] != "_"]
     else:
-        words = command.flags()
+        words = command.flags
     return [word for word in words if word.startswith(typed)]
 
 

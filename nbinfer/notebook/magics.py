@@ -30,7 +30,7 @@ _PROMPT_CELL = re.compile(r"%%(generate|chat)(\s|$)")
 
 def register(shell: Any) -> None:
     magics = _Magics(shell)
-    magics.add("nbinfer", "line", magics.nbinfer_parser, magics.nbinfer)
+    magics.add("nbinfer", "line", nbinfer_parser(), lambda arguments, cell: commands.run(arguments, shell.user_ns))
     magics.add("generate", "cell", generate_parser(), magics.generate)
     magics.add("chat", "cell", chat_parser(), magics.chat)
     if _keep_prompt_as_typed not in shell.input_transformers_cleanup:
@@ -54,7 +54,6 @@ vars(_keep_prompt_as_typed)["has_side_effects"] = True
 class _Magics:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
-        self.nbinfer_parser = nbinfer_parser()
         self._chat = ChatHistory()
 
     def add(self, name: str, kind: str, parser: MagicParser, action: Callable[[Namespace, str], None]) -> None:
@@ -71,12 +70,6 @@ class _Magics:
         self._shell.register_magic_function(magic, kind, name)
         completion.register(self._shell, parser)
 
-    def nbinfer(self, arguments: Namespace, cell: str) -> None:
-        if arguments.command:
-            commands.run(arguments, self._shell.user_ns)
-        else:
-            self.nbinfer_parser.print_help()
-
     def generate(self, arguments: Namespace, cell: str) -> None:
         if not cell.strip():
             raise UsageError("Write the prompt on the lines below %%generate.")
@@ -89,14 +82,11 @@ class _Magics:
         if arguments.system is not None:
             self._chat.system = arguments.system
         if not cell.strip():
-            return self._show_conversation()
+            text = transcript(self._chat.history) or "An empty conversation"
+            return frontend.show(text, session_html(self._chat.system, self._chat.history))
         pipe = commands.chosen_pipeline(arguments.pipe, self._shell.user_ns)
         prompt = self._prompt(arguments, cell)
         self._chat.record(prompt, self._answer(pipe, self._chat.messages(prompt, pipe.client.model), arguments))
-
-    def _show_conversation(self) -> None:
-        text = transcript(self._chat.history) or "An empty conversation"
-        frontend.show(text, session_html(self._chat.system, self._chat.history))
 
     def _answer(self, pipe: Pipeline, prompt: Any, arguments: Namespace) -> Response:
         answer = LiveAnswer(pipe)
@@ -110,15 +100,15 @@ class _Magics:
 
     def _fields(self, arguments: Namespace) -> dict[str, Any]:
         fields = read_flags(arguments, GenerationConfig)
-        if arguments.schema is None and arguments.regex is None:
-            return fields
-        if "response_format" in fields:
+        if sum(each is not None for each in (arguments.schema, arguments.regex, fields.get("response_format"))) > 1:
             raise UsageError("--schema and --regex each set --response-format. Give only one of them.")
-        if arguments.schema is None:
-            return fields | {"response_format": {"type": "regex_schema", "regex_schema": arguments.regex}}
-        schema = commands.value_of(arguments.schema, self._shell.user_ns)
-        wanted = schema if isinstance(schema, type) else {"type": "json_schema", "json_schema": {"schema": schema}}
-        return fields | {"response_format": wanted}
+        if arguments.regex is not None:
+            fields["response_format"] = {"type": "regex_schema", "regex_schema": arguments.regex}
+        elif arguments.schema is not None:
+            schema = commands.value_of(arguments.schema, self._shell.user_ns)
+            as_format = {"type": "json_schema", "json_schema": {"schema": schema}}
+            fields["response_format"] = schema if isinstance(schema, type) else as_format
+        return fields
 
     def _prompt(self, arguments: Namespace, cell: str) -> str:
         text = cell.strip("\n")

@@ -107,6 +107,11 @@ def test_the_words_of_a_magics_line():
     }
 
 
+def test_a_magic_knows_its_listed_flags():
+    flags = generate_parser().flags
+    assert {"--help", "--out", "--schema", "--regex", "--top-k"} <= set(flags) and "--top_k" not in flags
+
+
 def test_text_cannot_leave_its_html_block_or_control_a_terminal():
     assert "\n" not in Response("Hi\n\n![x](y)", 1, 1, "stop")._repr_html_()
     session = Session(None)
