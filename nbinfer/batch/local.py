@@ -77,10 +77,12 @@ class LocalWorkers:
         free = self._size - len(self._open)
         return free if free >= self._size // 4 and not self._failed else 0
 
-    def add(self, items: list[BatchRow]) -> None:
+    def add(self, items: list[BatchRow], are_last: bool) -> None:
         self._submit({item.position: item.request for item in items})
 
     def _submit(self, firsts: dict[int, Request]) -> None:
+        if not firsts:
+            return
         call = Call([self._shared.settings], self._shared.template_variables)
         ends = self._ends
         call.on_chunk = lambda chunk: ends.put(chunk.index) if chunk.finish_reason else None
@@ -93,9 +95,6 @@ class LocalWorkers:
             self._client.submit(call)
         except NbinferError as error:  # it was closed. The rows that did finish must still be taken, and saved
             self._submit_error = error
-
-    def no_more(self) -> None:
-        pass
 
     def finished(self, wait: float) -> list[FinishedRow]:
         if self._submit_error and self._ends.empty():
@@ -116,8 +115,7 @@ class LocalWorkers:
             for place, rows in ended.items()
             if truncation and (request := truncation.next_attempt(rows, session_len))
         }
-        if again:
-            self._submit(again)
+        self._submit(again)
         return [
             FinishedRow(position, [row.response for row in rows], session_len)
             for position, rows in ended.items()

@@ -38,14 +38,12 @@ class FinishedRow(NamedTuple):
 class Workers(Protocol):
     """The engines that answer a batch."""
 
-    takes_all_at_once: bool  # nothing finishes before `no_more`
+    takes_all_at_once: bool  # nothing finishes before the last rows are added
 
     def room(self) -> int:
         """How many more rows they want now."""
 
-    def add(self, items: list[BatchRow]) -> None: ...
-
-    def no_more(self) -> None: ...
+    def add(self, items: list[BatchRow], are_last: bool) -> None: ...
 
     def finished(self, wait: float) -> list[FinishedRow]:
         """Raises what keeps them from going on, once all that did finish has been taken."""
@@ -116,10 +114,8 @@ class BatchRunner:
     def _work(self, items: Iterator[BatchRow | PromptError], tick: Callable[[], None]) -> None:
         while (self._running or not self._has_read_all) and time.monotonic() < self._plan.options.deadline:
             if room := self._room():
-                if missing := self._take(items, room):
-                    self._workers.add(missing)
-                if self._has_read_all:
-                    self._workers.no_more()
+                missing = self._take(items, room)
+                self._workers.add(missing, are_last=self._has_read_all)
             self._keep(self._workers.finished(WAKE_EVERY if self._running and not self._room() else 0))
             self._save()
             self._hand_over()

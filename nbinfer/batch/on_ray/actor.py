@@ -119,7 +119,7 @@ class EngineActor:
                     raise ModelError(f"The nodes' copies of {adapter.folder} differ. Give each node the same files.")
                 item.request.adapter = here[adapter.digest]
         workers = LocalWorkers(self._pipe.client, self._shared, watches_files=bool(self._digest))
-        workers.add(items)
+        workers.add(items, are_last=True)
         while workers:
             rows += workers.finished(WAKE_EVERY)
         workers.finished(0)  # raises if the engine was given up

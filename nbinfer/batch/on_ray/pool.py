@@ -69,11 +69,9 @@ class ActorPool:
     def room(self) -> int:
         return sys.maxsize
 
-    def add(self, items: list[BatchRow]) -> None:
+    def add(self, items: list[BatchRow], are_last: bool) -> None:
         self._open.update((item.position, item) for item in items)
-
-    def no_more(self) -> None:
-        if self._open:
+        if are_last and self._open:
             self._start_round()
 
     def finished(self, wait: float) -> list[FinishedRow]:
