@@ -25,7 +25,7 @@ def declare(commands: Commands) -> None:
         parser.add_argument(flag, type=int, default=default, metavar="N", help=f"{meaning} (default: {default})")
 
 
-def _bench(options: Namespace) -> int:
+def _bench(options: Namespace) -> None:
     """Measure a model's load time, speed and memory on this machine.
 
     The load time includes a download, if one is needed.
@@ -39,7 +39,7 @@ def _bench(options: Namespace) -> int:
         speeds = {"prefill": report.prefill, "decode": report.decode}
         named = {work: {count: each._asdict() for count, each in found.items()} for work, found in speeds.items()}
         say_json(report._asdict() | named)
-        return 0
+        return
     say(f"{report.model} on {report.device}: {report.kernels}\nLoaded in {report.load_seconds:.1f} s.\n")
     heading = ["tokens/s: median (range)", *(f"{count} stream{'s' * (count > 1)}" for count in STREAMS)]
     prefill = [f"prefill, {report.prompt_tokens} tokens", *report.prefill.values()]
@@ -47,4 +47,3 @@ def _bench(options: Namespace) -> int:
     on_gpu = f", and all programs {report.gpu_bytes / 1e6:,.0f} MB of GPU memory" if report.gpu_bytes else ""
     say(f"\nThe engine uses {report.memory_bytes / 1e6:,.0f} MB of main memory{on_gpu}.")
     say(f"The cache holds up to {report.cache_tokens:,} tokens, at {report.kv_bytes_per_token:,} bytes each.")
-    return 0

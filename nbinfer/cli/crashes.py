@@ -35,30 +35,27 @@ def declare(commands: Commands) -> None:
     crash.add("clean", _clean).add_argument("id", metavar="ID", nargs="?", help=f"{_ID_HELP} (default: all)")
 
 
-def _list(options: Namespace) -> int:
+def _list(options: Namespace) -> None:
     """List the crash reports, newest first."""
     reports = list(_readable_reports())
     listed = table(["ID", "KIND", "SIGNAL", "SUMMARY"], [[r.id, r.kind, r.signal, r.summary] for r in reports])
     say_result(options, reports, listed if reports else f"No crash reports in {crash_store.folder()}.")
-    return 0
 
 
-def _show(options: Namespace) -> int:
+def _show(options: Namespace) -> None:
     """Show a crash report."""
     report = _report(options.id)
     say_result(options, report, as_text(report))
-    return 0
 
 
-def _export(options: Namespace) -> int:
+def _export(options: Namespace) -> None:
     """Print a report as Markdown for a bug tracker, without home paths or secrets."""
     report = _report(options.id)
     markdown = as_markdown(report, crash_store.load_replay(report.id).submits if options.prompts else None)
     say_result(options, {"id": report.id, "markdown": markdown}, markdown)
-    return 0
 
 
-def _replay(options: Namespace) -> int:
+def _replay(options: Namespace) -> None:
     """Run a crash's requests again, in a fresh engine.
 
     Launches are synchronous and quarantines are ignored. The exit status is 0 whether or not it crashes again.
@@ -68,15 +65,13 @@ def _replay(options: Namespace) -> int:
     remark(f"Replaying {report.id}: {report.summary}")
     outcome = replay(report, stored, options.tool)
     if options.json:
-        say_json(outcome)
-        return 0
+        return say_json(outcome)
     for title, text in evidence(outcome.crash).items() if outcome.crash else ():
         if title in _SHOWN_AFTER_REPLAY:
             say(f"{title}\n{text}\n")
     for notice in outcome.notices:
         warn(notice)
     say(outcome.explanation)
-    return 0
 
 
 def _bisect(options: Namespace) -> int:
@@ -96,7 +91,7 @@ def _bisect(options: Namespace) -> int:
     return 0 if result.reproduced else 1
 
 
-def _clean(options: Namespace) -> int:
+def _clean(options: Namespace) -> None:
     """Remove crash reports, and the prompts that are kept beside them."""
     if options.id is None:
         # A replay may have lost its report.
@@ -107,7 +102,6 @@ def _clean(options: Namespace) -> int:
     for report_id in ids:
         crash_store.remove(report_id)
     say_result(options, ids, f"Removed {count(len(ids), 'crash report')}.")
-    return 0
 
 
 def _readable_reports() -> Iterator[CrashReport]:

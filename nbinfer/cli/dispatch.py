@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence
 
 from nbinfer._version import __version__
-from nbinfer.cli import batch, bench, check, crashes, generate, health, pipelines, serve
+from nbinfer.cli import batch, bench, crashes, generate, health, pipelines, serve
 from nbinfer.cli.commands import Commands
 from nbinfer.cli.output import remark, warn
 from nbinfer.config.flags import FlagParser
@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = FlagParser(prog="nbinfer", description="Run language models, and look into their engines' crashes.")
     parser.add_argument("--version", action="version", version=f"nbinfer {__version__}")
     commands = Commands(parser)
-    for module in (generate, batch, serve, check, bench, pipelines, crashes, health):
+    for module in (generate, batch, serve, bench, pipelines, crashes, health):
         module.declare(commands)
     options = parser.parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -33,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings(action="always", category=NbinferWarning):
             warnings.showwarning = lambda message, *details, **more: warn(message)
             require_posix()
-            return int(options.run(options))
+            return options.run(options) or 0
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it once more as it exits
         return _PIPE_CLOSED

@@ -28,7 +28,7 @@ def declare(commands: Commands) -> None:
     run.add_argument("prompt", metavar="PROMPT", help="one user turn; - reads it from standard input")
 
 
-def _run(options: Namespace) -> int:
+def _run(options: Namespace) -> None:
     """Answer one prompt, as a stream."""
     prompt = _read_input() if options.prompt == "-" else options.prompt
     prompts.encode(prompt, templated=True)  # so that a bad prompt does not wait for the model to load
@@ -40,7 +40,6 @@ def _run(options: Namespace) -> int:
             say_json(asdict(response))
         else:
             print_stream(pipe.stream_infer(prompt, gen_config=config))
-    return 0
 
 
 def _chat(options: Namespace) -> int:

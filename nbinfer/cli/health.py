@@ -1,4 +1,4 @@
-"""nbinfer doctor, and nbinfer quarantine list and clear."""
+"""nbinfer check, nbinfer doctor, and nbinfer quarantine list and clear."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from contextlib import suppress
 
 from nbinfer.cli.commands import Commands
 from nbinfer.cli.output import say_result, table, warn
+from nbinfer.config.engine import EngineConfig
+from nbinfer.config.flags import read_flags
 from nbinfer.protocol.quarantine import KERNELS
 from nbinfer.state import quarantine
 from nbinfer.tools import doctor
@@ -14,6 +16,7 @@ from nbinfer.wording import count
 
 
 def declare(commands: Commands) -> None:
+    commands.add_on_model("check", _check)
     group = commands.group("quarantine", "List or clear the kernels that are barred on this machine.")
     group.add("list", _list)
     kernels = [*KERNELS, "all"]
@@ -34,6 +37,18 @@ def _seconds(text: str) -> float:
     raise ArgumentTypeError(f"{text!r} is not a number of seconds above 0 and up to 86400")
 
 
+def _check(options: Namespace) -> int:
+    """Say whether a model would run, and how, without loading it.
+
+    The exit status is 0 only if it would.
+    """
+    from nbinfer.tools.check import check  # the tokenizer's libraries would slow every other command
+
+    result = check(options.model, **read_flags(options, EngineConfig))
+    say_result(options, result, str(result))
+    return 0 if result.ok else 1
+
+
 def _doctor(options: Namespace) -> int:
     """Show the environment, and try each kernel in a throwaway process.
 
@@ -44,7 +59,7 @@ def _doctor(options: Namespace) -> int:
     return 0 if result.ok else 1
 
 
-def _list(options: Namespace) -> int:
+def _list(options: Namespace) -> None:
     """List the quarantined kernels, newest first."""
     records, problems = quarantine.load_all()
     for problem in problems:
@@ -52,11 +67,9 @@ def _list(options: Namespace) -> int:
     rows = [[record.kernel, record.report_id, record.platform, record.reason] for record in records]
     listed = table(["KERNEL", "REPORT", "PLATFORM", "REASON"], rows)
     say_result(options, records, listed if records else "No kernel is quarantined.")
-    return 0
 
 
-def _clear(options: Namespace) -> int:
+def _clear(options: Namespace) -> None:
     """Let engines that start from now on use quarantined kernels again."""
     cleared = quarantine.clear(None if options.kernel == "all" else options.kernel)
     say_result(options, {"cleared": cleared}, f"Cleared {count(cleared, 'quarantine')}.")
-    return 0

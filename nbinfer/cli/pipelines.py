@@ -37,12 +37,11 @@ def declare(commands: Commands) -> None:
     form.add_argument("--json", action="store_true", help="print JSON")
 
 
-def _ps(options: Namespace) -> int:
+def _ps(options: Namespace) -> None:
     """List the running pipelines, newest first."""
     running = registry.running()
     heading = ["NAME", "STATE", "UP", "RESTARTS", "OWNER", "SUPERVISOR", "ENGINE", "MODEL"]
     say_result(options, running, table(heading, list(map(_row, running))) if running else "No pipeline is running.")
-    return 0
 
 
 def _row(entry: RegistryEntry) -> list[object]:
@@ -53,7 +52,7 @@ def _row(entry: RegistryEntry) -> list[object]:
     return [entry.name, status.state, up, status.restarts, *pids, entry.model]
 
 
-def _stop(options: Namespace) -> int:
+def _stop(options: Namespace) -> None:
     """Close a pipeline, and wait until its processes are gone."""
     entry = _find(options.name)
     if entry is None:
@@ -72,10 +71,9 @@ def _stop(options: Namespace) -> int:
     except psutil.AccessDenied:
         raise NbinferError(f"{entry.name} belongs to another user. Stop it as that user.") from None
     say(f"Stopped {entry.name}.")
-    return 0
 
 
-def _logs(options: Namespace) -> int:
+def _logs(options: Namespace) -> None:
     """Print a pipeline's log, which has its engine's output too."""
     path = _log_of(options.name)
     with log.open_log(path) as file:
@@ -88,7 +86,6 @@ def _logs(options: Namespace) -> int:
     while goes_on:
         with log.open_log(path) as file:
             goes_on = _follow(file, path)
-    return 0
 
 
 def _follow(file: TextIO, path: Path) -> bool:

@@ -18,7 +18,7 @@ from nbinfer.config.engine import EngineConfig
 from nbinfer.config.flags import add_flags, read_flags
 from nbinfer.config.lmdeploy_fields import LMDEPLOY_ENGINE_FIELDS
 from nbinfer.errors import ConfigError
-from nbinfer.server.config import DEFAULT_PORT, ServerConfig
+from nbinfer.server.config import ServerConfig
 
 _LMDEPLOY = "lmdeploy_"  # the start of the names under which the parser keeps lmdeploy's own flags
 _REFUSED = {
@@ -64,7 +64,7 @@ def _plain(text: str) -> Any:
     return text
 
 
-def _serve(options: Namespace) -> int:
+def _serve(options: Namespace) -> None:
     """Answer OpenAI's API over HTTP, until Ctrl-C.
 
     The base URL is printed when the model is ready. NBINFER_API_KEY may stand in for --api-keys.
@@ -74,13 +74,12 @@ def _serve(options: Namespace) -> int:
 
     name, engine_fields = _model(options.words), _engine_fields(options)
     config = _server_config(options, name)
-    background.require_packages()
-    background.tls_files(config)
+    background.require_setup(config)
     # A port that is taken should not wait for the model to load.
-    with closing(background.listen(config.host, DEFAULT_PORT if config.port is None else config.port)) as listener:
+    with closing(background.listen(config.host, background.port_of(config))) as listener:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with releasing(Pipeline(name, **engine_fields)) as pipe:
-            server = background.Server(ServedModel(pipe.client, config), config, listener)
+            server = background.Server(ServedModel(pipe.client, config), listener)
             if server.warning:
                 warn(server.warning)
             remark(f"Serving {config.model_name}. Ctrl-C stops. The base URL:")
@@ -90,7 +89,6 @@ def _serve(options: Namespace) -> int:
                     time.sleep(0.2)
                     pipe.client.notices.say()
             server.stop()
-    return 0
 
 
 def _model(words: list[str]) -> str:

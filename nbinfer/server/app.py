@@ -15,32 +15,28 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from nbinfer.server import requests
 from nbinfer.server.access import AccessControl
-from nbinfer.server.completions import BodyParser, Completions, json_response, log
-from nbinfer.server.config import ServerConfig
-from nbinfer.server.errors import ApiError, unavailable
+from nbinfer.server.completions import Completions, json_response, log
+from nbinfer.server.errors import ApiError
 from nbinfer.server.metrics import Metrics
 from nbinfer.server.model import ServedModel
+from nbinfer.server.requests import BODY_PARSERS
 
-_BODY_PARSERS: dict[str, BodyParser] = {"/v1/chat/completions": requests.chat, "/v1/completions": requests.completion}
 _DISCONNECTED = 499
 
 
-def make_app(model: ServedModel, config: ServerConfig, is_local: bool, pool: Executor) -> ASGIApp:
-    app = _App(model, config, is_local, pool)
-    if not config.allow_origins:
-        return app
-    return CORSMiddleware(app, allow_origins=config.allow_origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+def make_app(model: ServedModel, is_local: bool, pool: Executor) -> ASGIApp:
+    app, origins = _App(model, is_local, pool), model.config.allow_origins
+    return CORSMiddleware(app, origins, allow_methods=["GET", "POST"], allow_headers=["*"]) if origins else app
 
 
 class _App:
-    def __init__(self, model: ServedModel, config: ServerConfig, is_local: bool, pool: Executor) -> None:
-        self._model, self._access, self._created = model, AccessControl(config, is_local), int(time.time())
+    def __init__(self, model: ServedModel, is_local: bool, pool: Executor) -> None:
+        self._model, self._access, self._created = model, AccessControl(model.config, is_local), int(time.time())
         self._metrics = Metrics(model.client.status)
-        completions = Completions(_BODY_PARSERS, model, config, self._metrics, pool)
+        completions = Completions(model, self._metrics, pool)
         routes = [
-            *(Route(path, completions, methods=["POST"]) for path in _BODY_PARSERS),
+            *(Route(path, completions, methods=["POST"]) for path in BODY_PARSERS),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._one_model),
             Route("/health", self._health),
@@ -75,7 +71,7 @@ class _App:
             return error
         if isinstance(error, HTTPException):
             routes = ", ".join(
-                f"{'POST' if path in _BODY_PARSERS else 'GET'} {path}" for path in self._paths if "{" not in path
+                f"{'POST' if path in BODY_PARSERS else 'GET'} {path}" for path in self._paths if "{" not in path
             )
             return ApiError(f"{error.detail}. The routes are {routes}.", status=error.status_code)
         log.error("A request failed in the server.", exc_info=error)
@@ -99,11 +95,7 @@ class _App:
         }
 
     async def _health(self, request: Request) -> Response:
-        """A restart counts as healthy: requests wait for it, and lose nothing."""
-        state = self._model.client.status().state
-        if state in ("failed", "closed"):
-            raise unavailable(state)
-        return json_response({"state": state})
+        return json_response({"state": self._model.require_engine()})
 
     async def _prometheus(self, request: Request) -> Response:
         return Response(generate_latest(self._metrics.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})

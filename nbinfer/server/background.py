@@ -31,46 +31,45 @@ _servers_lock = threading.Lock()
 def serve(client: EngineClient, fields: dict[str, Any]) -> str:
     """A pipeline has one server. The same settings find it again, and others replace it."""
     config = ServerConfig(**fields)
-    require_packages()
+    require_setup(config)
     if client.status().state == "closed":
         raise NbinferError("This pipeline is closed. Open a new one with Pipeline(...).")
     model = ServedModel(client, config)
-    tls_files(config)
     with _servers_lock:
         for server in [each for each in _servers if each.is_ending]:
             _retire(server)
         old = next((each for each in _servers if each.model.client is client), None)
-        if old and old.config == config:
+        if old and old.model.config == config:
             return old.url
-        server = _replace(old, model, config) if old else _start(model, config)
+        server = _replace(old, model) if old else _start(model)
     if server.warning:
         warnings.warn(server.warning, NbinferWarning, stacklevel=3)
     return server.url
 
 
-def _replace(old: Server, model: ServedModel, config: ServerConfig) -> Server:
+def _replace(old: Server, model: ServedModel) -> Server:
     """If the new server cannot start, the old one is left serving."""
-    if old.port != _port(config):
-        server = _start(model, config)
+    if old.port != port_of(model.config):
+        server = _start(model)
         _retire(old)
         return server
-    listen(config.host, 0).close()
+    listen(model.config.host, 0).close()
     _retire(old)  # it holds the port
     try:
-        return _start(model, config)
+        return _start(model)
     except Exception:
-        _servers.append(Server(old.model, old.config, listen(old.config.host, old.port)))
+        _servers.append(Server(old.model, listen(old.model.config.host, old.port)))
         raise
 
 
-def _start(model: ServedModel, config: ServerConfig) -> Server:
+def _start(model: ServedModel) -> Server:
     try:
-        listener = listen(config.host, _port(config))
+        listener = listen(model.config.host, port_of(model.config))
     except ConfigError:
-        if config.port is not None:
+        if model.config.port is not None:
             raise
-        listener = listen(config.host, 0)
-    _servers.append(server := Server(model, config, listener))
+        listener = listen(model.config.host, 0)
+    _servers.append(server := Server(model, listener))
     return server
 
 
@@ -79,13 +78,14 @@ def _retire(server: Server) -> None:
     _servers.remove(server)
 
 
-def _port(config: ServerConfig) -> int:
+def port_of(config: ServerConfig) -> int:
     return DEFAULT_PORT if config.port is None else config.port
 
 
-def require_packages() -> None:
+def require_setup(config: ServerConfig) -> None:
     if missing := [name for name in ("starlette", "uvicorn", "prometheus_client", "jsonschema") if not find_spec(name)]:
         raise NbinferError(f"The server needs {' and '.join(missing)}. Run: pip install 'nbinfer[server]'")
+    _tls_files(config)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -102,13 +102,13 @@ def listen(host: str, port: int) -> socket.socket:
 class Server(logging.Filter):
     """Takes over `listener`. What its thread logs goes to the pipeline's log, and never to a notebook."""
 
-    def __init__(self, model: ServedModel, config: ServerConfig, listener: socket.socket) -> None:
+    def __init__(self, model: ServedModel, listener: socket.socket) -> None:
         import uvicorn
 
         from nbinfer.server.app import make_app
 
         super().__init__()
-        self.model, self.config, self._listener = model, config, listener
+        self.model, self._listener, config = model, listener, model.config
         address, port = listener.getsockname()[:2]
         self.port: int = port
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, config.host)
@@ -118,7 +118,7 @@ class Server(logging.Filter):
         self._pool = ThreadPoolExecutor(_READING_THREADS, "nbinfer request")
         try:
             settings = uvicorn.Config(
-                make_app(model, config, is_loopback(address), self._pool),
+                make_app(model, is_loopback(address), self._pool),
                 interface="asgi3",
                 lifespan="off",
                 ws="none",
@@ -126,7 +126,7 @@ class Server(logging.Filter):
                 proxy_headers=False,
                 server_header=False,
                 timeout_graceful_shutdown=_GRACE_SECONDS,
-                **tls_files(config),
+                **_tls_files(config),
             )
             settings.load()
         except BaseException:
@@ -142,9 +142,6 @@ class Server(logging.Filter):
 
     def stop(self) -> None:
         self._uvicorn.should_exit = True
-        self.wait()
-
-    def wait(self) -> None:
         self._thread.join()
 
     def filter(self, record: logging.LogRecord) -> bool:
@@ -188,7 +185,7 @@ class Server(logging.Filter):
         await serving
 
 
-def tls_files(config: ServerConfig) -> dict[str, Any]:
+def _tls_files(config: ServerConfig) -> dict[str, Any]:
     """The key and the certificate, from the environment variables that lmdeploy reads."""
     files = {name: os.environ.get(name.upper(), "") for name in ("ssl_keyfile", "ssl_certfile") if config.ssl}
     if not all(map(os.path.isfile, files.values())):

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Executor
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any
 
 import msgspec
 from starlette.datastructures import Headers
@@ -22,12 +22,11 @@ from nbinfer.client.call import Call
 from nbinfer.errors import ConfigError, NbinferError, PromptError
 from nbinfer.response import Response
 from nbinfer.server.access import bearer_key
-from nbinfer.server.config import ServerConfig
 from nbinfer.server.errors import ApiError, unavailable
 from nbinfer.server.metrics import Metrics
 from nbinfer.server.model import ServedModel
-from nbinfer.server.requests import CompletionRequest
-from nbinfer.server.responses import Json, usage
+from nbinfer.server.requests import BODY_PARSERS
+from nbinfer.server.responses import Json, ResponseWriter, usage
 
 log = logging.getLogger("nbinfer.server")
 
@@ -38,9 +37,6 @@ _EVENT_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 
-_Result = TypeVar("_Result")
-BodyParser = Callable[[bytes, ServedModel, ServerConfig], CompletionRequest]
-
 
 def json_response(value: object, status: int = 200) -> HttpResponse:
     headers = {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(status)
@@ -50,10 +46,8 @@ def json_response(value: object, status: int = 200) -> HttpResponse:
 class Completions:
     """An ASGI app for the routes that generate, which share one limit."""
 
-    def __init__(
-        self, parsers: dict[str, BodyParser], model: ServedModel, config: ServerConfig, metrics: Metrics, pool: Executor
-    ) -> None:
-        self._parsers, self._model, self._config, self._metrics, self._pool = parsers, model, config, metrics, pool
+    def __init__(self, model: ServedModel, metrics: Metrics, pool: Executor) -> None:
+        self._model, self._config, self._metrics, self._pool = model, model.config, metrics, pool
         self._active = 0
         self._salts: dict[str, str] = defaultdict(secrets.token_hex)  # by API key
         metrics.active.set_function(lambda: self._active)
@@ -66,13 +60,13 @@ class Completions:
         try:
             start, body = time.monotonic(), await self._body(Request(scope, receive))
             # Reading can mean decoding images, or compiling a grammar.
-            request = await asyncio.get_running_loop().run_in_executor(self._pool, self._read, scope["path"], body)
+            writer = await self._in_thread(self._read, scope["path"], body)
             del body
             # Cached tokens and timing would tell a caller how the prompts of the owner, or of another key, begin.
             salt = self._salts[bearer_key(Headers(scope=scope)) if self._config.api_keys else ""]
-            for row in request.call.rows.values():
+            for row in writer.call.rows.values():
                 row.request.cache_salt = salt
-            await self._answer(request, start, scope, receive, send)
+            await self._answer(writer, start, scope, receive, send)
         finally:
             self._active -= 1
 
@@ -93,60 +87,50 @@ class Completions:
             )
         return bytes(body)
 
-    def _read(self, path: str, body: bytes) -> CompletionRequest:
+    def _read(self, path: str, body: bytes) -> ResponseWriter:
         try:
-            return self._parsers[path](body, self._model, self._config)
+            return BODY_PARSERS[path](body, self._model)
         except (ConfigError, PromptError) as error:
             raise ApiError(str(error), code="invalid_value") from None
         except RecursionError:
             raise ApiError("The body is nested too deeply.", code="invalid_json") from None
 
-    async def _answer(
-        self, request: CompletionRequest, start: float, scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        client, rows = self._model.client, [row.response for row in request.call.rows.values()]
-        answers = {(row.index, row.sample): Response("", 0, 0) for row in rows}
-        queue = _ChunkQueue(request.call)
+    async def _answer(self, writer: ResponseWriter, start: float, scope: Scope, receive: Receive, send: Send) -> None:
+        queue = _ChunkQueue(writer.call)
+        try:
+            self._model.client.submit(writer.call)
+        except NbinferError:
+            raise unavailable("closed") from None
         watcher = asyncio.create_task(queue.watch(receive))
         try:
-            try:
-                client.submit(request.call)
-            except NbinferError:
-                raise unavailable("closed") from None
-            chunks = self._chunks(request, queue, answers, start)
-            if request.streams:
-                await self._stream(request, chunks, list(answers.values()), scope, send)
+            events = self._events(writer, queue, start)
+            if writer.streams:
+                await _stream(writer, events, scope, send)
             else:
-                async for _ in chunks:
+                async for _ in events:
                     pass
-                whole = await self._work(True, request.writer.whole, list(answers.values()))
-                await json_response(whole)(scope, receive, send)
+                await json_response(await self._in_thread(writer.whole))(scope, receive, send)
         finally:
             watcher.cancel()
-            client.cancel(request.call)
-            counts = usage(rows)
+            self._model.client.cancel(writer.call)
+            counts = usage([row.response for row in writer.call.rows.values()])
             self._metrics.prompt_tokens.inc(counts["prompt_tokens"])
             self._metrics.completion_tokens.inc(counts["completion_tokens"])
 
-    async def _work(self, is_slow: bool, work: Callable[[list[Response]], _Result], chunks: list[Response]) -> _Result:
-        return await asyncio.get_running_loop().run_in_executor(self._pool, work, chunks) if is_slow else work(chunks)
+    async def _in_thread(self, work: Callable[..., Any], *arguments: object) -> Any:
+        return await asyncio.get_running_loop().run_in_executor(self._pool, work, *arguments)
 
-    async def _chunks(
-        self, request: CompletionRequest, queue: _ChunkQueue, answers: dict[tuple[int, int], Response], start: float
-    ) -> AsyncIterator[list[Response]]:
-        """All that has come since the last time, also added to `answers`. A row that fails ends the request."""
-        unfinished, is_first = len(answers), True
-        while unfinished:
+    async def _events(self, writer: ResponseWriter, queue: _ChunkQueue, start: float) -> AsyncIterator[list[Json]]:
+        """Gives the writer all that has come since the last time. A row that fails ends the request."""
+        is_first = True
+        while not writer.is_finished:
             chunks = await queue.take()
             if any(chunk.finish_reason in ("error", "abort") for chunk in chunks):
-                raise self._failure(request.call)
-            chunks = await self._work(request.writer.is_slow, request.writer.wanted, chunks)
-            for chunk in chunks:
-                answers[chunk.index, chunk.sample].extend(chunk)
+                raise self._failure(writer.call)
             if is_first:
                 self._metrics.first_token.observe(time.monotonic() - start)
-            unfinished, is_first = unfinished - sum(bool(chunk.finish_reason) for chunk in chunks), False
-            yield chunks
+            is_first = False
+            yield await self._in_thread(writer.take, chunks) if writer.is_slow else writer.take(chunks)
         self._metrics.duration.observe(time.monotonic() - start)
 
     def _failure(self, call: Call) -> ApiError:
@@ -157,29 +141,22 @@ class Completions:
             log.error("A request failed: %s", failure.message if self._model.may_log_prompts else failure.code)
         return api_error
 
-    async def _stream(
-        self,
-        request: CompletionRequest,
-        chunks: AsyncIterator[list[Response]],
-        answers: list[Response],
-        scope: Scope,
-        send: Send,
-    ) -> None:
-        async def write(events: list[Json], end: bytes = b"") -> None:
-            body = b"".join(b"data: %b\n\n" % msgspec.json.encode(event) for event in events) + end
-            await send({"type": "http.response.body", "body": body, "more_body": not end})
 
-        ready: list[Response] | None = await anext(chunks)  # until here, a bad prompt can have its own status
-        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-        await write(request.writer.opening_chunks())
-        try:
-            while ready is not None:
-                await write(await self._work(request.writer.is_slow, request.writer.chunks, ready))
-                ready = await anext(chunks, None)
-            last = [request.writer.usage_chunk(answers)] if request.streams_usage else []
-        except ApiError as api_error:
-            last, scope["state"]["status"] = [api_error.body()], api_error.status
-        await write(last, b"data: [DONE]\n\n")
+async def _stream(writer: ResponseWriter, events: AsyncIterator[list[Json]], scope: Scope, send: Send) -> None:
+    async def write(some: list[Json], end: bytes = b"") -> None:
+        body = b"".join(b"data: %b\n\n" % msgspec.json.encode(event) for event in some) + end
+        await send({"type": "http.response.body", "body": body, "more_body": not end})
+
+    first = await anext(events)  # until here, a bad prompt can have its own status
+    await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+    await write(writer.opening_events() + first)
+    try:
+        async for some in events:
+            await write(some)
+        last = writer.closing_events()
+    except ApiError as api_error:
+        last, scope["state"]["status"] = [api_error.body()], api_error.status
+    await write(last, b"data: [DONE]\n\n")
 
 
 class _ChunkQueue:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import difflib
 import math
 import reprlib
@@ -11,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from nbinfer.config.checked import JSON_OBJECT, TEXT, WORD, Validator, integer, list_of, one_of, satisfying
+from nbinfer.config.checked import JSON_OBJECT, TEXT, WORD, Validator, integer, list_of, one_of, rules_of, satisfying
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.server.errors import ApiError
 
@@ -58,11 +57,9 @@ def _prompts(value: Any) -> list[Any]:
 
 # These mean the same in a request and in a GenerationConfig.
 SAMPLING = {
-    field.name: field.metadata["rule"]
-    for field in dataclasses.fields(GenerationConfig)
-    if field.name
-    in (
-        *("n", "temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias", "top_k", "min_p"),
+    name: rules_of(GenerationConfig)[name]
+    for name in (
+        *("n", "temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias", "min_p"),
         *("repetition_penalty", "ignore_eos", "min_new_tokens", "stop_token_ids", "include_stop_str_in_output"),
         *("skip_special_tokens", "spaces_between_special_tokens", "max_thinking_tokens"),
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -34,28 +34,29 @@ class ServedModel:
     """It holds the client and not the pipeline, which ends when it is collected: a server keeps no engine alive."""
 
     def __init__(self, client: EngineClient, config: ServerConfig) -> None:
-        self.client, self._config = client, config
+        self.client, self.config = client, config
         self.may_log_prompts = client.config.store_prompts == "all"
         self.name = config.model_name or client.status().model
         self._read_files(client.model)
 
     def _read_files(self, opened: Opened) -> None:
-        self.sampling = _sampling_defaults(Path(opened.folder), self._config.generation_config)
+        self.sampling = _sampling_defaults(Path(opened.folder), self.config.generation_config)
         self._folder, self._stamp = Path(opened.folder), opened.stamp
         self._call_formats: dict[Adapter | None, CallFormat] = {}
-        self._bytes: dict[int, bytes] = {}
+        self.token_bytes = cache(self._spell)
         vars(self).pop("tokenizer", None)
 
-    def _refresh(self) -> None:
-        """Raises if no engine can answer."""
+    def require_engine(self) -> str:
+        """The pipeline's state. A restart counts as healthy: requests wait for it, and lose nothing."""
         if (state := self.client.status().state) in ("failed", "closed"):
             raise unavailable(state)
-        if self.client.model.stamp != self._stamp:  # a named pipeline has taken a retrained model
-            self._read_files(self.client.model)
+        return state
 
     def names(self) -> list[str]:
         """Every request asks for these first, so the model is refreshed here."""
-        self._refresh()
+        self.require_engine()
+        if self.client.model.stamp != self._stamp:  # a named pipeline has taken a retrained model
+            self._read_files(self.client.model)
         return [self.name, *self.client.adapters]
 
     def require_name(self, name: str) -> None:
@@ -69,7 +70,7 @@ class ServedModel:
             raise ApiError(problem, at, code="unsupported_parameter")
 
     def require_thinking(self, model: str) -> None:
-        if not (may_think(self.client.model, [self._adapter(model)])):
+        if not may_think(self.client.model, [self._adapter(model)]):
             problem = "max_thinking_tokens cannot be honoured: this model marks no thoughts. Leave it out."
             raise ApiError(problem, "max_thinking_tokens", code="unsupported_parameter")
 
@@ -86,17 +87,12 @@ class ServedModel:
         if (adapter := self._adapter(model)) not in self._call_formats:
             own = adapter_format(adapter) if adapter else None
             template = ChatTemplate(self._folder, self.tokenizer, ChatTemplateConfig(), known=own)
-            self._call_formats[adapter] = CallFormat.of(template, self._config.tool_call_parser)
+            self._call_formats[adapter] = CallFormat.of(template, self.config.tool_call_parser)
         return self._call_formats[adapter]
 
     def is_skipped(self, text: str) -> bool:
         """Whether it is a special token, which answers leave out."""
         return not self.tokenizer.decode(self.tokenizer.encode(text), skip_special_tokens=True)
-
-    def token_bytes(self, token: int) -> bytes:
-        if token not in self._bytes:
-            self._bytes[token] = self._spell(token)
-        return self._bytes[token]
 
     def _spell(self, token: int) -> bytes:
         # Some decoders drop the space that starts a text, so another token goes first.

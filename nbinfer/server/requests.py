@@ -1,8 +1,8 @@
-"""From a request's body to a call of the engine, and the writer of its response."""
+"""From a request's body to the writer of its response, which holds its call of the engine."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from nbinfer.client.call import Call
 from nbinfer.config.checked import JSON_OBJECT, TEXT, one_of
@@ -28,18 +28,13 @@ _FORMAT = {
 _JSON_SCHEMA = {"name": TEXT, "description": TEXT, "schema": JSON_OBJECT, "strict": BOOLEAN}
 
 
-class CompletionRequest(NamedTuple):
-    call: Call
-    writer: ResponseWriter
-    streams: bool
-    streams_usage: bool
-
-
-def chat(body: bytes, model: ServedModel, config: ServerConfig) -> CompletionRequest:
+def chat(body: bytes, model: ServedModel) -> ResponseWriter:
     decoder = JsonDecoder(_CHAT_VALUES)
     fields = read(decoder.decode(body), CHAT, "messages")
-    keywords = _keywords(fields, 1, model, config)
-    media = ImageLoader(config, model.client.config.allowed_media_domains, _room_beside(body, fields, config))
+    keywords = _keywords(fields, 1, model)
+    media = ImageLoader(
+        model.config, model.client.config.allowed_media_domains, _room_beside(body, fields, model.config)
+    )
     if fields.get("logprobs"):
         keywords["logprobs"] = fields.get("top_logprobs", 0)
     elif fields.get("top_logprobs"):
@@ -47,21 +42,20 @@ def chat(body: bytes, model: ServedModel, config: ServerConfig) -> CompletionReq
     tools = read_tools(fields, model)
     keywords |= tools.keywords | {"chat_template_kwargs": _template_variables(fields, model)}
     messages = MessageReader(media, decoder, fields.get("mm_processor_kwargs", {})).read(fields["messages"])
-    writer = ChatWriter(model, fields, tools)
-    return _request([tools.format.with_calls_shown(messages)], True, keywords, fields, writer, model)
+    return ChatWriter(model, fields, _call([tools.format.with_calls_shown(messages)], True, keywords, model), tools)
 
 
-def completion(body: bytes, model: ServedModel, config: ServerConfig) -> CompletionRequest:
+def completion(body: bytes, model: ServedModel) -> ResponseWriter:
     fields = read(JsonDecoder(_COMPLETION_VALUES).decode(body), COMPLETION, "prompt")
     prompts = fields["prompt"]
-    keywords = _keywords(fields, len(prompts), model, config) | {"logprobs": fields.get("logprobs")}
-    _room_beside(body, fields, config)
+    keywords = _keywords(fields, len(prompts), model) | {"logprobs": fields.get("logprobs")}
+    _room_beside(body, fields, model.config)
     keywords["max_new_tokens"] = keywords["max_new_tokens"] or _COMPLETION_TOKENS
     if fields.get("best_of") not in (None, fields.get("n", 1)):
         raise ApiError("best_of must equal n. Ask for n answers with logprobs, and choose among them.", "best_of")
     if fields.get("echo") and "logprobs" in fields:
         raise ApiError("echo cannot go with logprobs: the server does not score prompts. See pipe.score().", "echo")
-    return _request(prompts, False, keywords, fields, TextWriter(model, fields), model)
+    return TextWriter(model, fields, _call(prompts, False, keywords, model))
 
 
 def _room_beside(body: bytes, fields: dict[str, Any], config: ServerConfig) -> int:
@@ -73,14 +67,17 @@ def _room_beside(body: bytes, fields: dict[str, Any], config: ServerConfig) -> i
     return int(room)
 
 
-def _keywords(fields: dict[str, Any], prompts: int, model: ServedModel, config: ServerConfig) -> dict[str, Any]:
+def _keywords(fields: dict[str, Any], prompts: int, model: ServedModel) -> dict[str, Any]:
     model.require_name(name := fields.setdefault("model", model.name))
-    if (choices := prompts * fields.get("n", 1)) > config.max_choices:
-        problem = f"This asks for {choices} answers, and the server's max_choices is {config.max_choices}. Split it."
-        raise ApiError(problem, "n" if prompts <= config.max_choices else "prompt")
+    if (choices := prompts * fields.get("n", 1)) > (most := model.config.max_choices):
+        problem = f"This asks for {choices} answers, and the server's max_choices is {most}. Split it."
+        raise ApiError(problem, "n" if prompts <= most else "prompt")
     if choices * sum(len(fields.get(name, ())) for name in ("logit_bias", "stop_token_ids")) > _MOST_LISTED_TOKENS:
         problem = f"logit_bias and stop_token_ids may list {_MOST_LISTED_TOKENS:,} tokens for all answers together."
         raise ApiError(problem, status=413, code="too_large")
+    options = fields["stream_options"] = read(fields.get("stream_options", {}), STREAM_OPTIONS, at="stream_options")
+    if options and not fields.get("stream"):
+        raise ApiError("stream_options needs stream=true.", "stream_options")
     if "max_thinking_tokens" in fields:
         model.require_thinking(name)
     lengths = {fields[name] for name in ("max_tokens", "max_completion_tokens") if name in fields}
@@ -122,21 +119,14 @@ def _template_variables(fields: dict[str, Any], model: ServedModel) -> dict[str,
     return {"add_generation_prompt": not variables.setdefault("continue_final_message", False)} | variables
 
 
-def _request(
-    prompts: list[Any],
-    templated: bool,
-    keywords: dict[str, Any],
-    fields: dict[str, Any],
-    writer: ResponseWriter,
-    model: ServedModel,
-) -> CompletionRequest:
-    options = read(fields.get("stream_options", {}), STREAM_OPTIONS, at="stream_options")
-    if options and not fields.get("stream"):
-        raise ApiError("stream_options needs stream=true.", "stream_options")
+def _call(prompts: list[Any], templated: bool, keywords: dict[str, Any], model: ServedModel) -> Call:
     # Notices are dropped: what they tell of, such as equal samples at temperature 0, is normal in OpenAI's API.
     call = model.client.build_call(prompts, None, keywords, templated, lambda notice: None)
     if failure := call.first_failure:
         raise ApiError.of(failure)
     for row in call.rows.values():
         row.request.from_server = True
-    return CompletionRequest(call, writer, fields.get("stream", False), options.get("include_usage", False))
+    return call
+
+
+BODY_PARSERS = {"/v1/chat/completions": chat, "/v1/completions": completion}

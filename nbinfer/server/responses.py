@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import Any
 
+from nbinfer.client.call import Call
 from nbinfer.response import Response
 from nbinfer.server.model import ServedModel
 from nbinfer.server.tool_calls import ToolCall, ToolCallParser
@@ -25,29 +26,41 @@ class ResponseWriter(ABC):
     _chunk_kind: str
     is_slow = False  # too slow for the event loop, even chunk by chunk
 
-    def __init__(self, model: ServedModel, fields: Json) -> None:
+    def __init__(self, model: ServedModel, fields: Json, call: Call) -> None:
+        self.call, self.streams = call, fields.get("stream", False)
         self._model, self._samples = model, fields.get("n", 1)
+        self._streams_usage = fields["stream_options"].get("include_usage")
+        self._answers = [Response("", 0, 0) for _ in call.rows]  # by the choice's index
         self._id, self._created, self._name = self._id_prefix + secrets.token_hex(12), int(time.time()), fields["model"]
         if fields.get("logprobs", False) is not False:
             model.token_bytes(0)  # loads the tokenizer now, and not in the event loop
 
-    def whole(self, answers: list[Response]) -> Json:
-        choices = [self._choice(answer, is_whole=True) for answer in answers]
-        return self._envelope(self._whole_kind, choices) | {"usage": usage(answers)}
+    @property
+    def is_finished(self) -> bool:
+        return all(answer.finish_reason for answer in self._answers)
 
-    def wanted(self, chunks: list[Response]) -> list[Response]:
+    def take(self, chunks: list[Response]) -> list[Json]:
+        """Add chunks to the answers, and return the events of a stream that tell of them."""
+        events = []
+        for chunk in self._wanted(chunks):
+            self._answers[chunk.index * self._samples + chunk.sample].extend(chunk)
+            if self.streams and (chunk.token_ids or chunk.text or chunk.reasoning or chunk.finish_reason):
+                events.append(self._envelope(self._chunk_kind, [self._choice(chunk, is_whole=False)]))
+        return events
+
+    def whole(self) -> Json:
+        choices = [self._choice(answer, is_whole=True) for answer in self._answers]
+        return self._envelope(self._whole_kind, choices) | {"usage": usage(self._answers)}
+
+    def _wanted(self, chunks: list[Response]) -> list[Response]:
         """A response may end an answer before the model does."""
         return chunks
 
-    def opening_chunks(self) -> list[Json]:
+    def opening_events(self) -> list[Json]:
         return []
 
-    def chunks(self, chunks: list[Response]) -> list[Json]:
-        telling = (each for each in chunks if each.token_ids or each.text or each.reasoning or each.finish_reason)
-        return [self._envelope(self._chunk_kind, [self._choice(each, is_whole=False)]) for each in telling]
-
-    def usage_chunk(self, answers: list[Response]) -> Json:
-        return self._envelope(self._chunk_kind, []) | {"usage": usage(answers)}
+    def closing_events(self) -> list[Json]:
+        return [self._envelope(self._chunk_kind, []) | {"usage": usage(self._answers)}] if self._streams_usage else []
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         return {"id": self._id, "object": kind, "created": self._created, "model": self._name, "choices": choices}
@@ -75,15 +88,15 @@ class ResponseWriter(ABC):
 class ChatWriter(ResponseWriter):
     _id_prefix, _whole_kind, _chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, model: ServedModel, fields: Json, tools: ToolUse) -> None:
-        super().__init__(model, fields)
+    def __init__(self, model: ServedModel, fields: Json, call: Call, tools: ToolUse) -> None:
+        super().__init__(model, fields, call)
         self._top, self._allows_several = fields.get("top_logprobs", 0), fields.get("parallel_tool_calls", True)
         self._new_parser, self.is_slow = tools.parser, tools.is_strict
         self._parsers: dict[int, ToolCallParser] = defaultdict(tools.parser)
         self._calls: Counter[int] = Counter()
         self._before_call = dict.fromkeys(range(self._samples), "")  # of each answer that has made none yet
 
-    def wanted(self, chunks: list[Response]) -> list[Response]:
+    def _wanted(self, chunks: list[Response]) -> list[Response]:
         """Without parallel calls an answer ends with its first, so that it takes nothing else for done."""
         if self._allows_several:
             return chunks
@@ -96,7 +109,7 @@ class ChatWriter(ResponseWriter):
             kept.append(replace(chunk, finish_reason="stop") if has_called else chunk)
         return kept
 
-    def opening_chunks(self) -> list[Json]:
+    def opening_events(self) -> list[Json]:
         """The openai client needs to meet the choices in order."""
         opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         return [self._envelope(self._chunk_kind, [{"index": index, **opening}]) for index in range(self._samples)]
@@ -133,8 +146,8 @@ class ChatWriter(ResponseWriter):
 class TextWriter(ResponseWriter):
     _id_prefix, _whole_kind, _chunk_kind = "cmpl-", "text_completion", "text_completion"
 
-    def __init__(self, model: ServedModel, fields: Json) -> None:
-        super().__init__(model, fields)
+    def __init__(self, model: ServedModel, fields: Json, call: Call) -> None:
+        super().__init__(model, fields, call)
         self._echoes: dict[int, str] = {}
         for place, prompt in enumerate(fields["prompt"] if fields.get("echo") else ()):
             text = prompt if isinstance(prompt, str) else model.tokenizer.decode(prompt, skip_special_tokens=False)
