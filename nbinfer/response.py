@@ -2,23 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from nbinfer import upward
 
 _ALWAYS_SHOWN = ("text", "finish_reason", "input_token_len", "generate_token_len", "index", "token_ids")
-_SHOWN_IF_SET = (
-    "reasoning",
-    "logprobs",
-    "cached_tokens",
-    "sample",
-    "error_code",
-    "error",
-    "truncated",
-    "cut_off",
-    "parse_error",
-)
 
 
 @dataclass(repr=False)
@@ -74,10 +63,11 @@ class Response:
         return self
 
     def __repr__(self) -> str:
-        names = [*_ALWAYS_SHOWN, *(name for name in _SHOWN_IF_SET if getattr(self, name))]
-        names += ["parsed"] * (self.parsed is not None)
-        lines = [f"{name}={getattr(self, name)!r}" for name in names]
-        return "\n".join(lines + ([f"samples={[sample.text for sample in self.samples]!r}"] if self.samples else []))
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        values["samples"] = [sample.text for sample in self.samples or ()]
+        # A parsed value may be false, such as 0.
+        are_set = (name for name, value in values.items() if (value is not None if name == "parsed" else value))
+        return "\n".join(f"{name}={values[name]!r}" for name in dict.fromkeys([*_ALWAYS_SHOWN, *are_set]))
 
     def __str__(self) -> str:
         return f"text={self.text}\n" + repr(self).partition("\n")[2]

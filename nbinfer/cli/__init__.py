@@ -1,5 +1,45 @@
-"""The `nbinfer` command."""
+"""The `nbinfer` command: from a command line to a command, and from its end to an exit status."""
 
-from nbinfer.cli.dispatch import main
+from __future__ import annotations
 
-__all__ = ["main"]
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from nbinfer._version import __version__
+from nbinfer.cli import batch, bench, crashes, generate, health, pipelines, serve
+from nbinfer.cli.commands import Commands
+from nbinfer.cli.output import remark, warn
+from nbinfer.config.flags import FlagParser
+from nbinfer.errors import ConfigError, NbinferError, NbinferWarning
+from nbinfer.system.processes import require_posix
+
+_FAILED, _MISUSED = 1, 2
+_INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = FlagParser(prog="nbinfer", description="Run language models, and look into their engines' crashes.")
+    parser.add_argument("--version", action="version", version=f"nbinfer {__version__}")
+    commands = Commands(parser)
+    for module in (generate, batch, serve, bench, pipelines, crashes, health):
+        module.declare(commands)
+    options = parser.parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the locale cannot encode
+    try:
+        with warnings.catch_warnings(action="always", category=NbinferWarning):
+            warnings.showwarning = lambda message, *details, **more: warn(message)
+            require_posix()
+            return options.run(options) or 0
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it once more as it exits
+        return _PIPE_CLOSED
+    except (NbinferError, OSError) as error:
+        remark(f"nbinfer: error: {error}")
+        return _MISUSED if isinstance(error, ConfigError) else _FAILED
+    except KeyboardInterrupt:
+        remark("")
+        return _INTERRUPTED

@@ -14,7 +14,7 @@ from nbinfer.cli.output import remark, say, say_json
 from nbinfer.client import prompts
 from nbinfer.config.flags import add_flags, read_flags
 from nbinfer.config.generation import GenerationConfig
-from nbinfer.display.frontend import write_chunk
+from nbinfer.display.frontend import write_answer
 from nbinfer.errors import NbinferError, PromptError
 from nbinfer.response import Response
 
@@ -74,16 +74,7 @@ def _chat(options: Namespace) -> int:
 
 def print_stream(chunks: Iterable[Response]) -> None:
     """Print the first sample as it comes, and any others after it. A thought goes to standard error."""
-    samples: dict[int, Response] = {}
-    try:
-        for chunk in chunks:
-            whole = samples.setdefault(chunk.sample, Response("", 0, 0)).extend(chunk)
-            if chunk.sample == 0:
-                write_chunk(chunk, whole)
-    finally:
-        if 0 in samples:
-            say("")
-    for number, sample in sorted(samples.items()):
+    for number, sample in sorted(write_answer(chunks).items()):
         _require_whole(sample)
         if number:
             say(f"\n--- sample {number + 1} ---")

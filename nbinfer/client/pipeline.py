@@ -14,12 +14,11 @@ from nbinfer.client import eviction
 from nbinfer.client.call import Call
 from nbinfer.client.classify import Classifications, Classifier
 from nbinfer.client.engine_client import EngineClient
-from nbinfer.client.job import Job
+from nbinfer.client.job import Job, Stream
 from nbinfer.client.prompts import split_batch
 from nbinfer.client.requests import GenerationConfigs
 from nbinfer.client.session import Session
 from nbinfer.client.settings import read_arguments
-from nbinfer.client.stream import Stream
 from nbinfer.config.chat_template import ChatTemplateConfig
 from nbinfer.config.checked import with_fields
 from nbinfer.config.engine import EngineConfig
@@ -29,7 +28,6 @@ from nbinfer.display.answers import pipeline_html
 from nbinfer.errors import ConfigError, ModelError, PromptError
 from nbinfer.model.source import hub
 from nbinfer.protocol.messages import Status
-from nbinfer.response import Response
 
 
 class Pipeline:
@@ -117,7 +115,7 @@ class Pipeline:
         adapter_name: str | Sequence[str | None] | None = None,
         stream_response: bool = True,
         **keywords: Any,
-    ) -> Iterator[Response]:
+    ) -> Stream:
         """Chunks of the answers as they come, told apart by `index`. The second argument may also be `gen_config`."""
         if sessions is not None:
             first = sessions[0] if isinstance(sessions, list) and sessions else sessions

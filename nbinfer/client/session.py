@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 from nbinfer.client import prompts
+from nbinfer.client.job import Stream
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.display.answers import session_html
 from nbinfer.errors import NbinferError, PromptError
@@ -104,10 +105,6 @@ class Session(ChatHistory):
         else:
             self.record(prompt, pipe(messages, gen_config, **keywords))
 
-    def _relay(self, prompt: Any, stream: Iterator[Response]) -> Iterator[Response]:
-        answer = Response("", 0, 0)
-        for chunk in stream:
-            if chunk.sample == 0:
-                answer.extend(chunk)
-            yield chunk
-        self.record(prompt, answer)
+    def _relay(self, prompt: Any, stream: Stream) -> Iterator[Response]:
+        yield from stream
+        self.record(prompt, stream.so_far())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import shutil
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, TextIO
 
@@ -53,11 +53,20 @@ def write(text: str, file: TextIO) -> None:
     print(printable(text), end="", file=file, flush=True)
 
 
-def write_chunk(chunk: Response, whole: Response, write: Callable[[str, TextIO], None] = write) -> None:
-    """The thought goes to stderr, and the answer to stdout. `whole` is the answer so far, with `chunk` in it."""
-    answer_begins = whole.reasoning and chunk.text and chunk.text == whole.text
-    write((chunk.reasoning or "") + ("\n\n" if answer_begins else ""), sys.stderr)
-    write(chunk.text, sys.stdout)
+def write_answer(chunks: Iterable[Response], write: Callable[[str, TextIO], None] = write) -> dict[int, Response]:
+    """Write the first sample as it comes: its thought to stderr, and its answer to stdout. Returns all, by number."""
+    samples: dict[int, Response] = {}
+    try:
+        for chunk in chunks:
+            whole = samples.setdefault(chunk.sample, Response("", 0, 0)).extend(chunk)
+            if chunk.sample == 0:
+                answer_begins = whole.reasoning and chunk.text and chunk.text == whole.text
+                write((chunk.reasoning or "") + ("\n\n" if answer_begins else ""), sys.stderr)
+                write(chunk.text, sys.stdout)
+    finally:
+        if 0 in samples:
+            write("\n", sys.stdout)
+    return samples
 
 
 class CellOutput:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import html
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 GREEN, AMBER, RED, BLUE, GREY = "46,160,67", "210,140,20", "229,72,77", "56,132,230", "128,128,128"
 
@@ -30,6 +31,14 @@ def tag(name: str, style: str, *children: str) -> Html:
     return Html(f"<{name}{attribute}>{join(*children)}</{name}>")
 
 
+line = partial(tag, "div", "")
+bold = partial(tag, "b", "")
+faint = partial(tag, "span", "opacity:0.7")
+footnote = partial(tag, "div", "opacity:0.7;font-size:90%;margin-top:4px")
+code = partial(tag, "code", f"padding:1px 4px;border-radius:3px;color:inherit;background-color:rgba({GREY},0.16)")
+prose = partial(tag, "div", "white-space:pre-wrap;overflow-wrap:anywhere")  # a model's or a user's exact words
+
+
 def root(*children: str, style: str = "") -> Html:
     """The classes keep MathJax 2 and 3 away from dollar signs."""
     return Html(f'<div class="tex2jax_ignore mathjax_ignore" style="line-height:1.5;{style}">{join(*children)}</div>')
@@ -43,29 +52,9 @@ def card(colour: str, *children: str) -> Html:
     )
 
 
-def line(*children: str) -> Html:
-    return tag("div", "", *children)
-
-
-def bold(text: str) -> Html:
-    return tag("b", "", text)
-
-
-def faint(*children: str) -> Html:
-    return tag("span", "opacity:0.7", *children)
-
-
-def footnote(*children: str) -> Html:
-    return tag("div", "opacity:0.7;font-size:90%;margin-top:4px", *children)
-
-
 def badge(text: str, colour: str) -> Html:
     style = f"padding:1px 8px;border-radius:9px;font-size:90%;white-space:nowrap;background-color:rgba({colour},0.25)"
     return tag("span", style, text)
-
-
-def code(text: str) -> Html:
-    return tag("code", f"padding:1px 4px;border-radius:3px;color:inherit;background-color:rgba({GREY},0.16)", text)
 
 
 def with_code(sentence: str) -> Html:
@@ -74,11 +63,6 @@ def with_code(sentence: str) -> Html:
     if len(parts) % 2 == 0:
         return join(sentence)
     return join(*(code(part) if place % 2 else part for place, part in enumerate(parts)))
-
-
-def prose(text: str) -> Html:
-    """A model's or a user's words, exactly as they are."""
-    return tag("div", "white-space:pre-wrap;overflow-wrap:anywhere", text)
 
 
 def listing(text: str) -> Html:

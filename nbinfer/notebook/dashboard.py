@@ -6,7 +6,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -17,13 +17,13 @@ from nbinfer.client.pipeline import Pipeline
 from nbinfer.display import crash_card, frontend, markup
 from nbinfer.display.answers import processes, replica_facts, status_card
 from nbinfer.display.markup import Html
-from nbinfer.display.plots import plot
 from nbinfer.errors import NbinferError
-from nbinfer.wording import count, joined, model_name, size, speed
+from nbinfer.wording import count, duration, joined, model_name, size, speed
 
 _REFRESH_SECONDS = 1.0
 _SHORTEST_SPAN, _LONGEST_SPAN = 30.0, 180.0  # seconds in a plot
 _SNAPSHOT_SECONDS = 5.0  # at least, between updates of the saved form
+_WIDTH, _HEIGHT, _HEADROOM = 300, 64, 0.88  # of a plot
 
 _live: weakref.WeakKeyDictionary[Pipeline, _Dashboard] = weakref.WeakKeyDictionary()
 
@@ -93,10 +93,48 @@ class _View:
         if any(sample.gpu_bytes for sample in samples):
             series.append(("GPU memory, all programs", "gpu_bytes", size, markup.AMBER))
         plots = (
-            plot(title, [(now - each.time, getattr(each, name) or 0) for each in samples], marks, span, unit, colour)
+            _plot(title, [(now - each.time, getattr(each, name) or 0) for each in samples], marks, span, unit, colour)
             for title, name, unit, colour in series
         )
         return markup.line(*plots)
+
+
+def _plot(
+    title: str,
+    points: Sequence[tuple[float, float]],
+    marks: Sequence[float],
+    span: float,
+    unit: Callable[[float], str],
+    colour: str,
+) -> Html:
+    """`points` are (seconds ago, value), oldest first. `marks` are the seconds since each crash."""
+    peak = max(value for _, value in points)
+
+    def across(age: float) -> str:
+        return f"{_WIDTH * (1 - age / span):.1f}"
+
+    curve = " ".join(
+        f"{across(age)},{(_HEIGHT - 1) * (1 - _HEADROOM * value / (peak or 1)):.1f}" for age, value in points
+    )
+    area = f"{across(points[0][0])},{_HEIGHT} {curve} {across(points[-1][0])},{_HEIGHT}"
+    crashes = "".join(
+        f'<path d="M{across(age)} 0V{_HEIGHT}" stroke="rgb({markup.RED})" stroke-width="1.5" stroke-dasharray="3 2"/>'
+        for age in marks
+        if age <= span
+    )
+    drawing = Html(
+        f'<svg role="img" width="{_WIDTH}" height="{_HEIGHT}" viewBox="0 0 {_WIDTH} {_HEIGHT}" style="display:block">'
+        f'<rect width="{_WIDTH}" height="{_HEIGHT}" fill="currentColor" opacity="0.06"/>'
+        f'<polygon points="{area}" fill="rgb({colour})" opacity="0.2"/>'
+        f'<polyline points="{curve}" fill="none" stroke="rgb({colour})" stroke-width="1.5"/>{crashes}</svg>'
+    )
+    return markup.tag(
+        "div",
+        "display:inline-block;margin:6px 16px 0 0;vertical-align:top",
+        markup.line(markup.faint(title), " ", markup.bold(unit(points[-1][1]))),
+        drawing,
+        markup.footnote(f"last {duration(span)} · peak {unit(peak)}"),
+    )
 
 
 def show(pipe: Pipeline) -> None:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import TextIO
 
+from nbinfer.client.job import Stream
 from nbinfer.client.pipeline import Pipeline
-from nbinfer.client.stream import Stream
 from nbinfer.display import frontend
 from nbinfer.display.answers import response_html
 from nbinfer.response import Response
@@ -19,64 +17,42 @@ from nbinfer.wording import speed
 _PAUSE, _PAUSE_PER_CHARACTER = 0.08, 2e-5
 
 
-class LiveAnswer:
-    def __init__(self, pipe: Pipeline) -> None:
-        self._pipe = pipe
-        self._samples = {0: Response("", 0, 0)}
-        self._output = frontend.CellOutput() if frontend.in_notebook() else None
-        self._began = time.monotonic()
-        self._due = 0.0
-        self._shown = ""
+def follow(pipe: Pipeline, stream: Stream) -> None:
+    """Returns when the answer is whole. Whatever else ends it cancels the work, and leaves the text so far."""
+    output, began, due, shown = frontend.CellOutput(), time.monotonic(), 0.0, ""
 
-    @property
-    def response(self) -> Response:
-        """What has arrived so far."""
-        first = Response("", 0, 0).extend(self._samples[0])
-        if len(self._samples) > 1:
-            first.samples = [sample for _, sample in sorted(self._samples.items())]
-        return first
-
-    def follow(self, stream: Iterator[Response]) -> None:
-        """Returns when the answer is whole. Whatever else ends it cancels the work, and leaves the text so far."""
-        assert isinstance(stream, Stream)
-        stream.while_waiting = self._tick
-        ending = "abort"
-        try:
-            self._tick()
-            for chunk in stream:
-                whole = self._samples.setdefault(chunk.sample, Response("", 0, 0)).extend(chunk)
-                if not self._output and chunk.sample == 0:
-                    frontend.write_chunk(chunk, whole, _print)
-                self._tick()
-        except Exception:
-            ending = "error"
-            raise
-        finally:
-            stream.close()
-            for sample in self._samples.values():
-                sample.finish_reason = sample.finish_reason or ending
-            self._finish()
-
-    def _tick(self) -> None:
-        if self._output and (now := time.monotonic()) >= self._due:
-            response, state = self.response, self._pipe.status().state
-            size = sum(len(each.text) + len(each.reasoning or "") for each in self._samples.values())
-            self._due = now + _PAUSE + _PAUSE_PER_CHARACTER * size
+    def tick() -> None:
+        nonlocal due, shown
+        if (now := time.monotonic()) >= due:
+            response, state = stream.so_far(), pipe.status().state
+            size = sum(len(each.text) + len(each.reasoning or "") for each in response.samples or [response])
+            due = now + _PAUSE + _PAUSE_PER_CHARACTER * size
             html = response_html(response, "writing…" if state == "ready" else "waiting for a new engine…")
-            if html != self._shown:
-                self._shown = html
-                self._output.show(response.text, html)
+            if html != shown:
+                shown = html
+                output.show(response.text, html)
 
-    def _finish(self) -> None:
-        response = self.response
-        tokens = sum(sample.generate_token_len for sample in self._samples.values())
-        if not self._output:
-            _print("\n", sys.stdout)
-        elif response.finish_reason == "error" and not (response.text or response.reasoning):
-            self._output.finish("", "")  # the error that follows says it all
+    try:
+        if frontend.in_notebook():
+            stream.while_waiting = tick
+            tick()
+            for _ in stream:
+                tick()
         else:
-            rate = tokens and speed(tokens / (time.monotonic() - self._began))
-            self._output.finish(response.text, response_html(response, rate))
+            frontend.write_answer(stream, _print)
+    finally:
+        stream.while_waiting = lambda: None  # a cycle through `tick` would delay freeing the pipeline
+        stream.close()
+        pipe.client.flush()  # so that a cancelled answer has its finish_reason
+        if frontend.in_notebook():
+            output.finish(*_last_card(stream.so_far(), time.monotonic() - began))
+
+
+def _last_card(response: Response, seconds: float) -> tuple[str, str]:
+    if response.finish_reason == "error" and not (response.text or response.reasoning):
+        return "", ""  # the error that follows says it all
+    tokens = sum(each.generate_token_len for each in response.samples or [response])
+    return response.text, response_html(response, tokens and speed(tokens / seconds))
 
 
 def _print(text: str, file: TextIO) -> None:

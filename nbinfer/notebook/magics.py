@@ -20,7 +20,7 @@ from nbinfer.display.answers import session_html
 from nbinfer.isolation import magic as isolation
 from nbinfer.notebook import commands, completion
 from nbinfer.notebook.arguments import MagicParser, chat_parser, generate_parser, nbinfer_parser
-from nbinfer.notebook.live_answer import LiveAnswer
+from nbinfer.notebook.live_answer import follow
 from nbinfer.notebook.variables import fill
 from nbinfer.response import Response
 from nbinfer.wording import transcript
@@ -89,14 +89,13 @@ class _Magics:
         self._chat.record(prompt, self._answer(pipe, self._chat.messages(prompt, pipe.client.model), arguments))
 
     def _answer(self, pipe: Pipeline, prompt: Any, arguments: Namespace) -> Response:
-        answer = LiveAnswer(pipe)
         stream = pipe.stream_infer(prompt, **self._fields(arguments))
         try:
-            answer.follow(stream)
+            follow(pipe, stream)
         finally:
             if arguments.out:
-                self._shell.user_ns[arguments.out] = answer.response
-        return answer.response
+                self._shell.user_ns[arguments.out] = stream.so_far()
+        return stream.so_far()
 
     def _fields(self, arguments: Namespace) -> dict[str, Any]:
         fields = read_flags(arguments, GenerationConfig)
