@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -17,6 +16,7 @@ from nbinfer.batch.run import FinishedRow, collect
 from nbinfer.batch.template import Template
 from nbinfer.client.call import Call, Row, new_id
 from nbinfer.client.engine_client import EngineClient
+from nbinfer.client.requests import Keywords
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.display.progress import waiting_for
 from nbinfer.errors import ModelError, NbinferError
@@ -32,7 +32,7 @@ def map_rows(
     data: Any,
     template: Any,
     gen_config: GenerationConfig | None,
-    keywords: Mapping[str, Any],
+    keywords: Keywords,
     *options: Any,
 ) -> Any:
     """`Pipeline.map`. `options` are the fields of `Options`."""
@@ -43,9 +43,7 @@ def map_rows(
     return results.like(data, answers, plan.columns)
 
 
-def plan_for(
-    client: EngineClient, options: Options, gen_config: GenerationConfig | None, keywords: Mapping[str, Any]
-) -> Plan:
+def plan_for(client: EngineClient, options: Options, gen_config: GenerationConfig | None, keywords: Keywords) -> Plan:
     model = BatchModel(client.model, client.config, client.chat_template, client.adapters)
     if options.checkpoint:
         model.identify()

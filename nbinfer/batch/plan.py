@@ -8,7 +8,7 @@ import math
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import repeat
 from pathlib import Path
@@ -22,7 +22,7 @@ from nbinfer.batch.template import value_spans
 from nbinfer.batch.truncation import TruncationPolicy
 from nbinfer.client.adapters import choose_adapters
 from nbinfer.client.prompts import ImageReader, image_reader
-from nbinfer.client.requests import RequestBuilder, sampling_params
+from nbinfer.client.requests import Keywords, Notify, RequestBuilder, sampling_params
 from nbinfer.config.checked import FLAG, PATH, Validator, changed_fields, number, optional
 from nbinfer.config.engine import EngineConfig
 from nbinfer.config.generation import GenerationConfig
@@ -117,15 +117,15 @@ class Plan:
         model: BatchModel,
         options: Options,
         gen_config: GenerationConfig | None,
-        keywords: Mapping[str, Any],
-        notify: Callable[[str], None],
+        keywords: Keywords,
+        notify: Notify,
     ) -> None:
         if isinstance(gen_config, list | tuple):
             raise ConfigError("map() takes one gen_config for all rows. Call it once for each group of rows.")
         fields = dict(keywords)
         self.options, self.model = options, model
-        self._adapter_names, templated = fields.pop("adapter_name", None), fields.pop("do_preprocess", True)
-        self._builder = RequestBuilder(model.opened, [None, *model.adapters.values()], fields, templated, notify)
+        self._adapter_names = fields.pop("adapter_name", None)
+        self._builder = RequestBuilder(model.opened, [None, *model.adapters.values()], fields, notify)
         self._config = config = self._builder.config(gen_config)
         variables = self._builder.template_variables
         truncation = TruncationPolicy.for_answers(config, model.opened) if options.truncate else None

@@ -102,21 +102,13 @@ def _outline(result: Classification, first: int = 0) -> str:
 class Classifier:
     """One call of `pipe.classify`. `results` fills as it runs, and has a row for each prompt however it ends."""
 
-    def __init__(
-        self,
-        client: EngineClient,
-        prompts: Any,
-        labels: Any,
-        adapter_name: Any,
-        templated: bool,
-        keywords: dict[str, Any],
-    ) -> None:
+    def __init__(self, client: EngineClient, prompts: Any, labels: Any, keywords: dict[str, Any]) -> None:
         self._client = client
         self._prompts, self._is_batch = split_batch(prompts)
         self._labels = _checked_labels(labels)
-        self._adapters = choose_adapters(adapter_name, client.adapters, len(self._prompts))
+        self._adapters = choose_adapters(keywords.pop("adapter_name"), client.adapters, len(self._prompts))
         refuse_media_keyword(keywords, "mm_processor_kwargs")
-        self._builder = RequestBuilder(client.model, self._adapters, keywords, templated, client.notices.add)
+        self._builder = RequestBuilder(client.model, self._adapters, keywords, client.notices.add)
         if unused := ", ".join(self._builder.keywords):
             raise ConfigError(f"classify generates nothing, and takes no {unused}. Leave that out.")
         self.results = Classifications((), self._labels, prompts.index if hasattr(prompts, "iloc") else None)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
 from typing import Any
 
 from nbinfer.client import eviction
@@ -13,7 +12,7 @@ from nbinfer.client.connection import Connection
 from nbinfer.client.event import OneShotEvent
 from nbinfer.client.outcome import report_outcome
 from nbinfer.client.prompts import split_batch
-from nbinfer.client.requests import GenerationConfigs, RequestBuilder, generation_call
+from nbinfer.client.requests import GenerationConfigs, Keywords, Notify, RequestBuilder, generation_call
 from nbinfer.client.settings import PipelineSettings
 from nbinfer.config.checked import with_fields
 from nbinfer.display import progress
@@ -42,17 +41,10 @@ class EngineClient(Connection):
         assert self.opened
         return self.opened
 
-    def build_call(
-        self,
-        prompts: Any,
-        gen_config: GenerationConfigs,
-        keywords: Mapping[str, Any],
-        templated: bool,
-        notify: Callable[[str], None],
-    ) -> Call:
-        """From one prompt or a batch, as the user gave it. `notify` hears of the settings that have no effect."""
+    def build_call(self, prompts: Any, gen_config: GenerationConfigs, keywords: Keywords, notify: Notify) -> Call:
+        """From one prompt or a batch, as the user gave it."""
         items, is_batch = split_batch(prompts)
-        call = generation_call(items, gen_config, keywords, templated, self.model, self.adapters, notify)
+        call = generation_call(items, gen_config, keywords, self.model, self.adapters, notify)
         call.is_batch = is_batch
         return call
 
@@ -147,7 +139,7 @@ class EngineClient(Connection):
         self.adapters = self.adapters | adapters
 
     def _score(self, prompts: list[Any], adapters: list[Adapter | None]) -> list[list[float]]:
-        builder, call = RequestBuilder(self.model, adapters, {}, False, self.notices.add), Call([], {})
+        builder, call = RequestBuilder(self.model, adapters, {"do_preprocess": False}, self.notices.add), Call([], {})
         call.is_batch = False  # a list of floats has no place for a failed row, so one raises
         for index, prompt in enumerate(prompts):
             builder.add(call, index, prompt, None, [{"adapter": adapters[index]}])

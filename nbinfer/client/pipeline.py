@@ -69,7 +69,7 @@ class Pipeline:
         A prompt is a string (one user turn), a list of messages or a list of token ids. A bad one raises if it is
         alone; in a batch it fails only its own row.
         """
-        call = self._build_call(prompts, gen_config, do_preprocess, {"adapter_name": adapter_name, **keywords})
+        call = self._build_call(prompts, gen_config, do_preprocess=do_preprocess, adapter_name=adapter_name, **keywords)
         self.client.run(call, use_tqdm)
         return call.result()
 
@@ -79,7 +79,7 @@ class Pipeline:
         self, prompts: Any, gen_config: GenerationConfigs = None, do_preprocess: bool = True, **keywords: Any
     ) -> Job:
         """Like a call, but returns at once."""
-        call = self._build_call(prompts, gen_config, do_preprocess, keywords)
+        call = self._build_call(prompts, gen_config, do_preprocess=do_preprocess, **keywords)
         call.is_job = True
         self.client.submit(call)
         self.client.flush()  # so that it is under way, should the kernel die next
@@ -124,7 +124,7 @@ class Pipeline:
                     "stream_infer takes no sessions. Use pipe.chat(prompt, session, stream_response=True)."
                 )
             gen_config = sessions
-        call = self._build_call(prompts, gen_config, do_preprocess, {"adapter_name": adapter_name, **keywords})
+        call = self._build_call(prompts, gen_config, do_preprocess=do_preprocess, adapter_name=adapter_name, **keywords)
         return Stream(self.client, call, whole_answers=not stream_response, owner=self)
 
     def chat(
@@ -171,7 +171,8 @@ class Pipeline:
         **keywords: Any,
     ) -> Any:
         """Each prompt's likeliest label and every label's probability: a `Classification`, or a list for a batch."""
-        classifier = Classifier(self.client, prompts, labels, adapter_name, do_preprocess, keywords)
+        keywords |= {"adapter_name": adapter_name, "do_preprocess": do_preprocess}
+        classifier = Classifier(self.client, prompts, labels, keywords)
         self.last_classifications = classifier.results
         return classifier.run(use_tqdm)
 
@@ -237,10 +238,8 @@ class Pipeline:
     def _repr_html_(self) -> str:
         return pipeline_html(self.status(), self.backend_config, self.crashes)
 
-    def _build_call(
-        self, prompts: Any, gen_config: GenerationConfigs, templated: bool, keywords: dict[str, Any]
-    ) -> Call:
-        call = self.client.build_call(prompts, gen_config, keywords, templated, self.client.notices.add)
+    def _build_call(self, prompts: Any, gen_config: GenerationConfigs, /, **keywords: Any) -> Call:
+        call = self.client.build_call(prompts, gen_config, keywords, self.client.notices.add)
         call.is_last_job = True
         self.client.notices.say()
         return call

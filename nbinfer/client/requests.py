@@ -19,6 +19,8 @@ from nbinfer.protocol.messages import Adapter, Failure, Opened, Request, Samplin
 from nbinfer.vl.sizes import Size, read_processor_size
 
 GenerationConfigs = GenerationConfig | Sequence[GenerationConfig | None] | None
+Keywords = Mapping[str, Any]  # of a call, with `adapter_name` and `do_preprocess` among them
+Notify = Callable[[str], None]  # hears of the settings that have no effect
 
 _TEMPLATE_KEYWORDS = ("tools", "enable_thinking", "reasoning_effort")
 
@@ -29,18 +31,12 @@ class RequestBuilder:
     It takes the keywords that concern the prompts, and leaves the others in `keywords`.
     """
 
-    def __init__(
-        self,
-        model: Opened,
-        adapters: Iterable[Adapter | None],
-        keywords: Mapping[str, Any],
-        templated: bool,
-        notify: Callable[[str], None],
-    ) -> None:
-        self._model, self._adapters, self._templated, self._notify = model, set(adapters), templated, notify
+    def __init__(self, model: Opened, adapters: Iterable[Adapter | None], keywords: Keywords, notify: Notify) -> None:
+        self._model, self._adapters, self._notify = model, set(adapters), notify
         self.keywords = dict(keywords)
+        self._templated = self.keywords.pop("do_preprocess", True)
         self._image_size = _take_image_size(self.keywords)
-        self.template_variables = _take_template_variables(self.keywords, templated)
+        self.template_variables = _take_template_variables(self.keywords, self._templated)
         for name in unread_variables(self.template_variables, model, self._adapters):
             notify(f"{name} has no effect: this model's chat template does not use it.")
 
@@ -81,15 +77,14 @@ class RequestBuilder:
 def generation_call(
     prompts: list[Any],
     gen_config: GenerationConfigs,
-    keywords: Mapping[str, Any],
-    templated: bool,
+    keywords: Keywords,
     model: Opened,
     adapters: Mapping[str, Adapter],
-    notify: Callable[[str], None],
+    notify: Notify,
 ) -> Call:
     keywords = dict(keywords)
     chosen = choose_adapters(keywords.pop("adapter_name", None), adapters, len(prompts))
-    builder = RequestBuilder(model, chosen, keywords, templated, notify)
+    builder = RequestBuilder(model, chosen, keywords, notify)
     given = list(gen_config) if isinstance(gen_config, list | tuple) else [gen_config]
     if isinstance(gen_config, list | tuple) and len(given) != len(prompts):
         raise ConfigError(f"There are {len(prompts)} prompts but {len(given)} configs. Give one config, or one each.")

@@ -42,20 +42,20 @@ def chat(body: bytes, model: ServedModel) -> ResponseWriter:
     tools = read_tools(fields, model)
     keywords |= tools.keywords | {"chat_template_kwargs": _template_variables(fields, model)}
     messages = MessageReader(media, decoder, fields.get("mm_processor_kwargs", {})).read(fields["messages"])
-    return ChatWriter(model, fields, _call([tools.format.with_calls_shown(messages)], True, keywords, model), tools)
+    return ChatWriter(model, fields, _call([tools.format.with_calls_shown(messages)], keywords, model), tools)
 
 
 def completion(body: bytes, model: ServedModel) -> ResponseWriter:
     fields = read(JsonDecoder(_COMPLETION_VALUES).decode(body), COMPLETION, "prompt")
     prompts = fields["prompt"]
-    keywords = _keywords(fields, len(prompts), model) | {"logprobs": fields.get("logprobs")}
+    keywords = _keywords(fields, len(prompts), model) | {"logprobs": fields.get("logprobs"), "do_preprocess": False}
     _room_beside(body, fields, model.config)
     keywords["max_new_tokens"] = keywords["max_new_tokens"] or _COMPLETION_TOKENS
     if fields.get("best_of") not in (None, fields.get("n", 1)):
         raise ApiError("best_of must equal n. Ask for n answers with logprobs, and choose among them.", "best_of")
     if fields.get("echo") and "logprobs" in fields:
         raise ApiError("echo cannot go with logprobs: the server does not score prompts. See pipe.score().", "echo")
-    return TextWriter(model, fields, _call(prompts, False, keywords, model))
+    return TextWriter(model, fields, _call(prompts, keywords, model))
 
 
 def _room_beside(body: bytes, fields: dict[str, Any], config: ServerConfig) -> int:
@@ -119,9 +119,9 @@ def _template_variables(fields: dict[str, Any], model: ServedModel) -> dict[str,
     return {"add_generation_prompt": not variables.setdefault("continue_final_message", False)} | variables
 
 
-def _call(prompts: list[Any], templated: bool, keywords: dict[str, Any], model: ServedModel) -> Call:
+def _call(prompts: list[Any], keywords: dict[str, Any], model: ServedModel) -> Call:
     # Notices are dropped: what they tell of, such as equal samples at temperature 0, is normal in OpenAI's API.
-    call = model.client.build_call(prompts, None, keywords, templated, lambda notice: None)
+    call = model.client.build_call(prompts, None, keywords, lambda notice: None)
     if failure := call.first_failure:
         raise ApiError.of(failure)
     for row in call.rows.values():

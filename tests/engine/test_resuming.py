@@ -32,7 +32,7 @@ def copied(task):
 @torch.inference_mode()
 def answer(runner, preprocessor, prompts, configs, dice=None):
     """With `dice`, steps crash at random, and the supervisor dies with some of them."""
-    options = {"templated": True, "model": preprocessor.describe({}, None), "notify": pytest.fail}
+    options = {"model": preprocessor.describe({}, None), "notify": pytest.fail}
     call, tracker = generation_call(prompts, configs, {}, adapters={}, **options), CallTracker()
     tracker.add(call)
     journal = Journal()
