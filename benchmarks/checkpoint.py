@@ -13,6 +13,9 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from nbinfer.model.layers.scope import Declared, Parameter
+from nbinfer.model.spec import ModelSpec, describe
+
 GROUP_SIZE = 128
 QWEN25_05B: dict[str, Any] = {
     "model_type": "qwen2",
@@ -42,6 +45,47 @@ LLAMA3_8B: dict[str, Any] = {
     "rms_norm_eps": 1e-5,
     "tie_word_embeddings": False,
 }
+QWEN35_08B: dict[str, Any] = {
+    "model_type": "qwen3_5_text",
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "vocab_size": 248320,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "full_attention_interval": 4,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "max_position_embeddings": 262144,
+    "rope_theta": 1e7,
+    "partial_rotary_factor": 0.25,
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": True,
+}
+GEMMA3_1B: dict[str, Any] = {
+    "model_type": "gemma3_text",
+    "architectures": ["Gemma3ForCausalLM"],
+    "vocab_size": 262144,
+    "hidden_size": 1152,
+    "intermediate_size": 6912,
+    "num_hidden_layers": 26,
+    "sliding_window": 512,
+    "sliding_window_pattern": 6,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "query_pre_attn_scalar": 256,
+    "max_position_embeddings": 32768,
+    "rope_theta": 1e6,
+    "rope_local_base_freq": 1e4,
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": True,
+}
 TINY = QWEN25_05B | {
     "vocab_size": 2048,
     "hidden_size": 128,
@@ -50,11 +94,18 @@ TINY = QWEN25_05B | {
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
 }
-SHAPES = {"qwen2.5-0.5b": QWEN25_05B, "llama-3-8b": LLAMA3_8B, "tiny": TINY}
+SHAPES = {
+    "qwen2.5-0.5b": QWEN25_05B,
+    "qwen3.5-0.8b": QWEN35_08B,
+    "gemma-3-1b": GEMMA3_1B,
+    "llama-3-8b": LLAMA3_8B,
+    "tiny": TINY,
+}
 
 # The standard deviation of a row of logits, about a trained model's. Sampling and screening cost more or less with it.
 LOGIT_SPREAD = 3.0
 _CODE_SPREAD = 4.2  # of a code less its zero point
+_LOG_DECAY = -3  # a recurrent state then remembers some tens of tokens
 _SHARD_BYTES = 1 << 30
 _TOKENIZER = Path(__file__).parents[1] / "tests" / "data" / "qwen2-gptq-int4"
 
@@ -63,7 +114,7 @@ def write_checkpoint(folder: Path, config: dict[str, Any] = QWEN25_05B) -> None:
     """Holds one shard in memory at a time. config.json is written last, so it marks a whole checkpoint."""
     folder.mkdir(parents=True, exist_ok=True)
     files: dict[str, str] = {}
-    for number, shard in enumerate(_shards(_tensors(config))):
+    for number, shard in enumerate(_shards(_tensors(describe(config)))):
         name = f"model-{number + 1:05}.safetensors"
         save_file(shard, folder / name, metadata={"format": "pt"})
         files |= dict.fromkeys(shard, name)
@@ -75,39 +126,41 @@ def write_checkpoint(folder: Path, config: dict[str, Any] = QWEN25_05B) -> None:
     (folder / "config.json").write_text(json.dumps(described, indent=2))
 
 
-def projections(config: dict[str, Any]) -> dict[str, tuple[int, int]]:
-    """The outputs and inputs of each linear layer in a block."""
-    hidden, inner = config["hidden_size"], config["intermediate_size"]
-    keys = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
-    return {
-        "self_attn.q_proj": (hidden, hidden),
-        "self_attn.k_proj": (keys, hidden),
-        "self_attn.v_proj": (keys, hidden),
-        "self_attn.o_proj": (hidden, hidden),
-        "mlp.gate_proj": (inner, hidden),
-        "mlp.up_proj": (inner, hidden),
-        "mlp.down_proj": (hidden, inner),
-    }
+def declared_tensors(spec: ModelSpec) -> list[Declared]:
+    """Those of the layers, each once."""
+    blocks = ((block, scope) for layer, scope in spec.scoped(spec.scope()) for block in layer)
+    return list({each.name: each for block, scope in blocks for each in block.tensors(scope)}.values())
 
 
-def _tensors(config: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
-    dice = torch.Generator().manual_seed(0)
-    hidden, vocabulary = config["hidden_size"], config["vocab_size"]
-    for name in ("model.embed_tokens", *(() if config["tie_word_embeddings"] else ("lm_head",))):
-        table = torch.empty(vocabulary, hidden, dtype=torch.float16)
+def _tensors(spec: ModelSpec) -> Iterator[tuple[str, Tensor]]:
+    dice, hidden = torch.Generator().manual_seed(0), spec.hidden_size
+    # The final norm makes up for a smaller table. If the embedding outweighed the layers, a tied head would only
+    # repeat the last token.
+    for name in ("model.embed_tokens", *(() if spec.tied_embeddings else ("lm_head",))):
+        table = torch.empty(spec.vocab_size, hidden, dtype=torch.float16)
         for rows in table.split(4096):
-            rows.copy_(torch.randn(rows.shape, generator=dice) * LOGIT_SPREAD / hidden**0.5)
+            rows.copy_(torch.randn(rows.shape, generator=dice) * (LOGIT_SPREAD / spec.embedding_scale / hidden**0.5))
         yield f"{name}.weight", table
-    yield "model.norm.weight", torch.ones(hidden).half()
-    for index in range(config["num_hidden_layers"]):
-        prefix = f"model.layers.{index}"
-        for norm in ("input_layernorm", "post_attention_layernorm"):
-            yield f"{prefix}.{norm}.weight", torch.ones(hidden).half()
-        for name, (outputs, inputs) in projections(config).items():
-            for key, tensor in _packed(outputs, inputs, dice).items():
-                yield f"{prefix}.{name}.{key}", tensor
-            if config["model_type"] == "qwen2" and name.endswith(("q_proj", "k_proj", "v_proj")):
-                yield f"{prefix}.{name}.bias", (torch.randn(outputs, generator=dice) * 0.1).half()
+    yield "model.norm.weight", torch.full((hidden,), spec.embedding_scale - spec.norm_offset).half()
+    for each in declared_tensors(spec):
+        if isinstance(each, Parameter):
+            yield each.name, _parameter(each, dice).half()
+            continue
+        shape = each.outputs, each.inputs
+        stored = {"weight": _noise(shape, dice).half()} if each.stays_float else _packed(*shape, dice)
+        if each.biased:
+            stored["bias"] = (torch.randn(each.outputs, generator=dice) * 0.1).half()
+        yield from ((f"{each.name}.{ending}", tensor) for ending, tensor in stored.items())
+
+
+def _parameter(declared: Parameter, dice: torch.Generator) -> Tensor:
+    if declared.name.endswith("norm.weight"):
+        return torch.full(declared.shape, 1.0 - declared.offset)
+    return _noise(declared.shape, dice) + _LOG_DECAY * declared.name.endswith("A_log")
+
+
+def _noise(shape: tuple[int, ...], dice: torch.Generator) -> Tensor:
+    return torch.randn(shape, generator=dice) / shape[-1] ** 0.5
 
 
 def _packed(outputs: int, inputs: int, dice: torch.Generator) -> dict[str, Tensor]:

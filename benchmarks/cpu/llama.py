@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 import time
 from functools import cache
@@ -11,14 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors.numpy import load_file
 
-from benchmarks.checkpoint import GROUP_SIZE
 from nbinfer.system.limits import cpu_threads
 from nbinfer.tools.bench import SHORT_PROMPT, random_prompts
 
 INSTALL = "CMAKE_ARGS=-DGGML_NATIVE=ON pip install --no-cache-dir --no-binary llama-cpp-python llama-cpp-python gguf"
-_MOST_ROWS, _BLOCK = 512, 32
+_MOST_ROWS = 512
 # A processor's flags, and what llama.cpp calls them.
 _FEATURES = {
     **{"avx2": "AVX2", "fma": "FMA", "f16c": "F16C", "avx_vnni": "AVX_VNNI", "avx512f": "AVX512"},
@@ -37,44 +34,6 @@ class Variant(NamedTuple):
             + ", unified cache" * self.unified_cache
         )
         return f"flash attention {'on' if self.flash_attention else 'off'}{further}"
-
-
-def write_gguf(source: Path, path: Path) -> None:
-    """Symmetric GPTQ becomes Q4_0 without loss: each group's scale is repeated for its blocks."""
-    import gguf
-
-    config = json.loads((source / "config.json").read_bytes())
-    writer, layers = gguf.GGUFWriter(path, "qwen2"), config["num_hidden_layers"]
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(config["vocab_size"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_block_count(layers)
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config["rope_theta"])
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN2, layers)
-    tensors = {name: each for file in source.glob("*.safetensors") for name, each in load_file(file).items()}
-    for name, tensor in tensors.items():
-        layer, _, part = name.rpartition(".")
-        if part == "qweight":
-            blocks = _q4_0(tensor, tensors[f"{layer}.scales"])
-            writer.add_tensor(f"{names[layer]}.weight", blocks, raw_dtype=gguf.GGMLQuantizationType.Q4_0)
-        elif part in ("weight", "bias"):
-            writer.add_tensor(f"{names[layer]}.{part}", tensor if tensor.ndim == 2 else tensor.astype(np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
-def _q4_0(words: NDArray[Any], scales: NDArray[Any]) -> NDArray[np.uint8]:
-    pairs = np.ascontiguousarray(words.T).view(np.uint8)
-    codes = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(len(pairs), -1, _BLOCK)
-    steps = np.ascontiguousarray(scales.T.repeat(GROUP_SIZE // _BLOCK, axis=1))[..., None].view(np.uint8)
-    return np.concatenate([steps, codes[..., :16] | codes[..., 16:] << 4], axis=-1).reshape(len(pairs), -1)
 
 
 def missing_features(build: str, cpuinfo: str) -> list[str]:
@@ -100,10 +59,12 @@ class LlamaCpp:
     def build(self) -> str:
         return f"llama-cpp-python {self._api.__version__}, {self._api.llama_print_system_info().decode().strip(' |')}"
 
-    def best_tokens(self, prompt: list[int], count: int) -> list[int]:
+    def logprobs(self, tokens: list[int], chosen: list[int]) -> list[float]:
+        """Those of the `chosen` tokens, after these."""
         context = self._context(Variant(False), 1)
-        self._begin(context, [prompt])
-        return np.argsort(-self._logits(context, len(prompt) - 1))[:count].tolist()
+        self._begin(context, [tokens])
+        logits = self._logits(context, len(tokens) - 1).astype(np.float64)
+        return (logits[chosen] - np.logaddexp.reduce(logits)).tolist()
 
     def prefill(self, variant: Variant, tokens: int) -> float:
         context, prompts = self._context(variant, 1), random_prompts(1, tokens, self._vocab_size)

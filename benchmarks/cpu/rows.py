@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.cpu.in_torch import BareEngine
 from benchmarks.cpu.llama import Variant
@@ -24,44 +25,65 @@ _SPEED = "tokens/s"
 _SHORT_ROUNDS = 5  # times as many: a difference of a few percent shows only in many short pairs
 
 
+class Plan(NamedTuple):
+    """How many times as fast as llama.cpp a shape should be."""
+
+    decode: float
+    prefill: float
+    is_full: bool = False  # with transformers, and by default with every row
+
+    @property
+    def rows(self) -> list[str]:
+        return list(ROWS) if self.is_full else ["decode", "streams", "prefill"]
+
+
+PLANS = {
+    "qwen2.5-0.5b": Plan(1.5, 1.25, is_full=True),
+    "qwen3.5-0.8b": Plan(1, 1),
+    "gemma-3-1b": Plan(1, 1),
+    "tiny": Plan(1.5, 1.25, is_full=True),
+}
+
+
 def _decode(stage: Stage, streams: int, tokens: int) -> Result:
-    caches = (False, True) if streams > 1 else (False,)
+    plan, caches = PLANS[stage.shape], (False, True) if streams > 1 else (False,)
     variants = [Variant(flash, unified_cache=unified) for flash in (False, True) for unified in caches]
-    dtype = _fastest_dtype(stage, "decode", streams, 1, 1)
     trials: dict[str, Trial] = {
         OURS: partial(decode_speed, stage.pipe, streams, tokens),
         **_llama_trials(stage, variants, "decode", (streams, tokens), pilot=(streams, 2)),
-        TRANSFORMERS: stage.transformers.trial("decode", dtype, streams, tokens // 2),
+        **_transformers_trials(stage, "decode", (streams, tokens // 2), pilot=(streams, 1, 1)),
         "bandwidth": stage.memory.trial("bandwidth"),
     }
     decode_speed(stage.pipe, streams, 2)
     values = stage.measure(trials, stage.rounds)
     bandwidth = max(values.pop("bandwidth"))
     title = "Decode, one stream" if streams == 1 else f"Decode, {streams} streams"
-    result = _beside_peers(title, values, dtype, [Target(LLAMA, 1.5)])
+    result = _beside_peers(title, values, [Target(LLAMA, plan.decode)])
     if streams == 1:
         stage.facts["memory bandwidth"] = f"{bandwidth / 1e9:.1f} GB/s"
-    sizes = {OURS: _size(stage.gptq(stage.shape)), TRANSFORMERS: _size(stage.floats) * (1 + (dtype == "float32"))}
     for name, speeds in result.values.items():
-        share = statistics.median(speeds) / streams * (sizes.get(name) or _size(stage.gguf)) / bandwidth
-        result.notes[name] = ", ".join(filter(None, [f"{share:.0%} of bandwidth", result.notes.get(name)]))
+        setting = result.notes.get(name)
+        files = stage.gptq(stage.shape) if name == OURS else stage.gguf if name == LLAMA else stage.floats
+        share = statistics.median(speeds) / streams * _size(files) * (1 + (setting == "float32")) / bandwidth
+        result.notes[name] = ", ".join(filter(None, [f"{share:.0%} of bandwidth", setting]))
     return result
 
 
 def _prefill(stage: Stage) -> Result:
+    plan = PLANS[stage.shape]
     variants = [Variant(flash, micro_batch) for flash in (False, True) for micro_batch in (128, 512)]
-    dtype = _fastest_dtype(stage, "prefill", 48)
     trials: dict[str, Trial] = {
         OURS: partial(prefill_speed, stage.pipe, 512),
         **_llama_trials(stage, variants, "prefill", (512,), pilot=(512,)),
-        TRANSFORMERS: stage.transformers.trial("prefill", dtype, 512),
+        **_transformers_trials(stage, "prefill", (512,), pilot=(48,)),
     }
     values = stage.measure(trials, stage.rounds)
     if (status := Path(f"/proc/{stage.pipe.status().engine_pid}/status")).exists():
         peak = int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024
         size = _size(stage.gptq(stage.shape))
         stage.facts["the engine's peak memory"] = f"{peak / 1e6:.0f} MB, for a checkpoint of {size / 1e6:.0f} MB"
-    return _beside_peers("Prefill, 512 tokens", values, dtype, [Target(LLAMA, 1.25), Target(TRANSFORMERS, 1)])
+    targets = [Target(LLAMA, plan.prefill), *[Target(TRANSFORMERS, 1)] * plan.is_full]
+    return _beside_peers("Prefill, 512 tokens", values, targets)
 
 
 def _long_context(stage: Stage) -> Result:
@@ -175,20 +197,28 @@ def _llama_trials(
     return {f"{LLAMA}: {each}": peer.trial(method, each, *arguments) for each in best}
 
 
-def _fastest_dtype(stage: Stage, method: str, *arguments: int) -> str:
+def _transformers_trials(
+    stage: Stage, method: str, arguments: tuple[int, ...], pilot: tuple[int, ...]
+) -> dict[str, Trial]:
+    """The float type that does best in a pilot run."""
+    if not PLANS[stage.shape].is_full:
+        return {}
+    peer = stage.transformers
     for dtype in _DTYPES:
-        stage.transformers.call("prefill", dtype, 1)  # loads it
-    speeds = stage.measure({dtype: stage.transformers.trial(method, dtype, *arguments) for dtype in _DTYPES}, 1)
-    return max(speeds, key=speeds.__getitem__)
+        peer.call("prefill", dtype, 1)  # loads it
+    speeds = stage.measure({dtype: peer.trial(method, dtype, *pilot) for dtype in _DTYPES}, 1)
+    best = max(speeds, key=speeds.__getitem__)
+    return {f"{TRANSFORMERS}: {best}": peer.trial(method, best, *arguments)}
 
 
-def _beside_peers(title: str, values: dict[str, list[float]], dtype: str, targets: list[Target]) -> Result:
-    """Keeps the better of llama.cpp's settings."""
-    kept, notes = {OURS: values[OURS]}, {TRANSFORMERS: dtype}
-    if names := [name for name in values if name.startswith(LLAMA)]:
-        best = max(names, key=lambda name: statistics.median(values[name]))
-        kept[LLAMA], notes[LLAMA] = values[best], best.partition(": ")[2]
-    return Result(title, _SPEED, kept | {TRANSFORMERS: values[TRANSFORMERS]}, targets, notes)
+def _beside_peers(title: str, values: dict[str, list[float]], targets: list[Target]) -> Result:
+    """Keeps the best of each peer's settings."""
+    kept, notes = {OURS: values[OURS]}, {}
+    for peer in (LLAMA, TRANSFORMERS):
+        if names := [name for name in values if name.startswith(peer)]:
+            best = max(names, key=lambda name: statistics.median(values[name]))
+            kept[peer], notes[peer] = values[best], best.partition(": ")[2]
+    return Result(title, _SPEED, kept, targets, notes)
 
 
 def _size(path: Path) -> int:

@@ -7,6 +7,7 @@ import inspect
 import json
 import multiprocessing
 import os
+import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
@@ -20,7 +21,7 @@ from typing import Any
 import psutil
 
 from benchmarks import checkpoint
-from benchmarks.cpu import in_torch, llama
+from benchmarks.cpu import gguf_file, in_torch, llama
 from nbinfer import Pipeline
 from nbinfer.system.processes import make_disposable
 from nbinfer.tools.bench import in_turns, random_prompts, wait_until_idle
@@ -30,6 +31,7 @@ Trial = Callable[[], float]
 # Several engines are open at once.
 ENGINE: dict[str, Any] = {"device": "cpu", "session_len": 8192, "cache_max_entry_count": 0.1}
 _BEYOND_CACHES = 1 << 30  # bytes
+_LARGEST_GAP = 0.5  # between log-probabilities: both engines round their activations, and llama.cpp its head
 
 _resident: Any = None
 
@@ -76,7 +78,7 @@ class Stage(ExitStack):
 
     @property
     def gguf(self) -> Path:
-        return self._cached(self.shape, "gguf", partial(llama.write_gguf, self.gptq(self.shape)))
+        return self._cached(self.shape, "gguf", partial(gguf_file.write_gguf, self.gptq(self.shape)))
 
     @property
     def floats(self) -> Path:
@@ -119,11 +121,14 @@ class Stage(ExitStack):
             sys.exit(
                 f"This llama.cpp lacks {', '.join(missing)}, which would flatter nbinfer. Reinstall: {llama.INSTALL}"
             )
-        (prompt,) = random_prompts(1, 8, self.config["vocab_size"])
-        if self.pipe(prompt, max_new_tokens=1, ignore_eos=True).token_ids[0] not in peer.call(
-            "best_tokens", prompt, 10
-        ):
-            sys.exit("llama.cpp and nbinfer disagree on the same weights, so they are not doing the same work.")
+        self.facts["llama.cpp's head"] = gguf_file.head_type(self.gguf)
+        gap = self._disagreement(peer)
+        self.facts["the two engines' log-probabilities differ by"] = f"{gap:.2f}"
+        if not gap < _LARGEST_GAP:
+            sys.exit(
+                f"llama.cpp's and nbinfer's log-probabilities differ by {gap:.2f} on the same weights, so they are not "
+                "doing the same work."
+            )
         return peer
 
     def measure(self, trials: Mapping[str, Trial], rounds: int) -> dict[str, list[float]]:
@@ -133,13 +138,22 @@ class Stage(ExitStack):
         """How much of the machine other programs are using."""
         return self._alone(partial(psutil.cpu_percent, 0.3)) / 100
 
+    def _disagreement(self, peer: Peer) -> float:
+        """The mean gap over the likeliest tokens, after a prompt and a few steps of decoding."""
+        (prompt,) = random_prompts(1, 32, self.config["vocab_size"])
+        answer = self.pipe(prompt, max_new_tokens=4, ignore_eos=True, logprobs=20)
+        assert answer.logprobs
+        ours = answer.logprobs[-1]
+        theirs = peer.call("logprobs", prompt + answer.token_ids[:-1], list(ours))
+        return statistics.fmean(abs(one - other) for one, other in zip(ours.values(), theirs, strict=True))
+
     def _alone(self, trial: Trial) -> float:
         wait_until_idle([*(pipe.status().supervisor_pid for pipe in self._pipes), *(peer.pid for peer in self._peers)])
         return trial()
 
     def _cached(self, shape: str, kind: str, write: Callable[[Path], None]) -> Path:
         """Written again if the recipe has changed, and never left half written."""
-        recipe = json.dumps(checkpoint.SHAPES[shape]) + inspect.getsource(checkpoint)
+        recipe = json.dumps(checkpoint.SHAPES[shape]) + inspect.getsource(checkpoint) + inspect.getsource(gguf_file)
         path = self._cache / f"{shape}-{hashlib.sha256(recipe.encode()).hexdigest()[:8]}.{kind}"
         if not path.exists():
             self._cache.mkdir(parents=True, exist_ok=True)

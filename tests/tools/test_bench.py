@@ -1,12 +1,17 @@
 import json
+import statistics
 import subprocess
 import sys
 
 import pytest
 
+from benchmarks.checkpoint import LOGIT_SPREAD, SHAPES, write_checkpoint
 from benchmarks.cpu.llama import missing_features
 from benchmarks.cpu.results import Result, Target
+from nbinfer import Pipeline
 from nbinfer.cli import main
+from nbinfer.model.spec import read_spec
+from nbinfer.model.stored import StoredModel
 from tests.support import GPTQ, ROOT
 
 
@@ -39,3 +44,29 @@ def test_the_cpu_benchmark_runs(tmp_path):
     row = json.loads((tmp_path / "found.json").read_text())["rows"]["overhead"]
     assert all(len(speeds) == 5 and min(speeds) > 0 for speeds in row["values"].values())
     assert row["targets"][0]["verdict"] in ("met", "missed")
+
+
+def narrowed(shape):
+    sizes = {"vocab_size": 2048, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 6}
+    return SHAPES[shape] | sizes | {"num_attention_heads": 4, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+
+
+@pytest.mark.parametrize("shape", ["qwen2.5-0.5b", "qwen3.5-0.8b", "gemma-3-1b", "llama-3-8b"])
+def test_a_random_checkpoint_has_just_the_tensors_of_its_model(tmp_path, shape):
+    write_checkpoint(tmp_path, narrowed(shape) | {"num_key_value_heads": 2})
+    assert StoredModel(tmp_path, read_spec(tmp_path)).unused == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", ["qwen3.5-0.8b", "gemma-3-1b"])
+def test_a_random_model_spreads_its_logits_and_does_not_echo(tmp_path, shape):
+    """One token far ahead of the others would make the head cheaper to screen than a trained model's."""
+    write_checkpoint(tmp_path, narrowed(shape))
+    with Pipeline(tmp_path, device="cpu", session_len=64) as pipe:
+        prompts = [list(range(start, start + 8)) for start in range(500, 900, 50)]
+        answers = pipe(prompts, max_new_tokens=1, ignore_eos=True, logprobs=1024)
+    assert sum(answer.token_ids == prompt[-1:] for prompt, answer in zip(prompts, answers, strict=True)) <= 2
+    for answer in answers:
+        upper_half = list(answer.logprobs[0].values())
+        quartile = statistics.median(upper_half) - min(upper_half)
+        assert quartile == pytest.approx(statistics.NormalDist(0, LOGIT_SPREAD).inv_cdf(0.75), rel=0.25)
