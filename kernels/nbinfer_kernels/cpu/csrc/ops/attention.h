@@ -66,7 +66,30 @@ static void attend(const query_set *set, int64_t query, int64_t last, float_page
     *given = next;
 }
 
-/* The same for a whole 4-bit page, in integers. */
+INLINE void attend_stored_as(const query_set *set, int64_t count, const uint8_t *block, prefetcher *next,
+                             const int dtype) {
+    const int64_t size = set->head_size;
+    _Alignas(CACHE_LINE) float scores[PRODUCT_ROWS * PAGE];
+    const product keys = {scores, set->vectors, block, PAGE, size, PAGE, size, next, dtype};
+    WITH_HEIGHT(count, PRODUCT_ROWS, product_rows(keys, PAGE, ROWS, false))
+    if (set->softcap) cap_scores(scores, count, set->softcap);
+    for (int64_t q = 0; q < count; q++) weigh(scores + q * PAGE, set->states + q, set->outputs + q * size, size);
+    const product values = {set->outputs, scores, block + PAGE * size * 2, size, PAGE, size, PAGE, next, dtype};
+    WITH_HEIGHT(count, PRODUCT_ROWS, product_rows(values, size, ROWS, true))
+}
+
+/* The same bits for a whole 16-bit page and one tile of queries, which convert it as they go. A copy in float32 would
+ * be read only once, and that of a large head does not fit the L1 cache. The head must need no padding. */
+static void attend_stored(const query_set *set, int64_t count, const uint8_t *block, int dtype, prefetcher *given) {
+    prefetcher next = *given;
+    if (dtype == NB_FLOAT16)
+        attend_stored_as(set, count, block, &next, NB_FLOAT16);
+    else
+        attend_stored_as(set, count, block, &next, NB_BFLOAT16);
+    *given = next;
+}
+
+/* As `attend`, for a whole 4-bit page, in integers. */
 static void attend_quantized(const query_set *set, int64_t query, int64_t last, const nb_layout *layout,
                              const uint8_t *block, prefetcher *next) {
     const int64_t size = set->head_size, stride = padded_head_size(layout);
@@ -118,6 +141,8 @@ static void attend_pages(const query_set *set, int64_t heads, float_page page, c
     const nb_layout *layout = job->layout;
     const nb_span *span = &group->span;
     const int64_t own = span->position / PAGE, window = job->params->window;
+    const bool one_tile = !layout->bits && layout->dtype != NB_FLOAT32 && page.stride == layout->head_size &&
+                          group->rows * heads <= PRODUCT_ROWS;
     for (int64_t number = window_start(group->origin, window) / PAGE; number <= own; number++) {
         const int64_t start = number * PAGE;
         /* So many rows see the whole page, and each of the others sees a part of its own. */
@@ -125,10 +150,13 @@ static void attend_pages(const query_set *set, int64_t heads, float_page page, c
         if (window) whole = larger(0, smaller(whole, start + window - group->origin));
         /* Page 0 keeps its sinks apart. */
         const bool in_integers = layout->bits == 4 && !job->exact && number && whole;
-        if (!in_integers || whole < group->rows) read_page(page, job, span, kv_head, number);
+        const bool as_stored = one_tile && whole;
+        if (!(in_integers || as_stored) || whole < group->rows) read_page(page, job, span, kv_head, number);
         prefetcher next = next_block(job, span, kv_head, number, group->rows * heads);
         if (in_integers)
             attend_quantized(set, 0, whole * heads, layout, listed_block(job, span->history + number, kv_head), &next);
+        else if (as_stored)
+            attend_stored(set, whole * heads, listed_block(job, span->history + number, kv_head), layout->dtype, &next);
         else
             attend(set, 0, whole * heads, page, 0, PAGE, &next);
         for (int64_t r = whole; r < group->rows; r++) {

@@ -20,7 +20,8 @@ static void multiply_fp8(const band *rows, const uint8_t *values, int64_t input,
     prefetcher next = {values, DEQUANT_INPUTS * DEQUANT_PANEL, DEQUANT_PANEL};
     if (rows->rows <= WIDE_PRODUCT_ROWS) { /* so few are served sooner from registers */
         const int64_t width = DEQUANT_PANEL;
-        const product direct = {rows->partial, rows->x + input, values, width, rows->inputs, width, depth, &next, true};
+        const product direct = {rows->partial, rows->x + input, values, width, rows->inputs, width, depth, &next,
+                                FP8_TYPE};
         WITH_HEIGHT(rows->rows, WIDE_PRODUCT_ROWS, product_rows(direct, width, ROWS, false))
         return;
     }

@@ -1,6 +1,6 @@
 /* Small matrix products, of operands that lie in the L1 cache. Each sum runs in the order of its terms. */
 
-enum { PRODUCT_ROWS = 6, WIDE_PRODUCT_ROWS = 3 };
+enum { PRODUCT_ROWS = 6, WIDE_PRODUCT_ROWS = 3, FP8_TYPE = -1 };
 
 /* Memory to prefetch a little at a time between the sums. In one burst, it would stall them until most had come. */
 typedef struct {
@@ -14,13 +14,13 @@ typedef struct {
     const void *b;
     int64_t c_stride, a_stride, b_stride, depth;
     prefetcher *prefetcher; /* may be NULL */
-    bool b_is_fp8;  /* as load_fp8 reads it, and not float32 */
+    int b_type;             /* an nb_dtype, or FP8_TYPE for what load_fp8 reads */
 } product;
 
 INLINE void product_tile(product p, int64_t column, const int rows, const int vectors, const bool adding) {
     vf sums[PRODUCT_ROWS][4];
     float *c = p.c + column;
-    const int64_t size = p.b_is_fp8 ? 1 : sizeof(float);
+    const int64_t size = p.b_type == FP8_TYPE ? 1 : dtype_bytes(p.b_type);
     const uint8_t *b = (const uint8_t *)p.b + column * size;
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
         sums[r][v] = adding ? load(c + r * p.c_stride + v * LANES) : (vf){0};
@@ -30,7 +30,8 @@ INLINE void product_tile(product p, int64_t column, const int rows, const int ve
     for (int64_t k = 0; k < p.depth; k++, b += p.b_stride * size) {
         if (p.prefetcher) prefetch(ahead, k * pace);
         vf w[4];
-        UNROLL for (int v = 0; v < vectors; v++) w[v] = p.b_is_fp8 ? load_fp8(b + v * LANES) : load(b + v * sizeof(vf));
+        UNROLL for (int v = 0; v < vectors; v++)
+            w[v] = p.b_type == FP8_TYPE ? load_fp8(b + v * LANES) : load_as(p.b_type, b + v * LANES * size);
         UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
             sums[r][v] = fused(splat(p.a[r * p.a_stride + k]), w[v], sums[r][v]);
     }

@@ -19,31 +19,34 @@ static void causal_conv(const void *untyped, int64_t index, int worker) {
     const nb_segment *segment = job->step->segments + index / parts;
     if (!segment->rows) return;
     const int64_t columns = smaller(CONV_COLUMNS, conv.width - first), kept = conv.taps - 1, stride = job->x_stride;
+    const size_t row_bytes = columns * sizeof(float);
     float *state = continue_state(job->step, segment, first * kept, columns * kept);
     const float *x = job->x + segment->row * stride + first;
-#define INPUT(n) ((n) < kept ? state + (n) * columns : x + ((n) - kept) * stride)
     for (int64_t token = 0; token < segment->rows; token++) {
         float *y = job->y + (segment->row + token) * conv.width + first;
-        conv.bias ? memcpy(y, conv.bias + first, columns * sizeof(float)) : memset(y, 0, columns * sizeof(float));
-        for (int64_t tap = 0; tap <= kept; tap++) {
-            const float *input = INPUT(token + tap), *weight = conv.weight + tap * conv.width + first;
-            for (int64_t i = 0, left = columns; left > 0; i += LANES, left -= LANES) {
-                vf sum = fused(load_some(input + i, left), load_some(weight + i, left), load_some(y + i, left));
-                store_some(y + i, sum, left);
-            }
+        const int64_t from_state = larger(0, kept - token), oldest = (token + from_state - kept) * stride;
+        for (int64_t i = 0, left = columns; left > 0; i += LANES, left -= LANES) {
+            const float *weight = conv.weight + first + i;
+            vf sum = conv.bias ? load_some(conv.bias + first + i, left) : (vf){0};
+            for (int64_t tap = 0; tap < from_state; tap++, weight += conv.width)
+                sum = fused(load_some(state + (token + tap) * columns + i, left), load_some(weight, left), sum);
+            for (int64_t tap = from_state, at = oldest + i; tap <= kept; tap++, at += stride, weight += conv.width)
+                sum = fused(load_some(x + at, left), load_some(weight, left), sum);
+            prefetch(x + i, (token + 2) * stride * sizeof(float));
+            store_some(y + i, sum, left);
         }
         for (int64_t i = 0, left = columns; conv.silu && left > 0; i += LANES, left -= LANES) {
             vf sum = load_some(y + i, left);
             store_some(y + i, times_sigmoid(sum, sum), left);
         }
     }
-    for (int64_t n = 0; n < kept; n++) memcpy(state + n * columns, INPUT(segment->rows + n), columns * sizeof(float));
-#undef INPUT
+    for (int64_t n = 0, row = segment->rows - kept; n < kept; n++, row++)
+        memcpy(state + n * columns, row < 0 ? state + (kept + row) * columns : x + row * stride, row_bytes);
 }
 
 /* The columns of a head's state do not depend on each other. It is stored as strips of [key_size, STRIP], the last
  * perhaps narrower, and a strip stays in the L1 cache while DELTA_TOKENS pass through it. */
-enum { STRIP_VECTORS = 2, STRIP = STRIP_VECTORS * LANES };
+enum { STRIP_VECTORS = LANES > 8 ? 2 : 4, STRIP = STRIP_VECTORS * LANES };
 
 typedef struct {
     int64_t count, key_size;
@@ -59,6 +62,10 @@ static void scale_to_length(float *out, const float *x, int64_t size, float leng
     for (int64_t i = 0; i < size; i += LANES) store_some(out + i, load_some(x + i, size - i) * scale, size - i);
 }
 
+INLINE void prefetch_floats(const float *base, int64_t first, int64_t count) {
+    for (int64_t byte = 0; byte < 4 * count; byte += CACHE_LINE) prefetch(base, 4 * first + byte);
+}
+
 static void prepare_tokens(delta_tokens *tokens, const delta_job *job, int64_t row, int64_t head) {
     const nb_delta *delta = job->delta;
     const int64_t size = delta->key_size, key_width = delta->key_heads * size;
@@ -68,6 +75,10 @@ static void prepare_tokens(delta_tokens *tokens, const delta_job *job, int64_t r
     tokens->values = qkv + 2 * key_width + head * delta->value_size;
     tokens->outputs = job->y + row * tokens->output_stride + head * delta->value_size;
     for (int64_t t = 0; t < tokens->count; t++, query += tokens->value_stride, b += job->gates_stride) {
+        /* Rows lie too far apart for the hardware to guess. */
+        prefetch_floats(query, 2 * tokens->value_stride, size);
+        prefetch_floats(query, 2 * tokens->value_stride + key_width, size);
+        prefetch_floats(tokens->values, t * tokens->value_stride, delta->value_size);
         scale_to_length(tokens->queries + t * size, query, size, 1 / sqrtf((float)size));
         scale_to_length(tokens->keys + t * size, query + key_width, size, 1);
         const float a = b[delta->value_heads] + delta->dt_bias[head], softplus = a > 20 ? a : log1pf(expf(a));
@@ -88,6 +99,8 @@ static void advance_strip(float *strip, const delta_tokens *tokens, int64_t colu
         const float *query = tokens->queries + t * size, *key = tokens->keys + t * size;
         const float *next_key = t + 1 < tokens->count ? key + size : key;
         const float *values = tokens->values + t * tokens->value_stride + column;
+        /* The last token fetches the next strip, or memory would stand idle for most of a decode. */
+        const int64_t ahead = t + 1 < tokens->count ? 0 : size * STRIP;
         const vf decay = splat(tokens->decays[t]);
         vf change[STRIP_VECTORS], read[STRIP_VECTORS];
         EACH_VECTOR {
@@ -97,6 +110,7 @@ static void advance_strip(float *strip, const delta_tokens *tokens, int64_t colu
         }
         for (int64_t i = 0; i < size; i++) {
             const vf k = splat(key[i]), q = splat(query[i]), next = splat(next_key[i]);
+            prefetch_floats(strip + i * STRIP, ahead, STRIP);
             EACH_VECTOR {
                 const vf updated = fused(k, change[v], load(strip + i * STRIP + v * LANES) * decay);
                 store(strip + i * STRIP + v * LANES, updated);
