@@ -79,6 +79,8 @@ class _Handler(BaseHTTPRequestHandler):
         path = unquote(urlsplit(self.path).path)
         self.server.asked.append(path)
         status, body, headers = self.server.answer(path, self.headers["Authorization"])
+        if status == 200 and (part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")):
+            status, body = 206, body[int(part[1]) : int(part[2]) + 1]
         self.send_response(status)
         for header in (headers | {"Content-Length": str(len(body))}).items():
             self.send_header(*header)
@@ -86,7 +88,7 @@ class _Handler(BaseHTTPRequestHandler):
         return body
 
     def do_GET(self):
-        if (body := self.do_HEAD()) and (place := _FILE.match(self.path)):
+        if (body := self.do_HEAD()) and (place := _FILE.match(self.path)) and not self.headers["Range"]:
             self.server.downloaded.append(place[3])
         self.wfile.write(body)
 

@@ -16,6 +16,7 @@ from nbinfer.protocol.messages import Load, Ready
 from nbinfer.system.limits import cpu_threads
 from nbinfer.system.processes import reusing_freed_memory
 from nbinfer_engine.backends.interface import Setup
+from nbinfer_engine.backends.native.executor import NativeExecutor
 from nbinfer_engine.backends.native.start import start_native
 from nbinfer_engine.backends.transformers.start import start_transformers
 from nbinfer_engine.devices import choose_device, describe_platform
@@ -56,7 +57,6 @@ def start(
         "dtype": str(backend.dtype).removeprefix("torch."),
         "session_len": backend.session_len,
         "max_batch_size": backend.sequences,
-        **({} if spec else {"enable_prefix_caching": False, "deterministic": False}),
     }
     sizes = backend.token_bytes, backend.pool.tokens, backend.cache_bytes
     ready = Ready(resolved, platform.key, backend.description, *sizes)
@@ -65,7 +65,8 @@ def start(
         TokenMasks(setup.folder, backend.vocab_size, config.trust_remote_code), Processors(flight_recorder)
     )
     runner = ModelRunner(backend.executor, rules, backend.vocab_size)
-    overlaps = bool(spec) and device.type == "cuda" and config.tp == 1 and not config.eager_mode
+    is_paged = isinstance(backend.executor, NativeExecutor)
+    overlaps = is_paged and device.type == "cuda" and config.tp == 1 and not config.eager_mode
     shares = config.enable_prefix_caching
     return Engine(scheduler, runner, monitor, flight_recorder, injector, ready, shares, load.synchronous, overlaps)
 

@@ -136,7 +136,7 @@ class Budget:
 def require_room(weight_bytes: int, free: int, device: str, config: EngineConfig, spec: ModelSpec | None) -> None:
     if weight_bytes > free:
         ways_out = ["set quantization='int4'"] if spec and spec.format == "hf" and not config.quantization else []
-        ways_out += ["spread it over more GPUs with tp"] if spec and device != "cpu" else []
+        ways_out += ["spread it over more GPUs with tp"] if spec and spec.architecture and device != "cpu" else []
         raise ModelError(
             f"The weights need {in_units(weight_bytes)} of memory, but only {in_units(free)} is free on {device}. "
             f"{', '.join(['Close other pipelines and programs', *ways_out])}, or use a smaller model."

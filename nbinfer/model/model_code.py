@@ -85,8 +85,8 @@ def _refuse_chat_method(path: Path, values: dict[str, Any], reason: str) -> None
 
 def _transformers_knows(kind: str) -> bool:
     """Most types have a package of their name. For the others a child process asks, since that imports torch."""
-    folders = [f"{folder}/models" for folder in getattr(find_spec("transformers"), "submodule_search_locations", ())]
-    if PathFinder.find_spec(kind, folders):
+    folders = getattr(find_spec("transformers"), "submodule_search_locations", ())
+    if PathFinder.find_spec(kind, [f"{folder}/models" for folder in folders]):
         return True
     question = "import sys, transformers; print(sys.argv[1] in transformers.CONFIG_MAPPING)"
     answer = subprocess.run([sys.executable, "-P", "-c", question, kind], capture_output=True, env=child_environment())

@@ -17,6 +17,7 @@ from nbinfer.model.layers.scope import Declared, Parameter, Scope, Spelling
 from nbinfer.model.parts import padded
 from nbinfer.model.plugins import find_module, module_names
 from nbinfer.model.projection import Projection
+from nbinfer.model.source.config import quantization_method
 from nbinfer.model.source.files import TensorInfo, tensor_headers
 from nbinfer.model.spec import ModelSpec
 
@@ -46,6 +47,15 @@ class StoredTensors:
         self.folder, self.format, self._tensors = folder, _open_format(folder, method, quantization), tensors
         self._matched: dict[str, dict[str, TensorLocation]] = {}  # by the declared name, and the rest of the tensor's
         self._expected: dict[str, dict[str, Expected]] = {}
+
+    @staticmethod
+    def of(folder: Path, config: dict[str, Any], headers: dict[str, TensorInfo]) -> StoredTensors:
+        tensors = {name: TensorLocation(info, name) for name, info in headers.items()}
+        return StoredTensors(folder, quantization_method(config), config.get("quantization_config"), tensors)
+
+    def is_spare(self, name: str) -> bool:
+        """Whether the tensor plays no part in generating."""
+        return bool(self.format and self.format.spare and self.format.spare.search(name))
 
     def parameter(self, name: str) -> TensorLocation:
         return self._tensors[name]
@@ -119,8 +129,7 @@ class StoredModel(StoredTensors):
         for declared in (*[self.head] * (self.head != self.embedding), *self.layer_tensors(), self.final_norm):
             self.match(declared)
         used = self.used()
-        self.unused = sorted(name for name in headers if name not in used and not self._is_spare(name))
-        self._tower = [info for name, info in headers.items() if name.startswith(spec.tower)]
+        self.unused = sorted(name for name in headers if name not in used and not self.is_spare(name))
 
     def spelt(self, scope: Scope) -> Scope:
         """With this checkpoint's names."""
@@ -150,12 +159,9 @@ class StoredModel(StoredTensors):
         return notices
 
     def weight_bytes(self, float_bytes: int, quantization: str | None, rank: int, ranks: int, computed: int) -> int:
-        """About what a rank's weights will take, where floats are kept in `float_bytes` and used in `computed`."""
-        total = 0.0
-        if rank == 0:
-            total += sum(math.prod(info.shape) for info in self._tower) * computed
-            if float_bytes < computed and self.is_float(self.head.name):  # the C kernels add a 4-bit copy of the head
-                total += self.head.outputs * self.head.inputs / 2
+        """About what a rank's language model takes, where floats are kept in `float_bytes` and used in `computed`."""
+        screens = rank == 0 and float_bytes < computed and self.is_float(self.head.name)
+        total = screens * self.head.outputs * self.head.inputs / 2  # the C kernels add a 4-bit copy of a float head
         for projection in self.projections(rank, ranks):
             if quantization and not projection.stays_float:  # a scale and a zero point add a bit to each weight
                 bits = int(quantization.removeprefix("int")) + 1
@@ -181,10 +187,9 @@ class StoredModel(StoredTensors):
         first = (each for block in self.spec.layers[0] for each in block.tensors(scope.within("model.layers.0")))
         return len(self._modules & {*map(scope.name, (*_ENDS, "model.norm")), *(each.name for each in first)})
 
-    def _is_spare(self, name: str) -> bool:
-        own = [self.format.spare.pattern] if self.format and self.format.spare else []
-        patterns = (r"rotary_emb\.inv_freq$", *self.spec.spare, *own)
-        return name.startswith(self.spec.tower) or any(re.search(pattern, name) for pattern in patterns)
+    def is_spare(self, name: str) -> bool:
+        is_listed = any(re.search(pattern, name) for pattern in (r"rotary_emb\.inv_freq$", *self.spec.spare))
+        return is_listed or name.startswith(self.spec.tower) or super().is_spare(name)
 
 
 @dataclass

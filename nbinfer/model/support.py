@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,7 +13,6 @@ from nbinfer.config.engine import EngineConfig
 from nbinfer.errors import ConfigError, ModelError
 from nbinfer.model import adapter, formats
 from nbinfer.model.budget import require_room
-from nbinfer.model.formats import FLOATS
 from nbinfer.model.hardware import Device, Notify, choose_devices, choose_dtype, visible_cards, wants_cpu
 from nbinfer.model.heads import require_language_head
 from nbinfer.model.model_code import require_code, trusted_code, unused_code_notices
@@ -24,10 +23,11 @@ from nbinfer.model.source.config import NotNative, context_length, language_conf
 from nbinfer.model.source.files import TensorInfo, read_json, tensor_headers
 from nbinfer.model.spec import ModelSpec, read_spec
 from nbinfer.model.stored import StoredModel, UnknownMethod
+from nbinfer.model.transformers_plan import TransformersPlan, make_plan, stated_outline, unpaged_notice
 from nbinfer.model.vision_tower import tower_tensors
+from nbinfer.model.vision_tower.shapes import TowerSpec
 from nbinfer.protocol.messages import Adapter
 
-_NATIVE_ONLY = ("quant_policy", "quantization", "tp", "kernels", "adapters", "speculative_tokens")
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length", "n_ctx")
 _UNSTATED_LENGTH = 2048
 
@@ -46,27 +46,39 @@ class Support:
     notices: list[str] = field(default_factory=list)
     adapter: Adapter | None = None  # that lies beside the weights, for rows that name no other
     end_ids: frozenset[int] = frozenset()  # that hf_overrides names
+    plan: TransformersPlan | None = None  # on the transformers backend
+    outline: ModelSpec | None = None  # there, if it has our kernels: enough of a description to plan its memory
+    tower: TowerSpec | None = None  # on the native backend
 
     @property
     def spec(self) -> ModelSpec | None:
         return self.stored.spec if self.stored else None
 
+    @property
+    def has_own_kernels(self) -> bool:
+        return not self.plan or self.plan.own_weights
+
     def choose_dtype(self, config: EngineConfig, device: Device, notify: Notify) -> str:
-        if not self.stored and not device.capability and config.dtype == "auto":
+        multiplies_codes = self.has_own_kernels and (self.format != "hf" or config.quantization)
+        if self.plan and not (multiplies_codes or device.capability) and config.dtype == "auto":
             return "float32"  # torch's own 16-bit arithmetic is slow on most CPUs
         return choose_dtype(config, self.dtype, device.model, device.capability, notify)
 
     def weight_bytes(self, config: EngineConfig, device: Device, float_bytes: int, rank: int) -> int:
         computed = float_bytes if device.capability else 4
         if self.stored:
-            return self.stored.weight_bytes(float_bytes, config.quantization, rank, config.tp, computed)
-        sizes = ((info.shape, float_bytes if info.dtype in FLOATS else info.itemsize) for info in self.headers.values())
-        return sum(math.prod(shape) * size for shape, size in sizes)
+            language = self.stored.weight_bytes(float_bytes, config.quantization, rank, config.tp, computed)
+            if not self.tower or rank:
+                return language
+            is_widened = self.tower.overflows_float16 and self.choose_dtype(config, device, lambda _: None) == "float16"
+            return language + self.tower.weights * (4 if is_widened else computed)
+        assert self.plan
+        return self.plan.weight_bytes(self.headers, config.quantization, float_bytes, computed)
 
 
-def examine(folder: Path, config: EngineConfig) -> Support:
+def examine(folder: Path, config: EngineConfig, headers: dict[str, TensorInfo] | None = None) -> Support:
     """Raises ModelError or ConfigError. Memory that is merely in use is left to the engine, which can ask for it."""
-    support = replace(choose_backend(folder, config), end_ids=end_ids(config.hf_overrides or {}))
+    support = replace(choose_backend(folder, config, headers), end_ids=end_ids(config.hf_overrides or {}))
     gpus = None if wants_cpu(config) else visible_cards(config)
     if gpus is not None or wants_cpu(config) or config.tp * config.dp > 1:  # else only torch can tell
         needs: dict[str, int] = {}
@@ -74,37 +86,59 @@ def examine(folder: Path, config: EngineConfig) -> Support:
             size = support.weight_bytes(config, device, 4 if config.dtype == "float32" else 2, place % config.tp)
             needs[device.name] = needs.get(device.name, 0) + size
             if needs[device.name] > device.total_bytes:
-                require_room(needs[device.name], device.free_bytes, device.name, config, support.spec)
+                require_room(
+                    needs[device.name], device.free_bytes, device.name, config, support.spec or support.outline
+                )
     return support
+
+
+def require_runnable(config: EngineConfig, folder: Path, headers: dict[str, TensorInfo] | None) -> None:
+    """Before the weights are downloaded. Where the hub gives no headers, config.json alone tells most."""
+    if headers:
+        examine(folder, config, headers)
+        return
+    values = _admitted_config(folder, config)
+    if isinstance(reason := _native_or_why_not(config, lambda: _own_spec(folder, config)), str):
+        require_code(folder / "config.json", config, values, reason)
 
 
 def choose_backend(folder: Path, config: EngineConfig, headers: dict[str, TensorInfo] | None = None) -> Support:
     """All that depends only on the model and the settings."""
-    values = read_config(folder, config.hf_overrides)
-    _refuse_other_tasks(folder, values)
-    method, headers = quantization_method(values), headers or tensor_headers(folder)
+    values, headers = _admitted_config(folder, config), headers or tensor_headers(folder)
     require_language_head(
         folder, language_config(values) | values, headers, insists="architectures" in (config.hf_overrides or {})
     )
+    spec = _native_or_why_not(config, lambda: native_spec(folder, config, headers))
+    if isinstance(spec, str):
+        return _on_transformers(folder, config, values, headers, spec)
+    spec.cache(spec.scope(0, config.tp))  # refuses more ranks than heads
+    stored = StoredModel(folder, spec, headers)
+    tower = tower_tensors(folder, values, headers, spec.hidden_size) if spec.sees_images else None
+    facts = spec.architecture, spec.format, spec.dtype, spec.vocab_size, spec.trained_length, tower is not None
+    notices = [*unused_code_notices(folder, config, values), *idle_override_notices(folder, config, spec)]
+    support = Support("native", *facts, headers, stored, notices, tower=tower and tower.spec)
+    if not (folder / adapter.CONFIG).exists():
+        return support
+    return replace(support, notices=notices + _adapter_notices(folder), adapter=adapter.identify(folder))
+
+
+def _admitted_config(folder: Path, config: EngineConfig) -> dict[str, Any]:
+    values = read_config(folder, config.hf_overrides)
+    _refuse_other_tasks(folder, values)
+    method = quantization_method(values)
     if method != "hf" and config.backend != "transformers" and not find_module(formats, method):
         raise UnknownMethod(folder, method)
     _check_format(config, method)
-    if config.backend == "transformers":
-        return _on_transformers(folder, config, values, headers, "")
+    return values
+
+
+def _native_or_why_not(config: EngineConfig, describe: Callable[[], ModelSpec]) -> ModelSpec | str:
     try:
-        spec = native_spec(folder, config, headers)
+        return "" if config.backend == "transformers" else describe()
     except NotNative as error:
         if config.backend == "native":
             raise ModelError(f"{error} Use backend='auto' or 'transformers'.") from None
-        return _on_transformers(folder, config, values, headers, f"{error} ")
-    spec.cache(spec.scope(0, config.tp))  # refuses more ranks than heads
-    stored = StoredModel(folder, spec, headers)
-    sees_images = spec.sees_images and tower_tensors(folder, values, headers, spec.hidden_size) is not None
-    facts = spec.architecture, method, spec.dtype, spec.vocab_size, spec.trained_length, sees_images
-    notices = [*unused_code_notices(folder, config, values), *idle_override_notices(folder, config, spec)]
-    if not (folder / adapter.CONFIG).exists():
-        return Support("native", *facts, headers, stored, notices)
-    return Support("native", *facts, headers, stored, notices + _adapter_notices(folder), adapter.identify(folder))
+        return f"{error} "
 
 
 def require_fit(stored: StoredModel, adapter_folder: Path) -> None:
@@ -113,11 +147,16 @@ def require_fit(stored: StoredModel, adapter_folder: Path) -> None:
 
 def native_spec(folder: Path, config: EngineConfig, headers: dict[str, TensorInfo] | None = None) -> ModelSpec:
     """Raises NotNative if only transformers can run the model as it is meant."""
+    spec = _own_spec(folder, config)
+    if (folder / adapter.CONFIG).exists():
+        _require_reach(folder, spec, headers or tensor_headers(folder))
+    return spec
+
+
+def _own_spec(folder: Path, config: EngineConfig) -> ModelSpec:
     spec = read_spec(folder, config.hf_overrides)
     if config.backend != "native" and (own := trusted_code(folder, config, read_config(folder, config.hf_overrides))):
         raise NotNative(f"{folder} has code of its own, {own[-1]}, which trust_remote_code=True asks for.")
-    if (folder / adapter.CONFIG).exists():
-        _require_reach(folder, spec, headers or tensor_headers(folder))
     return spec
 
 
@@ -177,11 +216,6 @@ def _on_transformers(
     adapted = (folder / adapter.CONFIG).exists()
     if adapted and not find_spec("peft"):  # transformers would leave the adapter out, without a word
         raise ModelError(f"{reason}On the transformers backend, the adapter in {folder} needs `pip install peft`.")
-    defaults = EngineConfig()
-    if given := [name for name in _NATIVE_ONLY if (getattr(config, name) or None) != (getattr(defaults, name) or None)]:
-        settings = ", ".join(f"{name}={getattr(config, name)!r}" for name in given)
-        way_out = "use a native architecture" if reason else "use backend='native'"
-        raise ConfigError(f"{reason}The transformers backend cannot honour {settings}. Leave that out, or {way_out}.")
     vocabulary = language.get("vocab_size") or language.get("padded_vocab_size")
     if not isinstance(vocabulary, int):  # a config may leave out what its class has as the default
         tables = (info.shape[0] for name, info in headers.items() if re.search(r"(embed_tokens|wte)\.weight$", name))
@@ -189,18 +223,15 @@ def _on_transformers(
     if not vocabulary:
         raise ModelError(f"{path} has no vocab_size. Add it, or give it in hf_overrides.")
     length = next((language[key] for key in _LENGTH_KEYS if isinstance(language.get(key), int)), 0)
-    notice = (
-        f"{reason}It runs on the transformers backend, which is slower, has no paged or quantized cache, reuses no "
-        "prefixes, and does not promise the same tokens after a crash."
-    )
+    length = context_length(language, length) if length > 0 else config.session_len or _UNSTATED_LENGTH
+    plan = make_plan(folder, config, values, config.session_len or length)
+    plan.require_settings(folder, config, reason)
+    notices = [reason + plan.notice] if reason else [unpaged_notice(plan.obstacle)] if plan.obstacle else []
+    dtype, method = str(language.get("dtype") or language.get("torch_dtype") or "float32"), quantization_method(values)
+    hidden, layers = stated_outline(language)
+    outline = ModelSpec(vocabulary, hidden, () if plan.obstacle else layers, length, 0, False, dtype, format=method)
+    facts = kind, method, dtype, vocabulary, length, bool(values.get("vision_config"))
+    notices += _adapter_notices(folder) if adapted else []
     return Support(
-        "transformers",
-        kind,
-        quantization_method(values),
-        str(language.get("dtype") or language.get("torch_dtype") or "float32"),
-        vocabulary,
-        context_length(language, length) if length > 0 else config.session_len or _UNSTATED_LENGTH,
-        bool(values.get("vision_config")),
-        headers,
-        notices=[notice] * bool(reason) + (_adapter_notices(folder) if adapted else []),
+        "transformers", *facts, headers, None, notices, plan=plan, outline=outline if plan.own_weights else None
     )

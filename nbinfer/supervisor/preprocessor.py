@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from concurrent.futures import Future
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from nbinfer.errors import ModelError, NbinferError, PromptError
 from nbinfer.model.source.hub import fetch
 from nbinfer.model.source.identity import require_unchanged, stamp
 from nbinfer.model.source.repositories import OnProgress
-from nbinfer.model.support import examine
+from nbinfer.model.support import examine, require_runnable
 from nbinfer.protocol.messages import Loading, Open, Opened, Request, Task
 from nbinfer.supervisor.journal import JournalEntry, QueuedCall
 from nbinfer.supervisor.prompts import PromptEncoder, PromptTooLong
@@ -37,7 +38,8 @@ class Preprocessor:
             require_unchanged(self.folder, opening.stamp)
         else:
             source = opening.model, config.revision, config.download_dir
-            self.folder = fetch(*source, on_progress, remote_code=config.trust_remote_code, notify=self.notices.append)
+            trusts, vet = config.trust_remote_code, partial(require_runnable, config)
+            self.folder = fetch(*source, on_progress, remote_code=trusts, notify=self.notices.append, vet=vet)
         self.stamp = stamp(self.folder)
         self._model = examine(self.folder, config)
         self._tokenizer = Tokenizer(self.folder, config.trust_remote_code)

@@ -43,7 +43,7 @@ class Rank:
     weight_bytes: int
     needed_bytes: int  # the weights, a step's work, and the cache of one sequence of `session_len`
     free_bytes: int  # ranks on the CPU share this
-    cache_tokens: int | None = None  # for all sequences together; None on the transformers backend
+    cache_tokens: int | None = None  # for all sequences together; None without a paged cache
 
 
 @dataclass
@@ -149,10 +149,11 @@ def _check_adapters(support: Support, config: EngineConfig, notify: Callable[[st
 
 def _place(result: Preflight, support: Support, config: EngineConfig) -> None:
     devices = hardware.choose_devices(config, hardware.visible_cards(config) or [])
-    first, spec, notify = devices[0], support.spec, result.notices.append
+    first, outline, notify = devices[0], support.spec or support.outline, result.notices.append
+    spec = outline if outline and outline.layers else None
     result.device = first.name if first.name == "cpu" else f"{first.name} ({first.model})"
     result.dtype = support.choose_dtype(config, first, notify)
-    result.kernels = hardware.usable_kernels(config, first, notify) if spec else "transformers"
+    result.kernels = hardware.usable_kernels(config, first, notify) if support.has_own_kernels else "transformers"
     float_bytes = 4 if result.dtype == "float32" else 2
     own = [support.weight_bytes(config, first, float_bytes, rank) for rank in range(config.tp)]
     on_device: Counter[str] = Counter()
@@ -167,7 +168,7 @@ def _place(result: Preflight, support: Support, config: EngineConfig) -> None:
         if budget:
             entry.needed_bytes = budget.wanted_bytes(entry.weight_bytes)
         with _noting_problems(result):
-            require_room(on_device[device.name], device.free_bytes, device.name, config, spec)
+            require_room(on_device[device.name], device.free_bytes, device.name, config, outline)
             if budget:
                 size = budget.cache_size(device.free_bytes - on_device[device.name], devices.count(device))
                 entry.cache_tokens = budget.cache_tokens(size)

@@ -6,15 +6,17 @@ import signal
 import subprocess
 import sys
 import warnings
+from functools import partial
 
 import psutil
 import pytest
 
 import nbinfer
-from nbinfer import ConfigError, ModelError, NbinferWarning, Pipeline, pipeline
+from nbinfer import ConfigError, EngineConfig, ModelError, NbinferWarning, Pipeline, pipeline
 from nbinfer.client.adapters import find_adapter
 from nbinfer.model.source import identity
 from nbinfer.model.source.hub import fetch, waiting_once
+from nbinfer.model.support import require_runnable
 from tests.mock_hub import files_of
 from tests.support import AWQ, DATA, GPTQ, ROOT, expected_cases
 
@@ -308,3 +310,29 @@ def test_modelscope_is_asked_from_a_child_and_else_its_cache_serves(tmp_path, mo
     monkeypatch.setenv("LMDEPLOY_USE_MODELSCOPE", "maybe")
     with pytest.raises(ConfigError, match="true or false"):
         fetch("lab/tiny", None, None)
+
+
+@pytest.mark.parametrize("refused", ["nothing", "/api/"], ids=["hub", "no listing"])
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "unheard_of"}, "neither nbinfer nor the installed transformers knows"),
+        ({"quantization_config": {"quant_method": "exl2"}}, "quant_method='exl2'"),
+        ({"is_encoder_decoder": True}, "only decoder models"),
+        ({"hidden_size": "wide"}, "is not valid"),
+    ],
+)
+def test_a_model_that_cannot_run_says_why_before_its_weights_are_downloaded(hub, refused, changes, cause):
+    hub.faults[refused] = 404
+    hub.push("lab/tiny", FILES | {"config.json": json.dumps(json.loads(FILES["config.json"]) | changes).encode()})
+    with pytest.raises(ModelError, match=cause):
+        fetched(vet=partial(require_runnable, EngineConfig(device="cpu")))
+    assert "model.safetensors" not in hub.downloaded
+
+
+def test_so_does_a_pipeline_whose_weights_do_not_fit_their_config(hub):
+    config = json.loads(FILES["config.json"]) | {"intermediate_size": 512}
+    hub.push("lab/tiny", FILES | {"config.json": json.dumps(config).encode()})
+    with pytest.raises(ModelError, match=r"but config\.json implies"):
+        Pipeline("lab/tiny", device="cpu")
+    assert "model.safetensors" not in hub.downloaded

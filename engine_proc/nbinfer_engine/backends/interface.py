@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -66,7 +66,7 @@ class Executor(Protocol):
     def forward(self, chunks: list[Chunk], eager: bool, tokens: Tensor | None = None) -> Tensor:
         """The hidden rows that the chunks want, in order. Chunks of one token come first.
 
-        A step that runs ahead, which only the native backend is asked to, gets each chunk's token in `tokens`.
+        A step that runs ahead, which only the native executor is asked to, gets each chunk's token in `tokens`.
         """
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -84,5 +84,5 @@ class Backend:
     dtype: torch.dtype
     token_bytes: int  # of the cache
     description: str  # of what really runs
-    resolved: dict[str, str]  # the settings that only this backend settles
+    resolved: dict[str, Any]  # the settings that only this backend settles
     cache_bytes: int = 0  # that were reserved at the start

@@ -39,7 +39,7 @@ class CheckpointReader(Generic[_Stored]):
         self._files = TensorFiles()
 
     def parameter(self, parameter: Parameter) -> Tensor:
-        values = self._view(self.stored.parameter(parameter.name)).to(self.device, torch.float32, copy=True)
+        values = self.view(self.stored.parameter(parameter.name)).to(self.device, torch.float32, copy=True)
         return values.view(parameter.shape).add_(parameter.offset)
 
     def parts(self, projection: Projection) -> list[Part]:
@@ -58,6 +58,15 @@ class CheckpointReader(Generic[_Stored]):
         dtype = None if is_narrow and self._activation_dtype == torch.float32 else self._dtype
         values = self._tensors(projection.name).read("weight", projection.rows, projection.columns, dtype=dtype)
         return FloatWeight(values, self.bias(projection))
+
+    def dense(self, projection: Projection) -> Tensor:
+        """Its matrix in float32, for code that is not nbinfer's."""
+        width = len(projection.columns)
+        values = torch.zeros(len(projection.rows), width + 1, device=self.device)  # padding goes to the last column
+        for weight, columns, rows in self.parts(projection):
+            places = torch.arange(width, device=self.device) if columns is None else columns % (width + 1)
+            values.index_add_(1, places, weight.dequantize()[slice(None) if rows is None else rows])
+        return values[:, :width].contiguous()
 
     def bias(self, projection: Projection) -> Tensor | None:
         tensors = self._tensors(projection.name)
@@ -86,9 +95,9 @@ class CheckpointReader(Generic[_Stored]):
         return sum(math.prod(info.shape) * info.itemsize for info, *_ in self.stored.tensors(projection.name).values())
 
     def _tensors(self, module: str) -> Tensors:
-        views = {name: partial(self._view, found) for name, found in self.stored.tensors(module).items()}
+        views = {name: partial(self.view, found) for name, found in self.stored.tensors(module).items()}
         return Tensors(views, self.device)
 
-    def _view(self, found: TensorLocation) -> Tensor:
+    def view(self, found: TensorLocation) -> Tensor:
         tensor = self._files.read(found.info.file, found.key, found.within)
         return tensor.T if found.transposed else tensor

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import math
 from collections import OrderedDict, abc
 from collections.abc import Callable
 from functools import cached_property
@@ -22,7 +21,7 @@ from nbinfer.model.vision_tower import tower_tensors
 from nbinfer.protocol.messages import Task
 from nbinfer.vl.pixels import decode
 from nbinfer_engine.diagnostics.failures import RowFailed
-from nbinfer_engine.loading.files import TensorFiles
+from nbinfer_engine.loading.reader import CheckpointReader
 from nbinfer_engine.models.layers.rope import RotaryEmbedding
 from nbinfer_engine.scheduling.sequence import Sequence
 from nbinfer_engine.vision.admission import (
@@ -58,19 +57,19 @@ class ImagePrompts:
     ) -> None:
         self._folder, self._device, self._dtype, self._mark = folder, device, dtype, mark
         self._vocab_size, self._trust_remote_code = spec.vocab_size, config.trust_remote_code
-        self._config, self._headers = read_config(folder, config.hf_overrides), tensor_headers(folder)
-        self._stored = tower_tensors(folder, self._config, self._headers, spec.hidden_size)
+        self._config = read_config(folder, config.hf_overrides)
+        self._stored = tower_tensors(folder, self._config, tensor_headers(folder), spec.hidden_size)
         self._recent: OrderedDict[bytes, Tensor] = OrderedDict()
         self.reserved_bytes = 0
         if not self._stored:
             return
-        tower, _, unused = self._stored
+        tower, unused = self._stored.spec, self._stored.unused
         if unused:
             notify(f"The vision tower has no use for {len(unused)} of its tensors, such as {unused[0]}.")
         if tower.overflows_float16 and dtype == torch.float16:
             self._dtype = torch.float32
         work = min(config.session_len or spec.trained_length, _PLANNED_TOKENS) * _WORK_PER_TOKEN * tower.width
-        self.reserved_bytes = (sum(map(math.prod, tower.shapes.values())) + work) * self._dtype.itemsize
+        self.reserved_bytes = (tower.weights + work) * self._dtype.itemsize
 
     def admit(self, ropes: abc.Sequence[RotaryEmbedding], session_len: int, task: Task) -> Sequence:
         tower = self._tower
@@ -150,12 +149,12 @@ class ImagePrompts:
 
     def _read_weights(self, prefix: str) -> dict[str, Tensor]:
         assert self._stored
-        files, weights = TensorFiles(), {}
-        for name, stored in self._stored.names.items():
-            if name.startswith(prefix):
-                tensor = files.read(self._headers[stored].file, stored)
-                weights[name.removeprefix(prefix)] = tensor.to(self._device, self._dtype, copy=True)
-                self._mark()
+        _, stored, names, packed, _ = self._stored
+        reader, weights = CheckpointReader(stored, self._device, self._dtype, self._dtype, lambda size: None), {}
+        for name in filter(lambda name: name.startswith(prefix), (*names, *packed)):
+            tensor = reader.dense(packed[name]) if name in packed else reader.view(stored.parameter(names[name]))
+            weights[name.removeprefix(prefix)] = tensor.to(self._device, self._dtype, copy=True)
+            self._mark()
         return weights
 
 

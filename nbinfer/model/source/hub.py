@@ -37,6 +37,9 @@ _READ += ["*.index.json", "tokenizer.json", "added_tokens.json", *adapter.TEMPLA
 _SMALL = ["*.json", "*.jinja", "merges.txt", *_VOCABULARIES]
 _RELATIVE_IMPORT = re.compile(r"^\s*(?:from|import)\s+\.(\w+)", re.MULTILINE)
 
+Vet = Callable[[Path, dict[str, TensorInfo] | None], None]
+"""May refuse a model before its weights are downloaded. It gets their headers, if the hub serves those."""
+
 
 def locate(model: object) -> str:
     """An absolute path or a hub id. It runs in the client, whose working folder a relative path means."""
@@ -65,9 +68,10 @@ def fetch(
     remote_code: bool = False,
     weights: bool = True,
     notify: Callable[[str], None] = lambda text: None,
+    vet: Vet | None = None,
 ) -> Path:
     """The folder of a located model, at the hub's latest commit. Without `weights`, it may lack those."""
-    return _Download(download_dir, notify, on_progress, remote_code, weights).model(model, revision)[0]
+    return _Download(download_dir, notify, on_progress, remote_code, weights, vet).model(model, revision)[0]
 
 
 def fetch_adapter(place: str, download_dir: str | None, notify: Callable[[str], None]) -> Path:
@@ -111,6 +115,7 @@ class _Download:
     on_progress: OnProgress = lambda done, total: None
     remote_code: bool = False
     weights: bool = True
+    vet: Vet | None = None
 
     def model(self, model: str, revision: str | None) -> tuple[Path, Repository | None]:
         """The model's folder, and the repository of its weights unless they are local."""
@@ -160,6 +165,11 @@ class _Download:
         if not repository or (repository.names and not self.weights):
             return
         repository.require(any(any(folder.glob(name)) for name in _VOCABULARIES + _RARE_VOCABULARIES), "a tokenizer")
+        if self.vet and not _has_weights(folder):
+            headers = None
+            with suppress(ModelError):  # the download will say what is wrong, if anything is
+                headers = repository.headers(folder) if repository.names else None
+            self.vet(folder, headers)
         for usual in _WEIGHTS:
             index = folder / f"{usual}.index.json"
             shards = indexed_shards(index) if index.exists() else []

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nbinfer.errors import ModelError
+from nbinfer.model.projection import Projection
 from nbinfer.model.source.files import TensorInfo
+from nbinfer.model.stored import StoredTensors
 from nbinfer.model.vision_tower import gemma, internvl, minicpmv, mistral3, qwen
 from nbinfer.model.vision_tower.shapes import TowerSpec
 
@@ -28,7 +30,9 @@ _WORDED_MARKERS = {"internvl_chat": internvl.MARKER, "minicpmv": minicpmv.MARKER
 
 class StoredTower(NamedTuple):
     spec: TowerSpec
-    names: dict[str, str]  # the stored name of each of its tensors
+    stored: StoredTensors
+    names: dict[str, str]  # the stored name of each of its float tensors
+    packed: dict[str, Projection]  # its quantized matrices, which run in float too
     unused: list[str]
 
 
@@ -47,19 +51,23 @@ def tower_tensors(
     found = {short: name for name in headers if (short := _OPTIONAL_LEVELS.sub("", name)).startswith(roots)}
     if not found:
         return None
+    matrices, packed = StoredTensors.of(folder, config, headers), {}
+    modules = {short.rpartition(".")[0]: name.rpartition(".")[0] for short, name in found.items()}
     for name, shape in spec.shapes.items():
-        if name not in found:
-            raise ModelError(
-                f"The checkpoint in {folder} lacks the tensor {name}. Download the model again. If its vision "
-                "tower is quantized, use a release that leaves the tower in float."
-            )
-        if (info := headers[found[name]]).shape != shape:
+        if len(shape) == 2 and (module := modules.get(name.removesuffix(".weight"))) and not matrices.is_float(module):
+            packed[name] = Projection.whole(module, *shape)
+            matrices.match(packed[name])
+        elif name not in found:
+            raise ModelError(f"The checkpoint in {folder} lacks the tensor {name}. Download the model again.")
+        elif (info := headers[found[name]]).shape != shape:
             raise ModelError(
                 f"{found[name]} in {info.file} has shape {list(info.shape)}, but config.json implies {list(shape)}. "
-                "Check vision_config, or download the model again. A quantized vision tower is not supported."
+                "Check vision_config, or download the model again."
             )
-    unused = sorted(found[name] for name in found if name not in spec.shapes and not name.startswith(spec.spare))
-    return StoredTower(spec, {name: found[name] for name in spec.shapes}, unused)
+    names = {name: found[name] for name in spec.shapes if name not in packed}
+    used = {*names.values(), *matrices.used()}
+    unused = (name for short, name in found.items() if name not in used and not short.startswith(spec.spare))
+    return StoredTower(spec, matrices, names, packed, sorted(name for name in unused if not matrices.is_spare(name)))
 
 
 def image_marker(config: dict[str, Any], token_name: Callable[[int], str | None]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 Shapes = dict[str, tuple[int, ...]]
@@ -15,6 +16,10 @@ class TowerSpec(NamedTuple):
     shapes: Shapes
     spare: tuple[str, ...] = ()  # how the names begin of tensors that may be there, and are not needed
     overflows_float16: bool = False
+
+    @property
+    def weights(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
 
 
 def biased(modules: Shapes) -> Shapes:

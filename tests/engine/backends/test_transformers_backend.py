@@ -1,4 +1,4 @@
-"""Models of other architectures, against transformers' own `generate`."""
+"""The transformers backend's loading, images and padded batches, against transformers' own `generate`."""
 
 import sys
 
@@ -12,18 +12,13 @@ from nbinfer import ModelError
 from nbinfer_engine.diagnostics.failures import RowFailed
 from nbinfer_engine.scheduling.blocks import BlockPool
 from nbinfer_kernels.paging import CacheLayout
+from tests.engine.backends.foreign_models import PADDED, save
 from tests.engine.harness import LocalEngine, generation, random_ids, tiny_model, transformers_scores
 from tests.support import edit_json
 from tests.vision_models import LANGUAGE, PAD, file_of, greedy, picture, save_random
 
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
-MODELS = {
-    "gemma3_text": {"head_dim": 32, "sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]},
-    "phi3": {"pad_token_id": 0, "eos_token_id": 511},
-    "mamba": {"state_size": 4},
-    "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
-    "rwkv": {"attention_hidden_size": 128, "context_length": 256},
-}
+UNPAGED = {"hf_overrides": {"attn_implementation": "eager"}}
 LENGTHS = [(3, 9), (40, 4), (1, 14), (17, 7), (70, 3), (22, 12), (9, 30)]  # of prompts and answers
 
 
@@ -47,25 +42,27 @@ def assert_answers_as_alone(engine, model, lengths=LENGTHS):
         )
 
 
-@pytest.mark.parametrize("model_type", MODELS)
+@pytest.mark.parametrize("model_type", ["gemma2", *(pytest.param(name, marks=pytest.mark.slow) for name in PADDED)])
 def test_rows_that_come_and_go_get_what_they_get_alone(tmp_path, model_type):
-    tiny_model(tmp_path, model_type, **MODELS[model_type])
+    save(tmp_path, model_type)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-    engine = LocalEngine(tmp_path, max_batch_size=3, max_prefill_token_num=48)
+    engine = LocalEngine(
+        tmp_path, max_batch_size=3, max_prefill_token_num=48, **UNPAGED if model_type == "gemma2" else {}
+    )
     shapes = batch_shapes(engine)
     assert_answers_as_alone(engine, model)
     assert engine.engine.ready.config["backend"] == "transformers"
     if model_type == "rwkv":  # it has no attention mask
-        assert "one after another" in engine.notices[0]
+        assert "one after another" in engine.notices[-1]
     else:
         assert len(shapes) < 0.7 * sum(tokens for _, tokens in LENGTHS)
-        assert not engine.notices
+        assert all("runs in padded batches" in notice for notice in engine.notices)
     assert engine.score(random_ids(100)) == pytest.approx(transformers_scores(model, random_ids(100)), abs=2e-3)
 
 
 def test_preempted_rows_and_suspects_go_on_as_before(tmp_path):
-    tiny_model(tmp_path, "gemma3_text", **MODELS["gemma3_text"])
-    engine = LocalEngine(tmp_path)
+    save(tmp_path, "gemma2")
+    engine = LocalEngine(tmp_path, **UNPAGED)
     prompts = [random_ids(size, size) for size in (30, 28, 31, 5)]
     expected = engine.generate(prompts, 40, do_sample=True)
     engine.engine.scheduler.pool = BlockPool(7, CacheLayout(1, 1, 1, torch.float32))
@@ -76,10 +73,8 @@ def test_preempted_rows_and_suspects_go_on_as_before(tmp_path):
 
 
 def test_a_long_row_does_not_switch_its_batch_mates_to_long_rope(tmp_path):
-    model = tiny_model(
-        tmp_path, "phi3", **MODELS["phi3"], rope_parameters=LONG_ROPE, original_max_position_embeddings=32
-    )
-    engine = LocalEngine(tmp_path)
+    model = save(tmp_path, "phi3", rope_parameters=LONG_ROPE, original_max_position_embeddings=32)
+    engine = LocalEngine(tmp_path, backend="transformers")
     tasks = [generation(random_ids(size), 10, logprobs=0) for size in (20, 28, 40)]
     for task, outputs in zip(tasks, engine.run(tasks), strict=True):
         tokens = task.prompt + [output.token for output in outputs]
@@ -91,7 +86,8 @@ def test_a_long_row_does_not_switch_its_batch_mates_to_long_rope(tmp_path):
         assert [each.logprobs[each.token] for each in outputs] == pytest.approx(list(map(float, best)), abs=2e-3)
 
 
-def test_llava_takes_images_through_its_processor(tmp_path):
+@pytest.mark.parametrize("settings", [{}, UNPAGED], ids=["paged", "padded"])
+def test_llava_takes_images_through_its_processor(tmp_path, settings):
     tower = {"model_type": "clip_vision_model", "image_size": 56, "patch_size": 14, "hidden_size": 32}
     tower |= {"intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     parts = {"text_config": {"model_type": "llama", **LANGUAGE}, "vision_config": tower}
@@ -107,7 +103,8 @@ def test_llava_takes_images_through_its_processor(tmp_path):
         task = generation(tokenizer.encode(text), 6, output)
         return replace(task, text=text, images=[file_of(image) for image in images])
 
-    engine = LocalEngine(tmp_path)
+    engine = LocalEngine(tmp_path, max_prefill_token_num=16, **settings)
+    assert ("padded" in engine.engine.ready.kernels) == bool(settings)
     cases = [
         ("<|image_pad|> what", [picture(80, 60)]),
         ("a<|image_pad|>b<|image_pad|>c", [picture(9, 9), picture(70, 99)]),
@@ -122,13 +119,13 @@ def test_llava_takes_images_through_its_processor(tmp_path):
 
 
 def test_no_weight_is_left_random_and_no_tensor_is_dropped_unseen(tmp_path):
-    tiny_model(tmp_path, "phi3", **MODELS["phi3"])
+    save(tmp_path, "cohere")
     file, name = tmp_path / "model.safetensors", "model.layers.1.mlp.down_proj.weight"
     tensors = {key: value.clone() for key, value in load_file(file).items()}
     save_file(tensors | {"model.surplus": torch.ones(1)}, file)
     assert "model.surplus" in LocalEngine(tmp_path).notices[0]
     save_file(tensors | {name: torch.ones(2, 2)}, file)
-    with pytest.raises(ModelError, match=rf"{name} .* has shape \[2, 2\]"):
+    with pytest.raises(ModelError, match=rf"{name} .* \[2, 2\], but config.json implies"):
         LocalEngine(tmp_path)
     del tensors[name]
     save_file(tensors, file)
@@ -160,8 +157,8 @@ def test_a_models_own_code_runs_only_if_trusted_and_its_folder_is_not_written(tm
 
 def test_an_adapter_is_applied_and_hides_no_missing_tensor(tmp_path):
     peft = pytest.importorskip("peft")
-    model = tiny_model(folder := tmp_path / "model", "phi3", **MODELS["phi3"])
-    lora = peft.LoraConfig(target_modules=["qkv_proj"], modules_to_save=["norm"], init_lora_weights=False)
+    model = save(folder := tmp_path / "model", "cohere")
+    lora = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["norm"], init_lora_weights=False)
     (tuned := peft.get_peft_model(model, lora).eval()).save_pretrained(folder)
     ids = random_ids(20)
     assert LocalEngine(folder, tmp_path).score(ids) == pytest.approx(transformers_scores(tuned, ids), abs=2e-3)

@@ -1,4 +1,4 @@
-"""A real model of an architecture that nbinfer has no code for."""
+"""Architectures that nbinfer has no code for, through a whole pipeline."""
 
 import os
 import signal
@@ -6,35 +6,57 @@ import signal
 import pytest
 import torch
 import transformers
+from PIL import Image, ImageDraw
 
-from nbinfer import ConfigError, NbinferWarning, Pipeline
+from nbinfer import NbinferWarning, Pipeline
+from tests.engine.backends.foreign_models import save
+from tests.engine.harness import LocalEngine
 from tests.mock_hub import cached_model
-from tests.support import paced, token_ids, wait_until
+from tests.support import SAMPLED, paced, token_ids, wait_until
 from tests.vision_models import greedy
 
-DISTILGPT2 = "distilbert/distilgpt2"
+pytestmark = pytest.mark.slow
 
 
-@pytest.mark.slow
-def test_distilgpt2_matches_transformers_and_finishes_a_batch_across_a_kill(home):
-    folder = cached_model(DISTILGPT2)
-    prompts = ["The capital of France is", "Once", "In a shocking finding, scientists discovered a herd of"]
-    with pytest.warns(NbinferWarning) as notices:
-        pipe = Pipeline(DISTILGPT2, device="cpu")
+@pytest.mark.parametrize("model_type", ["starcoder2", "gpt_neox", "olmoe"])
+def test_in_int4_it_reuses_prefixes_and_gives_the_same_tokens_across_a_kill(home, tmp_path, model_type):
+    save(tmp_path, model_type)
+    prompts = [f"{'One, two, three. ' * 8}{end}" for end in ("Four", "And then", "No more")]
+    settings = SAMPLED | {"max_new_tokens": 12}
+    with pytest.warns(NbinferWarning, match="transformers backend"):
+        pipe = Pipeline(tmp_path, device="cpu", quantization="int4", enable_prefix_caching=True)
     with pipe:
-        assert any("transformers backend" in str(notice.message) for notice in notices)
-        assert pipe.status().backend == pipe.backend_config.backend == "transformers"
-        job = pipe.submit(prompts, max_new_tokens=12, ignore_eos=True, logits_processors=[paced(0.03)])
-        wait_until(lambda: pipe.status().tokens_generated > 5)
+        assert pipe.status().backend == "transformers" and pipe.backend_config.deterministic
+        alone = [pipe(prompt, **settings) for prompt in prompts]
+        assert all(answer.cached_tokens > 0 for answer in alone[1:])
+        before = pipe.status().tokens_generated
+        job = pipe.submit(prompts, logits_processors=[paced(0.03)], **settings)
+        wait_until(lambda: pipe.status().tokens_generated > before + 5)
         os.kill(pipe.status().engine_pid, signal.SIGKILL)
         with pytest.warns(NbinferWarning):
-            answers = job.result()
+            assert token_ids(job.result()) == token_ids(alone)
         assert pipe.status().restarts == 1
-        streamed = "".join(chunk.text for chunk in pipe.stream_infer(prompts[0], max_new_tokens=12, ignore_eos=True))
-        assert streamed == answers[0].text
+
+
+def test_distilgpt2_matches_transformers(tmp_path):
+    folder = cached_model("distilbert/distilgpt2")
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    inputs = [{"input_ids": torch.tensor([tokenizer.encode(prompt)])} for prompt in prompts]
-    assert token_ids(answers) == [greedy(model, each, 12)[0] for each in inputs]
-    with pytest.raises(ConfigError, match="cannot honour quant_policy=8"):
-        Pipeline(DISTILGPT2, quant_policy=8)
+    prompts = transformers.AutoTokenizer.from_pretrained(folder)(["The capital of France is", "Once"])["input_ids"]
+    engine = LocalEngine(folder, tmp_path, checked=False)
+    assert not engine.notices
+    assert engine.generate(prompts, 8) == [greedy(model, {"input_ids": torch.tensor([ids])}, 8)[0] for ids in prompts]
+
+
+def test_smolvlm_describes_a_picture_in_int4(home):
+    image = Image.new("RGB", (512, 512), "white")
+    ImageDraw.Draw(image).ellipse((100, 100, 412, 412), fill="red")
+    part = {"type": "image_data", "image_data": {"data": image, "max_pixels": 512 * 512}}
+    messages = [{"role": "user", "content": [part, {"type": "text", "text": "Describe the shape and its color."}]}]
+    with pytest.warns(NbinferWarning, match="transformers backend"):
+        folder = cached_model("HuggingFaceTB/SmolVLM-256M-Instruct")
+        pipe = Pipeline(folder, device="cpu", quantization="int4", enable_prefix_caching=True)
+    with pipe:
+        first, again = (pipe(messages, max_new_tokens=24) for _ in range(2))
+        assert "on the paged cache" in pipe.status().kernels
+    assert "red" in first.text.lower() and "circle" in first.text.lower()
+    assert again.text == first.text and again.cached_tokens >= 64

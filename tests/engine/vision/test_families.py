@@ -1,5 +1,6 @@
 """Images for each family on the native backend, against transformers."""
 
+import re
 import shutil
 from functools import cache
 
@@ -16,6 +17,7 @@ from nbinfer.protocol.messages import IMAGE_TOKEN, Task
 from nbinfer.text.tokenizer import Tokenizer
 from nbinfer_engine.diagnostics.failures import RowFailed
 from tests.engine.harness import LocalEngine
+from tests.engine.loading.packers import gptq
 from tests.engine.simulated_card import SimulatedCard
 from tests.engine.vision.families import FAMILIES
 from tests.engine.vision.test_vision import answers, seeing
@@ -160,3 +162,22 @@ def test_a_language_model_in_awq_under_a_tower_in_float(built, tmp_path, family,
     engine = local(folder)
     first, second = answers(engine, *(task_for(folder, [picture(90, 70, seed)], text=IMAGE_TOKEN) for seed in (1, 2)))
     assert first != second and not engine.notices
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "mistral3"])
+def test_a_quantized_tower_gives_what_its_weights_give_in_float(built, tmp_path, family):
+    packed, plain = (shutil.copytree(built(family)[0], tmp_path / name) for name in ("packed", "plain"))
+    settings, packer = gptq({"bits": 4, "group_size": 16, "desc_act": True})
+    floats = load_file(plain / "model.safetensors")
+    tensors = dict(floats)
+    for key in [key for key in floats if re.search(r"(visual|vision_tower)\..*(_proj|qkv|fc\d)\.weight", key)]:
+        floats[key], own = packer(key, *tensors.pop(key).shape)
+        tensors |= {key.removesuffix("weight") + ending: each.contiguous() for ending, each in own.items()}
+    save_file(floats, plain / "model.safetensors")
+    save_file(tensors, packed / "model.safetensors")
+    edit_json(packed / "config.json", quantization_config=settings)
+    engine = local(packed)
+    ((tokens, logprobs),) = answers(local(plain), task_for(plain))
+    assert len(tensors) > len(floats) and not engine.notices
+    assert answers(engine, task_for(packed)) == [(tokens, pytest.approx(logprobs, abs=2e-3))]

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+_ATTENTION_LAYERS = ("DummyLayer", "DynamicLayer", "DynamicSlidingWindowLayer")
 _KNOWN_LAYERS = (
-    "DummyLayer",
-    "DynamicLayer",
-    "DynamicSlidingWindowLayer",
+    *_ATTENTION_LAYERS,
     "LinearAttentionLayer",
     "LinearAttentionAndFullAttentionLayer",
     "LinearAttentionAndSlidingWindowAttentionLayer",
@@ -21,6 +20,12 @@ _KNOWN_LAYERS = (
 def is_joinable(cache: Any) -> bool:
     """A subclass may hold more than is known here."""
     return type(cache).__name__ == "DynamicCache" and all(type(each).__name__ in _KNOWN_LAYERS for each in cache.layers)
+
+
+def has_only_keys_and_values(output: Any) -> bool:
+    """Of the cache in a model's output."""
+    cache = next(filter(is_joinable, output.values()), None)
+    return cache is not None and all(type(each).__name__ in _ATTENTION_LAYERS for each in cache.layers)
 
 
 def resized(padded: Tensor, width: int, dim: int = -1) -> Tensor:

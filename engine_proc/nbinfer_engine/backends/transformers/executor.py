@@ -1,4 +1,4 @@
-"""A step's chunks through a model of transformers.
+"""A step's chunks through a model of transformers that cannot have the paged cache.
 
 The scheduler's blocks are only an account of tokens here. The real caches belong to batches, and a sequence that is in
 none is computed again from its tokens, so a batch may be dropped at any time.
@@ -54,7 +54,7 @@ class TransformersExecutor:
 
     def admit(self, task: Task) -> Sequence:
         if task.adapter:
-            raise RowFailed("invalid_config", "Adapters need the native backend. Merge this one into the model.")
+            raise RowFailed("invalid_config", "Adapters need the paged cache. Merge this one into the model.")
         if not task.images:
             return Sequence(task)
         prompt, _ = self._images.process(task, self._session_len)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import inspect
 import json
 import tempfile
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,13 @@ from nbinfer.config.engine import EngineConfig
 from nbinfer.errors import ModelError
 from nbinfer.model import adapter
 from nbinfer.model.source.config import language_config, read_config
+from nbinfer.model.source.files import TensorInfo
+from nbinfer_engine.backends.interface import Setup
+from nbinfer_engine.backends.transformers.weights import OwnWeights
 from nbinfer_engine.diagnostics.failures import fatal_kind
+from nbinfer_engine.loading.linears import Wrap
+from nbinfer_kernels.interface import KernelSet
+from nbinfer_kernels.weights import FloatWeight
 
 _SPELLINGS = (
     "rope_theta",
@@ -28,58 +34,84 @@ _SPELLINGS = (
     "attn_implementation",
     "eos_token_id",
 )  # of no class
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+_ONLY_FOR_TRAINING = ("output_attentions", "output_hidden_states", "output_router_logits")
 
 
-def load_pretrained(
-    folder: Path,
-    config: EngineConfig,
-    device: torch.device,
-    dtype: torch.dtype,
-    scratch: Path,
-    on_read: Callable[[int], None],
-    notify: Callable[[str], None],
-) -> Any:
-    transformers.logging.disable_progress_bar()
-    loaded: dict[tuple[int, str], int] = {}
-    done = 0
+def load_with_own_weights(
+    setup: Setup, headers: dict[str, TensorInfo], kernels: KernelSet, dtype: torch.dtype, wrap: Wrap
+) -> tuple[Any, FloatWeight | None]:
+    """Also gives the head, if that is in float. transformers loads only what is no matrix of the language model."""
+    with _loading(setup.folder):
+        settings = _settings(setup, without=_QUANTIZATION_KEYS)
+        with torch.device("meta"):
+            trusts = setup.config.trust_remote_code
+            skeleton = _auto_class(settings).from_config(settings, dtype=kernels.dtype, trust_remote_code=trusts)
+        weights = OwnWeights(setup, skeleton, headers, kernels, dtype)
+        model, report = type(skeleton).from_pretrained(
+            None, config=skeleton.config, state_dict=weights.state_dict(), dtype=kernels.dtype, **_options()
+        )
+        weights.find_modules(model)
+        _complete(setup, model, settings, report)
+        # A row's adapter would come on top of the model's own, instead of replacing it.
+        weights.install(model, (lambda linear, _: linear) if (setup.folder / adapter.CONFIG).exists() else wrap)
+    return model, weights.head
+
+
+def load_pretrained(setup: Setup, dtype: torch.dtype, total: int) -> Any:
+    """All of it by transformers and its libraries. `total` is its size in bytes."""
+    folder, loaded, done = setup.folder, dict[tuple[int, str], int](), 0
 
     def count(module: torch.nn.Module, name: str, parameter: torch.Tensor) -> None:
         nonlocal done
         size = 0 if parameter.is_meta else parameter.nbytes
         done += size - loaded.get((id(module), name), 0)
         loaded[id(module), name] = size
-        on_read(done)
+        setup.note_read(done, total)
 
-    options: dict[str, Any] = {"trust_remote_code": config.trust_remote_code, "local_files_only": True}
-    adapted = (folder / adapter.CONFIG).exists()
-    try:
-        settings = _settings(folder, config, scratch, options)
-        if device.type == "cuda" and find_spec("accelerate"):  # else the weights pass through main memory
-            options["device_map"] = str(device)
+    options = _options() | {"trust_remote_code": setup.config.trust_remote_code}
+    if setup.device.type == "cuda" and find_spec("accelerate"):  # else the weights pass through main memory
+        options["device_map"] = str(setup.device)
+    with _loading(folder):
+        settings = _settings(setup)
+        base = _without_adapter(folder, Path(setup.load.scratch)) if (folder / adapter.CONFIG).exists() else folder
         with register_module_parameter_registration_hook(count):
-            model, report = _auto_class(settings).from_pretrained(
-                _without_adapter(folder, scratch) if adapted else folder,
-                config=settings,
-                use_kernels=False,  # on a GPU it would download native code from the hub, and run it
-                # The folder's own would choose a cache, beams or a length, which are the engine's to choose.
-                generation_config=transformers.GenerationConfig(),
-                dtype=dtype,
-                weights_only=True,
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,  # they are refused below, by name
-                **options,
-            )
-        if adapted:
-            more = model.load_adapter(str(folder), ignore_mismatched_sizes=True).to_dict()
-            report = {kind: [*report[kind], *more[kind]] for kind in report}
+            model, report = _auto_class(settings).from_pretrained(base, config=settings, dtype=dtype, **options)
+        _complete(setup, model, settings, report)
+    return model if "device_map" in options else model.to(setup.device)
+
+
+def _options() -> dict[str, Any]:
+    return {
+        "local_files_only": True,
+        "use_kernels": False,  # on a GPU it would download native code from the hub, and run it
+        # The folder's own would choose a cache, beams or a length, which are the engine's to choose.
+        "generation_config": transformers.GenerationConfig(),
+        "weights_only": True,
+        "output_loading_info": True,
+        "ignore_mismatched_sizes": True,  # they are refused later, by name
+    }
+
+
+@contextmanager
+def _loading(folder: Path) -> Iterator[None]:
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
     except Exception as error:  # a model's own code can raise anything
-        if fatal_kind(error):
+        if fatal_kind(error) or isinstance(error, ModelError):
             raise
         raise cannot(f"load {folder}", error) from None
-    _check(report, folder, notify)
-    _check_overrides(folder, config, settings, notify)
+
+
+def _complete(setup: Setup, model: Any, settings: Any, report: dict[str, Any]) -> None:
+    if (setup.folder / adapter.CONFIG).exists():
+        more = model.load_adapter(str(setup.folder), ignore_mismatched_sizes=True).to_dict()
+        report = {kind: [*report[kind], *more[kind]] for kind in report}
+    _check(report, setup.folder, setup.notify)
+    _check_overrides(setup.folder, setup.config, settings, setup.notify)
     model.generation_config = transformers.GenerationConfig()
-    return (model if "device_map" in options else model.to(device)).eval()
+    model.eval()
 
 
 def cannot(action: str, error: Exception) -> ModelError:
@@ -87,9 +119,11 @@ def cannot(action: str, error: Exception) -> ModelError:
     return ModelError(f"transformers {transformers.__version__} cannot {action}. {type(error).__name__}: {reason}")
 
 
-def _settings(folder: Path, config: EngineConfig, scratch: Path, options: dict[str, Any]) -> Any:
+def _settings(setup: Setup, without: tuple[str, ...] = ()) -> Any:
     """From a copy of config.json with the overrides in it, since transformers takes only flat ones, and no BOM."""
-    values = read_config(folder, config.hf_overrides)
+    folder, config, scratch = setup.folder, setup.config, Path(setup.load.scratch)
+    values = _omitting(read_config(folder, config.hf_overrides), (*without, *_ONLY_FOR_TRAINING))
+    options: dict[str, Any] = {"trust_remote_code": config.trust_remote_code, "local_files_only": True}
     kind = transformers.AutoConfig
     if config.trust_remote_code and values.get("auto_map"):
         kind = type(kind.from_pretrained(folder, **options))
@@ -99,6 +133,11 @@ def _settings(folder: Path, config: EngineConfig, scratch: Path, options: dict[s
         settings = kind.from_pretrained(copy, **options)
     settings.name_or_path = str(folder)
     return settings
+
+
+def _omitting(values: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
+    kept = {key: value for key, value in values.items() if key not in keys}
+    return {key: _omitting(value, keys) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 def _without_adapter(folder: Path, scratch: Path) -> Path:

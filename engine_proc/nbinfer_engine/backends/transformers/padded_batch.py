@@ -97,11 +97,11 @@ class PaddedBatch:
 
     def _run(self, new_tokens: int | None, wanted: int, is_first: bool) -> Tensor:
         model = self._model
-        if "logits_to_keep" in self._inputs:
-            self._inputs["logits_to_keep"] = wanted
         inputs = model.prepare_inputs_for_generation(
             self.ids, next_sequence_length=new_tokens, is_first_iteration=is_first, **self._inputs
         )
+        if "logits_to_keep" in inputs:  # only now, since some models put their config's own number there
+            inputs["logits_to_keep"] = wanted
         outputs = model(**inputs | {"return_dict": True})
         # Private by name, but it is the hook that models override, and it has no public counterpart.
         self._inputs = model._update_model_kwargs_for_generation(outputs, self._inputs)  # noqa: SLF001

@@ -25,7 +25,8 @@ class Abilities(NamedTuple):
     token_bytes: int
 
 
-def try_out(model: Any) -> Abilities:
+def try_out(model: Any, dtype: torch.dtype) -> Abilities:
+    """`dtype` says how coarsely its linear layers may round."""
     expected = []
     try:
         for prompt in _PROMPTS:
@@ -45,7 +46,7 @@ def try_out(model: Any) -> Abilities:
             if fatal_kind(error):
                 raise
             return False
-        return bool((difference.std(dim=1) <= _TOLERANCES[model.dtype] * wanted.std(dim=1)).all())
+        return bool((difference.std(dim=1) <= _TOLERANCES[dtype] * wanted.std(dim=1)).all())
 
     batches = agrees(_padded_and_interrupted, [1, 2])
     joins = batches and batch.is_joinable and agrees(_joined, [1, 2, 0])
