@@ -331,7 +331,7 @@ def test_a_model_that_cannot_run_says_why_before_its_weights_are_downloaded(hub,
 
 
 def test_so_does_a_pipeline_whose_weights_do_not_fit_their_config(hub):
-    config = json.loads(FILES["config.json"]) | {"intermediate_size": 512}
+    config = json.loads(FILES["config.json"]) | {"intermediate_size": 384}
     hub.push("lab/tiny", FILES | {"config.json": json.dumps(config).encode()})
     with pytest.raises(ModelError, match=r"but config\.json implies"):
         Pipeline("lab/tiny", device="cpu")

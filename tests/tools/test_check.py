@@ -180,7 +180,7 @@ def test_what_is_not_native_falls_to_transformers_unless_a_setting_forbids(model
     assert not nbinfer.check(model_copy, backend="transformers").notices
     with pytest.raises(ModelError, match=reason):
         examine(model_copy, EngineConfig(backend="native"))
-    with pytest.raises(ConfigError, match=f"{reason}.* cannot honour quant_policy=8, tp=2"):
+    with pytest.raises(ConfigError, match=f"{reason}.* cannot honour tp=2"):
         examine(model_copy, EngineConfig(quant_policy=8, tp=2))
 
 

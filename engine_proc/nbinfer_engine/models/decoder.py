@@ -67,6 +67,7 @@ class Decoder:
             context = context._replace(extras={**extras, PER_LAYER: self._per_layer.mixed_with(extras[PER_LAYER], x)})
         image_features = extras[DEEPSTACK].unbind(1) if DEEPSTACK in extras else ()
         residual, post_norm, scale = torch.zeros_like(x, dtype=torch.float32), None, 1.0
+        context = context._replace(residual=residual)
         for layer, features in zip_longest(self._layers, image_features):
             for block in layer:
                 x = block.module(add_norm(x, residual, block.norm, eps, post_norm, scale), context)

@@ -30,6 +30,7 @@ class ForwardContext(NamedTuple):
     image_batches: Sequence[Batch] = ()  # likewise, if the step has images whose tokens see each other
     states: Sequence[Tensor] = ()  # for each of `CacheSpec.state_sizes`: `[slots, size]` float32
     segments: Tensor | None = None  # which rows go from which slot of `states` to which
+    residual: Tensor | None = None  # the stream itself, in float32, for parts that float16 would not hold it for
 
 
 class Model(Protocol):

@@ -51,7 +51,7 @@ def test_smolvlm_describes_a_picture_in_int4(home):
     image = Image.new("RGB", (512, 512), "white")
     ImageDraw.Draw(image).ellipse((100, 100, 412, 412), fill="red")
     part = {"type": "image_data", "image_data": {"data": image, "max_pixels": 512 * 512}}
-    messages = [{"role": "user", "content": [part, {"type": "text", "text": "Describe the shape and its color."}]}]
+    messages = [{"role": "user", "content": [part, {"type": "text", "text": "Describe this image."}]}]
     with pytest.warns(NbinferWarning, match="transformers backend"):
         folder = cached_model("HuggingFaceTB/SmolVLM-256M-Instruct")
         pipe = Pipeline(folder, device="cpu", quantization="int4", enable_prefix_caching=True)

@@ -3,12 +3,15 @@
 import os
 import signal
 from copy import deepcopy
+from dataclasses import replace
 
 import pytest
 import torch
 
 from nbinfer import GenerationConfig, Pipeline
 from nbinfer.model.adapter import identify
+from nbinfer_engine.loading.on_load import quantize
+from nbinfer_engine.loading.reader import CheckpointReader
 from tests.engine.harness import LocalEngine, random_ids, transformers_scores
 from tests.engine.models.architectures import ARCHITECTURES, save
 from tests.engine.shards import Ranks
@@ -70,12 +73,19 @@ def test_an_adapter_on_every_linear_matches_peft(saved, tmp_path):
 
 
 @pytest.mark.slow
-def test_quantizing_on_load_stays_close(saved, tmp_path):
+def test_quantizing_on_load_gives_what_the_rounded_weights_give_in_float(saved, tmp_path, monkeypatch):
     folder, model = saved
-    expected = torch.tensor(transformers_scores(model, IDS))
-    for _ in range(2):  # the second engine reads what the first has kept
-        scores = torch.tensor(LocalEngine(folder, tmp_path / "kept", quantization="int8").score(IDS))
-        assert (scores - expected).abs().median() < 0.03 * expected.std()
+    # The second engine reads what the first has kept.
+    first, second = (exact_engine(folder, scratch=tmp_path / "kept", quantization="int8").score(IDS) for _ in range(2))
+    read = CheckpointReader.float_weight
+
+    def rounded(reader, projection):
+        weight = read(reader, projection)
+        return weight if projection.stays_float else replace(weight, values=quantize(weight, 8).dequantize())
+
+    monkeypatch.setattr(CheckpointReader, "float_weight", rounded)
+    assert first == second == pytest.approx(exact_engine(folder).score(IDS), abs=0.002)
+    assert first != pytest.approx(transformers_scores(model, IDS), abs=0.002)
 
 
 @pytest.mark.slow

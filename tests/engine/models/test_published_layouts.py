@@ -111,6 +111,8 @@ def test_gemma_answers_rightly_in_float16_though_its_residual_stream_is_beyond_i
     for key, parameter in model.named_parameters():
         if key.endswith(("post_attention_layernorm.weight", "post_feedforward_layernorm.weight")):
             parameter.data *= 3e5 if name == "gemma3" else 3e4
+        if key.endswith("q_norm.weight") and name != "gemma3":  # which has no other scale on its scores
+            parameter.data /= len(parameter) ** 0.5
     model.save_pretrained(tmp_path)
     assert max(each.abs().max() for each in model(torch.tensor([IDS]), output_hidden_states=True).hidden_states) > 65504
     engine = LocalEngine(tmp_path, kernels="triton", device="auto", dtype="float16", checked=False)

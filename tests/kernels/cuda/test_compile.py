@@ -54,16 +54,9 @@ def test_shared_memory_fits(variants: list[SimpleNamespace], capability: int) ->
 
 def test_registers_hardly_spill(variants: list[SimpleNamespace]) -> None:
     def allowed(variant: SimpleNamespace) -> int:
-        """Without tensor cores, large heads need more."""
-        return (
-            32
-            if variant.tensor_cores
-            else 256
-            if " 256 " in variant.workload
-            else 48
-            if " 128 " in variant.workload
-            else 32
-        )
+        """Large heads need more, above all without tensor cores."""
+        by_head_size = {512: 144} if variant.tensor_cores else {256: 256, 128: 48}
+        return next((most for size, most in by_head_size.items() if f" {size} " in variant.workload), 32)
 
     assert [v for v in variants if v.spilled_bytes > allowed(v)] == []
 

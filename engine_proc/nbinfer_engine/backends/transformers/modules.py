@@ -17,6 +17,7 @@ from nbinfer_kernels.interface import Grouped, Linear
 _METADATA = (
     Tensor.size,
     Tensor.dim,
+    Tensor.untyped_storage,
     *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda", "requires_grad")),
 )
 

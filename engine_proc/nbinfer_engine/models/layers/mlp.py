@@ -68,7 +68,8 @@ class MlpBesideExperts:
         self._router_norm = builder.rms_norm(input_scale * scope.hidden_size**-0.5)
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
-        before_mlp, after_mlp, before_experts, after_experts = self._norms
+        assert context.residual is not None
+        x, (before_mlp, after_mlp, before_experts, after_experts) = context.residual, self._norms
         choice, weights = self._experts.route(self._router_norm(x))
         weights = weights * self._expert_scales.index_select(0, choice.flatten()).view(choice.shape)
         routed = self._experts.combine(before_experts(x), context, choice, weights)

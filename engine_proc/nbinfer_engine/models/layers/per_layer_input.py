@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -9,6 +11,8 @@ from nbinfer.model.layers.per_layer_input import PerLayerEmbedding, PerLayerInpu
 from nbinfer.model.layers.scope import Scope
 from nbinfer_engine.models.builder import Builder
 from nbinfer_engine.models.interface import ForwardContext
+from nbinfer_kernels import reference
+from nbinfer_kernels.interface import Linear
 
 PER_LAYER = "per_layer"  # among a step's extras: `[rows, layers * size]`
 
@@ -36,8 +40,19 @@ class PerLayerGate:
     def __init__(self, part: PerLayerInput, scope: Scope, builder: Builder) -> None:
         self._own = slice(part.layer * part.size, (part.layer + 1) * part.size)
         self._activation = getattr(builder.kernels, part.activation)
+        self._wide_activation = partial(reference.activate, part.activation)
         self._gate, self._projection = map(builder.linears.linear, (part.gate(scope), part.projection(scope)))
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
-        gate_and_vector = torch.cat([self._gate(x), context.extras[PER_LAYER][:, self._own]], dim=1)
-        return self._projection(self._activation(gate_and_vector))
+        vector = context.extras[PER_LAYER][:, self._own]
+        if x.dtype != torch.float16 or context.residual is None:
+            return self._projection(self._activation(torch.cat([self._gate(x), vector], dim=1)))
+        # No norm comes before this part, so its numbers are as large as the residual stream's.
+        gate_and_vector = torch.cat([_within_float16(self._gate, context.residual), vector], dim=1)
+        return _within_float16(self._projection, self._wide_activation(gate_and_vector))
+
+
+def _within_float16(linear: Linear, x: Tensor) -> Tensor:
+    """From float32 to float32, for a layer with no bias."""
+    unit = x.abs().amax(dim=1, keepdim=True).clamp_min(1e-20) / 16
+    return linear((x / unit).half()).float() * unit
