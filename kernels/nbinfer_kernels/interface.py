@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nbinfer_kernels.paging import AttentionParams, Batch, CacheLayout, DeltaShape
-from nbinfer_kernels.weights import FloatWeight, Weight
+from nbinfer_kernels.weights import BlockWeight, FloatWeight, Weight
 
 Linear = Callable[[Tensor], Tensor]
 Grouped = Callable[[Tensor, Tensor], Tensor]
@@ -76,6 +76,7 @@ class _Signatures:
 
     linear: Callable[[Weight], Linear]
     grouped: Callable[[Sequence[Weight], Tensor | None], Grouped]
+    embedding: Callable[[BlockWeight], Linear]
     add_norm: _AddNorm
     rope: Callable[[Tensor, Tensor, CacheLayout, Tensor | None, float], None]
     cache_write: Callable[[Tensor, Tensor, CacheLayout, Batch], None]

@@ -40,6 +40,7 @@ class Trial:
     sinks: bool = False  # `attention` is given a logit for each head
     lookahead: bool = False  # and the tokens of an image see each other
     bits: int = 0  # of a drawn weight
+    rounded_levels: bool = False  # a block weight has levels that are no whole numbers
     taps: int = 0  # for `causal_conv`, as are the next two
     bias: bool = False
     silu: bool = False
@@ -60,7 +61,9 @@ _ROWS = (
     _linear("quant_linear", variants={f"int{bits} weights": bits for bits in (4, 8)}),
     _linear("float_linear"),
     _linear("fp8_linear"),
+    _linear("block_linear", variants={f"{bits}-bit blocks": bits for bits in (4, 6)}),
     _linear("codebook_linear"),
+    Operation("block_embedding", ("embedding",), "try_embedding", takes_weight=True),
     Operation("grouped_linear", ("grouped",), "try_grouped", takes_weight=True, tiled=True, reads_tables=True),
     Operation("best_outputs", ("best",), "try_best", takes_weight=True, optional=True),
     Operation("add_norm", ("add_norm",), "try_add_norm"),

@@ -15,7 +15,7 @@ from nbinfer_kernels.interface import UNIT_EPS, DeltaParams, Grouped, KernelSet,
 from nbinfer_kernels.operations import ACTIVATIONS
 from nbinfer_kernels.pages import dequantize_pages, keys_and_values, pack_codes, quantize_pages, raw_view, unpack_codes
 from nbinfer_kernels.paging import PAGE, AttentionParams, Batch, CacheLayout, Segment, Span
-from nbinfer_kernels.weights import CodebookWeight, QuantWeight, Weight, part_multiple
+from nbinfer_kernels.weights import BlockWeight, CodebookWeight, QuantWeight, Weight, part_multiple
 
 _DEQUANTIZED_AT_ONCE = 1 << 22  # weights; bounds the float32 copy of an output head
 
@@ -23,7 +23,7 @@ _DEQUANTIZED_AT_ONCE = 1 << 22  # weights; bounds the float32 copy of an output 
 def kernel_set(dtype: torch.dtype = torch.float32) -> KernelSet:
     functions: dict[str, Callable[..., Any]] = {
         function.__name__: function
-        for function in (linear, grouped, rope, cache_write, attention, causal_conv, gated_delta_rule)
+        for function in (linear, grouped, embedding, rope, cache_write, attention, causal_conv, gated_delta_rule)
     }
     functions["add_norm"] = partial(add_norm, dtype=dtype)
     return KernelSet("reference (plain torch)", dtype, functions | {op: partial(activate, op) for op in ACTIVATIONS})
@@ -45,6 +45,11 @@ def linear(weight: Weight) -> Linear:
     return apply
 
 
+def embedding(weight: BlockWeight) -> Linear:
+    """From int32 ids, `[rows, 1]`, to those rows of `weight` in float32. A head of that weight shares its memory."""
+    return lambda ids: weight.rows(ids[:, 0]).dequantize()
+
+
 def best_of(y: Tensor, k: int, allowed: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """What `Best` makes of a linear layer's outputs."""
     if allowed is not None:
@@ -55,7 +60,7 @@ def best_of(y: Tensor, k: int, allowed: Tensor | None = None) -> tuple[Tensor, T
 
 
 def grouped(weights: Sequence[Weight], columns: Tensor | None) -> Grouped:
-    """Experts: float, integer or FP8 weights of one shape and form. Returns `(x, choice) -> [rows * k, out]`.
+    """Experts: weights of one shape and form, but no codebooks. Returns `(x, choice) -> [rows * k, out]`.
 
     `choice` is `[rows, k]` int32, and result `r * k + j` comes from `weights[choice[r, j]]`. `x` has a row for each
     result, or one for each `k` of them. With `columns`, `[experts, in]` int32, input `i` of expert `e` is column

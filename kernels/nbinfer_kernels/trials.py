@@ -17,12 +17,13 @@ from nbinfer_kernels import reference
 from nbinfer_kernels.interface import DeltaParams, KernelSet
 from nbinfer_kernels.operations import OPERATIONS, Trial
 from nbinfer_kernels.paging import PAGE, AttentionParams, Batch, CacheLayout, DeltaShape, Segment, Span
-from nbinfer_kernels.weights import CodebookWeight, FloatWeight, Fp8Weight, QuantWeight, Weight
+from nbinfer_kernels.weights import BlockWeight, CodebookWeight, FloatWeight, Fp8Weight, QuantWeight, Weight
 
 EPS = 1e-6
 CAUSAL = AttentionParams()
 _ERROR_LIMITS = {torch.float32: 2e-4, torch.float16: 2.5e-3, torch.bfloat16: 2e-2}  # 2 to 4 times the type's rounding
 _INTEGER_ATTENTION_LIMIT = 4e-2  # the C kernels round the queries and weights of a 4-bit cache to int8
+_ROUNDED_LEVELS_LIMIT = 1.5e-2  # and NF4's levels
 
 
 class Recurrence(NamedTuple):
@@ -47,6 +48,8 @@ def largest_error(results: Sequence[Tensor], expected: Tensor) -> float:
 
 
 def error_limit(kernels: KernelSet, trial: Trial) -> float:
+    if trial.rounded_levels and kernels.rounds_to_int8:
+        return _ROUNDED_LEVELS_LIMIT
     has_4_bit_cache = trial.operation == "attention" and trial.layout and trial.layout.bits == 4
     return _INTEGER_ATTENTION_LIMIT if has_4_bit_cache and kernels.rounds_to_int8 else _ERROR_LIMITS[kernels.dtype]
 
@@ -74,9 +77,13 @@ class KernelHarness:
             "quant_linear": lambda: self.quant_weight(*shape, trial.bits, 128, bias=True),
             "float_linear": lambda: self.float_weight(*shape, self.kernels.dtype, bias=True),
             "fp8_linear": lambda: self.fp8_weight(*shape, 128, bias=True),
+            "block_linear": lambda: self.block_weight(*shape, trial.bits, 16 if trial.bits == 6 else 32, bias=True),
             "codebook_linear": lambda: self.codebook_weight(*shape, 8, 256, 16, bias=True),
         }
         return list(map(self.kernels.linear(draw[trial.operation]()), self.batches(trial.width)))
+
+    def try_embedding(self, trial: Trial) -> list[Tensor]:
+        return [self.kernels.embedding(self.block_weight(70, trial.width, 6, 16))(self.integers(70, 9, 1))]
 
     def try_grouped(self, trial: Trial) -> list[Tensor]:
         return [self.grouped(lambda harness: harness.quant_weight(64, trial.width, 4, 128), 4, self.row_counts, 2)]
@@ -183,6 +190,31 @@ class KernelHarness:
         values = (self.normal(outputs, inputs) * 100).clamp(-448, 448).to(torch.float8_e4m3fn)
         scales = self.normal(outputs, -(-inputs // group_size)) / 100 * inputs**-0.5
         return Fp8Weight(values, scales, group_size, self.normal(outputs) if bias else None)
+
+    def block_weight(
+        self,
+        outputs: int,
+        inputs: int,
+        bits: int,
+        group_size: int = 32,
+        span: int = 256,
+        scales: torch.dtype | None = torch.int8,
+        levels: Sequence[float] = (),
+        bias: bool = False,
+    ) -> BlockWeight:
+        """It has mins unless it has `levels`, or 6 bits."""
+        table = torch.tensor(levels, dtype=torch.float32, device=self.device) if levels else None
+        planes, spread = self.integers(2**32, outputs, inputs // 32, bits), max(levels, default=2 ** (bits - 1))
+
+        def factors(size: float) -> tuple[Tensor | None, Tensor]:
+            small = (self.normal(outputs, inputs // group_size) * 32).clamp(-128, 127)
+            by_span = self.normal(outputs, -(-inputs // span)) * size * inputs**-0.5
+            return (None, by_span) if scales is None else (small.to(scales), by_span / 32)
+
+        small, by_span = factors(1 / spread)
+        mins, span_mins = (None, None) if levels or bits == 6 or scales is None else factors(0.5)
+        zero, added = 0 if levels else 2 ** (bits - 1), self.normal(outputs) if bias else None
+        return BlockWeight(planes, by_span, span, small, group_size, mins, span_mins, zero, table, added)
 
     def codebook_weight(
         self, outputs: int, inputs: int, length: int, centroids: int, residuals: int = 0, bias: bool = False

@@ -6,10 +6,15 @@ that selects code. `dequantize()` gives it as float32, and `part(first, end)` gi
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+from nbinfer_kernels.planes import BLOCK, FIELDS, from_planes
+
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 GROUP_MULTIPLE = 32
@@ -26,7 +31,10 @@ class _RowMajor:
         return outputs, inputs
 
     def part(self, first: int, end: int) -> Self:
-        return _cut(self, first, end, *self.by_output)
+        return _cut(self, slice(first, end), *self.by_output)
+
+    def rows(self, outputs: Tensor) -> Self:
+        return _cut(self, outputs, *self.by_output)
 
 
 @dataclass(frozen=True)
@@ -92,6 +100,70 @@ class Fp8Weight(_RowMajor):
 
 
 @dataclass(frozen=True)
+class BlockWeight(_RowMajor):
+    """Codes with two levels of scales, which hold GGUF's types, NF4 and the 4-bit floats exactly.
+
+    `W[o, i] = value * (scales[o, g] * span_scales[o, s]) - mins[o, g] * span_mins[o, s]`, with `g = i // group_size`
+    and `s = i // span`. The value is `levels[code]`, or without levels `code - zero`. `in` and `span` are multiples
+    of 32, and the last span may be short.
+    """
+
+    kernel: ClassVar[str] = "block_linear"
+    by_output = ("planes", "span_scales", "scales", "mins", "span_mins")
+    planes: Tensor  # [out, in / 32, bits] int32, as the module `planes` describes
+    span_scales: Tensor  # [out, spans] float32
+    span: int
+    scales: Tensor | None = None  # [out, groups] int8 or float16; None for ones
+    group_size: int = BLOCK  # or half of that
+    mins: Tensor | None = None  # like `scales`
+    span_mins: Tensor | None = None  # like `span_scales`, if there are `mins`
+    zero: int = 0
+    levels: Tensor | None = None  # [16] float32
+    bias: Tensor | None = None  # [out] float32
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.planes), self.planes.shape[1] * BLOCK
+
+    @property
+    def bits(self) -> int:
+        return self.planes.shape[2]
+
+    @cached_property
+    def form(self) -> str:
+        table = None if self.levels is None else hash(tuple(self.levels.tolist())) % 2**32
+        values = f"less {self.zero}" if table is None else f"of table {table:x}"
+        kind = "no" if self.scales is None else str(self.scales.dtype).removeprefix("torch.")
+        scales = f"{kind} scales{' and mins' * (self.mins is not None)}"
+        return f"{self.bits}-bit codes {values}, {scales} for {self.group_size} in {self.span}"
+
+    def layout(self) -> Iterator[tuple[str, Tensor | None, torch.dtype, tuple[int, ...]]]:
+        """Each tensor, with the type and shape that it must have. Raises ValueError for an impossible form."""
+        import torch
+
+        (outputs, inputs), is_sound = self.shape, self.bits in FIELDS and (self.levels is None or self.bits == 4)
+        is_sound &= (self.mins is None) == (self.span_mins is None) and (self.scales is not None or self.mins is None)
+        if not (is_sound and self.group_size in (BLOCK, BLOCK // 2) and self.span > 0 and self.span % BLOCK == 0):
+            raise ValueError(f"A block weight cannot have {self.form}.")
+        small = torch.int8 if self.scales is not None and self.scales.dtype == torch.int8 else torch.float16
+        yield "planes", self.planes, torch.int32, (outputs, inputs // BLOCK, self.bits)
+        for name in ("scales", "mins"):
+            yield name, getattr(self, name), small, (outputs, inputs // self.group_size)
+            yield f"span_{name}", getattr(self, f"span_{name}"), torch.float32, (outputs, -(-inputs // self.span))
+        yield "levels", self.levels, torch.float32, (16,)
+
+    def dequantize(self) -> Tensor:
+        codes = from_planes(self.planes)
+        values = codes.float().sub_(self.zero) if self.levels is None else self.levels[codes.int()]
+        values = values.unflatten(1, (-1, self.group_size)).mul_(self._by_group(self.scales, self.span_scales))
+        return (values if self.span_mins is None else values.sub_(self._by_group(self.mins, self.span_mins))).flatten(1)
+
+    def _by_group(self, small: Tensor | None, by_span: Tensor) -> Tensor:
+        spread = _for_each_input(by_span, self.span // self.group_size, self.shape[1] // self.group_size)
+        return (spread if small is None else spread * small)[..., None]
+
+
+@dataclass(frozen=True)
 class CodebookWeight:
     """Each code stands for a vector of `v` consecutive outputs of one input. `in`, `out` and `v` are any size.
 
@@ -125,7 +197,7 @@ class CodebookWeight:
         """`first` is a multiple of `v`."""
         length, end = self.centroids.shape[1], min(end, self.outputs)
         codes = self.codes[first // length : -(-end // length)]
-        return replace(_cut(self, first, end), codes=codes, outputs=end - first)
+        return replace(_cut(self, slice(first, end)), codes=codes, outputs=end - first)
 
     def dequantize(self) -> Tensor:
         codes, size = self.codes.long() & 0xFFFFFFFF, len(self.centroids)
@@ -135,7 +207,7 @@ class CodebookWeight:
         return vectors.transpose(1, 2).flatten(0, 1)[: self.outputs] * self.scales + self.offsets
 
 
-Weight = FloatWeight | QuantWeight | Fp8Weight | CodebookWeight
+Weight = FloatWeight | QuantWeight | Fp8Weight | BlockWeight | CodebookWeight
 
 
 def part_multiple(weight: Weight) -> int:
@@ -156,9 +228,9 @@ def group_shape(weight: QuantWeight | Fp8Weight) -> tuple[int, int]:
     return outputs, -(-inputs // size)
 
 
-def _cut(weight: Any, first: int, end: int, *names: str) -> Any:
+def _cut(weight: Any, outputs: slice | Tensor, *names: str) -> Any:
     tensors = {name: getattr(weight, name) for name in (*names, "bias")}
-    return replace(weight, **{name: tensor[first:end] for name, tensor in tensors.items() if tensor is not None})
+    return replace(weight, **{name: tensor[outputs] for name, tensor in tensors.items() if tensor is not None})
 
 
 def _for_each_input(by_group: Tensor, group_size: int, inputs: int) -> Tensor:

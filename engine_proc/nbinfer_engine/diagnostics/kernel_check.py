@@ -17,7 +17,7 @@ from nbinfer_kernels import reference
 from nbinfer_kernels.interface import Best, Grouped, KernelSet, Linear
 from nbinfer_kernels.operations import Trial
 from nbinfer_kernels.trials import KernelHarness, error_limit, largest_error
-from nbinfer_kernels.weights import FloatWeight, Weight, part_multiple
+from nbinfer_kernels.weights import BlockWeight, FloatWeight, Weight, part_multiple
 
 _END_OUTPUTS = 256  # compared at each end of a weight; a CPU's reference would take seconds over whole ones
 
@@ -52,6 +52,7 @@ class KernelCheck:
         for trial in distinct:
             self._compare(trial, methodcaller("run", trial))
         checked = self._kernels.with_functions(linear=self._checked_linear, grouped=self._checked_grouped)
+        checked = checked.with_functions(embedding=self._checked_embedding)
         return checked.with_functions(best=self._checked_best) if checked.best else checked
 
     def _checked_linear(self, weight: Weight) -> Linear:
@@ -64,7 +65,7 @@ class KernelCheck:
             return [_at_ends(linear(x), ends) for x in batches]
 
         if self._is_new(weight.shape, weight.form):
-            self._compare(Trial(weight.kernel), multiply)
+            self._compare(_trial(weight.kernel, weight), multiply)
         return linear
 
     def _checked_grouped(self, weights: Sequence[Weight], columns: Tensor | None) -> Grouped:
@@ -85,8 +86,18 @@ class KernelCheck:
         if self._is_new(first.shape, first.form, len(weights), columns is None):
             # Few choices for each row are split among programs, and only many reach the large tiles.
             for choices in {2, len(weights) if self._on_gpu else 2}:
-                self._compare(Trial("grouped_linear"), partial(multiply, choices))
+                self._compare(_trial("grouped_linear", first), partial(multiply, choices))
         return grouped
+
+    def _checked_embedding(self, weight: BlockWeight) -> Linear:
+        look_up, last = self._kernels.embedding(weight), weight.shape[0] - 1
+        ids = torch.tensor([[0], [last // 3], [last]], dtype=torch.int32, device=self._device)
+
+        def run(harness: KernelHarness) -> list[Tensor]:
+            return [(reference.embedding(weight) if harness.kernels is self._reference else look_up)(ids)]
+
+        self._compare(Trial("block_embedding"), run)
+        return look_up
 
     def _checked_best(self, weight: FloatWeight) -> Best:
         assert self._kernels.best
@@ -143,6 +154,11 @@ class KernelCheck:
     def _fail(self, name: str, flaw: str, expected: Tensor) -> NoReturn:
         self._flight_recorder.mark(self._choice.label(name, f"{name} giving {list(expected.shape)}"))
         raise BrokenKernel(f"{name} {flaw}")
+
+
+def _trial(name: str, weight: Weight) -> Trial:
+    levels = weight.levels if isinstance(weight, BlockWeight) else None
+    return Trial(name, rounded_levels=levels is not None and bool(levels.frac().any()))
 
 
 def _at_ends(y: Tensor, ends: list[tuple[int, int]]) -> Tensor:

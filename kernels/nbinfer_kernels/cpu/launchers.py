@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import weakref
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -31,7 +32,7 @@ from nbinfer_kernels.cpu.recorded_step import RecordedStep
 from nbinfer_kernels.interface import MOST_BEST, Best, DeltaParams, Grouped, Linear
 from nbinfer_kernels.operations import FUNCTIONS
 from nbinfer_kernels.paging import AttentionParams, Batch, CacheLayout, Segment, Span
-from nbinfer_kernels.weights import FloatWeight, Weight
+from nbinfer_kernels.weights import BlockWeight, FloatWeight, Weight
 
 _SPAN_FIELDS = len(Span._fields)
 
@@ -42,6 +43,7 @@ class Launchers:
     def __init__(self, context: CContext) -> None:
         self._library = load()
         self._context = context
+        self._last_table: tuple[weakref.ref[BlockWeight], CWeight] | None = None
 
     def functions(self) -> dict[str, Callable[..., Any]]:
         """Those of the table that are methods here, and each activation that the library exports."""
@@ -49,13 +51,26 @@ class Launchers:
         return methods | {name: partial(self._activate, kernel) for name, kernel in activations().items()}
 
     def linear(self, weight: Weight) -> Linear:
-        (outputs, inputs), described = weight.shape, pack_weight(weight, self._context)
-        launch, context = self._library.nb_linear, self._context
+        is_tied = self._last_table and self._last_table[0]() is weight
+        described = self._last_table[1] if self._last_table and is_tied else pack_weight(weight, self._context)
+        (outputs, inputs), launch, context = weight.shape, self._library.nb_linear, self._context
 
         def apply(x: Tensor) -> Tensor:
             rows = x.shape[0]
             y = _new_output(x, rows, outputs)
             _launch(launch, context, described, address("x", x, float32, rows, inputs), y.data_ptr(), rows)
+            return y
+
+        return apply
+
+    def embedding(self, weight: BlockWeight) -> Linear:
+        described, width = pack_weight(weight, self._context), weight.shape[1]
+        self._last_table = weakref.ref(weight), described
+
+        def apply(ids: Tensor) -> Tensor:
+            rows = ids.shape[0]
+            source, y = address("ids", ids, int32, rows, 1), _new_output(ids, rows, width)
+            _launch(self._library.nb_embedding, self._context, described, source, y.data_ptr(), rows)
             return y
 
         return apply
@@ -216,7 +231,8 @@ def _launch(function: Callable[..., int], *arguments: object) -> None:
 
 
 def _new_output(x: Tensor, rows: int, width: int) -> Tensor:
-    return RecordedStep.recording.new_output(rows, width) if RecordedStep.recording else x.new_empty(rows, width)
+    recording = RecordedStep.recording
+    return recording.new_output(rows, width) if recording else x.new_empty(rows, width, dtype=float32)
 
 
 def _scale(params: AttentionParams, head_size: int) -> float:

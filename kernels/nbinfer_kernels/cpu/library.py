@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
-from ctypes import POINTER, c_char_p, c_float, c_int, c_int32, c_int64, c_void_p
+from ctypes import POINTER, c_char_p, c_float, c_int, c_int32, c_int64, c_uint8, c_void_p
 from functools import cache
 from importlib.util import find_spec
 from itertools import count, takewhile
@@ -15,7 +15,7 @@ from nbinfer_kernels.interface import KernelsUnavailable
 from nbinfer_kernels.operations import ACTIVATIONS
 
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-FLOAT, QUANT, FP8, CODEBOOK = range(4)
+FLOAT, QUANT, FP8, CODEBOOK, BLOCKS = range(5)
 BOOK_SLACK = 16
 
 _NO_MEMORY, _BAD_INDEX, _BAD_SEGMENT = 1, 3, 4
@@ -27,6 +27,24 @@ _WAY_OUT = (
 
 class CContext(ctypes.Structure):
     _fields_ = (("isa", c_int32), ("threads", c_int32), ("exact", c_int32))
+
+
+class CBlocks(ctypes.Structure):
+    _fields_ = (
+        ("span", c_int64),
+        ("scale_bytes", c_int64),
+        ("has_mins", c_int32),
+        ("level_bits", c_int32),
+        ("zero", c_float),
+        ("rounded_zero", c_float),
+        ("rounded_unit", c_float),
+        ("levels", c_float * 16),
+        ("rounded_levels", c_uint8 * 16),
+    )
+
+
+class CUnpacked(ctypes.Structure):
+    _fields_ = tuple((name, c_void_p) for name in ("codes", "scales", "zeros", "span_scales", "span_mins"))
 
 
 class CWeight(ctypes.Structure):
@@ -44,6 +62,7 @@ class CWeight(ctypes.Structure):
         ("residuals", c_void_p),
         ("input_scales", c_void_p),
         ("input_offsets", c_void_p),
+        ("blocks", CBlocks),
     )
 
 
@@ -118,7 +137,8 @@ _CONTEXT, _WEIGHT, _LAYOUT, _STEP = POINTER(CContext), POINTER(CWeight), POINTER
 _SIGNATURES: dict[str, tuple[type, list[type]]] = {
     "nb_instruction_set": (c_char_p, [c_int32]),
     "nb_packed_bytes": (c_int64, [_CONTEXT, _WEIGHT]),
-    "nb_pack": (c_int, [_CONTEXT, _WEIGHT, c_void_p, c_void_p, c_void_p]),
+    "nb_pack": (c_int, [_CONTEXT, _WEIGHT, POINTER(CUnpacked)]),
+    "nb_embedding": (c_int, [_CONTEXT, _WEIGHT, c_void_p, c_void_p, c_int64]),
     "nb_linear": (c_int, [_CONTEXT, _WEIGHT, c_void_p, c_void_p, c_int64]),
     "nb_grouped": (c_int, [_CONTEXT, POINTER(CExperts), c_void_p, c_int64, c_int64, c_void_p, c_void_p, c_int64]),
     "nb_screen_bytes": (c_int64, [_CONTEXT, _WEIGHT]),
@@ -166,7 +186,7 @@ def failure(status: int) -> Exception:
     if status == _NO_MEMORY:
         return MemoryError("The C kernels could not allocate their scratch memory.")
     if status == _BAD_INDEX:
-        return ValueError("`choice` names an expert that does not exist.")
+        return ValueError("An index names an expert that does not exist, or a row that the embedding lacks.")
     if status == _BAD_SEGMENT:
         return ValueError("A segment points outside the step's rows or the slots of the states.")
     return ValueError("A span of the batch points outside its page, the step's rows, the block table or the cache.")

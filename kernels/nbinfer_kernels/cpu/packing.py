@@ -11,9 +11,17 @@ import torch.nn.functional as F
 from torch import Tensor, float16, float32, int32, uint8
 
 from nbinfer_kernels.cpu import library
-from nbinfer_kernels.cpu.checks import address, dtype_code
-from nbinfer_kernels.cpu.library import CContext, CWeight, failure, load
-from nbinfer_kernels.weights import CodebookWeight, FloatWeight, Fp8Weight, QuantWeight, Weight, group_shape
+from nbinfer_kernels.cpu.checks import address, dtype_code, optional_address
+from nbinfer_kernels.cpu.library import CContext, CUnpacked, CWeight, failure, load
+from nbinfer_kernels.weights import (
+    BlockWeight,
+    CodebookWeight,
+    FloatWeight,
+    Fp8Weight,
+    QuantWeight,
+    Weight,
+    group_shape,
+)
 
 _MOST_BOOK_BITS = 16
 _HUGE_PAGE = 2 << 20
@@ -76,6 +84,24 @@ def _(weight: Fp8Weight, described: CWeight, context: CContext) -> None:
 
 
 @_fill.register
+def _(weight: BlockWeight, described: CWeight, context: CContext) -> None:
+    described.kind, described.bits, described.group_size = library.BLOCKS, weight.bits, weight.group_size
+    at = {name: optional_address(name, tensor, dtype, *shape) for name, tensor, dtype, shape in weight.layout()}
+    blocks = described.blocks
+    blocks.span, blocks.has_mins = weight.span, weight.mins is not None
+    blocks.scale_bytes = 0 if weight.scales is None else weight.scales.element_size()
+    blocks.zero, blocks.rounded_zero, blocks.rounded_unit = weight.zero, weight.zero, 1
+    if (levels := weight.levels) is not None:
+        peak = float(levels.abs().max())
+        blocks.rounded_unit = peak / 127 if peak > 127 or levels.frac().any() else 1
+        rounded = (levels / blocks.rounded_unit).round().int()
+        blocks.rounded_zero = -int(rounded.min())
+        blocks.levels[:], blocks.rounded_levels[:] = levels.tolist(), (rounded - rounded.min()).tolist()
+        blocks.level_bits = max(*blocks.rounded_levels, 1).bit_length()
+    _pack(described, context, *(at[name] for name in ("planes", "scales", "mins", "span_scales", "span_mins")))
+
+
+@_fill.register
 def _(weight: CodebookWeight, described: CWeight, context: CContext) -> None:
     (outputs, inputs), (size, length) = weight.shape, weight.centroids.shape
     books = {name: book for name in ("centroids", "residuals") if (book := getattr(weight, name)) is not None}
@@ -103,8 +129,8 @@ def _keep(described: CWeight, name: str, tensor: Tensor, dtype: torch.dtype, *sh
     return address(name, tensor, dtype, *shape)
 
 
-def _pack(described: CWeight, context: CContext, codes: int, scales: int = 0, zeros: int = 0) -> None:
+def _pack(described: CWeight, context: CContext, *arrays: int | None) -> None:
     size = load().nb_packed_bytes(context, described)
     described.data = _keep(described, "panels", streamed_bytes(size), uint8, size)
-    if status := load().nb_pack(context, described, codes, scales, zeros):
+    if status := load().nb_pack(context, described, CUnpacked(*arrays)):
         raise failure(status)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from nbinfer_kernels import reference
 from nbinfer_kernels.cuda.device import DeviceProperties, device_properties
 from nbinfer_kernels.interface import KernelSet, KernelsUnavailable
 from nbinfer_kernels.plain import keep_full_precision
@@ -43,6 +44,7 @@ def kernel_set_for(gpu: DeviceProperties, dtype: torch.dtype, deterministic: boo
     functions: dict[str, Callable[..., Any]] = {
         "linear": partial(linear.linear, **options),
         "grouped": partial(grouped.TritonGrouped, **options),
+        "embedding": reference.embedding,  # the matmul reads the same tensors in place
         "add_norm": partial(rowwise.add_norm, dtype=dtype),
         "rope": rowwise.rope,
         "cache_write": cache_write.cache_write,

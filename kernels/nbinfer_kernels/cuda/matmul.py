@@ -20,10 +20,10 @@ from torch import Tensor
 
 from nbinfer_kernels.cuda.checks import require
 from nbinfer_kernels.cuda.device import DeviceProperties
-from nbinfer_kernels.cuda.formats import codebooks, floats, words
+from nbinfer_kernels.cuda.formats import codebooks, floats, planes, words
 from nbinfer_kernels.cuda.formats.packed import Packed, concatenate
 from nbinfer_kernels.cuda.tiles import MOST_FILL, Tile, TileTable
-from nbinfer_kernels.weights import CodebookWeight, FloatWeight, Fp8Weight, Weight
+from nbinfer_kernels.weights import BlockWeight, CodebookWeight, FloatWeight, Fp8Weight, Weight
 
 BAND = 8  # row tiles that go through the weights together, so that their rows stay in the L2 cache
 _FEWEST_STEPS = 2  # in a split
@@ -134,6 +134,8 @@ class Matmul:
 def _pack(weight: Weight, dtype: torch.dtype, tensor_cores: bool) -> Packed:
     if isinstance(weight, FloatWeight):
         return floats.pack(weight, dtype, tensor_cores)
+    if isinstance(weight, BlockWeight):
+        return planes.pack(weight, tensor_cores)
     if isinstance(weight, CodebookWeight):
         return codebooks.pack(weight, dtype)
     return words.pack_fp8(weight) if isinstance(weight, Fp8Weight) else words.pack_integers(weight, dtype)

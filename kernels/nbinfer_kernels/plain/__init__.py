@@ -27,6 +27,7 @@ def kernel_set(*, dtype: torch.dtype, device: torch.device, deterministic: bool)
     functions: dict[str, Callable[..., Any]] = {
         "linear": multiply,
         "grouped": partial(linear.grouped, linear=multiply),
+        "embedding": reference.embedding,
         "add_norm": partial(reference.add_norm, dtype=dtype, rms_norm=_row_norm),
         "rope": partial(reference.rope, rms_norm=_head_norm),
         "cache_write": attention.cache_write,

@@ -34,6 +34,7 @@ EXPERTS: dict[str, Draw] = {
     "int4": methodcaller("quant_weight", 70, 160, 4, 64, bias=True),
     "int8": methodcaller("quant_weight", 60, 64, 8, 32),
     "fp8": methodcaller("fp8_weight", 40, 96, 64),
+    "blocks": methodcaller("block_weight", 40, 96, 5, bias=True),
 }
 
 each_set = pytest.mark.parametrize("isa", cpu.instruction_sets())

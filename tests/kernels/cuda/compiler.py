@@ -29,7 +29,7 @@ from nbinfer_kernels.cuda.device import DeviceProperties
 from nbinfer_kernels.interface import DeltaParams, KernelSet
 from nbinfer_kernels.operations import ACTIVATIONS
 from nbinfer_kernels.paging import AttentionParams, Batch, CacheLayout, DeltaShape
-from nbinfer_kernels.weights import CodebookWeight, FloatWeight, Fp8Weight, QuantWeight, Weight
+from nbinfer_kernels.weights import BlockWeight, CodebookWeight, FloatWeight, Fp8Weight, QuantWeight, Weight
 
 OTHER_ROWS = (2, 3, 8, 16, 31, 48, 64, 65, 128, 300, 4096, 70_000)
 Run = Callable[[int], object]  # with so many rows
@@ -80,6 +80,13 @@ def weight_of(kind: str, dtype: torch.dtype) -> Weight:
     if kind == "codebook":
         codes, books = empty(-(-outputs // 12), inputs, dtype=torch.int32), (empty(65536, 12), empty(4096, 12))
         return CodebookWeight(codes, *books, empty(inputs), empty(inputs), outputs)
+    if kind.startswith("blocks"):
+        planes, spans = empty(outputs, inputs // 32, int(kind[6]), dtype=torch.int32), empty(outputs, inputs // 256)
+        group_size = int(kind[8:10])
+        small = empty(outputs, inputs // group_size, dtype=torch.int8)
+        if kind.endswith("levels"):
+            return BlockWeight(planes, spans, 256, small, group_size, levels=empty(16))
+        return BlockWeight(planes, spans, 256, small, group_size, small, spans)
     bits, group_size = map(int, kind.removeprefix("int").split("/"))
     groups = empty(outputs, inputs // group_size, dtype=torch.float16)
     return QuantWeight(empty(outputs, inputs, dtype=torch.uint8), groups, groups, bits, group_size)
@@ -147,6 +154,7 @@ def workloads(gpu: DeviceProperties, everything: bool) -> Iterator[tuple[str, Ca
             (half, "fast", recurrent),
             (half, "fast", linear, "int4/128"),
             (half, "deterministic", grouped, "fp8"),
+            (half, "deterministic", grouped, "blocks4/32 levels"),
             (half, "deterministic", attention, 14, 2, 64, 4),
             (half, "deterministic", attention, 32, 8, 128, 0),
             (exact, "spare", attention, 8, 4, 256, 8),
@@ -158,7 +166,11 @@ def workloads(gpu: DeviceProperties, everything: bool) -> Iterator[tuple[str, Ca
             (exact, "deterministic", linear, "int4/32"),
             (brain, "deterministic", attention, 32, 8, 128, 8),
         ],
-        86: [(half, "deterministic", linear, "int4/32"), (half, "deterministic", attention, 32, 8, 128, 0)],
+        86: [
+            (half, "deterministic", linear, "int4/32"),
+            (brain, "deterministic", linear, "blocks6/16"),
+            (half, "deterministic", attention, 32, 8, 128, 0),
+        ],
         89: [
             (brain, "fast", grouped, "int4/64"),
             (half, "spare", attention, 6, 2, 80, 4),

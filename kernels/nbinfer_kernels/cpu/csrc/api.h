@@ -9,7 +9,7 @@
 #define NB_EXPORT __attribute__((visibility("default")))
 
 typedef enum { NB_OK, NB_NO_MEMORY, NB_BAD_SPAN, NB_BAD_INDEX, NB_BAD_SEGMENT } nb_status;
-typedef enum { NB_FLOAT, NB_QUANT, NB_FP8, NB_CODEBOOK } nb_kind;
+typedef enum { NB_FLOAT, NB_QUANT, NB_FP8, NB_CODEBOOK, NB_BLOCKS } nb_kind;
 typedef enum { NB_FLOAT32, NB_FLOAT16, NB_BFLOAT16 } nb_dtype;
 
 typedef struct {
@@ -17,6 +17,16 @@ typedef struct {
     int32_t threads;
     int32_t exact;
 } nb_context;
+
+/* What only a block weight has. Beside int8 activations, a value is (rounded_levels[code] - rounded_zero) *
+ * rounded_unit, or without levels the code less rounded_zero. */
+typedef struct {
+    int64_t span, scale_bytes; /* 1 for int8, 2 for float16, or 0 for no scales */
+    int32_t has_mins;
+    int32_t level_bits; /* of the largest of rounded_levels; 0 for no levels */
+    float zero, rounded_zero, rounded_unit, levels[16];
+    uint8_t rounded_levels[16];
+} nb_blocks;
 
 typedef struct {
     void *data;        /* row-major floats, or the panels that nb_pack fills */
@@ -30,7 +40,14 @@ typedef struct {
     int64_t centroid_bits;
     const void *centroids, *residuals;
     const float *input_scales, *input_offsets;
+    nb_blocks blocks;
 } nb_weight;
+
+/* The arrays of weights.py, or NULL for what a kind lacks. A block weight's mins take the place of the zeros. */
+typedef struct {
+    const void *codes, *scales, *zeros;
+    const float *span_scales, *span_mins;
+} nb_unpacked;
 
 enum { NB_BOOK_SLACK = 16, NB_MOST_BEST = 256 };
 
@@ -103,9 +120,9 @@ typedef struct {
 NB_EXPORT const char *nb_instruction_set(int32_t index);
 
 NB_EXPORT int64_t nb_packed_bytes(const nb_context *context, const nb_weight *weight);
-/* The arrays are those of weights.py, or NULL for what this kind lacks. */
-NB_EXPORT nb_status nb_pack(const nb_context *context, const nb_weight *weight, const void *codes, const void *scales,
-                            const void *zeros);
+NB_EXPORT nb_status nb_pack(const nb_context *context, const nb_weight *weight, const nb_unpacked *arrays);
+NB_EXPORT nb_status nb_embedding(const nb_context *context, const nb_weight *weight, const int32_t *ids, float *y,
+                                 int64_t rows);
 NB_EXPORT nb_status nb_linear(const nb_context *context, const nb_weight *weight, const float *x, float *y,
                               int64_t rows);
 NB_EXPORT nb_status nb_grouped(const nb_context *context, const nb_experts *experts, const float *x, int64_t rows,

@@ -50,8 +50,15 @@ enum {
 /* A block of one row's activations, in int8. */
 typedef struct {
     int8_t codes[BLOCK];
-    float scales[2]; /* for a weight's low plane, and 16 times that for its high one */
-    float group_sum; /* in a group's first block: the sum of the group's rounded activations */
+    union {
+        struct {
+            float scales[2]; /* for a weight's low plane, and 16 times that for its high one */
+            float group_sum; /* in a group's first block: the sum of the group's rounded activations */
+        };
+        struct {
+            float scale, code_sums[2]; /* for a block weight: the sum of each group's codes */
+        };
+    };
 } int8_block;
 
 typedef struct {
@@ -67,6 +74,12 @@ typedef struct {
     uint8_t *scratch;       /* scratch_bytes for each worker */
     int64_t scratch_bytes;
 } linear_job;
+
+typedef struct {
+    const nb_weight *weight;
+    const int32_t *ids;
+    float *y;
+} embedding_job;
 
 /* The parts of a screen; ops/screen.h explains them. */
 typedef struct {
@@ -163,7 +176,8 @@ typedef struct {
     const char *name;
     int lanes;
     pool_task *float_linear, *exact_linear, *int8_linear, *dequant_linear; /* a task for each band and panel */
-    pool_task *round_row, *add_norm, *rope;                                /* for each row */
+    pool_task *block_linear;                                               /* likewise */
+    pool_task *round_row, *embed_row, *add_norm, *rope;                    /* for each row */
     pool_task *survey_columns, *coarsen_panel;                             /* for each block; for each panel */
     pool_task *prepare_screening, *set_bar, *rescore, *rank;               /* for each row; rescore, and section */
     pool_task *store_tokens, *quantize_page;                               /* for each span and KV head */
@@ -208,12 +222,23 @@ INLINE int64_t window_start(int64_t position, int64_t window) { return window ? 
 /* A panel is the outputs that a kernel computes together. */
 enum { FLOAT_PANEL = 4, QUANT_PANEL_VECTORS = 2, DEQUANT_PANEL = 32, DEQUANT_INPUTS = 128, CODES_AHEAD = 32 };
 /* With so few rows memory sets the pace, and a core draws a third more from several streams than from one. */
-enum { STREAMED_ROWS = 3, MOST_STREAMS = 4 };
+enum { STREAMED_ROWS = 3, MOST_STREAMS = 4, MOST_BLOCK_ROWS = 120 };
 
 INLINE int64_t panel_outputs(const nb_weight *weight, int lanes) {
     if (weight->kind == NB_CODEBOOK) return larger(1, DEQUANT_PANEL / weight->group_size) * weight->group_size;
     if (weight->kind == NB_FP8) return DEQUANT_PANEL;
-    return weight->kind == NB_QUANT ? QUANT_PANEL_VECTORS * lanes : FLOAT_PANEL;
+    return weight->kind == NB_FLOAT ? FLOAT_PANEL : QUANT_PANEL_VECTORS * lanes;
+}
+
+typedef struct {
+    int64_t groups, span_blocks, header_bytes, planes_at, block_bytes;
+} block_layout;
+
+INLINE block_layout layout_of_blocks(const nb_weight *weight, int64_t outputs) {
+    const int64_t groups = weight->group_size < BLOCK ? 2 : 1, factors = (1 + weight->blocks.has_mins) * outputs;
+    const int64_t planes_at = groups * factors * weight->blocks.scale_bytes;
+    return (block_layout){groups, weight->blocks.span / BLOCK, 4 * factors, planes_at,
+                          planes_at + 4 * weight->bits * outputs};
 }
 
 /* Each packed panel is one stream, read front to back.
@@ -225,8 +250,16 @@ INLINE int64_t panel_outputs(const nb_weight *weight, int lanes) {
  *
  * FP8. For each group: the outputs' float32 scales, then [inputs, outputs] bytes.
  *
+ * Blocks. For each span: the outputs' float32 scales, and their mins. Then for each of its blocks: each group's small
+ * scales and mins, with 128 added to those in int8, and the planes of planes.py as [bits, outputs] words.
+ *
  * Codebooks. [inputs, vectors] codes, bit against bit, then slack for reading 64 bits at CODES_AHEAD past any. */
 INLINE int64_t panel_bytes(const nb_weight *weight, int64_t outputs) {
+    if (weight->kind == NB_BLOCKS) {
+        const block_layout layout = layout_of_blocks(weight, outputs);
+        const int64_t blocks = weight->inputs / BLOCK;
+        return divide_up(blocks, layout.span_blocks) * layout.header_bytes + blocks * layout.block_bytes;
+    }
     if (weight->kind == NB_CODEBOOK)
         return 8 * (divide_up((weight->inputs * (outputs / weight->group_size) + CODES_AHEAD) * weight->bits, 64) + 1);
     return outputs * (4 * divide_up(weight->inputs, weight->group_size) + weight->inputs * weight->bits / 8);

@@ -10,24 +10,27 @@ enum {
 };
 
 static bool is_rounded(const nb_context *context, const nb_weight *weight) {
-    return weight->kind == NB_QUANT && !context->exact;
+    return (weight->kind == NB_QUANT || weight->kind == NB_BLOCKS) && !context->exact;
 }
 
-static bool needs_dequant(const nb_weight *weight) { return weight->kind == NB_FP8 || weight->kind == NB_CODEBOOK; }
+static bool needs_dequant(const nb_context *context, const nb_weight *weight) {
+    return weight->kind == NB_FP8 || weight->kind == NB_CODEBOOK || (weight->kind == NB_BLOCKS && context->exact);
+}
 
 static int64_t row_bytes(const nb_context *context, const nb_weight *weight) {
     return is_rounded(context, weight) ? weight->inputs / BLOCK * sizeof(int8_block) : weight->inputs * sizeof(float);
 }
 
 static int64_t most_band_rows(const nb_context *context, const nb_weight *weight) {
-    if (needs_dequant(weight)) return DEQUANT_BAND_ROWS;
-    return round_up(divide_up(BAND_BYTES, row_bytes(context, weight)), BAND_MULTIPLE);
+    if (needs_dequant(context, weight)) return DEQUANT_BAND_ROWS;
+    const int64_t rows = round_up(divide_up(BAND_BYTES, row_bytes(context, weight)), BAND_MULTIPLE);
+    return weight->kind == NB_BLOCKS ? smaller(rows, MOST_BLOCK_ROWS) : rows;
 }
 
 static void set_rows(const nb_context *context, linear_job *job, int64_t rows) {
     job->rows = rows;
     job->band_rows = round_up(divide_up(rows, divide_up(rows, most_band_rows(context, job->weight))), BAND_MULTIPLE);
-    bool streaming = is_rounded(context, job->weight) && rows <= STREAMED_ROWS;
+    bool streaming = is_rounded(context, job->weight) && rows <= (job->weight->kind == NB_BLOCKS ? 1 : STREAMED_ROWS);
     int64_t streams = streaming ? smaller(MOST_STREAMS, job->panels / (LEAST_TASKS * context->threads)) : 1;
     job->band_tasks = divide_up(job->panels, larger(1, streams));
 }
@@ -41,7 +44,8 @@ static int threads_for(const nb_context *context, const linear_job *job) {
 static pool_task *multiplier(const nb_context *context, const nb_weight *weight) {
     const kernel_table *kernels = runnable_kernels(context->isa);
     if (weight->kind == NB_QUANT) return context->exact ? kernels->exact_linear : kernels->int8_linear;
-    return needs_dequant(weight) ? kernels->dequant_linear : kernels->float_linear;
+    if (needs_dequant(context, weight)) return kernels->dequant_linear;
+    return weight->kind == NB_BLOCKS ? kernels->block_linear : kernels->float_linear;
 }
 
 linear_job plan_linear(const nb_context *context, const nb_weight *weight, int64_t rows, arena *memory) {
@@ -50,7 +54,7 @@ linear_job plan_linear(const nb_context *context, const nb_weight *weight, int64
     set_rows(context, &job, rows);
     if (is_rounded(context, weight)) job.rounded_x = take(memory, rows * row_bytes(context, weight));
     /* The dequantized inputs, and the band's partial and total sums. */
-    if (needs_dequant(weight))
+    if (needs_dequant(context, weight))
         job.scratch_bytes = (DEQUANT_INPUTS + 2 * DEQUANT_BAND_ROWS) * dequant_width(outputs) * sizeof(float);
     job.scratch = take(memory, threads_for(context, &job) * job.scratch_bytes);
     return job;
@@ -70,6 +74,17 @@ nb_status nb_linear(const nb_context *context, const nb_weight *weight, const fl
     int threads = thread_count(context, rows * weight->inputs);
     if (job.rounded_x) pool_run(threads, runnable_kernels(context->isa)->round_row, &job, rows, POOL_ANY_RUN);
     run_linear(context, &job);
+    pool_release();
+    return NB_OK;
+}
+
+nb_status nb_embedding(const nb_context *context, const nb_weight *weight, const int32_t *ids, float *y, int64_t rows) {
+    for (int64_t r = 0; r < rows; r++)
+        if (ids[r] < 0 || ids[r] >= weight->outputs) return NB_BAD_INDEX;
+    if (!pool_acquire(0)) return NB_NO_MEMORY;
+    const embedding_job job = {weight, ids, y};
+    const int threads = thread_count(context, rows * weight->inputs);
+    pool_run(threads, runnable_kernels(context->isa)->embed_row, &job, rows, POOL_ANY_RUN);
     pool_release();
     return NB_OK;
 }

@@ -4,6 +4,7 @@
 typedef struct {
     const nb_weight *weight;
     const void *codes, *scales, *zeros;
+    const float *span_scales, *span_mins;
     int64_t panel_outputs;
 } pack_job;
 
@@ -47,6 +48,31 @@ static void pack_fp8(pack_job job, uint8_t *out, int64_t first, int64_t outputs,
     }
 }
 
+static void pack_blocks(pack_job job, uint8_t *out, int64_t first, int64_t outputs, int64_t width) {
+    const block_layout layout = layout_of_blocks(job.weight, width);
+    const int64_t blocks = job.weight->inputs / BLOCK, spans = divide_up(blocks, layout.span_blocks);
+    const int64_t bits = job.weight->bits, size = job.weight->blocks.scale_bytes, kinds = 1 + job.weight->blocks.has_mins;
+    const float *by_span[] = {job.span_scales, job.span_mins};
+    const uint8_t *by_group[] = {job.scales, job.zeros};
+    for (int64_t b = 0; b < blocks; b++, out += 4 * bits * width) {
+        for (int kind = 0; kind < kinds && b % layout.span_blocks == 0; kind++, out += 4 * width)
+            for (int64_t o = 0; o < outputs; o++)
+                memcpy(out + 4 * o, by_span[kind] + (first + o) * spans + b / layout.span_blocks, 4);
+        for (int64_t group = 0; size && group < layout.groups; group++) {
+            for (int kind = 0; kind < kinds; kind++, out += size * width) {
+                for (int64_t o = 0; o < outputs; o++) {
+                    const uint8_t *from = by_group[kind] + (((first + o) * blocks + b) * layout.groups + group) * size;
+                    size == 1 ? (void)(out[o] = *from ^ 0x80) : (void)memcpy(out + 2 * o, from, 2);
+                }
+            }
+        }
+        for (int64_t o = 0; o < outputs; o++) {
+            const uint32_t *words = (const uint32_t *)job.codes + ((first + o) * blocks + b) * bits;
+            for (int64_t word = 0; word < bits; word++) memcpy(out + 4 * (word * width + o), words + word, 4);
+        }
+    }
+}
+
 static void pack_codebook(pack_job job, uint8_t *out, int64_t first, int64_t outputs, int64_t width) {
     const int64_t inputs = job.weight->inputs, length = job.weight->group_size, bits = job.weight->bits;
     const int64_t vectors = width / length, present = divide_up(outputs, length);
@@ -66,10 +92,12 @@ static void pack_codebook(pack_job job, uint8_t *out, int64_t first, int64_t out
 static void pack_panel(const void *untyped, int64_t panel, int worker) {
     const pack_job job = *(const pack_job *)untyped;
     const int64_t width = job.panel_outputs, first = panel * width, bytes = panel_bytes(job.weight, width);
-    const int64_t outputs = smaller(width, job.weight->outputs - first), kind = job.weight->kind;
+    const int64_t outputs = smaller(width, job.weight->outputs - first);
     uint8_t *out = (uint8_t *)job.weight->data + panel * bytes;
     if (outputs < width) memset(out, 0, bytes);
-    (kind == NB_QUANT ? pack_integers : kind == NB_FP8 ? pack_fp8 : pack_codebook)(job, out, first, outputs, width);
+    static void (*const packers[])(pack_job, uint8_t *, int64_t, int64_t, int64_t) = {
+        [NB_QUANT] = pack_integers, [NB_FP8] = pack_fp8, [NB_CODEBOOK] = pack_codebook, [NB_BLOCKS] = pack_blocks};
+    packers[job.weight->kind](job, out, first, outputs, width);
 }
 
 int64_t nb_packed_bytes(const nb_context *context, const nb_weight *weight) {
@@ -77,9 +105,9 @@ int64_t nb_packed_bytes(const nb_context *context, const nb_weight *weight) {
     return divide_up(weight->outputs, outputs) * panel_bytes(weight, outputs);
 }
 
-nb_status nb_pack(const nb_context *context, const nb_weight *weight, const void *codes, const void *scales,
-                  const void *zeros) {
-    pack_job job = {weight, codes, scales, zeros, panel_outputs(weight, runnable_kernels(context->isa)->lanes)};
+nb_status nb_pack(const nb_context *context, const nb_weight *weight, const nb_unpacked *arrays) {
+    pack_job job = {weight, arrays->codes, arrays->scales, arrays->zeros, arrays->span_scales, arrays->span_mins,
+                    panel_outputs(weight, runnable_kernels(context->isa)->lanes)};
     if (!pool_acquire(0)) return NB_NO_MEMORY;
     int threads = thread_count(context, weight->outputs * weight->inputs);
     pool_run(threads, pack_panel, &job, divide_up(weight->outputs, job.panel_outputs), POOL_ANY_RUN);

@@ -41,5 +41,5 @@ def concatenate(experts: Sequence[Packed]) -> Packed:
     """Expert `e` then starts at lane `e * lanes`."""
     first = experts[0]
     if len({(one.read, one.form, one.outputs, one.inputs) for one in experts}) > 1 or first.vector_lanes > 1:
-        raise ValueError("experts must be float, integer or FP8 weights of one shape and form")
+        raise ValueError("experts must be weights of one shape and form, and no codebooks")
     return replace(first, tensors=tuple(map(torch.cat, zip(*(one.tensors for one in experts), strict=True))))

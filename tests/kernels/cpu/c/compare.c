@@ -68,9 +68,9 @@ static float *float_linear(setting how, const int *options, int64_t *width) {
     return multiply(how, &weight, width);
 }
 
-static nb_weight packed(setting how, nb_weight weight, const void *codes, const void *scales, const void *zeros) {
+static nb_weight packed(setting how, nb_weight weight, nb_unpacked arrays) {
     weight.data = allocate(nb_packed_bytes(&how.context, &weight));
-    check(nb_pack(&how.context, &weight, codes, scales, zeros));
+    check(nb_pack(&how.context, &weight, &arrays));
     return weight;
 }
 
@@ -81,7 +81,7 @@ static nb_weight quant_weight(setting how, int bits, int group_size) {
     uint8_t *codes = allocate(count);
     for (int64_t i = 0; i < count; i++) codes[i] = (uint8_t)((uniform() + 1) * 128) >> (8 - weight.bits);
     uint16_t *scales = random_halves(groups), *zeros = random_halves(groups);
-    return packed(how, weight, codes, scales, zeros);
+    return packed(how, weight, (nb_unpacked){codes, scales, zeros});
 }
 
 static float *quant_linear(setting how, const int *options, int64_t *width) {
@@ -94,7 +94,28 @@ static float *fp8_linear(setting how, const int *options, int64_t *width) {
     nb_weight weight = {NULL, random_floats(45), 45, 160, NB_FP8, 0, 8, options[0]};
     uint8_t *values = allocate(45 * 160);
     for (int i = 0; i < 45 * 160; i++) values[i] = (uint8_t)((uniform() + 1) * 63) | (uniform() < 0) << 7;
-    weight = packed(how, weight, values, random_floats(45 * divide_up(160, options[0])), NULL);
+    weight = packed(how, weight, (nb_unpacked){values, random_floats(45 * divide_up(160, options[0]))});
+    return multiply(how, &weight, width);
+}
+
+static void *random_bytes(int64_t count) {
+    uint8_t *bytes = allocate(count);
+    for (int64_t i = 0; i < count; i++) bytes[i] = (uint8_t)((uniform() + 1) * 128);
+    return bytes;
+}
+
+static float *block_linear(setting how, const int *options, int64_t *width) {
+    const int bits = options[0] & 15, level_bits = options[0] >> 4, is_small = options[1] == 16;
+    how.context.exact = options[2];
+    nb_weight weight = {NULL, random_floats(45), 45, 352, NB_BLOCKS, 0, bits, options[1]};
+    weight.blocks = (nb_blocks){128, is_small ? 1 : 2, !level_bits, level_bits, 3, 3, 1};
+    for (int i = 0; i < 16; i++)
+        weight.blocks.levels[i] = (weight.blocks.rounded_levels[i] = (255 - i * i) >> (8 - level_bits)) - 3;
+    nb_unpacked arrays = {random_bytes(45 * 44 * bits)};
+    arrays.scales = is_small ? random_bytes(45 * 22) : random_halves(45 * 11);
+    arrays.zeros = is_small ? random_bytes(45 * 22) : random_halves(45 * 11);
+    arrays.span_scales = random_floats(45 * 3), arrays.span_mins = random_floats(45 * 3);
+    weight = packed(how, weight, arrays);
     return multiply(how, &weight, width);
 }
 
@@ -106,7 +127,7 @@ static float *codebook_linear(setting how, const int *options, int64_t *width) {
     weight.input_scales = random_floats(131), weight.input_offsets = random_floats(131);
     uint32_t *codes = allocate(count * sizeof *codes);
     for (int i = 0; i < count; i++) codes[i] = (uint32_t)((uniform() + 1) * (1 << 23)) >> (24 - weight.bits);
-    weight = packed(how, weight, codes, NULL, NULL);
+    weight = packed(how, weight, (nb_unpacked){codes});
     return multiply(how, &weight, width);
 }
 
@@ -237,6 +258,15 @@ static const trial trials[] = {
     {"quant linear", quant_linear, {8, 32, true}},
     /* group size */
     {"FP8 linear", fp8_linear, {64}},
+    /* bits, plus 16 times those of the levels; group size; exact */
+    {"block linear", block_linear, {3, 16, false}},
+    {"block linear", block_linear, {4, 32, false}},
+    {"block linear", block_linear, {5, 32, false}},
+    {"block linear", block_linear, {6, 16, false}},
+    {"block linear", block_linear, {8, 32, false}},
+    {"block linear", block_linear, {4 + 16 * 5, 16, false}},
+    {"block linear", block_linear, {4 + 16 * 8, 32, false}},
+    {"block linear", block_linear, {4 + 16 * 8, 32, true}},
     /* vector length, centroid bits, residual bits */
     {"codebook linear", codebook_linear, {8, 9, 4}},
     {"codebook linear", codebook_linear, {6, 7, 0}},

@@ -16,10 +16,11 @@
 #include "rows.h"
 #include "recurrent.h"
 #include "screen.h"
+#include "block_linear.h"
 #include "dequant_linear.h"
 
 #define ACTIVATION_ENTRY(name, value) name,
 #define KERNEL_TABLE(name)                                                                                             \
-    {name, LANES, float_linear, exact_linear, int8_linear, dequant_linear, round_row, add_norm, rope,                  \
-     survey_columns, coarsen_panel, prepare_screening, set_bar, rescore, rank, store_tokens, quantize_page, attention, \
-     causal_conv, gated_delta_rule, EACH_ACTIVATION(ACTIVATION_ENTRY)}
+    {name, LANES, float_linear, exact_linear, int8_linear, dequant_linear, block_linear, round_row, embed_row,         \
+     add_norm, rope, survey_columns, coarsen_panel, prepare_screening, set_bar, rescore, rank, store_tokens,           \
+     quantize_page, attention, causal_conv, gated_delta_rule, EACH_ACTIVATION(ACTIVATION_ENTRY)}

@@ -1,5 +1,5 @@
-/* x @ W.T for FP8 and codebook weights, in float32. A few inputs of one panel at a time are dequantized into the L1
- * cache, and multiplied there by all the rows of a band. */
+/* x @ W.T for FP8, codebook and block weights, in float32. A few inputs of one panel at a time are dequantized into
+ * the L1 cache, and multiplied there by all the rows of a band. */
 
 enum { CACHED_BOOK_BITS = 12 }; /* a larger book's entries are worth prefetching */
 
@@ -108,6 +108,16 @@ static void add_codebook_panel(band rows, const nb_weight *weight, const uint8_t
     }
 }
 
+static void add_block_panel(band rows, const nb_weight *weight, int64_t panel) {
+    const block_layout layout = layout_of_blocks(weight, QUANT_PANEL);
+    block_cursor at = first_block_of(weight, &layout, panel);
+    for (int64_t input = 0; input < rows.inputs; input += BLOCK, next_block_of(&at, &layout)) {
+        dequantize_block(rows.wide, rows.width, weight, at);
+        const product part = {rows.sums, rows.x + input, rows.wide, rows.width, rows.inputs, rows.width, BLOCK};
+        multiply(part, rows.rows, QUANT_PANEL, true);
+    }
+}
+
 static void dequant_linear(const void *untyped, int64_t index, int worker) {
     const linear_job *job = untyped;
     const nb_weight *weight = job->weight;
@@ -119,7 +129,10 @@ static void dequant_linear(const void *untyped, int64_t index, int worker) {
     float *sums = partial + rows * width;
     memset(sums, 0, rows * width * sizeof(float));
     const band part = {job->x + row * inputs, rows, inputs, width, wide, partial, sums};
-    weight->kind == NB_FP8 ? add_fp8_panel(part, weight, panel) : add_codebook_panel(part, weight, panel);
+    if (weight->kind == NB_BLOCKS)
+        add_block_panel(part, weight, index % job->panels);
+    else
+        weight->kind == NB_FP8 ? add_fp8_panel(part, weight, panel) : add_codebook_panel(part, weight, panel);
     const int64_t first = index % job->panels * outputs, count = smaller(outputs, weight->outputs - first);
     for (int64_t o = 0; o < count; o += LANES) {
         vf bias = weight->bias ? load_some(weight->bias + first + o, count - o) : (vf){0};

@@ -39,11 +39,25 @@ INLINE float block_peak(const float *x) {
     return lane_max(largest) + lane_sum(zero_if_finite);
 }
 
+INLINE void sum_codes(int8_block *block, bool in_halves) {
+    vi sums[2] = {{0}, {0}};
+    UNROLL for (int i = 0; i < BLOCK; i += LANES) sums[2 * i / BLOCK] += (vi)(load_u8(block->codes + i) << 24) >> 24;
+    block->code_sums[0] = lane_sum(to_float(in_halves ? sums[0] : sums[0] + sums[1]));
+    if (in_halves) block->code_sums[1] = lane_sum(to_float(sums[1]));
+}
+
 static void round_row(const void *untyped, int64_t row, int worker) {
     const linear_job *job = untyped;
     const int64_t blocks = job->weight->inputs / BLOCK, group_blocks = job->weight->group_size / BLOCK;
     const float *x = job->x + row * blocks * BLOCK;
     int8_block *rounded = job->rounded_x + row * blocks;
+    if (job->weight->kind == NB_BLOCKS) {
+        for (int64_t b = 0; b < blocks; b++) {
+            round_block(x + b * BLOCK, block_peak(x + b * BLOCK), rounded + b);
+            sum_codes(rounded + b, job->weight->group_size < BLOCK);
+        }
+        return;
+    }
     for (int64_t first = 0; first < blocks; first += group_blocks) {
         vf sum = {0};
         for (int64_t b = first; b < smaller(first + group_blocks, blocks); b++)

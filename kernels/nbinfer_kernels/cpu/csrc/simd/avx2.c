@@ -7,6 +7,8 @@ TARGET_BEGIN("avx2,fma,f16c")
 #define LANES 8
 #define FLOAT_TILE_ROWS 3
 #define INT8_TILE_ROWS 5
+#define DOT_BITS 7
+#define DOTS_IN_16_BITS 1
 #include "types.h"
 
 INLINE vf fused(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
@@ -43,7 +45,10 @@ INLINE void store_block(void *to, const vi *v) {
     _mm256_storeu_si256(to, _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
 }
 
-/* 16 bits hold a block's sums: 16 products of at most 15 * 127. */
+INLINE vu look_up_bytes(const uint8_t *table, vu codes) {
+    return (vu)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (__m256i)codes);
+}
+
 typedef __m256i dots;
 
 INLINE dots add_dots(dots sum, vu codes, const int8_t *block, int quad) {

@@ -3,9 +3,10 @@
 #ifdef __x86_64__
 #include <immintrin.h>
 TARGET_BEGIN("avx512f,avx512bw,avx512dq,fma")
+#define DOT_BITS 7
+#define DOTS_IN_16_BITS 1
 #include "avx512.h"
 
-/* 16 bits hold a block's sums: 16 products of at most 15 * 127. */
 typedef __m512i dots;
 
 INLINE dots add_dots(dots sum, vu codes, const int8_t *block, int quad) {

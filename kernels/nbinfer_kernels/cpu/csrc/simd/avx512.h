@@ -14,6 +14,10 @@ INLINE vu load_u8(const void *from) { return (vu)_mm512_cvtepu8_epi32(_mm_loadu_
 INLINE void store_i8(void *to, vi v) { _mm_storeu_si128(to, _mm512_cvtsepi32_epi8((__m512i)v)); }
 INLINE void store_block(void *to, const vi *v) { store_i8(to, v[0]), store_i8((int8_t *)to + LANES, v[1]); }
 
+INLINE vu look_up_bytes(const uint8_t *table, vu codes) {
+    return (vu)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)codes);
+}
+
 INLINE vf load_fp8(const void *from) {
     __m256i halves = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(from)), 7);
     return _mm512_cvtph_ps(_mm256_and_si256(halves, _mm256_set1_epi16(~0x4000)));

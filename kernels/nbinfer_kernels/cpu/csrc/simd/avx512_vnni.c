@@ -3,6 +3,8 @@
 #ifdef __x86_64__
 #include <immintrin.h>
 TARGET_BEGIN("avx512f,avx512bw,avx512dq,avx512vnni,fma")
+#define DOT_BITS 8
+#define DOTS_IN_16_BITS 0
 #include "avx512.h"
 
 typedef __m512i dots;

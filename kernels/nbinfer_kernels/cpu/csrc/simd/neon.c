@@ -4,6 +4,8 @@
 #include <arm_neon.h>
 
 #define INT8_TILE_ROWS 4
+#define DOT_BITS 7
+#define DOTS_IN_16_BITS 1
 #include "neon.h"
 
 /* A 16-bit sum for each byte, folded into lanes once for each block. */

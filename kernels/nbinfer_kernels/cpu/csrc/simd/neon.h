@@ -10,6 +10,8 @@ INLINE float lane_max(vf v) { return vmaxvq_f32((float32x4_t)v); }
 INLINE vf load_f16(const void *from) { return (vf)vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from))); }
 INLINE vu load_u16(const void *from) { return (vu)vmovl_u16(vreinterpret_u16_u8(vld1_u8(from))); }
 
+INLINE vu look_up_bytes(const uint8_t *table, vu codes) { return (vu)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)codes); }
+
 INLINE vu load_u8(const void *from) {
     uint32_t word;
     memcpy(&word, from, sizeof word);

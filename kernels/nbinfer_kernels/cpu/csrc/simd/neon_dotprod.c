@@ -11,6 +11,8 @@ TARGET_BEGIN("dotprod")
 TARGET_BEGIN("arch=armv8.2-a+dotprod")
 #endif
 #define INT8_TILE_ROWS 6
+#define DOT_BITS 7
+#define DOTS_IN_16_BITS 0
 #include "neon.h"
 
 typedef int32x4_t dots;

@@ -4,6 +4,8 @@
 #define LANES 4
 #define FLOAT_TILE_ROWS 2
 #define INT8_TILE_ROWS 2
+#define DOT_BITS 7
+#define DOTS_IN_16_BITS 1
 #include "types.h"
 
 typedef int16_t dots __attribute__((vector_size(4 * LANES)));
@@ -57,6 +59,14 @@ INLINE void store_i8(void *to, vi v) {
 
 INLINE void store_block(void *to, const vi *v) {
     for (int i = 0; i < BLOCK / LANES; i++) store_i8((int8_t *)to + i * LANES, v[i]);
+}
+
+INLINE vu look_up_bytes(const uint8_t *table, vu codes) {
+    uint8_t each[sizeof codes];
+    memcpy(each, &codes, sizeof codes);
+    for (size_t i = 0; i < sizeof codes; i++) each[i] = table[each[i]];
+    memcpy(&codes, each, sizeof codes);
+    return codes;
 }
 
 INLINE dots add_dots(dots sum, vu codes, const int8_t *block, int quad) {

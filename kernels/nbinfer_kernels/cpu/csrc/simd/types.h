@@ -8,15 +8,21 @@
  *   vf load_fp8(const void *)          E4M3 divided by 256, which is its bits placed in a float16; NaN is not kept
  *   void store_i8(void *, vi)          LANES values within the range of int8
  *   void store_block(void *, const vi *)   the same for BLOCK values
- *   dots                               running dot products, one for each lane, good for BLOCK / 4 additions
+ *   vu look_up_bytes(const uint8_t *table, vu codes)   each byte, 0 to 15, becomes its entry
+ *   dots                               running dot products, one for each lane
  *   dots add_dots(dots, vu codes, const int8_t *block, int quad)
- *                                      of each lane's four codes, 0 to 15, with a block's quad, -127 to 127
+ *                                      of each lane's four codes with a block's quad, -127 to 127
+ *   DOT_BITS                           the most bits of a code in add_dots
+ *   DOTS_IN_16_BITS                    1 if `dots` has 16-bit sums
  *   vi dots_total(dots)
  *   FLOAT_TILE_ROWS, INT8_TILE_ROWS    as many as the registers hold
  */
 typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
+
+/* How many times add_dots may add codes of so many bits. 16 bits hold 16 products of at most 15 * 127. */
+INLINE int dots_held(int bits) { return DOTS_IN_16_BITS && bits > 4 ? 8 >> (bits - 4) : 8; }
 
 INLINE vu splat_quad(const int8_t *block, int quad) {
     uint32_t word;
