@@ -39,6 +39,8 @@ _NAME = satisfying(
     re.compile(r"[A-Za-z][\w.-]{0,63}").fullmatch,
 )
 
+_FORMATS = ("hf", "gguf", "gptq", "awq", "bitsandbytes", "compressed-tensors", "fp8", "modelopt", "mxfp4", "vptq")
+
 
 @dataclass(kw_only=True)
 class EngineConfig(ValidatedConfig):
@@ -49,7 +51,7 @@ class EngineConfig(ValidatedConfig):
     device: str = setting("auto", _DEVICE)
     dtype: str = setting("auto", _DTYPE)
     quantization: str | None = setting(None, optional(one_of("int4", "int8")))
-    model_format: str | None = setting(None, optional(one_of("hf", "gptq", "awq", "vptq", "compressed-tensors", "fp8")))
+    model_format: str | None = setting(None, optional(one_of(*_FORMATS)))
     kernels: str = setting("auto", one_of("auto", "triton", "cpu", "torch", "reference"))
     backend: str = setting("auto", one_of("auto", "native", "transformers"))
     trust_remote_code: bool = setting(False, _TRUST)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from nbinfer.errors import ModelError
@@ -18,8 +19,10 @@ class TensorLocation(NamedTuple):
 
     info: TensorInfo
     key: str  # in its file
-    within: tuple[int | slice, ...] = ()
+    within: tuple[int | slice | list[int] | None, ...] = ()
     transposed: bool = False
+    columns: Sequence[int] | None = None  # the stored place of each input, if they are not in order
+    is_decay: bool = False  # GGUF stores -exp(A_log)
 
 
 def split_experts(headers: dict[str, TensorInfo], experts: Experts, scope: Scope) -> dict[str, TensorLocation]:

@@ -19,11 +19,12 @@ def require_language_head(folder: Path, values: dict[str, Any], tensors: Collect
     """`insists` says that the user has named the architecture."""
     names = [str(name) for name in values.get("architectures") or ()]
     heads = [] if insists or "lm_head.weight" in tensors else list(filter(_OTHER_HEAD.match, tensors))
+    looks_ahead = values.get("use_bidirectional_attention") in (True, "all")  # PaliGemma does only within its prompt
     if names and all(map(_OTHER_TASK.search, names)):
         found = f"a {names[0]}"
     elif heads:
         found = f"a model with the head {heads[0]}"
-    elif values.get("is_causal") is False or values.get("use_bidirectional_attention") in (True, "all"):
+    elif values.get("is_causal") is False or (looks_ahead and values.get("model_type") != "paligemma"):
         found = "a model whose attention also looks ahead"
     else:
         return

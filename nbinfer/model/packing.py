@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
+    from nbinfer.model.source.files import TensorInfo
+
 Selection = Sequence[int] | None  # places along one axis; None for all
 _UNPACKED_AT_ONCE = 1 << 20  # fields; bounds the 64-bit temporaries
 
@@ -16,20 +18,26 @@ _UNPACKED_AT_ONCE = 1 << 20  # fields; bounds the 64-bit temporaries
 class Tensors:
     """One module's tensors, by the ends of their names. Only the selected part of a file is touched."""
 
-    def __init__(self, views: Mapping[str, Callable[[], Tensor]], device: torch.device) -> None:
-        self._views, self._device = views, device
+    def __init__(
+        self, infos: Mapping[str, TensorInfo], view: Callable[[str], Tensor], device: torch.device, dtype: torch.dtype
+    ) -> None:
+        """`dtype` is for a weight that must be held in float."""
+        self._infos, self._view, self.device, self.dtype = infos, view, device, dtype
 
     def __contains__(self, name: object) -> bool:
-        return name in self._views
+        return name in self._infos
+
+    def __getitem__(self, name: str) -> TensorInfo:
+        return self._infos[name]
 
     def read(self, name: str, *selections: Selection, dtype: torch.dtype | None = None) -> Tensor:
         """A copy on the device, so that rewriting the file cannot crash the engine."""
         import torch
 
-        tensor = self._views[name]()
+        tensor = self._view(name)
         for axis, selection in enumerate(selections):
             tensor = take(tensor, axis, selection)
-        return tensor.to(self._device, dtype, copy=True, memory_format=torch.contiguous_format)
+        return tensor.to(self.device, dtype, copy=True, memory_format=torch.contiguous_format)
 
     def fields(self, name: str, bits: int, axis: int, *selections: Selection) -> Tensor:
         """The fields of words that are packed along `axis`, which becomes the last. Its selection counts fields."""
@@ -40,7 +48,7 @@ class Tensors:
         return take(unpack(packed.movedim(axis, -1), bits), -1, within)
 
     def indexes(self, selection: Sequence[int]) -> Tensor:
-        return _indexes(selection, self._device)
+        return _indexes(selection, self.device)
 
 
 def take(tensor: Tensor, axis: int, selection: Selection) -> Tensor:

@@ -19,6 +19,7 @@ from nbinfer.model.layers.recurrent import GatedDeltaNet, ShortConv
 from nbinfer.model.layers.rope import Rope
 from nbinfer.model.layers.scope import Declared, Parameter, Scope, Spelling
 from nbinfer.model.plugins import find_module, module_names
+from nbinfer.model.projection import Projection
 from nbinfer.model.source.config import NotNative, quantization_method, read_config
 from nbinfer_kernels.operations import Trial
 
@@ -100,6 +101,10 @@ class ModelSpec:
     def scoped(self, scope: Scope) -> Iterator[tuple[Layer, Scope]]:
         return ((layer, scope.within(f"model.layers.{index}")) for index, layer in enumerate(self.layers))
 
+    def ends(self, scope: Scope) -> tuple[Projection, Projection]:
+        """The embedding and the head."""
+        return scope.replicated("model.embed_tokens", self.vocab_size), scope.replicated("lm_head", self.vocab_size)
+
     def cache(self, scope: Scope) -> CacheSpec:
         """Raises ConfigError if so many ranks cannot share a layer."""
         attentions = [attention for attention in self.attentions if attention.shared_cache is None]
@@ -126,7 +131,8 @@ def read_spec(folder: Path, overrides: dict[str, Any] | None = None) -> ModelSpe
     return replace(
         spec,
         architecture=str(values["model_type"]),
-        format=quantization_method(values),
+        format=(method := quantization_method(values)),
+        norm_offset=0 if method == "gguf" else spec.norm_offset,  # its converter has added the offset already
         quantization=values.get("quantization_config"),
     )
 

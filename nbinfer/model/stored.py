@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from nbinfer.errors import ModelError
-from nbinfer.model import formats
+from nbinfer.model import formats, gguf_tensors
 from nbinfer.model.formats import FLOATS, Expected, Format
+from nbinfer.model.formats.gguf import Gguf
 from nbinfer.model.fused_experts import TensorLocation, split_experts
 from nbinfer.model.layers.scope import Declared, Parameter, Scope, Spelling
 from nbinfer.model.parts import padded
@@ -21,7 +22,7 @@ from nbinfer.model.source.config import quantization_method
 from nbinfer.model.source.files import TensorInfo, tensor_headers
 from nbinfer.model.spec import ModelSpec
 
-_OTHER_RUNTIMES = {"mlx": "MLX, for Apple's own runtime", "modelopt": "NVIDIA's ModelOpt, for TensorRT-LLM and vLLM"}
+_OTHER_RUNTIMES = {"mlx": "MLX, for Apple's own runtime"}
 _ENDS = ("model.embed_tokens", "lm_head")
 
 
@@ -67,7 +68,9 @@ class StoredTensors:
     def is_float(self, module: str) -> bool:
         """Quantizers leave some modules in float, and do not always say which."""
         weight = self._tensors.get(f"{module}.weight")
-        return self.format is None or (weight is not None and weight.info.dtype in FLOATS)
+        if self.format is None:
+            return True
+        return bool(weight and weight.info.dtype in FLOATS and f"{module}.{self.format.marker}" not in self._tensors)
 
     def used(self) -> set[str]:
         """By their names in the files."""
@@ -93,15 +96,19 @@ class StoredTensors:
             if (found := self._tensors.get(name)) is None:
                 if expected.optional:
                     continue
+                if isinstance(self.format, Gguf):
+                    file = next(iter(self._tensors.values())).info.file
+                    raise ModelError(f"{file} has no tensor that stands for {name}. Download the model again.")
                 raise ModelError(
                     f"The checkpoint in {self.folder} has no tensor {name}. Its config.json does not match its "
                     "weights, or a shard is missing: download the model again."
                 )
             if not _fits(found.info, expected):
+                info = found.info
                 raise ModelError(
-                    f"{name} in {found.info.file} is {found.info.dtype} {list(found.info.shape)}, but config.json "
-                    f"implies {' or '.join(expected.dtypes)} {list(expected.shape)}. Check that the config belongs to "
-                    "these weights."
+                    f"{found.key if info.in_gguf else name} in {info.file} is {info.dtype} {list(info.shape)}, but "
+                    f"{'its metadata' if info.in_gguf else 'config.json'} implies {' or '.join(expected.dtypes)} "
+                    f"{list(expected.shape)}. Check that the config belongs to these weights."
                 )
             self._matched.setdefault(module, {})[ending] = found
 
@@ -112,8 +119,10 @@ class StoredModel(StoredTensors):
     def __init__(self, folder: Path, spec: ModelSpec, headers: dict[str, TensorInfo] | None = None) -> None:
         self.spec, headers = spec, headers or tensor_headers(folder)
         tensors = {name: TensorLocation(info, name) for name, info in headers.items()}
+        if spec.format == "gguf":
+            tensors = gguf_tensors.locate_tensors(spec, headers)
         super().__init__(folder, spec.format, spec.quantization, tensors)
-        self._modules = {name.rpartition(".")[0] for name in headers}
+        self._modules = {name.rpartition(".")[0] for name in tensors}
         self._spelling = max(spec.spellings, key=self._modules_present)
         self._root = self.spelt(spec.scope())
         if spec.experts:
@@ -125,8 +134,9 @@ class StoredModel(StoredTensors):
             )
         self.embedding, self.head = self._ends()
         self.final_norm = self._root.norm("model.norm")
-        self._match(self.embedding.name, {"weight": Expected((spec.vocab_size, spec.hidden_size), FLOATS)})
-        for declared in (*[self.head] * (self.head != self.embedding), *self.layer_tensors(), self.final_norm):
+        if not (self.format and self.format.packs_embeddings):
+            self._match(self.embedding.name, {"weight": Expected((spec.vocab_size, spec.hidden_size), FLOATS)})
+        for declared in (self.embedding, self.head, *self.layer_tensors(), self.final_norm):
             self.match(declared)
         used = self.used()
         self.unused = sorted(name for name in headers if name not in used and not self.is_spare(name))
@@ -175,7 +185,7 @@ class StoredModel(StoredTensors):
 
     def _ends(self) -> tuple[Projection, Projection]:
         """The embedding and the head. Of two tied tensors, a writer may keep either one, or both."""
-        embedding, head = (self._root.replicated(name, self.spec.vocab_size) for name in _ENDS)
+        embedding, head = self.spec.ends(self._root)
         stored = [end for end in (embedding, head) if end.name in self._modules]
         if self.spec.tied_embeddings and len(stored) < 2:
             embedding = head = stored[0] if stored else embedding
@@ -188,19 +198,27 @@ class StoredModel(StoredTensors):
         return len(self._modules & {*map(scope.name, (*_ENDS, "model.norm")), *(each.name for each in first)})
 
     def is_spare(self, name: str) -> bool:
+        if self.spec.format == "gguf":
+            return gguf_tensors.is_spare(self.spec, name)
         is_listed = any(re.search(pattern, name) for pattern in (r"rotary_emb\.inv_freq$", *self.spec.spare))
         return is_listed or name.startswith(self.spec.tower) or super().is_spare(name)
 
 
 @dataclass
-class _Endings:
-    """Whether a module has a tensor, by the end of its name."""
+class _Endings(Mapping[str, TensorInfo]):
+    """A module's tensors, by the ends of their names."""
 
     tensors: dict[str, TensorLocation]
     module: str
 
-    def __contains__(self, ending: object) -> bool:
-        return f"{self.module}.{ending}" in self.tensors
+    def __getitem__(self, ending: str) -> TensorInfo:
+        return self.tensors[f"{self.module}.{ending}"].info
+
+    def __iter__(self) -> Iterator[str]:
+        return (name.removeprefix(f"{self.module}.") for name in self.tensors if name.startswith(f"{self.module}."))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 def _open_format(folder: Path, method: str, quantization: dict[str, Any] | None) -> Format | None:

@@ -13,6 +13,7 @@ from nbinfer.config.engine import EngineConfig
 from nbinfer.errors import ConfigError, ModelError
 from nbinfer.model import adapter, formats
 from nbinfer.model.budget import require_room
+from nbinfer.model.formats import FLOATS
 from nbinfer.model.hardware import Device, Notify, choose_devices, choose_dtype, visible_cards, wants_cpu
 from nbinfer.model.heads import require_language_head
 from nbinfer.model.model_code import require_code, trusted_code, unused_code_notices
@@ -128,7 +129,7 @@ def _admitted_config(folder: Path, config: EngineConfig) -> dict[str, Any]:
     method = quantization_method(values)
     if method != "hf" and config.backend != "transformers" and not find_module(formats, method):
         raise UnknownMethod(folder, method)
-    _check_format(config, method)
+    _check_format(config, method, values.get("quantization_config") or {})
     return values
 
 
@@ -198,10 +199,10 @@ def _refuse_other_tasks(folder: Path, values: dict[str, Any]) -> None:
         raise ModelError(f"{folder / 'config.json'} has is_encoder_decoder, but nbinfer runs only decoder models.")
 
 
-def _check_format(config: EngineConfig, found: str) -> None:
+def _check_format(config: EngineConfig, found: str, settings: dict[str, Any]) -> None:
     if config.model_format not in (None, found):
         raise ConfigError(f"model_format={config.model_format!r}, but the checkpoint is {found!r}. Leave it at None.")
-    if config.quantization and found != "hf":
+    if config.quantization and not (found == "hf" or (found == "gguf" and {*settings["types"]} <= {*FLOATS})):
         raise ConfigError(
             f"quantization={config.quantization!r} is for float checkpoints, and this one is already quantized "
             f"({found}). Leave it at None."
@@ -212,6 +213,8 @@ def _on_transformers(
     folder: Path, config: EngineConfig, values: dict[str, Any], headers: dict[str, TensorInfo], reason: str
 ) -> Support:
     path, kind, language = folder / "config.json", str(values.get("model_type")), language_config(values)
+    if quantization_method(values) == "gguf":
+        raise ModelError(f"{reason}A GGUF file runs only on the native backend. Use the model's safetensors release.")
     require_code(path, config, values, reason)
     adapted = (folder / adapter.CONFIG).exists()
     if adapted and not find_spec("peft"):  # transformers would leave the adapter out, without a word

@@ -14,6 +14,7 @@ from nbinfer.config.chat_template import ChatTemplateConfig
 from nbinfer.config.engine import EngineConfig
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.errors import ModelError, NbinferError, PromptError
+from nbinfer.model.source.gguf import view
 from nbinfer.model.source.hub import fetch
 from nbinfer.model.source.identity import require_unchanged, stamp
 from nbinfer.model.source.repositories import OnProgress
@@ -36,6 +37,7 @@ class Preprocessor:
         if opening.folder:
             self.folder = Path(opening.folder)
             require_unchanged(self.folder, opening.stamp)
+            view.refresh(self.folder)
         else:
             source = opening.model, config.revision, config.download_dir
             trusts, vet = config.trust_remote_code, partial(require_runnable, config)

@@ -8,6 +8,7 @@ from typing import Any
 
 import tokenizers
 
+from nbinfer.model.source.bpe import SPACE
 from nbinfer.model.source.chat_format import named_tokens, read_tokenizer_config, token_text, tokenizer_kind
 from nbinfer.model.source.config import language_config
 from nbinfer.model.source.files import read_json
@@ -15,7 +16,6 @@ from nbinfer.text.vocabularies import load_vocabulary
 
 LONGEST_TOKEN = 256  # characters; more than in any known vocabulary
 _BOUNDARY = "\n"  # a word does not merge with it
-_SPACE = "\u2581"
 _ADDED_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -89,14 +89,14 @@ class Tokenizer:
         backend, model_type = self._backend, read_json(folder / "config.json").get("model_type", "llama")
         if tokenizer_kind(self.config) != "Llama" or model_type != "llama" or self.config.get("auto_map"):
             return False
-        if backend.token_to_id(_SPACE) is None:  # a byte-level vocabulary, which only borrows the name
+        if backend.token_to_id(SPACE) is None:  # a byte-level vocabulary, which only borrows the name
             return False
         scheme = "always" if self.config.get("legacy") else "first"
         scheme = "never" if self.config.get("add_prefix_space") is False else scheme
         if backend.normalizer is None and getattr(backend.pre_tokenizer, "prepend_scheme", None) == scheme:
             return False
         backend.normalizer = None
-        backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(_SPACE, prepend_scheme=scheme, split=False)
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(SPACE, prepend_scheme=scheme, split=False)
         self._backend = tokenizers.Tokenizer.from_str(backend.to_str())  # added tokens were normalized the old way
         return True
 

@@ -12,6 +12,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from nbinfer.errors import ModelError
+from nbinfer.model.source.bpe import SPACE, merges_by_score, words
 from nbinfer.model.source.chat_format import tokenizer_kind
 from nbinfer.model.source.files import read_json
 from nbinfer.system.processes import python_command
@@ -22,10 +23,6 @@ _SENTENCEPIECE_CLASSES = (
     *("InternLM", "InternLM2", "InternLM3", "InternLMXComposer2"),
 )
 _BYTE_LEVEL_CLASSES = ("GPT2", "Qwen2")
-_QWEN2_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_SPACE = "\u2581"
 _EXPORT_TIMEOUT = 300
 
 
@@ -66,13 +63,7 @@ def _from_sentencepiece(path: Path, config: dict[str, Any]) -> Any:
     if trainer.model_type == TrainerSpec.UNIGRAM:
         model = models.Unigram([(text, piece.score) for text, piece in pieces], unknown, trainer.byte_fallback)
     else:
-        scores = {text: piece.score for text, piece in pieces if piece.type == kinds.NORMAL}
-        merges = [
-            (text[:cut], text[cut:])
-            for text in sorted(scores, key=lambda text: -scores[text])
-            for cut in range(1, len(text))
-            if text[:cut] in scores and text[cut:] in scores
-        ]
+        merges = merges_by_score({text: piece.score for text, piece in pieces if piece.type == kinds.NORMAL})
         numbers = {text: number for number, text in enumerate(texts)}
         model = models.BPE(
             numbers, merges, unk_token=texts[unknown], fuse_unk=True, byte_fallback=trainer.byte_fallback
@@ -82,7 +73,7 @@ def _from_sentencepiece(path: Path, config: dict[str, Any]) -> Any:
     backend.add_tokens(
         [
             # Pieces with a space can only be found once spaces are spelled as in the vocabulary.
-            tokenizers.AddedToken(text, normalized=_SPACE in text, special=piece.type != kinds.USER_DEFINED)
+            tokenizers.AddedToken(text, normalized=SPACE in text, special=piece.type != kinds.USER_DEFINED)
             for text, piece in pieces
             if piece.type in (kinds.UNKNOWN, kinds.CONTROL, kinds.USER_DEFINED)
         ]
@@ -99,12 +90,12 @@ def _set_spacing(backend: Any, normalizer: Any, config: dict[str, Any]) -> None:
     given = config.get("add_prefix_space")
     adds_space = normalizer.add_dummy_prefix if given is None else given
     if adds_space and config.get("legacy") is False:  # no space after a special token, nor before another space
-        backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme="first", split=False)
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme="first", split=False)
     else:
-        steps += [normalizers.Prepend(_SPACE)] if adds_space else []
-        steps.append(normalizers.Replace(" ", _SPACE))
+        steps += [normalizers.Prepend(SPACE)] if adds_space else []
+        steps.append(normalizers.Replace(" ", SPACE))
     backend.normalizer = normalizers.Sequence(steps)
-    joining = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    joining = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.decoder = decoders.Sequence(joining + [decoders.Strip(" ", 1)] * adds_space)
 
 
@@ -116,9 +107,9 @@ def _from_merges(path: Path, kind: str, config: dict[str, Any]) -> Any:
     backend.decoder = decoders.ByteLevel()
     if kind == "Qwen2":
         backend.normalizer = normalizers.NFC()
-        words = pre_tokenizers.Split(tokenizers.Regex(_QWEN2_WORDS), "isolated")
+        cut = pre_tokenizers.Split(tokenizers.Regex(words(1)), "isolated")
         as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        backend.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
+        backend.pre_tokenizer = pre_tokenizers.Sequence([cut, as_bytes])
     else:
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(config.get("add_prefix_space")))
     if backend.token_to_id("<|endoftext|>") is not None:  # both classes' end token, which a config need not name

@@ -11,7 +11,7 @@ from torch import Tensor
 from nbinfer.model.projection import Projection
 from nbinfer.model.stored import StoredModel
 from nbinfer_engine.loading.reader import CheckpointReader
-from nbinfer_engine.models.builder import Builder
+from nbinfer_engine.models.builder import Builder, Ends
 from nbinfer_engine.models.decoder import Decoder
 from nbinfer_kernels import reference
 from nbinfer_kernels.interface import Grouped, Linear
@@ -37,6 +37,9 @@ class Observer:
 
     def embedding(self, projection: Projection) -> Linear:
         return lambda tokens: self._checkpoint.float_weight(projection._replace(rows=tokens.tolist())).values
+
+    def ends(self, embedding: Projection, head: Projection) -> Ends:
+        return Ends(self.embedding(embedding), self.linear(head), None)
 
     def grouped(self, experts: Sequence[Sequence[Projection]]) -> Grouped:
         def apply(x: Tensor, choice: Tensor) -> Tensor:

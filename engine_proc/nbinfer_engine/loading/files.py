@@ -6,14 +6,19 @@ import pickle
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+import numpy
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
 from nbinfer.errors import ModelError
+from nbinfer.model.source.files import TensorInfo
+from nbinfer.model.source.gguf.header import GgufTensor
 
 _REMAPPED_AFTER = 64 << 20  # bytes; pages read through a mapping count as the engine's memory until it is closed
+_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 class TensorFiles:
@@ -22,8 +27,11 @@ class TensorFiles:
         self._loaded: dict[Path, Callable[[str], Tensor]] = {}  # the last of the files that cannot be mapped
         self._mapped_bytes = 0
 
-    def read(self, file: Path, name: str, index: tuple[int | slice, ...] = ()) -> Tensor:
+    def read(self, info: TensorInfo, name: str, index: tuple[Any, ...] = ()) -> Tensor:
         """Callers copy the result, so that rewriting the file cannot crash the engine."""
+        file = info.file
+        if info.in_gguf:
+            return _from_gguf(file, info.in_gguf)[index]
         if self._mapped_bytes > _REMAPPED_AFTER:
             self._mapped.clear()
             self._mapped_bytes = 0
@@ -41,3 +49,9 @@ class TensorFiles:
         except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
             raise ModelError(f"{file} is damaged, or holds more than tensors. Download it again.\n{error}") from None
         return (self._mapped if maps else self._loaded).setdefault(file, tensors.__getitem__)
+
+
+def _from_gguf(file: Path, tensor: GgufTensor) -> Tensor:
+    """A quantized row comes as its bytes."""
+    octets = torch.from_numpy(numpy.memmap(file, numpy.uint8, "c", tensor.offset, (tensor.size,)))
+    return octets.view(_FLOATS.get(tensor.dtype, torch.uint8)).view(*tensor.shape[:-1], -1)

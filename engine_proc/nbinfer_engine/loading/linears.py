@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import fields, replace
 from functools import partial
 from typing import Any
 
@@ -11,10 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nbinfer.model.parts import Part
+from nbinfer.model.parts import Part, stacked
 from nbinfer.model.projection import Projection
+from nbinfer_engine.models.builder import Ends
 from nbinfer_kernels.interface import Grouped, KernelSet, Linear
-from nbinfer_kernels.weights import CodebookWeight
+from nbinfer_kernels.weights import BlockWeight, CodebookWeight, FloatWeight, Weight
 
 Wrap = Callable[[Linear, Sequence[Projection]], Linear]
 _Sum = list[Part]
@@ -31,8 +31,16 @@ class LinearLoader:
         return self._side_by_side(self._fused(projections))
 
     def embedding(self, projection: Projection) -> Linear:
-        (part,) = self._read(projection)
-        return partial(_tensors(part)["values"].index_select, 0)
+        return self._look_up(*self._read(projection))
+
+    def ends(self, embedding: Projection, head: Projection) -> Ends:
+        (table,) = self._read(embedding)
+        look_up, parts = self._look_up(table), [table] if head == embedding else self._read(head)
+        weight, best = parts[0].weight, self._kernels.best
+        # Quantizers often save a copy of a tied head, and a fine-tune may have trained it apart.
+        if head != embedding and _are_equal(weight, table.weight):
+            parts, weight = [table], table.weight
+        return Ends(look_up, self._summed(parts), best(weight) if best and isinstance(weight, FloatWeight) else None)
 
     def grouped(self, experts: Sequence[Sequence[Projection]]) -> Grouped:
         """One kernel call serves all experts of one form, and there is usually only one."""
@@ -43,7 +51,7 @@ class LinearLoader:
         functions = [self._alike_experts([stored[expert] for expert in members]) for members in by_form.values()]
         if len(functions) == 1:
             return functions[0]
-        device = next(iter(_tensors(stored[0][0][0]).values())).device
+        device = next(each for each in vars(stored[0][0][0].weight).values() if isinstance(each, Tensor)).device
         places = torch.full((len(functions), len(experts)), -1, dtype=torch.int32, device=device)
         for row, members in zip(places, by_form.values(), strict=True):
             row[members] = torch.arange(len(members), dtype=torch.int32, device=device)
@@ -55,6 +63,13 @@ class LinearLoader:
             return y
 
         return apply
+
+    def _look_up(self, table: Part) -> Linear:
+        if isinstance(table.weight, FloatWeight):
+            return partial(table.weight.values.index_select, 0)
+        assert isinstance(table.weight, BlockWeight) and table.columns is None
+        rows = self._kernels.embedding(table.weight)
+        return lambda ids: rows(ids.int().view(-1, 1))
 
     def _fused(self, projections: Sequence[Projection]) -> list[_Sum]:
         """Neighbours of one form become one weight."""
@@ -119,14 +134,12 @@ def _alike(first: Part, other: Part) -> bool:
     return first.columns.equal(other.columns) and first.weight.form == other.weight.form
 
 
-def _tensors(part: Part) -> dict[str, Tensor]:
-    values = {field.name: getattr(part.weight, field.name) for field in fields(part.weight) if field.name != "bias"}
-    return {name: value for name, value in values.items() if isinstance(value, Tensor)}
+def _are_equal(first: Weight, other: Weight) -> bool:
+    if not (isinstance(first, FloatWeight) and isinstance(other, FloatWeight)):
+        return False
+    return first.bias is None and first.form == other.form and first.values.equal(other.values)
 
 
 def _fuse(parts: list[Part]) -> Part:
-    weights, tensors = [part.weight for part in parts], [_tensors(part) for part in parts]
-    fused: dict[str, Any] = {name: torch.cat([each[name] for each in tensors]) for name in tensors[0]}
-    if some := [weight.bias for weight in weights if weight.bias is not None]:
-        fused["bias"] = torch.cat([some[0].new_zeros(w.shape[0]) if w.bias is None else w.bias for w in weights])
-    return Part(replace(weights[0], **fused), parts[0].columns)
+    weights: list[Any] = [part.weight for part in parts]
+    return Part(stacked(weights), parts[0].columns)

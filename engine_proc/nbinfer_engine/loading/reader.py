@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Generic, TypeVar
 
 import torch
@@ -46,7 +45,7 @@ class CheckpointReader(Generic[_Stored]):
         if self.stored.format is None or self.stored.is_float(projection.name):
             return [Part(self.float_weight(projection))]
         self.count_as_read(projection)
-        first, *others = self.stored.format.read(projection, self._tensors(projection.name))
+        first, *others = self.stored.format.read(self._as_stored(projection), self._tensors(projection.name))
         if (bias := self.bias(projection)) is not None and first.rows is not None:
             bias = bias.new_zeros(first.weight.shape[0]).index_copy_(0, first.rows, bias)
         return [first._replace(weight=replace(first.weight, bias=bias)), *others]
@@ -56,7 +55,8 @@ class CheckpointReader(Generic[_Stored]):
         self.count_as_read(projection)
         is_narrow = self.stored.tensors(projection.name)["weight"].info.itemsize == 2
         dtype = None if is_narrow and self._activation_dtype == torch.float32 else self._dtype
-        values = self._tensors(projection.name).read("weight", projection.rows, projection.columns, dtype=dtype)
+        columns = self._as_stored(projection).columns
+        values = self._tensors(projection.name).read("weight", projection.rows, columns, dtype=dtype)
         return FloatWeight(values, self.bias(projection))
 
     def dense(self, projection: Projection) -> Tensor:
@@ -92,12 +92,20 @@ class CheckpointReader(Generic[_Stored]):
         self._on_read(self.stored_bytes(projection))
 
     def stored_bytes(self, projection: Projection) -> int:
-        return sum(math.prod(info.shape) * info.itemsize for info, *_ in self.stored.tensors(projection.name).values())
+        tensors = self.stored.tensors(projection.name).values()
+        return int(sum(math.prod(info.shape) * info.itemsize for info, *_ in tensors))
 
     def _tensors(self, module: str) -> Tensors:
-        views = {name: partial(self.view, found) for name, found in self.stored.tensors(module).items()}
-        return Tensors(views, self.device)
+        found = self.stored.tensors(module)
+        infos = {name: each.info for name, each in found.items()}
+        return Tensors(infos, lambda name: self.view(found[name]), self.device, self._dtype)
+
+    def _as_stored(self, projection: Projection) -> Projection:
+        weight = self.stored.tensors(projection.name).get("weight")
+        if weight is None or weight.columns is None:
+            return projection
+        return projection._replace(columns=[weight.columns[column] for column in projection.columns])
 
     def view(self, found: TensorLocation) -> Tensor:
-        tensor = self._files.read(found.info.file, found.key, found.within)
-        return tensor.T if found.transposed else tensor
+        tensor = self._files.read(found.info, found.key, found.within)
+        return tensor.T if found.transposed else tensor.neg().log() if found.is_decay else tensor

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -14,8 +14,7 @@ from nbinfer.model.projection import Projection
 from nbinfer.model.spec import ModelSpec
 from nbinfer.model.stored import StoredModel
 from nbinfer_engine.models.interface import ForwardContext
-from nbinfer_kernels.interface import Grouped, KernelSet, Linear
-from nbinfer_kernels.weights import FloatWeight
+from nbinfer_kernels.interface import Best, Grouped, KernelSet, Linear
 
 
 class TensorReader(Protocol):
@@ -24,9 +23,13 @@ class TensorReader(Protocol):
 
     def parameter(self, parameter: Parameter) -> Tensor: ...
 
-    def float_weight(self, projection: Projection) -> FloatWeight: ...
-
     def in_group_order(self, projection: Projection) -> Projection: ...
+
+
+class Ends(NamedTuple):
+    look_up: Linear
+    head: Linear
+    best: Best | None
 
 
 class LinearFactory(Protocol):
@@ -39,6 +42,9 @@ class LinearFactory(Protocol):
 
     def embedding(self, projection: Projection) -> Linear:
         """From token ids to their rows."""
+
+    def ends(self, embedding: Projection, head: Projection) -> Ends:
+        """They share their memory if they are equal."""
 
     def grouped(self, experts: Sequence[Sequence[Projection]]) -> Grouped: ...
 

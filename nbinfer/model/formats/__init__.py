@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Container
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
@@ -13,6 +13,7 @@ from nbinfer.errors import ModelError
 from nbinfer.model.packing import Tensors
 from nbinfer.model.parts import Part, kernel_bits, padded
 from nbinfer.model.projection import Projection
+from nbinfer.model.source.files import TensorInfo
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -41,12 +42,14 @@ class Format(ABC):
     """Made from `quantization_config`. It sees only the modules that have no float `weight`."""
 
     spare: re.Pattern[str] | None = None  # finds the tensors that it knows and has no use for
+    marker = ""  # the end of a tensor's name which shows that its module is quantized, whatever the type of `weight`
+    packs_embeddings = False  # it gives an embedding as a block weight
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self.notices: list[str] = []  # reading may add more
 
     @abstractmethod
-    def expects(self, projection: Projection, present: Container[str]) -> dict[str, Expected]:
+    def expects(self, projection: Projection, present: Mapping[str, TensorInfo]) -> dict[str, Expected]:
         """The whole module's tensors but its bias, by the ends of their names. `present` has those in the files."""
 
     @abstractmethod

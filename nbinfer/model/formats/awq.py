@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -21,6 +21,7 @@ from nbinfer.model.formats import (
 from nbinfer.model.packing import Tensors, covering_words, take, unpack, words_for
 from nbinfer.model.parts import Part, integer_part
 from nbinfer.model.projection import Projection
+from nbinfer.model.source.files import TensorInfo
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -41,7 +42,7 @@ class Awq(Format):
         require("version", (parsed.version or parsed.format or "gemm").lower(), "gemm")
         self._group_size = parsed.group_size
 
-    def expects(self, projection: Projection, present: Container[str]) -> dict[str, Expected]:
+    def expects(self, projection: Projection, present: Mapping[str, TensorInfo]) -> dict[str, Expected]:
         size, words = group_width(self._group_size, projection), words_for(projection.outputs, 4)
         groups = -(-projection.inputs // size)
         return {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from typing import Any
 
 import msgspec
@@ -22,6 +22,7 @@ from nbinfer.model.formats import (
 from nbinfer.model.packing import Tensors
 from nbinfer.model.parts import Part, fp8_part
 from nbinfer.model.projection import Projection
+from nbinfer.model.source.files import TensorInfo
 
 
 class _Settings(msgspec.Struct):
@@ -36,7 +37,7 @@ class Fp8(Format):
         self._block = parse(settings, _Settings).weight_block_size
         self.notices.append(UNQUANTIZED_ACTIVATIONS)
 
-    def expects(self, projection: Projection, present: Container[str]) -> dict[str, Expected]:
+    def expects(self, projection: Projection, present: Mapping[str, TensorInfo]) -> dict[str, Expected]:
         height, width = self._block or (projection.outputs, projection.inputs)
         tiles = (-(-projection.outputs // height), -(-projection.inputs // width))
         return {

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -23,6 +23,7 @@ from nbinfer.model.formats import (
 from nbinfer.model.packing import Tensors, take, unpack, words_for
 from nbinfer.model.parts import Part, integer_part
 from nbinfer.model.projection import Projection
+from nbinfer.model.source.files import TensorInfo
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -65,7 +66,7 @@ class Gptq(Format):
         self._labelled_v2 = label == "gptq_v2"
         self._conventions: dict[int, str] = {}  # by bits
 
-    def expects(self, projection: Projection, present: Container[str]) -> dict[str, Expected]:
+    def expects(self, projection: Projection, present: Mapping[str, TensorInfo]) -> dict[str, Expected]:
         settings, outputs, inputs = self._settings(projection), projection.outputs, projection.inputs
         bits, size = settings.bits, group_width(settings.group_size, projection)
         groups = -(-inputs // size)

@@ -5,7 +5,7 @@ The stored columns are the outliers, then `group_num` groups, each with codebook
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -24,6 +24,7 @@ from nbinfer.model.formats import (
 from nbinfer.model.packing import Tensors, words_for
 from nbinfer.model.parts import Part
 from nbinfer.model.projection import Projection
+from nbinfer.model.source.files import TensorInfo
 from nbinfer_kernels.weights import CodebookWeight
 
 if TYPE_CHECKING:
@@ -74,7 +75,7 @@ class Vptq(Format):
             for size in (layer.num_centroids[1], layer.residuals or 2, layer.num_centroids[0] if layer.outliers else 2):
                 require("num_centroids", size, *_SIZES)
 
-    def expects(self, projection: Projection, present: Container[str]) -> dict[str, Expected]:
+    def expects(self, projection: Projection, present: Mapping[str, TensorInfo]) -> dict[str, Expected]:
         layer, inputs = self._layer(projection), projection.inputs
         if layer.outliers + layer.group_num * layer.group_size != inputs:
             raise ModelError(

@@ -19,6 +19,7 @@ _NEEDED = {
     "yarn": (),
     "longrope": ("original_max_position_embeddings",),
     "proportional": (),
+    "divided": (),  # GGUF's form of llama3 scaling, with one of `divisors` for each pair
 }
 
 
@@ -77,6 +78,6 @@ class Rope:
                 raise ValueError(f"its {self.kind!r} rope has a missing or invalid value: {key!r}")
         if not 0 < 2 * self.pairs <= self.head_size:
             raise ValueError("its partial_rotary_factor must lie above 0 and not above 1")
-        for key in ("short_factor", "long_factor") if self.switch else ():
+        for key in ("short_factor", "long_factor") if self.switch else ("divisors",) * (self.kind == "divided"):
             if len(msgspec.convert(self.parameters.get(key), list[float])) != self.pairs:
-                raise ValueError(f"its long rope's {key} must have {self.pairs} numbers")
+                raise ValueError(f"its rope's {key} must have {self.pairs} numbers")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nbinfer.errors import ModelError
-from nbinfer.model.source.files import read_json, refuse_gguf
+from nbinfer.model.source.files import read_json
 from nbinfer.model.source.overrides import overridden
 
 
@@ -19,7 +19,6 @@ def read_config(folder: Path, overrides: dict[str, Any] | None = None) -> dict[s
     """With `overrides` merged in, and the settings of a quantizer that kept them in a file of its own."""
     path = folder / "config.json"
     if not path.exists():
-        refuse_gguf(folder)
         if (folder / "adapter_config.json").exists():
             raise ModelError(f"{folder} is an adapter that names no base model. Load that model, with adapters=.")
         inner = next((found.parent for pattern in ("*", "*/*") for found in folder.glob(f"{pattern}/config.json")), 0)

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import difflib
 import json
+import math
 import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
 from nbinfer.errors import ModelError
+from nbinfer.model.source.gguf.header import MAGIC, GgufHeader, GgufTensor, read_header
 from nbinfer.model.source.pickled import read_pickled_header
 
 Header = dict[str, tuple[str, tuple[int, ...]]]  # each tensor's dtype and shape
@@ -30,16 +33,19 @@ _KINDS = (
 CONFIGS = ("config.json", *(f"{kind}_config.json" for kind in _KINDS))
 _NO_WEIGHTS = re.compile(r"\.|adapter_model|training_args|optimizer|scheduler|rng_state|openvino|ggml|.*/")
 _NUMBERED = re.compile(r"(.*-)(\d+)(-of-0*(\d{1,4})\.\w+)")
-_GGUF = "is a GGUF file, which nbinfer does not read. Use the model's safetensors release, or llama.cpp."
+GGUF_FILES = "gguf_files"  # the key in config.json, where a folder is the view of a GGUF model
 
 
 class TensorInfo(NamedTuple):
     file: Path
-    dtype: str  # as safetensors spells it: "F16", "I32", ...
+    dtype: str  # as safetensors spells it: "F16", "I32", ...; or one of GGUF's types
     shape: tuple[int, ...]
+    in_gguf: GgufTensor | None = None
 
     @property
-    def itemsize(self) -> int:
+    def itemsize(self) -> float:
+        if self.in_gguf:
+            return self.in_gguf.size / math.prod(self.in_gguf.shape)
         bits = re.search(r"\d+", self.dtype)
         return max(1, int(bits[0]) // 8) if bits else 1
 
@@ -58,12 +64,6 @@ def read_json(path: Path, *, required: bool = False) -> dict[str, Any]:
     return content
 
 
-def refuse_gguf(place: Path) -> None:
-    for file in sorted(place.glob("*.gguf")) if place.is_dir() else [place]:
-        if file.suffix == ".gguf":
-            raise ModelError(f"{file} {_GGUF}")
-
-
 def nearest_folder(path: Path) -> str:
     """A sentence that suggests a folder of nearly this name, or ""."""
     with suppress(OSError):
@@ -76,7 +76,10 @@ def nearest_folder(path: Path) -> str:
 def weight_files(folder: Path, names: Collection[str] | None = None) -> list[Path]:
     """The files that should hold the weights, of which some may be missing. `names` stands for the folder's listing."""
     listed = sorted(path.name for path in folder.glob("*")) if names is None else sorted(names)
-    if named := read_json(folder / "config.json").get("transformers_weights"):
+    config = read_json(folder / "config.json")
+    if GGUF_FILES in config:
+        return [folder / name for name in config[GGUF_FILES]]
+    if named := config.get("transformers_weights"):
         path = folder / str(named)
         return indexed_shards(path) if path.suffix == ".json" else [path]
     # A quantizer may leave the float model's index behind, so one that names no file at hand counts last.
@@ -95,7 +98,7 @@ def weight_files(folder: Path, names: Collection[str] | None = None) -> list[Pat
         if found := [name for name in found if not name.startswith("consolidated")] or found:
             stem = read_json(folder / "quantize_config.json").get("model_file_base_name")
             chosen = [name for name in found if Path(name).stem == stem] or found
-            return [folder / name for name in sorted({sibling for name in chosen for sibling in _siblings(name)})]
+            return [folder / name for name in sorted({sibling for name in chosen for sibling in all_shards(name)})]
     return stale
 
 
@@ -105,15 +108,36 @@ def tensor_headers(
     """With `names` and `read`, the weights may be elsewhere than in the folder."""
     files = weight_files(folder, names)
     if not files:
-        refuse_gguf(folder)
         raise ModelError(f"{folder} has no .safetensors or .bin file. Download the model's weights.")
     tensors: dict[str, TensorInfo] = {}
     for file in files:
-        for name, (dtype, shape) in (read or _read_header)(file).items():
+        for name, info in file_tensors(file, read).items():
             if name in tensors:
                 raise ModelError(f"Both {tensors[name].file} and {file} hold {name}. Remove the one that is not meant.")
-            tensors[name] = TensorInfo(file, dtype, shape)
+            tensors[name] = info
     return tensors
+
+
+def file_tensors(file: Path, read: Callable[[Path], Header] | None = None) -> dict[str, TensorInfo]:
+    try:
+        if file.suffix == ".gguf":
+            facts = file.stat()
+            return _gguf_tensors(file, (facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns))
+        return {name: TensorInfo(file, *found) for name, found in (read or _read_header)(file).items()}
+    except OSError as error:
+        raise ModelError(f"{file} cannot be read: {error.strerror or error}. Download the model again.") from None
+
+
+def gguf_infos(file: Path, header: GgufHeader) -> dict[str, TensorInfo]:
+    return {name: TensorInfo(file, each.dtype, each.shape, each) for name, each in header.tensors.items()}
+
+
+@lru_cache(maxsize=16)
+def _gguf_tensors(link: Path, version: tuple[int, ...]) -> dict[str, TensorInfo]:
+    """A load asks several times, and the table of tensors lies behind the whole vocabulary."""
+    file = link.readlink() if link.is_symlink() else link
+    with file.open("rb") as stream:
+        return gguf_infos(file, read_header(stream, file))
 
 
 def indexed_shards(index: Path) -> list[Path]:
@@ -123,7 +147,7 @@ def indexed_shards(index: Path) -> list[Path]:
     return sorted({index.parent / str(name) for name in weight_map.values()})
 
 
-def _siblings(name: str) -> list[str]:
+def all_shards(name: str) -> list[str]:
     """Without an index, only a shard's name tells of the others."""
     if not (shard := _NUMBERED.fullmatch(name)) or not int(shard[2]):
         return [name]
@@ -136,15 +160,13 @@ def _read_header(file: Path) -> Header:
             start = stream.read(23)
             if start == b"version https://git-lfs":
                 raise ModelError(f"{file} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
-            if start.startswith(b"GGUF"):
-                raise ModelError(f"{file} {_GGUF}")
+            if start.startswith(MAGIC):
+                raise ModelError(f"{file} is a GGUF file. Give it a name that ends in .gguf.")
             if file.suffix != ".safetensors":
                 return read_pickled_header(stream, file)
         with safe_open(file, framework="numpy") as opened:
             slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118 (it is no dict)
             return {name: (part.get_dtype(), tuple(part.get_shape())) for name, part in slices.items()}
-    except OSError as error:
-        raise ModelError(f"{file} cannot be read: {error.strerror or error}. Download the model again.") from None
     except SafetensorError as error:
         size = file.stat().st_size
         raise ModelError(f"{file} is truncated or damaged ({size:,} bytes; {error}). Download it again.") from None

@@ -15,17 +15,18 @@ from nbinfer.model import adapter
 from nbinfer.model.source.files import (
     CONFIGS,
     TensorInfo,
+    all_shards,
     indexed_shards,
     nearest_folder,
     read_json,
-    refuse_gguf,
     weight_files,
 )
+from nbinfer.model.source.gguf import choice, view
 from nbinfer.model.source.repositories import HuggingFace, OnProgress, Repository, chosen_hub
 from nbinfer.model.source.repositories import waiting_once as waiting_once
 from nbinfer.system.folders import home
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*")
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*(:\w[\w.-]*)?")
 _VOCABULARIES = ["tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "*.tiktoken"]
 _RARE_VOCABULARIES = ["*.model", "*vocab*", "tekken.json"]
 _TOKENIZER = [*adapter.TEMPLATE_FILES, "added_tokens.json", "merges.txt", *_VOCABULARIES, *_RARE_VOCABULARIES]
@@ -46,16 +47,19 @@ def locate(model: object) -> str:
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise ModelError(f"The model must be a folder or a hub id such as 'Qwen/Qwen2.5-0.5B-Instruct', not {model!r}.")
     path = Path(os.path.abspath(os.path.expanduser(model)))
-    if os.path.isdir(path):
+    if os.path.isdir(path) or (os.path.exists(path) and choice.is_gguf(path)):
         return str(path)
     if os.path.exists(path):
-        refuse_gguf(path)
-        raise ModelError(f"{path} is a file. Give the folder that holds config.json and the weights.")
-    if isinstance(model, str) and _HUB_ID.fullmatch(model):
+        raise ModelError(f"{path} is a file, but no GGUF file. Give the folder that holds config.json and the weights.")
+    folder, _, tag = str(path).rpartition(":")
+    if folder and os.path.isdir(folder):
+        return str(Path(folder, choice.choose(folder, choice.listing(Path(folder)), tag)[0]))
+    if isinstance(model, str) and _HUB_ID.fullmatch(model) and not (model.endswith(".gguf") and model.count("/") < 2):
         owner, *rest = model.split("/")
         if len(rest) < 2 or not os.path.isdir(owner):  # else it is a mistyped path rather than a repository's subfolder
             return model
-    raise ModelError(f"There is no folder {path}.{nearest_folder(path)} Give a model's folder, or a hub id.")
+    missing = "file" if path.suffix == ".gguf" else "folder"
+    raise ModelError(f"There is no {missing} {path}.{nearest_folder(path)} Give a model's folder, or a hub id.")
 
 
 @waiting_once()
@@ -89,7 +93,8 @@ def fetch_headers(
     """A folder with a located model's small files and, if its weights are not there, their headers from the hub."""
     download = _Download(download_dir, notify, remote_code=remote_code, weights=False)
     folder, repository = download.model(model, revision)
-    return folder, repository.headers(folder) if repository and repository.names and not _has_weights(folder) else None
+    is_remote = repository and repository.names and not _has_weights(folder)
+    return folder, repository.headers(folder) if repository and is_remote else download.gguf_headers
 
 
 def commit_of(folder: str) -> str | None:
@@ -100,7 +105,7 @@ def commit_of(folder: str) -> str | None:
 
 def login_variables(model: str) -> dict[str, str]:
     """For a supervisor's environment: only the kernel itself can read a token among a Colab notebook's secrets."""
-    if os.path.isabs(model) and os.path.exists(os.path.join(model, "config.json")):
+    if os.path.isabs(model) and not os.path.exists(os.path.join(model, adapter.CONFIG)):
         return {}
     from huggingface_hub import get_token
     from huggingface_hub.utils import is_google_colab  # type: ignore[attr-defined]
@@ -116,6 +121,7 @@ class _Download:
     remote_code: bool = False
     weights: bool = True
     vet: Vet | None = None
+    gguf_headers: dict[str, TensorInfo] | None = None  # of a file that has been left on its hub
 
     def model(self, model: str, revision: str | None) -> tuple[Path, Repository | None]:
         """The model's folder, and the repository of its weights unless they are local."""
@@ -140,15 +146,40 @@ class _Download:
         return _adapter_over(base_folder, folder), repository
 
     def small_files(self, place: str, revision: str | None) -> tuple[Path, Repository | None]:
+        """A GGUF model has no files but its weights, so those come too."""
         if os.path.isabs(place):
-            return Path(place), None
-        repository = chosen_hub()(place, revision, self.cache, self.on_progress, self.notify)
+            return _local(Path(place)), None
+        name, _, wanted = place.partition(":")
+        if name.endswith(".gguf"):
+            owner, model, wanted = name.split("/", 2)
+            name = f"{owner}/{model}"
+        repository = chosen_hub()(name, revision, self.cache, self.on_progress, self.notify, wanted)
+        if wanted or choice.holds_only_gguf(repository.known_names()):
+            return self._gguf(repository, wanted), None
         if repository.names is not None and not {"config.json", adapter.CONFIG} & {*repository.names}:
             raise _no_config(place, repository.names)
         repository.get(_READ, also=_SMALL)
         if not (repository.folder / "tokenizer.json").exists():
             repository.get(_TOKENIZER)
         return repository.folder, repository
+
+    def _gguf(self, repository: Repository, wanted: str) -> Path:
+        is_named = wanted.endswith(".gguf")
+        if repository.names is None and wanted:  # a whole name needs no listing, and ModelScope takes patterns
+            repository.get(all_shards(wanted) if is_named else [f"*{wanted}.gguf", f"*{wanted}-*-of-*.gguf"])
+        names = choice.choose(repository.model, repository.known_names(), wanted)
+        files = [repository.folder / name for name in names]
+        if repository.names and not all(file.exists() for file in files) and (self.vet or not self.weights):
+            folder, headers = view.remote_view(files, repository.open)
+            if not self.weights:
+                self.gguf_headers = headers
+                return folder
+            assert self.vet
+            self.vet(folder, headers)
+        repository.get(names)
+        repository.require(all(file.exists() for file in files), "some of the weights")
+        repository.finish()
+        return view.view_of(files)
 
     def adapter_weights(self, repository: Repository) -> None:
         for name in (adapter.WEIGHTS, "adapter_model.bin"):
@@ -202,6 +233,14 @@ class _Download:
             self.notify(f"The model names code in another repository. {error}")
 
 
+def _local(path: Path) -> Path:
+    if not path.is_dir():
+        return view.view_of([path.with_name(name) for name in all_shards(path.name)]) if path.exists() else path
+    if not choice.holds_only_gguf(names := choice.listing(path)):
+        return path
+    return view.view_of([path / name for name in choice.choose(str(path), names)])
+
+
 def _get_modules(repository: Repository, module: str, seen: set[str]) -> None:
     seen.add(module)
     repository.get([f"{module}.py", "*.py"])
@@ -221,9 +260,6 @@ def _no_config(model: str, names: list[str]) -> ModelError:
     if inner:
         choices = ", ".join(repr(f"{model}/{subfolder}") for subfolder in inner[:10])
         return ModelError(f"{model} has no config.json at its top. Name one of its subfolders: {choices}.")
-    for name in names:
-        if name.endswith(".gguf"):
-            refuse_gguf(Path(model, name))
     return ModelError(f"{model} has no config.json. Use a release of the model in transformers' format.")
 
 

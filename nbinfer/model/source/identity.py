@@ -12,7 +12,7 @@ from typing import NamedTuple
 import msgspec
 
 from nbinfer.errors import ModelError
-from nbinfer.model.source.files import CONFIGS, weight_files
+from nbinfer.model.source.files import CONFIGS, GGUF_FILES, read_json, weight_files
 from nbinfer.system.folders import home, newest_first, write_atomically
 
 # Stored keys depend on these lists: a new pattern may only match files that no model could load with before.
@@ -84,7 +84,8 @@ def require_unchanged(model: Path, earlier: str, on_read: Callable[[], None] = l
 
 def digest(model: Path) -> str:
     """The same for every copy of a model. Each file is read once in a process's life."""
-    files = _files(model, _IN_DIGEST)
+    # A view's other files follow from its weights, and may be written differently by a later version.
+    files = _files(model, () if GGUF_FILES in read_json(model / "config.json") else _IN_DIGEST)
     try:
         with ThreadPoolExecutor(_HASHING_THREADS) as pool:
             contents = list(pool.map(_hash, files, files.values()))

@@ -11,12 +11,13 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import huggingface_hub as hf  # it imports each of its parts on first use
 
 from nbinfer.errors import ConfigError, ModelError
 from nbinfer.model.source.files import Header, TensorInfo, nearest_folder, tensor_headers
+from nbinfer.model.source.gguf.choice import listing
 from nbinfer.model.source.modelscope_client import ModelScopeClient
 from nbinfer.model.source.pickled import read_pickled_header
 from nbinfer.system.scrub import without_secrets
@@ -56,7 +57,10 @@ class Repository:
         cache: str | None,
         on_progress: OnProgress,
         notify: Callable[[str], None],
+        file: str = "",
     ) -> None:
+        """`file` may name one that it has, for a repository without a config."""
+        self._anchors = (file,) if file.endswith(".gguf") else _CONFIGS
         parts = model.split("/")
         self.model, self._id, self._prefix = model, "/".join(parts[:2]), "".join(f"{part}/" for part in parts[2:])
         self._revision, self._cache, self._on_progress, self._notify = revision, cache, on_progress, notify
@@ -76,6 +80,14 @@ class Repository:
     def headers(self, folder: Path) -> dict[str, TensorInfo]:
         """Reads the headers of weights that are not downloaded. It needs `names`."""
         raise NotImplementedError
+
+    def open(self, file: Path) -> IO[bytes]:
+        """A file of `folder` that is not downloaded. It needs `names`."""
+        raise NotImplementedError
+
+    def known_names(self) -> list[str]:
+        """Without a listing, those that the cache has."""
+        return self.names or (listing(self.folder) if hasattr(self, "folder") else [])
 
     def require(self, found: bool, what: str) -> None:
         """Offline, blames a missing file on the cache. Online, the loader will say what the model lacks."""
@@ -130,11 +142,11 @@ class HuggingFace(Repository):
         )
         self._api = hf.HfApi(variables.get("HF_ENDPOINT", "").rstrip("/") or None)
         self._bars: dict[str, Any] = {}
+        self._root = Path(self._cache, f"models--{self._id.replace('/', '--')}")
         with self._as_model_error():
             self._commit = self._resolve_commit()
         if self._commit:
-            snapshots = Path(self._cache, f"models--{self._id.replace('/', '--')}", "snapshots")
-            self.folder = snapshots / self._commit / self._prefix
+            self.folder = self._root / "snapshots" / self._commit / self._prefix
 
     def get(self, patterns: Sequence[str], also: Sequence[str] = ()) -> None:
         if self._offline or not (missing := self._missing(patterns)):
@@ -147,7 +159,7 @@ class HuggingFace(Repository):
     def finish(self) -> None:
         if not self._offline and self._cached() != self.folder:
             with suppress(Exception):  # it only matters offline
-                config = next(name for name in _CONFIGS if (self.folder / name).exists())
+                config = next(name for name in listing(self.folder) if name.endswith((*_CONFIGS, ".gguf")))
                 self._download(config, self._revision)  # a download by a branch's name records its commit
 
     def headers(self, folder: Path) -> dict[str, TensorInfo]:
@@ -159,12 +171,16 @@ class HuggingFace(Repository):
                     self._id, self._prefix + name, revision=self._revision
                 )
                 return {name: (info.dtype, tuple(info.shape)) for name, info in found.tensors.items()}
-            files = hf.HfFileSystem(endpoint=self._api.endpoint)
-            with files.open(f"{self._id}/{self._prefix}{name}", revision=self._revision) as stream:
+            with self.open(file) as stream:
                 return read_pickled_header(stream, file)
 
         with self._as_model_error():
             return tensor_headers(folder, self.names, read)
+
+    def open(self, file: Path) -> IO[bytes]:
+        with self._as_model_error():
+            path = f"{self._id}/{self._prefix}{file.relative_to(self.folder)}"
+            return hf.HfFileSystem(endpoint=self._api.endpoint).open(path, revision=self._revision)
 
     def _resolve_commit(self) -> str | None:
         """The revision's commit, or None where the cache must do."""
@@ -195,13 +211,13 @@ class HuggingFace(Repository):
             if info.siblings:
                 paths = (file.rfilename for file in info.siblings if file.rfilename.startswith(self._prefix))
                 names = (path.removeprefix(self._prefix) for path in paths)
-                self.names = [name for name in names if not any(fnmatchcase(name, each) for each in _UNWANTED)]
+                self.names = [name for name in names if _is_wanted(name)]
             return info.sha
         return None
 
     def _commit_of(self, revision: str | None) -> str:
         missing: Exception = LookupError("the answer names no commit")
-        for config in _CONFIGS:
+        for config in self._anchors:
             url = hf.hf_hub_url(self._id, self._prefix + config, revision=revision, endpoint=self._api.endpoint)
             try:
                 if commit := hf.get_hf_file_metadata(url, timeout=self._timeout).commit_hash:
@@ -226,8 +242,12 @@ class HuggingFace(Repository):
         return hf.try_to_load_from_cache(self._id, self._prefix + name, self._cache, revision)
 
     def _cached(self) -> Path | None:
-        paths = (self._in_cache(name, self._revision) for name in _CONFIGS)
-        return next((Path(path).parent for path in paths if isinstance(path, str)), None)
+        """The revision's folder, if the cache has a config or a GGUF file in it."""
+        commit = self._revision or "main"
+        with suppress(OSError):
+            commit = (self._root / "refs" / commit).read_text().strip()
+        folder = self._root / "snapshots" / commit / self._prefix
+        return folder if any(name in _CONFIGS or name.endswith(".gguf") for name in listing(folder)) else None
 
     def _missing(self, patterns: Sequence[str]) -> list[str]:
         """Without a listing, only whole names can be tried. The cache knows which of them this commit lacks."""
@@ -302,6 +322,10 @@ def chosen_hub() -> type[Repository]:
     if _switched_on("LMDEPLOY_USE_OPENMIND_HUB"):
         raise ConfigError("LMDEPLOY_USE_OPENMIND_HUB is set, but nbinfer cannot use that hub. Give a local folder.")
     return ModelScope if _switched_on("LMDEPLOY_USE_MODELSCOPE") else HuggingFace
+
+
+def _is_wanted(name: str) -> bool:
+    return name.endswith(".gguf") or not any(fnmatchcase(name, each) for each in _UNWANTED)
 
 
 def _matches(name: str, pattern: str) -> bool:

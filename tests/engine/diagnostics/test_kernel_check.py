@@ -15,7 +15,7 @@ from nbinfer_kernels import cpu, plain
 from nbinfer_kernels.operations import ACTIVATIONS, Trial
 from nbinfer_kernels.paging import AttentionParams, CacheLayout
 from nbinfer_kernels.trials import KernelHarness
-from nbinfer_kernels.weights import CodebookWeight, FloatWeight, Fp8Weight, QuantWeight
+from nbinfer_kernels.weights import BlockWeight, CodebookWeight, FloatWeight, Fp8Weight, QuantWeight
 from tests.engine.harness import LocalEngine
 from tests.support import DATA, GPTQ
 
@@ -28,6 +28,8 @@ MISTAKES = {
     "quant_linear": wrong_linear(QuantWeight, lambda weight: replace(weight, zeros=weight.zeros - 1)),
     "float_linear": wrong_linear(FloatWeight, lambda weight: FloatWeight(weight.values.roll(1, 1))),
     "fp8_linear": wrong_linear(Fp8Weight, lambda weight: replace(weight, scales=weight.scales * 2)),
+    "block_linear": wrong_linear(BlockWeight, lambda weight: replace(weight, planes=weight.planes ^ 1)),
+    "block_embedding": lambda own: {"embedding": lambda weight: lambda ids: own.embedding(weight)(ids // 2)},
     "codebook_linear": wrong_linear(CodebookWeight, lambda weight: replace(weight, codes=weight.codes ^ 1)),
     "grouped_linear": lambda own: {"grouped": lambda weights, columns: own.grouped(weights[::-1], columns)},
     "best_outputs": lambda own: {"best": lambda weight: own.best(FloatWeight(weight.values.roll(1, 0)))},
@@ -37,6 +39,7 @@ MISTAKES = {
     "attention": lambda own: {"attention": lambda *arguments: own.attention(*arguments[:4], AttentionParams(50))},
 }
 MODELS = {"fp8_linear": "llama-fp8", "codebook_linear": "qwen2-vptq", "grouped_linear": "mixtral-awq"}
+MODELS |= dict.fromkeys(("block_linear", "block_embedding"), "llama-gguf-q4_k_m")
 
 
 def start_with(monkeypatch, changes, model=GPTQ, **fields):

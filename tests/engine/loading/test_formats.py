@@ -203,7 +203,7 @@ def test_a_damaged_table_of_inputs_is_named(tmp_path, folder, table):
 def test_any_fields_of_a_stream_can_be_read_alone(bits):
     torch.manual_seed(bits)
     fields = torch.randint(2**bits, (3, 101))
-    tensors = Tensors({"words": lambda: packers.pack(fields, bits)}, torch.device("cpu"))
+    tensors = Tensors({}, lambda name: packers.pack(fields, bits), torch.device("cpu"), torch.float32)
     for wanted in (range(101), range(33, 70), [100, 40, 67]):
         assert (tensors.fields("words", bits, 1, [2, 0], wanted).long() % 2**32).equal(fields[[2, 0]][:, list(wanted)])
 

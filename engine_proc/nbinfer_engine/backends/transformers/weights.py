@@ -64,7 +64,7 @@ class OwnWeights:
         biases = {f"{projection.name}.bias" for projection in self._sources.matrices.values() if projection.biased}
         taken = self._stored.used() - biases
         names = (name for name in self._headers if name not in taken and not self._stored.is_spare(name))
-        state = {name: files.read(self._headers[name].file, name) for name in names}
+        state = {name: files.read(self._headers[name], name) for name in names}
         return state | {name: placeholder(shapes[name].shape, shapes[name].dtype) for name in self._sources.replaced}
 
     def find_modules(self, model: Any) -> None:

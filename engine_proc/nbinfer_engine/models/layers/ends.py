@@ -11,32 +11,20 @@ from nbinfer_kernels.interface import Best
 
 class EmbeddingAndHead:
     def __init__(self, builder: Builder) -> None:
-        tensors, stored, kernels = builder.tensors, builder.tensors.stored, builder.kernels
-        self._spec, self._dtype = builder.spec, kernels.dtype
-        self.best: Best | None = None
-        head = embedding = tensors.float_weight(stored.embedding)
-        self._embedding = embedding.values
-        if not stored.is_float(stored.head.name):
-            self._head = builder.linears.plain(stored.head)
-            return
-        if stored.head != stored.embedding:
-            head = tensors.float_weight(stored.head)
-            # Quantizers often save a copy of a tied head, and a fine-tune may have trained it apart.
-            if self._spec.tied_embeddings and head.bias is None and head.values.equal(embedding.values):
-                head = embedding
-        self._head = kernels.linear(head)
-        if kernels.best:
-            self._best_outputs, self.best = kernels.best(head), self._best_logits
+        stored, self._spec, self._dtype = builder.tensors.stored, builder.spec, builder.kernels.dtype
+        self._look_up, self._head, self._best_outputs = builder.linears.ends(stored.embedding, stored.head)
+        self.best: Best | None = self._best_logits if self._best_outputs else None
 
     def embed(self, tokens: Tensor) -> Tensor:
         """Scaled embeddings stay in float32, since they, and the images among them, may overflow float16."""
-        x, scale = self._embedding.index_select(0, tokens), self._spec.embedding_scale
+        x, scale = self._look_up(tokens), self._spec.embedding_scale
         return x.to(self._dtype) if scale == 1 else x.float() * scale
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._as_logits(self._head(hidden).float())
 
     def _best_logits(self, hidden: Tensor, count: int, allowed: Tensor | None) -> tuple[Tensor, Tensor]:
+        assert self._best_outputs
         outputs, tokens = self._best_outputs(hidden, count, allowed)
         return self._as_logits(outputs), tokens
 

@@ -82,6 +82,10 @@ def _linear(frequencies: Tensor, rope: dict[str, Any]) -> tuple[Tensor, float]:
     return frequencies / rope.get("factor", 1), 1.0
 
 
+def _divided(frequencies: Tensor, rope: dict[str, Any]) -> tuple[Tensor, float]:
+    return frequencies / torch.tensor(rope["divisors"]) / rope.get("factor", 1), 1.0
+
+
 def _blend(frequencies: Tensor, factor: float, kept: Tensor) -> Tensor:
     kept = kept.clamp(0, 1)
     return frequencies * kept + frequencies / factor * (1 - kept)
@@ -112,4 +116,4 @@ def _yarn(frequencies: Tensor, rope: dict[str, Any]) -> tuple[Tensor, float]:
     return _blend(frequencies, factor, kept), rope.get("attention_factor", default_gain)
 
 
-_SCALINGS = {"linear": _linear, "proportional": _linear, "llama3": _llama3, "yarn": _yarn}
+_SCALINGS = {"linear": _linear, "proportional": _linear, "divided": _divided, "llama3": _llama3, "yarn": _yarn}
