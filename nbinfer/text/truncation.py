@@ -27,20 +27,19 @@ def fit(request: Request, session_len: int, count: Callable[[Request], int], tok
 
     if request.tokens is not None:
         return replace(request, tokens=_without_middle(request.tokens, limit(0)))
-    texts = [each.get("content") for each in request.messages] if request.messages else [request.text]
+    texts = [each.get("content") or "" for each in request.messages] if request.messages else [request.text or ""]
     spans = list(_spans(request, texts))
-    values = [_text(texts, place)[start:end] for place, start, end in spans]
+    values = [texts[place][start:end] for place, start, end in spans]
 
     def with_values(shorter: list[str]) -> Request:
-        changed: dict[int, str] = {}
+        changed = list(texts)
         for (place, start, end), value in reversed(list(zip(spans, shorter, strict=True))):
-            text = changed.get(place, _text(texts, place))
-            changed[place] = text[:start] + value + text[end:]
+            changed[place] = changed[place][:start] + value + changed[place][end:]
         if request.messages is None:
-            return replace(request, text=changed.get(0, request.text))
+            return replace(request, text=changed[0])
         messages = list(request.messages)
-        for place, text in changed.items():
-            messages[place] = messages[place] | {"content": text}
+        for place, _, _ in spans:
+            messages[place] = messages[place] | {"content": changed[place]}
         return replace(request, messages=messages)
 
     most = limit(count(with_values([value[:1] for value in values])))
@@ -57,21 +56,17 @@ def fit(request: Request, session_len: int, count: Callable[[Request], int], tok
     return cut
 
 
-def _spans(request: Request, texts: list[Any]) -> Iterator[Span]:
+def _spans(request: Request, texts: list[str]) -> Iterator[Span]:
     """In order, and around the places of images."""
     given = request.cuttable
     if given is None:
         roles = [each["role"] for each in request.messages] if request.messages else ["user"]
-        given = [(place, 0, len(_text(texts, place))) for place, role in enumerate(roles) if role in _CUT_ROLES]
+        given = [(place, 0, len(texts[place])) for place, role in enumerate(roles) if role in _CUT_ROLES]
     for place, start, end in given:
-        for piece in _text(texts, place)[start:end].split(IMAGE_TOKEN):
+        for piece in texts[place][start:end].split(IMAGE_TOKEN):
             if piece:
                 yield place, start, start + len(piece)
             start += len(piece) + len(IMAGE_TOKEN)
-
-
-def _text(texts: list[Any], place: int) -> str:
-    return str(texts[place] or "")
 
 
 def _largest_cap(lengths: list[int], budget: int) -> int:
