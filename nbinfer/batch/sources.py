@@ -65,13 +65,6 @@ def of_rows(rows: Iterator[Any], template: Template, searched: int) -> Iterator[
     return (_of_record(_record(row, template), template, bind) for row in chain(seen, rows))
 
 
-def filled(template: Template, binding: Binding, row: Any) -> Any:
-    try:
-        return template.fill(binding, row)
-    except PromptError as error:
-        return error.with_traceback(None)
-
-
 def _of_table(table: Any, template: Template | None) -> Iterator[Any]:
     names = values.column_names(table)
     if template is None:
@@ -83,7 +76,7 @@ def _of_table(table: Any, template: Template | None) -> Iterator[Any]:
     binding = template.bind(names)
     places = list({field.column for field in binding.values()})
     rows = zip(*(values.of_table(table, place) for place in places), strict=True)
-    return (filled(template, binding, dict(zip(places, row, strict=True))) for row in rows)
+    return (template.fill(binding, dict(zip(places, row, strict=True))) for row in rows)
 
 
 def _record(row: Any, template: Template) -> Mapping[Any, Any]:
@@ -104,4 +97,4 @@ def _of_record(record: Mapping[Any, Any], template: Template, bind: Callable[[Se
         binding = bind(tuple(record))
     except ConfigError as error:
         return PromptError(f"A value is missing from this row. {error}")
-    return filled(template, binding, list(record.values()))
+    return template.fill(binding, list(record.values()))

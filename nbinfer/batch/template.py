@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from nbinfer.batch import values
-from nbinfer.errors import ConfigError
+from nbinfer.errors import ConfigError, PromptError
 from nbinfer.vl.sources import likeness_to_image
 from nbinfer.wording import clipped
 
@@ -64,7 +64,7 @@ class Template:
         return all(self._places(field, columns) or self._places(_parts(field)[0], columns) for field in self._fields)
 
     def fill(self, binding: Binding, row: Sequence[Any] | Mapping[int, Any]) -> Any:
-        """Raises PromptError for a value that cannot stand in a prompt."""
+        """The row's prompt, or a PromptError in its place if a value cannot stand in one."""
 
         def fill_in(text: str) -> Any:
             if (match := _BRACES.fullmatch(text)) and match[1] is not None and text is not self._source:
@@ -84,7 +84,10 @@ class Template:
             filled.spans = spans
             return filled
 
-        return _mapped(self._source, fill_in)
+        try:
+            return _mapped(self._source, fill_in)
+        except PromptError as error:
+            return error.with_traceback(None)
 
     def _find(self, field: str, columns: list[str]) -> Field:
         name, quoted, spec = (field, False, "") if self._places(field, columns) else _parts(field)

@@ -10,7 +10,7 @@ from typing import Any
 from nbinfer.batch import values
 from nbinfer.batch.files import delimited
 from nbinfer.batch.files.table import ABSENT, BadFile, TableFile, format_of, lines_of, pyarrow
-from nbinfer.batch.sources import Source, filled
+from nbinfer.batch.sources import Source
 from nbinfer.batch.template import Template
 from nbinfer.errors import ConfigError
 from nbinfer.wording import clipped
@@ -38,7 +38,7 @@ def prompts(table: TableFile, template: Template) -> Source:
     rows = table.rows()
     if format_of(table.path) in ("csv", "tsv"):  # there, a cell of spaces looks empty too
         rows = ([cell if cell and cell.strip() else None for cell in row] for row in rows)
-    return Source((filled(template, binding, row) for row in rows), table.total)
+    return Source((template.fill(binding, row) for row in rows), table.total)
 
 
 def parquet_parts(path: Path) -> Iterator[Any]:
