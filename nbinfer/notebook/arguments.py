@@ -24,10 +24,6 @@ _FILLING = "{name} is filled from your variables, and other braces stay as typed
 _WHICH_PIPELINE = "a variable that holds the pipeline (default: the latest one)"
 
 
-class _HelpWasShown(Exception):
-    pass
-
-
 class MagicParser(FlagParser):
     """Fails with one line, and never exits."""
 
@@ -59,7 +55,7 @@ class MagicParser(FlagParser):
         words = [one for word in words for one in fill_word(word, variables)]
         try:
             arguments, unknown = self.parse_known_args(["--help"] if self.commands and not words else words)
-        except _HelpWasShown:
+        except SystemExit:  # only after the help, since `error` does not exit
             return None
         if unknown:
             parser = self.commands.get(words[0], self)
@@ -70,9 +66,6 @@ class MagicParser(FlagParser):
     def error(self, message: str) -> NoReturn:
         stop = "" if message.endswith((".", "?")) else "."
         raise UsageError(f"{message}{stop} See {self.prog} --help.") from None
-
-    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
-        raise _HelpWasShown
 
 
 def _variable(name: str) -> str:

@@ -12,9 +12,9 @@ from nbinfer.batch.values import as_text, plain
 _PLACEHOLDER = re.compile(r"\{\{\w+\}\}|\$\{\w+\}|\{(\w+)\}")
 
 
-def fill(text: str, variables: Mapping[str, Any]) -> str:
-    """A value reads as it does in a template of `map`."""
-    return _filled(text, variables, as_text)
+def fill(text: str, variables: Mapping[str, Any], write: Callable[[Any, str], str] = as_text) -> str:
+    """By default, a value reads as it does in a template of `map`."""
+    return _PLACEHOLDER.sub(lambda at: write(variables[at[1]], at[1]) if at[1] in variables else at[0], text)
 
 
 def fill_word(word: str, variables: Mapping[str, Any]) -> list[str]:
@@ -22,12 +22,8 @@ def fill_word(word: str, variables: Mapping[str, Any]) -> list[str]:
     word = f"{{{word[1:]}}}" if word.startswith("$") and word[1:] in variables else word
     if word == f"{{{word[1:-1]}}}" and isinstance(items := plain(variables.get(word[1:-1])), list):
         return [_as_argument(item, word[1:-1]) for item in items]
-    return [_filled(word, variables, _as_argument)]
+    return [fill(word, variables, _as_argument)]
 
 
 def _as_argument(value: Any, name: str) -> str:
     return "None" if value is None else as_text(value, name)  # a setting may be None
-
-
-def _filled(text: str, variables: Mapping[str, Any], write: Callable[[Any, str], str]) -> str:
-    return _PLACEHOLDER.sub(lambda at: write(variables[at[1]], at[1]) if at[1] in variables else at[0], text)
