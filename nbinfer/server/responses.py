@@ -42,7 +42,7 @@ class ResponseWriter(ABC):
     def take(self, chunks: list[Response]) -> list[Json]:
         """Add chunks to the answers, and return the events of a stream that tell of them."""
         events = []
-        for chunk in self._wanted(chunks):
+        for chunk in chunks:
             self._answers[chunk.index * self._samples + chunk.sample].extend(chunk)
             if self.streams and (chunk.token_ids or chunk.text or chunk.reasoning or chunk.finish_reason):
                 events.append(self._envelope(self._chunk_kind, [self._choice(chunk, is_whole=False)]))
@@ -51,10 +51,6 @@ class ResponseWriter(ABC):
     def whole(self) -> Json:
         choices = [self._choice(answer, is_whole=True) for answer in self._answers]
         return self._envelope(self._whole_kind, choices) | {"usage": usage(self._answers)}
-
-    def _wanted(self, chunks: list[Response]) -> list[Response]:
-        """A response may end an answer before the model does."""
-        return chunks
 
     def opening_events(self) -> list[Json]:
         return []
@@ -96,10 +92,10 @@ class ChatWriter(ResponseWriter):
         self._calls: Counter[int] = Counter()
         self._before_call = dict.fromkeys(range(self._samples), "")  # of each answer that has made none yet
 
-    def _wanted(self, chunks: list[Response]) -> list[Response]:
+    def take(self, chunks: list[Response]) -> list[Json]:
         """Without parallel calls an answer ends with its first, so that it takes nothing else for done."""
         if self._allows_several:
-            return chunks
+            return super().take(chunks)
         kept = []
         for chunk in filter(lambda each: each.sample in self._before_call, chunks):
             text = self._before_call[chunk.sample] = self._before_call[chunk.sample] + chunk.text
@@ -107,7 +103,7 @@ class ChatWriter(ResponseWriter):
             if has_called := any(isinstance(piece, ToolCall) for piece in pieces):
                 del self._before_call[chunk.sample]
             kept.append(replace(chunk, finish_reason="stop") if has_called else chunk)
-        return kept
+        return super().take(kept)
 
     def opening_events(self) -> list[Json]:
         """The openai client needs to meet the choices in order."""
