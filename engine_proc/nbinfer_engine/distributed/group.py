@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import torch
 import zmq
-from msgspec import Struct
 from torch import Tensor
 
 from nbinfer.config.engine import EngineConfig
@@ -30,23 +29,11 @@ class LayerInputs(NamedTuple):
     adapted: AdaptedRows
 
 
-class TensorMetadata(Struct, array_like=True):
-    shape: list[int]
-    dtype: str
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> TensorMetadata:
-        return cls(list(tensor.shape), str(tensor.dtype).removeprefix("torch."))
-
-    def empty(self, device: torch.device) -> Tensor:
-        return torch.empty(self.shape, dtype=getattr(torch, self.dtype), device=device)
-
-
 class StepMessage(Message):
     """A step. It comes by a socket, on which an idle rank can wait at no cost; its tensors follow as broadcasts."""
 
     activity: EngineActivity
-    tensors: list[TensorMetadata]  # x, the rotations and the extras
+    tensors: list[tuple[list[int], str]]  # the shapes and dtypes of x, the rotations and the extras
     extras: list[str]
     packed: list[int]
     shape: tuple[int, ...]
@@ -102,10 +89,8 @@ class TensorParallelGroup:
             return
         x, rotations, extras = inputs.embedded
         tensors = [x, *rotations, *extras.values()]
-        activity, metadata = (
-            self._flight_recorder.activity.get() or EngineActivity(),
-            list(map(TensorMetadata.of, tensors)),
-        )
+        activity = self._flight_recorder.activity.get() or EngineActivity()
+        metadata = [(list(each.shape), str(each.dtype).removeprefix("torch.")) for each in tensors]
         step = StepMessage(
             activity, metadata, list(extras), inputs.packed.tolist(), tuple(inputs.shape), inputs.adapted
         )
@@ -115,9 +100,10 @@ class TensorParallelGroup:
             self._collectives.broadcast(tensor.contiguous())
 
     def follow(self, step: StepMessage) -> LayerInputs:
-        x, *others = (each.empty(self._device) for each in step.tensors)
-        for tensor in (x, *others):
+        tensors = [torch.empty(shape, dtype=getattr(torch, name), device=self._device) for shape, name in step.tensors]
+        for tensor in tensors:
             self._collectives.broadcast(tensor)
+        x, *others = tensors
         ropes = len(others) - len(step.extras)
         embedded = Embedded(x, others[:ropes], dict(zip(step.extras, others[ropes:], strict=True)))
         return LayerInputs(embedded, torch.tensor(step.packed, dtype=torch.int32), step.shape, step.adapted)

@@ -116,10 +116,8 @@ def _shift(starts: dict[Sequence, int], logits: Tensor) -> None:
                 penalty = config.presence_penalty + config.frequency_penalty * count
                 shifts[start + token] = shifts.get(start + token, 0) - penalty
     if shifts:
-        places, amounts = (
-            upload(list(shifts), logits.device),
-            upload(list(shifts.values()), logits.device, logits.dtype),
-        )
+        places = upload(list(shifts), logits.device)
+        amounts = upload(list(shifts.values()), logits.device, logits.dtype)
         logits.index_add_(0, places, amounts)
 
 
