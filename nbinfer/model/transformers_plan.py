@@ -25,6 +25,7 @@ TOWER = re.compile(r"vision|visual|audio|image|speech|vqmodel|connector|modal_pr
 
 _EMBEDDING = re.compile(r"embed|\bw[tp]e\b|lm_head")
 _ATTENTION = {"full_attention", "sliding_attention", "attention"}
+_RECURRENT_KEY = re.compile(r"mamba_|ssm_|state_size$")
 _NEED_OWN_WEIGHTS = ("quantization", "kernels")
 _NEED_PAGES = ("quant_policy", "adapters", "speculative_tokens")
 
@@ -129,6 +130,8 @@ def _obstacles(config: EngineConfig, language: dict[str, Any], session_len: int)
     kinds = language.get("layer_types") or language.get("layers_block_type") or language.get("block_types")
     if isinstance(kinds, list) and (others := sorted({*map(str, kinds)} - _ATTENTION)):
         yield f"it has {others[0]} layers"
+    if not isinstance(kinds, list) and any(map(_RECURRENT_KEY.match, language)):
+        yield "it has recurrent layers"
     if (switch := rope_switch(language)) and session_len > switch:
         yield f"its rotations change after {switch} tokens, which session_len={switch} avoids"
 

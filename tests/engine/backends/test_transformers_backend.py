@@ -8,7 +8,9 @@ import transformers
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
-from nbinfer import ModelError
+import nbinfer
+from nbinfer import ConfigError, ModelError
+from nbinfer.model.support import choose_backend
 from nbinfer_engine.diagnostics.failures import RowFailed
 from nbinfer_engine.scheduling.blocks import BlockPool
 from nbinfer_kernels.paging import CacheLayout
@@ -86,8 +88,35 @@ def test_a_long_row_does_not_switch_its_batch_mates_to_long_rope(tmp_path):
         assert [each.logprobs[each.token] for each in outputs] == pytest.approx(list(map(float, best)), abs=2e-3)
 
 
-@pytest.mark.parametrize("settings", [{}, UNPAGED], ids=["paged", "padded"])
-def test_llava_takes_images_through_its_processor(tmp_path, settings):
+def with_image_inputs(self, *, vision_mask=None, forward=transformers.LlamaModel.forward, **inputs):
+    return forward(self, **inputs)
+
+
+def counting(self, input_ids, *, position_ids=None, forward=transformers.LlavaModel.forward, **inputs):
+    """As Fuyu and EXAONE 4.5 do."""
+    positions = torch.arange(input_ids.shape[1])[None] if position_ids is None else position_ids
+    return forward(self, input_ids, position_ids=positions, **inputs)
+
+
+def masking(self, input_ids, *, attention_mask=None, forward=transformers.LlavaModel.forward, **inputs):
+    mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
+    return forward(self, input_ids, attention_mask=mask, **inputs)
+
+
+@pytest.mark.parametrize(
+    ("settings", "change", "is_padded"),
+    [
+        ({}, None, False),
+        (UNPAGED, None, True),
+        ({}, (transformers.LlavaModel, "forward", counting), False),
+        ({}, (transformers.LlavaModel, "forward", masking), True),
+        ({}, (transformers.LlamaModel, "forward", with_image_inputs), True),
+    ],
+    ids=["paged", "padded", "positions", "mask", "images in the decoder"],
+)
+def test_llava_takes_images_through_its_processor(tmp_path, monkeypatch, settings, change, is_padded):
+    if change:
+        monkeypatch.setattr(*change)
     tower = {"model_type": "clip_vision_model", "image_size": 56, "patch_size": 14, "hidden_size": 32}
     tower |= {"intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     parts = {"text_config": {"model_type": "llama", **LANGUAGE}, "vision_config": tower}
@@ -104,7 +133,7 @@ def test_llava_takes_images_through_its_processor(tmp_path, settings):
         return replace(task, text=text, images=[file_of(image) for image in images])
 
     engine = LocalEngine(tmp_path, max_prefill_token_num=16, **settings)
-    assert ("padded" in engine.engine.ready.kernels) == bool(settings)
+    assert ("padded" in engine.engine.ready.kernels) == is_padded
     cases = [
         ("<|image_pad|> what", [picture(80, 60)]),
         ("a<|image_pad|>b<|image_pad|>c", [picture(9, 9), picture(70, 99)]),
@@ -116,6 +145,38 @@ def test_llava_takes_images_through_its_processor(tmp_path, settings):
     assert len(engine.run([task_of(*cases[0], output=[PAD])])[0]) == 5  # an answer may hold the image token
     with pytest.raises(RowFailed, match="image token 2 times"):
         engine.engine.add(task_of(cases[1][0], cases[0][1]))
+
+
+def test_llama_3_2_vision_generates(tmp_path):
+    tower = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_global_layers": 1}
+    tower |= {"attention_heads": 2, "image_size": 28, "intermediate_layers_indices": [0], "vision_output_dim": 64}
+    language = LANGUAGE | {"cross_attention_layers": [1], "pad_token_id": 0}
+    model = save_random(tmp_path, transformers.MllamaConfig(text_config=language, vision_config=tower), "<|image_pad|>")
+    assert_answers_as_alone(LocalEngine(tmp_path, checked=False), model, LENGTHS[:2])
+
+
+def test_a_model_that_looks_ahead_does_not_score(tmp_path):
+    save(tmp_path, "bert")
+    engine = LocalEngine(tmp_path, checked=False)
+    assert engine.generate([[5, 6]], 1)
+    with pytest.raises(RowFailed, match="cannot score"):
+        engine.score(random_ids(20))
+    assert len(LocalEngine(tmp_path, checked=False, hf_overrides={"is_decoder": True}).score(random_ids(20))) == 19
+
+
+@pytest.mark.parametrize("model_type", ["mamba", "bamba"])
+def test_recurrent_layers_are_foreseen_without_a_list_of_layers(tmp_path, model_type):
+    save(tmp_path, model_type)
+    edit_json(tmp_path / "config.json", layer_types=None)
+    assert "padded batches, since it has recurrent layers" in nbinfer.check(tmp_path, device="cpu").notices[0]
+    with pytest.raises(ConfigError, match="cannot honour quant_policy=8, since it has recurrent layers"):
+        choose_backend(tmp_path, nbinfer.EngineConfig(quant_policy=8))
+
+
+def test_what_stays_in_float_gets_a_notice(tmp_path):
+    save(folder := tmp_path / "model", "jetmoe", kv_channels=32, num_local_experts=2)
+    notice = LocalEngine(folder, tmp_path, quantization="int8", checked=False).notices[0]
+    assert "stay in float" in notice and "its checkpoint holds as the whole matrix" in notice
 
 
 def test_no_weight_is_left_random_and_no_tensor_is_dropped_unseen(tmp_path):

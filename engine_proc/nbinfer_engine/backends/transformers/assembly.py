@@ -110,7 +110,7 @@ def _in_padded_batches(setup: Setup, support: Support, model: Any, dtype: torch.
     prefill_tokens = max(1, min(config.max_prefill_token_num, _LONGEST_PADDED_PREFILL) >> pressure)
     switch = rope_switch(model.config.get_text_config().to_dict()) or session_len
     images = _processor(setup, model)
-    executor = TransformersExecutor(model, images, abilities.joins, session_len, switch, prefill_tokens)
+    executor = TransformersExecutor(model, images, abilities, session_len, switch, prefill_tokens)
     limits = sequences, prefill_tokens, session_len, abilities.vocab_size
     resolved = {"backend": "transformers", "enable_prefix_caching": False, "deterministic": False}
     return Backend(executor, pool, *limits, dtype, abilities.token_bytes, f"{_CODE} on torch", resolved)

@@ -19,6 +19,7 @@ from torch import Tensor
 from nbinfer.protocol.messages import Task
 from nbinfer_engine.backends.transformers.images import ImageProcessor
 from nbinfer_engine.backends.transformers.padded_batch import PaddedBatch
+from nbinfer_engine.backends.transformers.trial import Abilities
 from nbinfer_engine.diagnostics.failures import RowFailed
 from nbinfer_engine.scheduling.scheduler import Chunk
 from nbinfer_engine.scheduling.sequence import Sequence
@@ -40,10 +41,16 @@ class TransformersExecutor:
     best = None
 
     def __init__(
-        self, model: Any, images: ImageProcessor, joins: bool, session_len: int, rope_switch: int, prefill_tokens: int
+        self,
+        model: Any,
+        images: ImageProcessor,
+        abilities: Abilities,
+        session_len: int,
+        rope_switch: int,
+        prefill_tokens: int,
     ) -> None:
         """Past `rope_switch` tokens, a model's rotations depend on the batch's width, so such rows run apart."""
-        self._model, self._images, self._joins = model, images, joins
+        self._model, self._images, self._joins, self._scores = model, images, abilities.joins, abilities.scores
         self._session_len, self._widest, self._prefill_tokens = (
             session_len,
             min(session_len, rope_switch),
@@ -55,6 +62,12 @@ class TransformersExecutor:
     def admit(self, task: Task) -> Sequence:
         if task.adapter:
             raise RowFailed("invalid_config", "Adapters need the paged cache. Merge this one into the model.")
+        if task.kind == "score" and not self._scores and not task.images:  # after images, tokens go in one by one
+            raise RowFailed(
+                "invalid_model",
+                "This model cannot score a text, since it does not predict each token from the earlier ones alone. "
+                "If it is a decoder whose config.json does not say so, set hf_overrides={'is_decoder': True}.",
+            )
         if not task.images:
             return Sequence(task)
         prompt, _ = self._images.process(task, self._session_len)

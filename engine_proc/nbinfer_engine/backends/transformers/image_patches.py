@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import hashlib
+import inspect
+import re
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +16,7 @@ from torch import Tensor
 
 from nbinfer.protocol.messages import Task
 from nbinfer.system.limits import cpu_threads
+from nbinfer_engine.backends.transformers.attention import Unfit
 from nbinfer_engine.backends.transformers.images import ImageProcessor
 from nbinfer_engine.diagnostics.failures import RowFailed, fatal_kind
 from nbinfer_engine.models.interface import Embedded
@@ -21,6 +24,11 @@ from nbinfer_engine.scheduling.sequence import Sequence
 from nbinfer_engine.vision.admission import lengthened
 
 _KEPT_BYTES = 256 << 20  # of recent prompts' embeddings, in main memory
+_OF_IMAGES = re.compile(r"pixel|image|vision|visual")
+# Inputs through which images change more of the language model than its embeddings.
+_BEYOND_EMBEDDINGS = {"token_type_ids", "mm_token_type_ids", "rope_deltas", "cross_attention_mask", "qformer_input_ids"}
+_POSITIONS = ("position_ids", "cache_position")
+_NOT_PLAIN = "its images change more than the embeddings of their tokens"
 
 
 @dataclass(frozen=True)
@@ -75,29 +83,56 @@ class ImagePatches:
     def _compute(self, task: Task) -> Tensor:
         prompt, inputs = self._processor.process(task)
         tokens = torch.tensor([prompt], device=self._model.device)
-        given = self._decoder_arguments(input_ids=tokens, use_cache=False, **inputs)
-        x = given.pop("inputs_embeds", None)
-        others = [name for name, value in given.items() if not isinstance(value, bool | int | str | None)]
-        plain = self._model.get_input_embeddings()(tokens)
-        if others or x is None or x.shape != plain.shape or not (x == plain).all(dim=2).any():
+        try:
+            return _prompt_embeddings(self._model, tokens, inputs)[0]
+        except Unfit as unfit:
             raise RowFailed(
                 "invalid_model",
-                f"This model's images change more than the embeddings of their tokens ({', '.join(others) or 'all'}), "
-                "which the paged cache cannot follow. Load it with hf_overrides={'attn_implementation': 'eager'}.",
-            )
-        return x[0]
+                f"The paged cache cannot follow this model, since {unfit}. Load it with "
+                "hf_overrides={'attn_implementation': 'eager'}.",
+            ) from None
 
-    def _decoder_arguments(self, **inputs: Any) -> dict[str, Any]:
-        def stop(module: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-            raise _Reached(options | {f"argument {place}": value for place, value in enumerate(arguments)})
 
-        threads = torch.get_num_threads()
-        torch.set_num_threads(cpu_threads())
-        try:
-            with self._model.get_decoder().register_forward_pre_hook(stop, with_kwargs=True):
-                self._model(**inputs)
-        except _Reached as reached:
-            return reached.args[0]
-        finally:
-            torch.set_num_threads(threads)
-        return {}
+def require_plain_images(model: Any, prompt: list[int]) -> None:
+    """Raises Unfit for a model whose images can be seen, without any, to need more than `ImagePatches` does."""
+    inputs = inspect.signature(model.forward).parameters
+    if not any(map(_OF_IMAGES.search, inputs)):
+        return
+    decoder_inputs = inspect.signature(model.get_decoder().forward).parameters
+    if _BEYOND_EMBEDDINGS.intersection(inputs) or any(map(_OF_IMAGES.search, decoder_inputs)):
+        raise Unfit(_NOT_PLAIN)
+    tokens = torch.tensor([prompt], device=model.device)
+    if not _prompt_embeddings(model, tokens, {}).equal(model.get_input_embeddings()(tokens)):
+        raise Unfit(_NOT_PLAIN)
+
+
+def _prompt_embeddings(model: Any, tokens: Tensor, inputs: dict[str, Any]) -> Tensor:
+    """Raises Unfit unless they are all that the language model gets."""
+    given = _decoder_arguments(model, input_ids=tokens, use_cache=False, **inputs)
+    x = given.pop("inputs_embeds", None)
+
+    def is_idle(name: str, value: Any) -> bool:
+        if name in _POSITIONS and isinstance(value, Tensor):
+            return value.flatten().tolist() == list(range(tokens.shape[1]))
+        return isinstance(value, bool | int | str | None)
+
+    others = [name for name, value in given.items() if not is_idle(name, value)]
+    if others or x is None or x.shape[:2] != tokens.shape:
+        raise Unfit(f"{_NOT_PLAIN} ({', '.join(others) or 'their number'})")
+    return x
+
+
+def _decoder_arguments(model: Any, **inputs: Any) -> dict[str, Any]:
+    def stop(module: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        raise _Reached(options | {f"argument {place}": value for place, value in enumerate(arguments)})
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(cpu_threads())
+    try:
+        with model.get_decoder().register_forward_pre_hook(stop, with_kwargs=True):
+            model(**inputs)
+    except _Reached as reached:
+        return reached.args[0]
+    finally:
+        torch.set_num_threads(threads)
+    return {}

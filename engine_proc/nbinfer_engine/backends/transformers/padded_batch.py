@@ -104,5 +104,6 @@ class PaddedBatch:
             inputs["logits_to_keep"] = wanted
         outputs = model(**inputs | {"return_dict": True})
         # Private by name, but it is the hook that models override, and it has no public counterpart.
-        self._inputs = model._update_model_kwargs_for_generation(outputs, self._inputs)  # noqa: SLF001
+        update = model._update_model_kwargs_for_generation  # noqa: SLF001
+        self._inputs = update(outputs, self._inputs, is_encoder_decoder=False)  # some give it no default
         return outputs.logits[:, -wanted:]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from nbinfer_engine.backends.transformers import caches
 from nbinfer_engine.backends.transformers.attention import IMPLEMENTATION, Unfit
+from nbinfer_engine.backends.transformers.image_patches import require_plain_images
 from nbinfer_engine.backends.transformers.invariance import Audit, RowInvariant
 from nbinfer_engine.backends.transformers.paged_model import PagedModel
 from nbinfer_engine.diagnostics.failures import fatal_kind
@@ -22,8 +22,6 @@ from nbinfer_kernels.operations import Trial
 from nbinfer_kernels.paging import Batch, CacheLayout, Span
 
 _PROMPT = [11, 5, 17, 8, 13, 6, 9, 7, 12, 10, 14]
-# Inputs through which images change more of the language model than its embeddings.
-_BEYOND_EMBEDDINGS = {"token_type_ids", "mm_token_type_ids", "rope_deltas", "cross_attention_mask", "qformer_input_ids"}
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.1}  # of a row's length, within one layer
 
 
@@ -38,12 +36,10 @@ def try_paged(model: Any, checked_kernels: Callable[[list[Trial]], KernelSet], s
     kernels, threads = checked_kernels([]), torch.get_num_threads()
     original = model.config.get_text_config()._attn_implementation  # noqa: SLF001 (it has no public getter)
     try:
-        inputs = inspect.signature(model.forward).parameters
-        if hasattr(model.config, "vision_config") and _BEYOND_EMBEDDINGS.intersection(inputs):
-            raise Unfit("its images change more than the embeddings of their tokens")
         if model.device.type == "cpu":
             torch.set_num_threads(1)  # else rows round differently where one thread's share ends
         _set_attention(model, IMPLEMENTATION)
+        require_plain_images(model, _PROMPT)
         paged = PagedModel(model, kernels, session_len)
         shapes = [call.shape for call in paged.calls]
         paged.layouts = [CacheLayout(each.heads, each.kv_heads, each.head_size, kernels.dtype) for each in shapes]

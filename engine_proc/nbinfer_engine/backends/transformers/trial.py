@@ -21,6 +21,7 @@ _TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}  
 class Abilities(NamedTuple):
     batches: bool  # prompts that start together can run together
     joins: bool  # and later ones can join them
+    scores: bool  # each column's logits are those of the next token, from the tokens up to there
     vocab_size: int
     token_bytes: int
 
@@ -38,19 +39,27 @@ def try_out(model: Any, dtype: torch.dtype) -> Abilities:
             raise
         raise cannot("generate with this model", error) from None
 
-    def agrees(run: Callable[[Any], Tensor], rows: list[int]) -> bool:
-        wanted = torch.stack(expected)[rows].clamp(min=-1e4)  # some models mask tokens with the lowest float
+    def agrees(run: Callable[[], Tensor], expect: Callable[[], Tensor]) -> bool:
         try:
-            difference = run(model).float().clamp(min=-1e4) - wanted
+            wanted = expect().float().clamp(min=-1e4)  # some models mask tokens with the lowest float
+            difference = run().float().clamp(min=-1e4) - wanted
         except Exception as error:
             if fatal_kind(error):
                 raise
             return False
         return bool((difference.std(dim=1) <= _TOLERANCES[dtype] * wanted.std(dim=1)).all())
 
-    batches = agrees(_padded_and_interrupted, [1, 2])
-    joins = batches and batch.is_joinable and agrees(_joined, [1, 2, 0])
-    return Abilities(batches, joins, len(expected[0]), caches.token_bytes(batch.cache))
+    alone = torch.stack(expected)
+    batches = agrees(lambda: _padded_and_interrupted(model), lambda: alone[[1, 2]])
+    joins = batches and batch.is_joinable and agrees(lambda: _joined(model), lambda: alone[[1, 2, 0]])
+    scores = agrees(lambda: _before(model, _NEXT), lambda: _before(model, _NEXT + 1))
+    return Abilities(batches, joins, scores, len(expected[0]), caches.token_bytes(batch.cache))
+
+
+def _before(model: Any, last: int) -> Tensor:
+    """The logits of the columns before `last`, which must not depend on it. Raises if the model leaves some out."""
+    prompt = _PROMPTS[0]
+    return PaddedBatch(model, [[*prompt, last]]).prefill(len(prompt) + 1)[0, list(range(len(prompt)))]
 
 
 def _padded_and_interrupted(model: Any) -> Tensor:

@@ -169,8 +169,8 @@ class OwnWeights:
         if not self._setup.config.quantization or share < _NOTABLE_SHARE:
             return []
         return [
-            f"{share:.0%} of this model's weights stay in float, such as {max(left, key=left.__getitem__)}, since its "
-            "code does not keep them in linear layers."
+            f"{share:.0%} of this model's weights stay in float, such as {max(left, key=left.__getitem__)}, since "
+            "only what its checkpoint holds as the whole matrix of a linear layer or an expert is quantized."
         ]
 
     def _count(self, size: int) -> None:
