@@ -88,6 +88,12 @@ class Allocator:
         while self._idle_blocks > self._reusable:
             self._evict()
 
+    def make_popular(self, key: bytes) -> None:
+        if key in self._shared:
+            entry = self.acquire(key)
+            entry.popular = True
+            self.release(entry)
+
     def refresh(self, key: bytes) -> None:
         """Count a popular entry as just used."""
         if key in self._idle[True]:

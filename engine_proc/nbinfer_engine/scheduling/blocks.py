@@ -18,7 +18,7 @@ class BlockTable:
     length: int = 0  # tokens that are in the cache, or will be once the scheduled step has run
     settled: int = 0  # those that were there before that step
     published: int = 0  # pages that others can find
-    matched: int = 0  # tokens whose pages were cached when it was admitted, with a snapshot or not
+    matched: int = 0  # tokens that the first group had cached when it was admitted, whatever the others had
     groups: list[PageTable] = field(default_factory=list)
     state: StateTable | None = None
 
@@ -50,7 +50,7 @@ class BlockPool:
         self._states = StateGroup(*states) if states else None
         self._allocators = [group.allocator for group in (*self._groups, self._states) if group]
         self._caches_prefixes = any(kept for _, kept in sizes.values())
-        self.has_states = bool(states)
+        self.has_windows, self.has_states = bool(windows), bool(states)
         self.blocks = sum(allocator.blocks for allocator in self._allocators)
         self.longest_sequence = min(group.longest_sequence for group in self._groups)
         # Of all sequences together, in the layers that keep the most of each.
@@ -69,9 +69,9 @@ class BlockPool:
     def open(self, table: BlockTable, tokens: list[int], pages: int) -> None:
         """Begin an empty table with as many of the first `pages` as all groups have cached."""
         keys = [table.key(tokens, page) for page in range(pages if self.shares(table) else 0)]
-        hits = set.intersection(*(group.hits(keys) for group in self._groups))
-        table.matched = max(hits, default=0) * PAGE
-        del keys[max(hits & self._states.hits(keys) if self._states else hits, default=0) :]
+        hits = [group.hits(keys) for group in (*self._groups, self._states) if group]
+        table.matched = max(hits[0], default=0) * PAGE
+        del keys[max(set.intersection(*hits), default=0) :]
         table.groups = [group.open(keys) for group in self._groups]
         table.state = self._states.open(keys) if self._states else None
         table.length = table.settled = len(keys) * PAGE
@@ -116,6 +116,11 @@ class BlockPool:
         """Offer the state that the scheduled step leaves, which must end at a page border."""
         assert table.state and table.state.target
         table.state.snapshot, table.state.target.popular = table.keys[table.length // PAGE - 1], popular
+
+    def keep_windows(self, table: BlockTable, border: int) -> None:
+        """Other prompts begin with the tokens before this page border, which the scheduled step reaches."""
+        for group in self._groups:
+            group.keep_window(table.keys[: border // PAGE])
 
     def settle(self, table: BlockTable, prompt_tokens: int) -> None:
         """After a step, give up what the next ones will not read."""

@@ -83,6 +83,11 @@ class PageGroup:
         if (back := len(table.history) - page) <= len(table.pages):
             self.allocator.publish(table.pages[-back], key)
 
+    def keep_window(self, keys: list[bytes]) -> None:
+        """Guard the pages that a hit on all of `keys` needs from the rest of a long prompt."""
+        for key in keys[max(0, len(keys) - self._kept) :] if self._window else ():
+            self.allocator.make_popular(key)
+
     def settle(self, table: PageTable, prompt_pages: int) -> None:
         """After a step, give up the raw blocks of the pages that it filled, and the pages that left the window."""
         if not (filled := (len(table.history) - table.raw_page) * (PAGE // self._layout.raw_tokens)):

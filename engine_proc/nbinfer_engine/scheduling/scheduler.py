@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from nbinfer_engine.scheduling.blocks import BlockPool
 from nbinfer_engine.scheduling.sequence import Sequence
-from nbinfer_engine.scheduling.snapshots import PendingSnapshots, next_border
+from nbinfer_engine.scheduling.snapshots import PendingSnapshots, next_border, shared_borders
 from nbinfer_kernels.paging import PAGE
 
 MOST_DRAFT_TOKENS = 32  # in a step; a larger batch gains little from more rows
@@ -144,7 +144,16 @@ class Scheduler:
         chunk = self._take(sequence, min(most, border.position - table.length) if border else most)
         if chunk and border and table.length == border.position:
             self.pool.snapshot(table, border.popular)
+        if chunk and self.pool.has_windows and self.pool.shares(table):
+            self._keep_shared_windows(chunk)
         return chunk
+
+    def _keep_shared_windows(self, chunk: Chunk) -> None:
+        """Waiting prompts are searched only if this one goes on, and so could push a window out before their turn."""
+        sequence = chunk.sequence
+        for border in shared_borders(sequence, chunk.start, self._waiting if sequence.pending else ()):
+            if border <= sequence.table.length:
+                self.pool.keep_windows(sequence.table, border)
 
     def _take(self, sequence: Sequence, wanted: int) -> Chunk | None:
         """As many of the tokens as fit, after preempting younger sequences if none does; None if it was preempted."""

@@ -16,16 +16,18 @@ class Border(NamedTuple):
     popular: bool  # other prompts are known to begin with the tokens before it
 
 
+def shared_borders(sequence: Sequence, start: int, waiting: Iterable[Sequence]) -> set[int]:
+    """Where it parts from a waiting or a cached prompt, after `start`."""
+    if not (key := sequence.prefix_key(page := start // PAGE)):
+        return set()
+    common = (_common_pages(sequence, other) * PAGE for other in waiting if other.prefix_key(page) == key)
+    return {position for position in (sequence.table.matched, *common) if position > start}
+
+
 def next_border(sequence: Sequence, waiting: Iterable[Sequence]) -> Border | None:
-    """Where it next parts from a waiting or a cached prompt, or else its last page border, for a chat's next turn."""
+    """The next of its shared borders, or else its last page border, for a chat's next turn."""
     table, task = sequence.table, sequence.task
-    page = table.length // PAGE
-    if not (key := sequence.prefix_key(page)):
-        return None
-    shared = {
-        table.matched,
-        *(_common_pages(sequence, other) * PAGE for other in waiting if other.prefix_key(page) == key),
-    }
+    shared = shared_borders(sequence, table.length, waiting)
     has_no_next_turn = sequence.scoring or (task.shares_prefix and sequence.cached_tokens)
     last = 0 if has_no_next_turn else (len(task.prompt) - 1) // PAGE * PAGE
     position = min((position for position in (*shared, last) if position > table.length), default=0)

@@ -125,6 +125,16 @@ def test_a_template_is_computed_once_and_so_is_each_row_for_all_its_labels(kind,
     assert {sequence.cached_tokens for sequence in late} == {128}
 
 
+@pytest.mark.parametrize("states", [None, (12, 4)])
+@pytest.mark.parametrize(("at_once", "cached"), [(4, [0, 128, 128, 128]), (1, [0, 0, 128, 128])])
+def test_a_long_row_does_not_push_its_templates_window_out(at_once, cached, states):
+    engine = engine_of(budget=100, windows={40: (20, 6)}, states=states)
+    rows = [sequence_of(noise(128, 0) + noise(400, row), shares_prefix=True) for row in range(1, 5)]
+    for first in range(0, len(rows), at_once):
+        engine.run(rows[first : first + at_once])
+    assert [row.cached_tokens for row in rows] == cached
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_chats_next_turn_starts_at_its_last_prompts_border_or_later(kind):
     engine, tokens = engine_of(**KINDS[kind]), noise(70, 0)
