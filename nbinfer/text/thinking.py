@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -66,7 +66,9 @@ def find_markers(render: Render, variables: dict[str, Any], is_added: Callable[[
         text = render([question, earlier, question], variables)
         return _ANSWER in text and _THOUGHT not in text
 
-    for markers in (*_IRREGULAR, *_tag_pairs(seen)):
+    tags = dict.fromkeys([*_TAG.findall(seen), *_USUAL_TAGS])
+    pairs = [Markers(tag, f"{tag[0]}/{tag[1:]}") for tag in tags]
+    for markers in (*_IRREGULAR, *pairs):
         opened = any(prompt.rstrip().endswith(markers.opening) for prompt in prompts)
         if opened or markers.closing in seen or is_added(markers.closing) or is_dropped(markers):
             if "<response>" in seen:
@@ -103,8 +105,3 @@ def _as_written(thoughtful: str, plain: str, *others: str) -> Markers | None:
 def shared_length(*sequences: Sequence[object]) -> int:
     """How many of their first items are the same."""
     return sum(1 for _ in takewhile(lambda items: len(set(items)) == 1, zip(*sequences, strict=False)))
-
-
-def _tag_pairs(text: str) -> Iterator[Markers]:
-    for tag in dict.fromkeys([*_TAG.findall(text), *_USUAL_TAGS]):
-        yield Markers(tag, f"{tag[0]}/{tag[1:]}")
