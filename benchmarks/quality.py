@@ -1,13 +1,17 @@
-"""What each kind of quantization does to SmolLM2's perplexity."""
+"""What each kind of quantization does to a model's perplexity."""
 
 from __future__ import annotations
 
 import argparse
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from nbinfer import Pipeline
+from benchmarks.cpu.llama import LlamaCpp
+from nbinfer import Pipeline, check
+from nbinfer.model.source.hub import fetch, locate
+from nbinfer.text.tokenizer import Tokenizer
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROSE = Path(__file__).parents[1] / "tests" / "data" / "prose.txt"
@@ -22,21 +26,31 @@ _SETTINGS: list[dict[str, Any]] = [
 ]
 
 
-def perplexity(pipe: Pipeline, texts: list[str]) -> float:
-    scores = [score for text in texts for score in pipe.score(text)]
+def perplexity(score: Callable[[list[int]], list[float]], texts: list[list[int]]) -> float:
+    scores = [each for text in texts for each in score(text)]
     return math.exp(-sum(scores) / len(scores))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="*", type=Path, default=[_PROSE], help="each is scored as one text")
-    texts = [path.read_text(encoding="utf-8") for path in parser.parse_args().files]
+    parser.add_argument("--model", default=_MODEL)
+    parser.add_argument("--gguf", type=Path, action="append", default=[], help="of that model; llama.cpp runs it too")
+    arguments = parser.parse_args()
+    tokenizer = Tokenizer(fetch(locate(arguments.model), None, None))
+    texts = [tokenizer.encode_prompt(path.read_text(encoding="utf-8")) for path in arguments.files]
     exact = None
-    for fields in _SETTINGS:
-        with Pipeline(_MODEL, **fields) as pipe:
-            found, status = perplexity(pipe, texts), pipe.status()
-        exact = exact or found
-        print(f"{fields!s:48} perplexity {found:7.3f} {found / exact - 1:+7.2%} {status.kv_bytes_per_token:6} B/token")
+    for model, fields in [(arguments.model, each) for each in _SETTINGS] + [(file, {}) for file in arguments.gguf]:
+        with Pipeline(model, **fields) as pipe:
+            found, status = perplexity(pipe.score, texts), pipe.status()
+        exact, size = exact or found, check(model, **fields).ranks[0].weight_bytes
+        print(
+            f"{model.name if model in arguments.gguf else fields!s:48} perplexity {found:7.3f} {found / exact - 1:+7.2%} "
+            f"{size / 1e6:6.0f} MB of weights {status.kv_bytes_per_token:6} B/token"
+        )
+        if model in arguments.gguf:
+            found, size = perplexity(LlamaCpp(model).scores, texts), model.stat().st_size
+            print(f"{'  in llama.cpp':48} perplexity {found:7.3f} {found / exact - 1:+7.2%} {size / 1e6:6.0f} MB of file")
 
 
 if __name__ == "__main__":

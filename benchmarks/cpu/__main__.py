@@ -15,7 +15,7 @@ from pathlib import Path
 import platformdirs
 
 from benchmarks.cpu.results import TABLE_HEAD, Result, plot
-from benchmarks.cpu.rows import PLANS, ROWS
+from benchmarks.cpu.rows import PLANS, ROWS, usual_rows
 from benchmarks.cpu.stage import Stage
 from nbinfer.crash.environment import processor_name
 from nbinfer.system.limits import cpu_threads
@@ -27,6 +27,7 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.cpu", description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; by default the shape's own")
     parser.add_argument("--shape", choices=PLANS, default="qwen2.5-0.5b")
+    parser.add_argument("--gguf", metavar="TYPE", help="such as Q4_K_M: both engines run one GGUF file of that type")
     parser.add_argument("--rounds", type=int, default=3, help="rows with short trials run a multiple of these")
     cache = platformdirs.user_cache_path("nbinfer") / "benchmarks"
     parser.add_argument("--cache", type=Path, default=cache, help=f"for up to 2 GB a shape (default: {cache})")
@@ -52,9 +53,10 @@ def main() -> None:
     facts |= {name: version(name) for name in ("torch", "transformers")}
     results: dict[str, Result] = {}
     print(TABLE_HEAD, flush=True)
-    with tempfile.TemporaryDirectory() as home, Stage(arguments.shape, arguments.cache, arguments.rounds) as stage:
+    stage = Stage(arguments.shape, arguments.cache, arguments.rounds, arguments.gguf)
+    with tempfile.TemporaryDirectory() as home, stage:
         os.environ["NBINFER_HOME"] = home  # where no kernel is quarantined
-        for name in arguments.rows or PLANS[arguments.shape].rows:
+        for name in arguments.rows or usual_rows(stage):
             before = stage.others_share()
             results[name] = ROWS[name](stage)
             results[name].others_share = max(before, stage.others_share())

@@ -1,4 +1,4 @@
-"""Turns one of the random checkpoints into a Q4_0 file for llama.cpp."""
+"""Turns one of the random checkpoints into a GGUF file."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ _JOINED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_b
 _BLOCK = 32
 
 
-def write_gguf(source: Path, path: Path) -> None:
-    """llama.cpp's own quantizer finishes the file: it keeps the Q4_0 layers, and picks the other tensors' types."""
+def write_gguf(source: Path, path: Path, file_type: str = "Q4_0") -> None:
+    """llama.cpp's own quantizer finishes the file, and picks each tensor's type. Q4_0 keeps the layers' values."""
     import llama_cpp
     from llama_cpp._logger import set_verbose
 
@@ -31,7 +31,7 @@ def write_gguf(source: Path, path: Path) -> None:
     set_verbose(False)
     api: Any = llama_cpp
     settings = api.llama_model_quantize_default_params()
-    settings.ftype = api.LLAMA_FTYPE_MOSTLY_Q4_0
+    settings.ftype, settings.allow_requantize = getattr(api, f"LLAMA_FTYPE_MOSTLY_{file_type}"), True
     if api.llama_model_quantize(bytes(converted), bytes(path), settings):
         raise RuntimeError(f"llama.cpp cannot quantize {source}. It may be too old: try llama-cpp-python 0.3.38.")
     converted.unlink()
@@ -53,6 +53,7 @@ def _convert(source: Path, path: Path) -> None:
     spec, architecture = describe(config), _ARCHITECTURES[config["model_type"]]
     writer = gguf.GGUFWriter(path, architecture)
     _describe(writer, spec, config)
+    _add_vocabulary(writer, json.loads((source / "tokenizer.json").read_bytes())["model"], spec.vocab_size)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], len(spec.layers))
     tensors = {names.get_name(name, (".weight", ".bias")): tensor for name, tensor in _tensors(source, spec)}
     for layer in range(len(spec.layers)):
@@ -70,7 +71,6 @@ def _convert(source: Path, path: Path) -> None:
 
 def _describe(writer: Any, spec: ModelSpec, config: dict[str, Any]) -> None:
     attention = spec.attentions[0]
-    writer.add_tokenizer_model("none")
     writer.add_vocab_size(spec.vocab_size)
     writer.add_context_length(spec.trained_length)
     writer.add_embedding_length(spec.hidden_size)
@@ -94,6 +94,15 @@ def _describe(writer: Any, spec: ModelSpec, config: dict[str, Any]) -> None:
         writer.add_ssm_group_count(mixer.key_heads)
         writer.add_ssm_time_step_rank(mixer.value_heads)
         writer.add_ssm_inner_size(mixer.value_heads * mixer.value_size)
+
+
+def _add_vocabulary(writer: Any, model: dict[str, Any], size: int) -> None:
+    tokens = [token for token in sorted(model["vocab"], key=model["vocab"].get) if not token.startswith("<|")]
+    writer.add_chat_template("{% for message in messages %}{{ message.content }}{% endfor %}")
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("qwen2")
+    writer.add_token_list(tokens + [f"[PAD{number}]" for number in range(len(tokens), size)])
+    writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in model["merges"]])
 
 
 def _tensors(source: Path, spec: ModelSpec) -> Iterator[tuple[str, NDArray[Any]]]:

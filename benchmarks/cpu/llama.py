@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from nbinfer.system.limits import cpu_threads
 from nbinfer.tools.bench import SHORT_PROMPT, random_prompts
 
-INSTALL = "CMAKE_ARGS=-DGGML_NATIVE=ON pip install --no-cache-dir --no-binary llama-cpp-python llama-cpp-python gguf"
+INSTALL = "CMAKE_ARGS=-DGGML_NATIVE=ON pip install --no-cache-dir --no-binary llama-cpp-python llama-cpp-python"
 _MOST_ROWS = 512
 # A processor's flags, and what llama.cpp calls them.
 _FEATURES = {
@@ -66,6 +66,18 @@ class LlamaCpp:
         logits = self._logits(context, len(tokens) - 1).astype(np.float64)
         return (logits[chosen] - np.logaddexp.reduce(logits)).tolist()
 
+    def scores(self, tokens: list[int]) -> list[float]:
+        """The log-probability of each token after the first."""
+        context, scores = self._new_context(Variant(False), 1, len(tokens)), []
+        for first in range(0, len(tokens) - 1, _MOST_ROWS):
+            places = range(first, min(first + _MOST_ROWS, len(tokens) - 1))
+            self._step(context, [(tokens[place], place, 0, True) for place in places])
+            for row, place in enumerate(places):
+                logits = self._logits(context, row).astype(np.float64)
+                scores.append(float(logits[tokens[place + 1]] - np.logaddexp.reduce(logits)))
+        self._api.llama_free(context)
+        return scores
+
     def prefill(self, variant: Variant, tokens: int) -> float:
         context, prompts = self._context(variant, 1), random_prompts(1, tokens, self._vocab_size)
         return tokens / self._begin(context, prompts)[1]
@@ -78,9 +90,9 @@ class LlamaCpp:
             chosen = self._step(context, [(token, position, stream, True) for stream, token in enumerate(chosen)])
         return streams * tokens / (time.perf_counter() - start)
 
-    def _new_context(self, variant: Variant, streams: int) -> Any:
+    def _new_context(self, variant: Variant, streams: int, length: int = 0) -> Any:
         settings = self._api.llama_context_default_params()
-        settings.n_ctx, settings.n_seq_max = max(_MOST_ROWS, 256 * streams), streams
+        settings.n_ctx, settings.n_seq_max = max(_MOST_ROWS, 256 * streams, length), streams
         settings.n_batch, settings.n_ubatch = _MOST_ROWS, variant.micro_batch
         settings.n_threads = settings.n_threads_batch = cpu_threads()
         settings.flash_attn_type, settings.kv_unified = int(variant.flash_attention), variant.unified_cache

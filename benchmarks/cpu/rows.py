@@ -32,10 +32,6 @@ class Plan(NamedTuple):
     prefill: float
     is_full: bool = False  # with transformers, and by default with every row
 
-    @property
-    def rows(self) -> list[str]:
-        return list(ROWS) if self.is_full else ["decode", "streams", "prefill"]
-
 
 PLANS = {
     "qwen2.5-0.5b": Plan(1.5, 1.25, is_full=True),
@@ -45,8 +41,17 @@ PLANS = {
 }
 
 
+def _plan_of(stage: Stage) -> Plan:
+    return Plan(1, 1) if stage.file_type else PLANS[stage.shape]
+
+
+def usual_rows(stage: Stage) -> list[str]:
+    rows = [row for row in ROWS if row != "memory"] if _plan_of(stage).is_full else ["decode", "streams", "prefill"]
+    return rows + ["memory"] * bool(stage.file_type)
+
+
 def _decode(stage: Stage, streams: int, tokens: int) -> Result:
-    plan, caches = PLANS[stage.shape], (False, True) if streams > 1 else (False,)
+    plan, caches = _plan_of(stage), (False, True) if streams > 1 else (False,)
     variants = [Variant(flash, unified_cache=unified) for flash in (False, True) for unified in caches]
     trials: dict[str, Trial] = {
         OURS: partial(decode_speed, stage.pipe, streams, tokens),
@@ -63,14 +68,14 @@ def _decode(stage: Stage, streams: int, tokens: int) -> Result:
         stage.facts["memory bandwidth"] = f"{bandwidth / 1e9:.1f} GB/s"
     for name, speeds in result.values.items():
         setting = result.notes.get(name)
-        files = stage.gptq(stage.shape) if name == OURS else stage.gguf if name == LLAMA else stage.floats
+        files = stage.model if name == OURS else stage.gguf if name == LLAMA else stage.floats
         share = statistics.median(speeds) / streams * _size(files) * (1 + (setting == "float32")) / bandwidth
         result.notes[name] = ", ".join(filter(None, [f"{share:.0%} of bandwidth", setting]))
     return result
 
 
 def _prefill(stage: Stage) -> Result:
-    plan = PLANS[stage.shape]
+    plan = _plan_of(stage)
     variants = [Variant(flash, micro_batch) for flash in (False, True) for micro_batch in (128, 512)]
     trials: dict[str, Trial] = {
         OURS: partial(prefill_speed, stage.pipe, 512),
@@ -80,10 +85,19 @@ def _prefill(stage: Stage) -> Result:
     values = stage.measure(trials, stage.rounds)
     if (status := Path(f"/proc/{stage.pipe.status().engine_pid}/status")).exists():
         peak = int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024
-        size = _size(stage.gptq(stage.shape))
+        size = _size(stage.model)
         stage.facts["the engine's peak memory"] = f"{peak / 1e6:.0f} MB, for a checkpoint of {size / 1e6:.0f} MB"
     targets = [Target(LLAMA, plan.prefill), *[Target(TRANSFORMERS, 1)] * plan.is_full]
     return _beside_peers("Prefill, 512 tokens", values, targets)
+
+
+def _memory(stage: Stage) -> Result:
+    """An engine's base is what it takes with a model of almost no weights."""
+    with stage.open(stage.gptq("tiny")) as base, stage.open() as whole:
+        time.sleep(1.5)  # memory is sampled once a second
+        beyond = whole.status().memory_bytes - base.status().memory_bytes
+    values = {"nbinfer, beyond the engine's base": [beyond / 1e6], "the file": [_size(stage.model) / 1e6]}
+    return Result("Memory", "MB", values, [Target("the file", 1.2, is_upper=True)])
 
 
 def _long_context(stage: Stage) -> Result:
@@ -177,6 +191,7 @@ ROWS: dict[str, Callable[[Stage], Result]] = {
     "decode": partial(_decode, streams=1, tokens=32),
     "streams": partial(_decode, streams=16, tokens=8),
     "prefill": _prefill,
+    "memory": _memory,
     "long-context": _long_context,
     "sampling": _sampling,
     "overhead": _overhead,
@@ -201,7 +216,7 @@ def _transformers_trials(
     stage: Stage, method: str, arguments: tuple[int, ...], pilot: tuple[int, ...]
 ) -> dict[str, Trial]:
     """The float type that does best in a pilot run."""
-    if not PLANS[stage.shape].is_full:
+    if not _plan_of(stage).is_full:
         return {}
     peer = stage.transformers
     for dtype in _DTYPES:

@@ -31,7 +31,9 @@ Trial = Callable[[], float]
 # Several engines are open at once.
 ENGINE: dict[str, Any] = {"device": "cpu", "session_len": 8192, "cache_max_entry_count": 0.1}
 _BEYOND_CACHES = 1 << 30  # bytes
-_LARGEST_GAP = 0.5  # between log-probabilities: both engines round their activations, and llama.cpp its head
+# Between log-probabilities. Rounded activations move those of a random recurrent model by up to 0.8. Other weights would
+# move them by several times LOGIT_SPREAD.
+_LARGEST_GAP = 1.5
 
 _resident: Any = None
 
@@ -66,8 +68,10 @@ def _call(method: str, arguments: tuple[object, ...]) -> Any:
 
 
 class Stage(ExitStack):
-    def __init__(self, shape: str, cache: Path, rounds: int) -> None:
+    def __init__(self, shape: str, cache: Path, rounds: int, file_type: str | None = None) -> None:
+        """With a `file_type`, such as Q4_K_M, nbinfer runs the same GGUF file as llama.cpp."""
         super().__init__()
+        self.file_type = file_type
         self.shape, self.config, self.rounds, self._cache = shape, checkpoint.SHAPES[shape], rounds, cache
         self.facts: dict[str, str] = {}
         self._pipes: list[Pipeline] = []
@@ -78,14 +82,21 @@ class Stage(ExitStack):
 
     @property
     def gguf(self) -> Path:
-        return self._cached(self.shape, "gguf", partial(gguf_file.write_gguf, self.gptq(self.shape)))
+        kind = self.file_type or "Q4_0"
+        write = partial(gguf_file.write_gguf, self.gptq(self.shape), file_type=kind)
+        return self._cached(self.shape, f"{kind}.gguf", write)
+
+    @property
+    def model(self) -> Path:
+        """What nbinfer runs."""
+        return self.gguf if self.file_type else self.gptq(self.shape)
 
     @property
     def floats(self) -> Path:
         return self._cached(self.shape, "bf16", partial(in_torch.write_float_checkpoint, self.gptq(self.shape)))
 
     def open(self, model: str | Path | None = None, **fields: Any) -> Pipeline:
-        pipe = self.enter_context(Pipeline(model or self.gptq(self.shape), **ENGINE | fields))
+        pipe = self.enter_context(Pipeline(model or self.model, **ENGINE | fields))
         self._pipes.append(pipe)
         self.facts["nbinfer's kernels"] = pipe.status().kernels
         pipe([5, 6, 7], max_new_tokens=3, ignore_eos=True)
@@ -110,7 +121,7 @@ class Stage(ExitStack):
 
     @cached_property
     def llama(self) -> Peer | None:
-        if not (find_spec("llama_cpp") and find_spec("gguf")):
+        if not find_spec("llama_cpp"):
             print(f"llama.cpp is left out. To install it: {llama.INSTALL}", file=sys.stderr)
             return None
         peer, cpuinfo = self.start(llama.LlamaCpp, self.gguf), Path("/proc/cpuinfo")

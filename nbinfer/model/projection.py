@@ -14,7 +14,8 @@ class Projection(NamedTuple):
     columns: Sequence[int]  # the module's input that each column of this rank's activations holds
     biased: bool = False  # the checkpoint must have a bias
     adds_bias: bool = True  # where the ranks' results are summed, only one of them does
-    stays_float: bool = False  # quantization on load leaves it in float
+    stays_float: bool = False  # quantization on load leaves it in float,
+    is_table: bool = False  # unless it has a row for each token, and the model is to be as small as can be
 
     @classmethod
     def whole(cls, name: str, outputs: int, inputs: int, *, stays_float: bool = False) -> Projection:

@@ -103,7 +103,8 @@ class ModelSpec:
 
     def ends(self, scope: Scope) -> tuple[Projection, Projection]:
         """The embedding and the head."""
-        return scope.replicated("model.embed_tokens", self.vocab_size), scope.replicated("lm_head", self.vocab_size)
+        embedding, head = (scope.replicated(name, self.vocab_size) for name in ("model.embed_tokens", "lm_head"))
+        return embedding._replace(is_table=True), head._replace(is_table=True)
 
     def cache(self, scope: Scope) -> CacheSpec:
         """Raises ConfigError if so many ranks cannot share a layer."""

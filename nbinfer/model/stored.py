@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from nbinfer.model.layers.scope import Declared, Parameter, Scope, Spelling
 from nbinfer.model.parts import padded
 from nbinfer.model.plugins import find_module, module_names
 from nbinfer.model.projection import Projection
+from nbinfer.model.rounding import rounding_for
 from nbinfer.model.source.config import quantization_method
 from nbinfer.model.source.files import TensorInfo, tensor_headers
 from nbinfer.model.spec import ModelSpec
@@ -170,12 +172,12 @@ class StoredModel(StoredTensors):
 
     def weight_bytes(self, float_bytes: int, quantization: str | None, rank: int, ranks: int, computed: int) -> int:
         """About what a rank's language model takes, where floats are kept in `float_bytes` and used in `computed`."""
-        screens = rank == 0 and float_bytes < computed and self.is_float(self.head.name)
+        rounded = partial(rounding_for, quantization=quantization, hidden_size=self.spec.hidden_size)
+        screens = rank == 0 and float_bytes < computed and self.is_float(self.head.name) and not rounded(self.head)
         total = screens * self.head.outputs * self.head.inputs / 2  # the C kernels add a 4-bit copy of a float head
         for projection in self.projections(rank, ranks):
-            if quantization and not projection.stays_float:  # a scale and a zero point add a bit to each weight
-                bits = int(quantization.removeprefix("int")) + 1
-                total += len(projection.rows) * padded(len(projection.columns)) * bits / 8
+            if rounding := rounded(projection):
+                total += rounding.bytes_for(len(projection.rows) * padded(len(projection.columns)))
                 continue
             for name, (info, *_) in self._matched[projection.name].items():
                 expected = self._expected[projection.name][name]

@@ -39,7 +39,11 @@ class Observer:
         return lambda tokens: self._checkpoint.float_weight(projection._replace(rows=tokens.tolist())).values
 
     def ends(self, embedding: Projection, head: Projection) -> Ends:
-        return Ends(self.embedding(embedding), self.linear(head), None)
+        def note(x: Tensor) -> Tensor:
+            self._note([head], x[1:])
+            return x  # nobody needs the logits
+
+        return Ends(self.embedding(embedding), note, None)
 
     def grouped(self, experts: Sequence[Sequence[Projection]]) -> Grouped:
         def apply(x: Tensor, choice: Tensor) -> Tensor:
@@ -69,5 +73,6 @@ def measure_inputs(checkpoint: CheckpointReader[StoredModel], tokens: list[int])
     device, observer = checkpoint.device, Observer(checkpoint)
     scope = checkpoint.stored.spec.scope(cache_dtype=torch.float32)
     model = Decoder(Builder(checkpoint, observer, reference.kernel_set()), scope, len(tokens))
-    model.forward_prompt(model.embed(torch.tensor(tokens, device=device), torch.arange(len(tokens), device=device)))
+    embedded = model.embed(torch.tensor(tokens, device=device), torch.arange(len(tokens), device=device))
+    model.logits(model.forward_prompt(embedded))
     return observer.squares

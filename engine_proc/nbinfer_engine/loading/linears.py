@@ -135,9 +135,10 @@ def _alike(first: Part, other: Part) -> bool:
 
 
 def _are_equal(first: Weight, other: Weight) -> bool:
-    if not (isinstance(first, FloatWeight) and isinstance(other, FloatWeight)):
+    if not isinstance(first, FloatWeight | BlockWeight) or first.form != other.form or first.bias is not None:
         return False
-    return first.bias is None and first.form == other.form and first.values.equal(other.values)
+    pairs = ((getattr(first, name), getattr(other, name)) for name in first.by_output)
+    return all(one is None or one.equal(two) for one, two in pairs)
 
 
 def _fuse(parts: list[Part]) -> Part:

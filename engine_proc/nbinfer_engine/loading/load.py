@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shutil
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -56,10 +57,8 @@ def load_model(
     read: Callable[[Projection], list[Part]] = checkpoint.parts
     if config.quantization:
         has_room = shutil.disk_usage(scratch.parent).free > 4 * weight_bytes * scope.ranks * config.dp
-        bits = int(config.quantization.removeprefix("int"))
-        read = QuantizeOnLoad(
-            checkpoint, bits, lambda: measure_inputs(checkpoint, calibration), scratch if has_room else None
-        )
+        measure, kept_in = partial(measure_inputs, checkpoint, calibration), scratch if has_room else None
+        read = QuantizeOnLoad(checkpoint, config.quantization, stored.spec.hidden_size, measure, kept_in)
     builder = Builder(checkpoint, LinearLoader(kernels, read, wrap), kernels, all_reduce)
     model = Decoder(builder, scope, config.session_len or stored.spec.trained_length)
     for notice in stored.notices() if scope.rank == 0 else ():

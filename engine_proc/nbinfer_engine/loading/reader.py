@@ -51,13 +51,15 @@ class CheckpointReader(Generic[_Stored]):
         return [first._replace(weight=replace(first.weight, bias=bias)), *others]
 
     def float_weight(self, projection: Projection) -> FloatWeight:
-        """Kernels that compute in float32 convert 16-bit weights as they read them."""
         self.count_as_read(projection)
+        return FloatWeight(self.floats(projection), self.bias(projection))
+
+    def floats(self, projection: Projection) -> Tensor:
+        """Kernels that compute in float32 convert 16-bit weights as they read them."""
         is_narrow = self.stored.tensors(projection.name)["weight"].info.itemsize == 2
         dtype = None if is_narrow and self._activation_dtype == torch.float32 else self._dtype
         columns = self._as_stored(projection).columns
-        values = self._tensors(projection.name).read("weight", projection.rows, columns, dtype=dtype)
-        return FloatWeight(values, self.bias(projection))
+        return self._tensors(projection.name).read("weight", projection.rows, columns, dtype=dtype)
 
     def dense(self, projection: Projection) -> Tensor:
         """Its matrix in float32, for code that is not nbinfer's."""

@@ -3,15 +3,16 @@
 import os
 import signal
 from copy import deepcopy
-from dataclasses import replace
 
 import pytest
 import torch
 
 from nbinfer import GenerationConfig, Pipeline
 from nbinfer.model.adapter import identify
-from nbinfer_engine.loading.on_load import quantize
+from nbinfer.model.rounding import Rounding
+from nbinfer_engine.loading.on_load import as_part, quantize
 from nbinfer_engine.loading.reader import CheckpointReader
+from nbinfer_kernels.weights import FloatWeight
 from tests.engine.harness import LocalEngine, random_ids, transformers_scores
 from tests.engine.models.architectures import ARCHITECTURES, save
 from tests.engine.shards import Ranks
@@ -77,11 +78,11 @@ def test_quantizing_on_load_gives_what_the_rounded_weights_give_in_float(saved, 
     folder, model = saved
     # The second engine reads what the first has kept.
     first, second = (exact_engine(folder, scratch=tmp_path / "kept", quantization="int8").score(IDS) for _ in range(2))
-    read = CheckpointReader.float_weight
-
     def rounded(reader, projection):
-        weight = read(reader, projection)
-        return weight if projection.stays_float else replace(weight, values=quantize(weight, 8).dequantize())
+        values = reader.floats(projection._replace(columns=range(projection.inputs)))
+        if not projection.stays_float:
+            values = as_part(quantize(values, Rounding(8)), Rounding(8), range(projection.inputs)).weight.dequantize()
+        return FloatWeight(values[:, projection.columns].contiguous(), reader.bias(projection))
 
     monkeypatch.setattr(CheckpointReader, "float_weight", rounded)
     assert first == second == pytest.approx(exact_engine(folder).score(IDS), abs=0.002)

@@ -131,8 +131,9 @@ class OwnWeights:
         read: Callable[[Projection], list[Part]] = self._reader.parts
         if config.quantization:
             has_room = shutil.disk_usage(scratch.parent).free > 2 * self._total * config.dp
-            bits = int(config.quantization.removeprefix("int"))
-            read = QuantizeOnLoad(self._reader, bits, partial(self._calibrate, model), scratch if has_room else None)
+            measure, kept_in = partial(self._calibrate, model), scratch if has_room else None
+            hidden_size = getattr(model.config.get_text_config(), "hidden_size", 0)
+            read = QuantizeOnLoad(self._reader, config.quantization, hidden_size, measure, kept_in)
         head = next((one for name, one in self._sources.matrices.items() if self._is_head(name, model)), None)
         return lambda projection: [Part(self.head)] if self.head and projection is head else read(projection)
 

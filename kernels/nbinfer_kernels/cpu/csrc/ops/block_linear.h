@@ -70,30 +70,40 @@ INLINE group_terms read_terms(const nb_blocks *blocks, const uint8_t *header, co
     return terms;
 }
 
-/* Add one group's products to `sums`. Its `values` have `bits` bits, and start at the quad `first`. */
-INLINE void add_group(vf sums[][VECTORS], const vu values[][VECTORS], const group_terms *terms, const int8_block *x,
-                      int64_t stride, const int first, const int quads, const int bits, const int rows) {
-    const int parts = bits > DOT_BITS ? 2 : 1, most = dots_held(bits / parts), run = most < quads ? most : quads;
+/* Add the products of one group, which starts at the quad `first`, to `sums`. Its `values` have `bits` bits. Only the
+ * fields of `width` bits at `place` count, and the offset comes with the lowest. */
+INLINE void add_fields(vf sums[][VECTORS], const vu values[][VECTORS], const group_terms *terms, const int8_block *x,
+                       int64_t stride, const int first, const int quads, const int bits, const int width,
+                       const int place, const int rows) {
+    const int run = dots_held(width) < quads ? dots_held(width) : quads;
     vi totals[INT8_TILE_ROWS][VECTORS];
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < VECTORS; v++) totals[r][v] = (vi){0};
-    UNROLL for (int part = 0; part < parts; part++) UNROLL for (int start = first; start < first + quads; start += run) {
+    UNROLL for (int start = first; start < first + quads; start += run) {
         dots products[INT8_TILE_ROWS][VECTORS];
         UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < VECTORS; v++) products[r][v] = (dots){0};
         UNROLL for (int quad = start; quad < start + run; quad++) {
             vu codes[VECTORS];
             UNROLL for (int v = 0; v < VECTORS; v++)
-                codes[v] = parts == 1 ? values[quad][v] : values[quad][v] >> 4 * part & 0x0f0f0f0f;
+                codes[v] = width == bits ? values[quad][v] : values[quad][v] >> place & 0x0f0f0f0f;
             UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < VECTORS; v++)
                 products[r][v] = add_dots(products[r][v], codes[v], x[r * stride].codes, quad);
         }
         UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < VECTORS; v++)
-            totals[r][v] += (vi)((vu)dots_total(products[r][v]) << 4 * part);
+            totals[r][v] += dots_total(products[r][v]);
     }
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < VECTORS; v++) {
         const int8_block *own = x + r * stride;
-        const vf sum = fused(to_float(totals[r][v]), terms->scales[v], terms->offsets[v] * own->code_sums[first > 0]);
+        const vf total = to_float(totals[r][v]), scale = terms->scales[v];
+        const vf sum = place ? total * (scale * 16) : fused(total, scale, terms->offsets[v] * own->code_sums[first > 0]);
         sums[r][v] = fused(sum, splat(own->scale), sums[r][v]);
     }
+    if (rows > 1) __asm__ volatile("" : : : "memory"); /* as in add_plane */
+}
+
+INLINE void add_group(vf sums[][VECTORS], const vu values[][VECTORS], const group_terms *terms, const int8_block *x,
+                      int64_t stride, const int first, const int quads, const int bits, const int rows) {
+    add_fields(sums, values, terms, x, stride, first, quads, bits, bits > DOT_BITS ? 4 : bits, 0, rows);
+    if (bits > DOT_BITS) add_fields(sums, values, terms, x, stride, first, quads, bits, 4, 4, rows);
 }
 
 INLINE void block_row(const linear_job *job, int64_t panel, const int kind, const int groups) {
@@ -108,7 +118,7 @@ INLINE void block_row(const linear_job *job, int64_t panel, const int kind, cons
     for (int64_t b = 0; b < weight->inputs / BLOCK; b++, next_block_of(&at, &layout)) {
         for (int64_t s = 0; s < count; s++) {
             const uint8_t *block = at.block + s * apart;
-            for (int64_t line = 0; line < layout.block_bytes + CACHE_LINE; line += CACHE_LINE)
+            for (int64_t line = 0; line < layout.block_bytes + (at.left == 1) * layout.header_bytes; line += CACHE_LINE)
                 prefetch(block, ahead + line);
             vu values[QUADS][VECTORS];
             UNROLL for (int group = 0; group < groups; group++) {
@@ -147,7 +157,6 @@ INLINE void block_tile(vf kept[][VECTORS], const unpacked_block *blocks, int64_t
         UNROLL for (int group = 0; group < groups; group++) {
             const int quads = QUADS / groups;
             add_group(sums, blocks->codes, blocks->groups + group, x, stride, group * quads, quads, bits, rows);
-            __asm__ volatile("" : : : "memory"); /* as in add_plane */
         }
     }
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < VECTORS; v++) kept[r][v] = sums[r][v];

@@ -75,7 +75,11 @@ typedef struct {
 } panel_streams;
 
 INLINE void prefetch_paced(const uint8_t *stream, int64_t pace, const int bytes) {
-    UNROLL for (int line = 0; line < bytes / CACHE_LINE; line++) prefetch(stream, line * pace);
+    /* Asking for one line many times over can halve a core's speed. For a few lines, a loop costs more than that. */
+    if (bytes > 4 * CACHE_LINE)
+        for (int64_t line = 0; line < bytes / CACHE_LINE * pace; line += CACHE_LINE) prefetch(stream, line);
+    else
+        UNROLL for (int line = 0; line < bytes / CACHE_LINE; line++) prefetch(stream, line * pace);
 }
 
 /* A group adds scale * (codes . x - zero * sum(x)), so a zero need not be an integer. */
