@@ -44,13 +44,16 @@ def main() -> None:
         with Pipeline(model, **fields) as pipe:
             found, status = perplexity(pipe.score, texts), pipe.status()
         exact, size = exact or found, check(model, **fields).ranks[0].weight_bytes
+        name = model.name if model in arguments.gguf else str(fields)
         print(
-            f"{model.name if model in arguments.gguf else fields!s:48} perplexity {found:7.3f} {found / exact - 1:+7.2%} "
+            f"{name:48} perplexity {found:7.3f} {found / exact - 1:+7.2%} "
             f"{size / 1e6:6.0f} MB of weights {status.kv_bytes_per_token:6} B/token"
         )
         if model in arguments.gguf:
             found, size = perplexity(LlamaCpp(model).scores, texts), model.stat().st_size
-            print(f"{'  in llama.cpp':48} perplexity {found:7.3f} {found / exact - 1:+7.2%} {size / 1e6:6.0f} MB of file")
+            print(
+                f"{'  in llama.cpp':48} perplexity {found:7.3f} {found / exact - 1:+7.2%} {size / 1e6:6.0f} MB of file"
+            )
 
 
 if __name__ == "__main__":

@@ -31,8 +31,8 @@ Trial = Callable[[], float]
 # Several engines are open at once.
 ENGINE: dict[str, Any] = {"device": "cpu", "session_len": 8192, "cache_max_entry_count": 0.1}
 _BEYOND_CACHES = 1 << 30  # bytes
-# Between log-probabilities. Rounded activations move those of a random recurrent model by up to 0.8. Other weights would
-# move them by several times LOGIT_SPREAD.
+# Between log-probabilities. Rounded activations move those of a random recurrent model by up to 0.8. Other weights
+# would move them by several times LOGIT_SPREAD.
 _LARGEST_GAP = 1.5
 
 _resident: Any = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass, field
 
@@ -11,12 +12,13 @@ from torch import Tensor
 from nbinfer.protocol.messages import Failure, TaskOutput
 from nbinfer_engine.backends.interface import Executor
 from nbinfer_engine.diagnostics.failures import RowFailed
+from nbinfer_engine.models.interface import Head
 from nbinfer_engine.sampling.gumbel import log_softmax
 from nbinfer_engine.sampling.logit_rules import LogitRules, require_usable
 from nbinfer_engine.sampling.sampler import FullSampler, PendingRows, ScreenedSampler
 from nbinfer_engine.scheduling.scheduler import Chunk
 from nbinfer_engine.scheduling.sequence import Sequence
-from nbinfer_kernels.interface import MOST_BEST
+from nbinfer_kernels.interface import MOST_BEST, Best
 from nbinfer_kernels.transfers import Download, upload
 
 _SCORED_AT_ONCE = 64  # rows; bounds the logits' memory
@@ -45,23 +47,24 @@ class ModelRunner:
 
     def sample(self, chunks: list[Chunk], hidden: Tensor, running: Container[Sequence]) -> PendingStep:
         """`hidden` holds the rows that the chunks want. Those of sequences that are no longer `running` are left."""
-        full, screened, scores, first = PendingRows(), PendingRows(), {}, 0
+        drawing: dict[tuple[Head, Best | None], PendingRows] = defaultdict(PendingRows)
+        scores, first = {}, 0
         for chunk in chunks:
             sequence, rows, first = chunk.sequence, range(first, first + chunk.wanted), first + chunk.wanted
             if not rows or sequence not in running:
                 continue
+            head = self.executor.head_for(sequence)
             if sequence.scoring:
-                scores[chunk] = self._scores(chunk, hidden[rows.start : rows.stop])
+                scores[chunk] = _scores(head, chunk, hidden[rows.start : rows.stop])
             else:
-                (screened if self._may_screen(sequence) else full)[sequence] = rows
+                drawing[head, head.best if head.best and self._may_screen(sequence) else None][sequence] = rows
         sampling = PendingStep(
             {chunk.sequence: chunk for chunk in chunks}, Download(list(scores.values())), list(scores)
         )
-        if full:
-            sampling.samplers.append((FullSampler(self.executor.logits, self._rules, hidden, full), full))
-        if screened and self.executor.best:
-            sampling.samplers.append((ScreenedSampler(self.executor.best, self._rules, hidden), screened))
-        for sampler, due in sampling.samplers:
+        for (head, best), due in drawing.items():
+            rules = self._rules
+            sampler = ScreenedSampler(best, rules, hidden) if best else FullSampler(head.logits, rules, hidden, due)
+            sampling.samplers.append((sampler, due))
             sampler.start(due)
         return sampling
 
@@ -74,7 +77,7 @@ class ModelRunner:
         return outputs
 
     def _may_screen(self, sequence: Sequence) -> bool:
-        if not self.executor.best or sequence.config.logprobs is not None or self._rules.rescores(sequence):
+        if sequence.config.logprobs is not None or self._rules.rescores(sequence):
             return False
         return 0 < ScreenedSampler.candidates(sequence) <= self._most_candidates
 
@@ -98,11 +101,12 @@ class ModelRunner:
                 sampler.start(due)
         return outputs
 
-    def _scores(self, chunk: Chunk, hidden: Tensor) -> Tensor:
-        end = chunk.start + chunk.tokens + 1
-        targets = upload(chunk.sequence.task.prompt[end - len(hidden) : end], hidden.device)
-        parts = zip(hidden.split(_SCORED_AT_ONCE), targets[:, None].split(_SCORED_AT_ONCE), strict=True)
-        return torch.cat([log_softmax(self.executor.logits(rows)).gather(1, ids) for rows, ids in parts])[:, 0]
+
+def _scores(head: Head, chunk: Chunk, hidden: Tensor) -> Tensor:
+    end = chunk.start + chunk.tokens + 1
+    targets = upload(chunk.sequence.task.prompt[end - len(hidden) : end], hidden.device)
+    parts = zip(hidden.split(_SCORED_AT_ONCE), targets[:, None].split(_SCORED_AT_ONCE), strict=True)
+    return torch.cat([log_softmax(head.logits(rows)).gather(1, ids) for rows, ids in parts])[:, 0]
 
 
 def _record_scores(chunk: Chunk, scores: list[float]) -> list[TaskOutput]:

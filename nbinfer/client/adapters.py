@@ -11,6 +11,7 @@ from nbinfer.client.prompts import split_batch
 from nbinfer.config.engine import EngineConfig
 from nbinfer.errors import ConfigError
 from nbinfer.model import adapter
+from nbinfer.model.adapter_tensors import read_adapter, require_switchable
 from nbinfer.model.source import hub
 from nbinfer.model.source.chat_format import adapter_format
 from nbinfer.protocol.messages import Adapter
@@ -21,7 +22,7 @@ def find_adapter(
 ) -> Adapter:
     """Raises ModelError for all that is wrong with it, short of belonging to another model."""
     folder = hub.fetch_adapter(hub.locate(place), download_dir, notify)
-    adapter.read_pairs(folder)
+    require_switchable(folder, read_adapter(folder))
     found = adapter.identify(folder)
     if found.template:
         adapter_format(found)  # caches its chat template, in case the folder is rewritten

@@ -5,7 +5,8 @@ from __future__ import annotations
 import mmap
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -98,6 +99,14 @@ class FlightRecorder:
         self.injected.set(None)  # a fault that fired in an earlier phase was not fatal
         self.activity.set(EngineActivity(phase, steps=self._steps))
         self.mark()
+
+    @contextmanager
+    def aside(self, phase: str) -> Iterator[None]:
+        """After an exception, the phase stays for the crash report."""
+        before = self.activity.get()
+        self.enter(phase)
+        yield
+        self.activity.set(before)
 
     def enter_step(self, step: Step, requests: Sequence[int], synchronous: bool) -> None:
         self._steps = [*self._steps[1 - _STEPS_KEPT :], step]

@@ -3,26 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
 
 from nbinfer.errors import ModelError
 from nbinfer.model.layers.mlp import Experts
 from nbinfer.model.layers.scope import Scope
-from nbinfer.model.source.files import TensorInfo
+from nbinfer.model.source.files import TensorInfo, TensorLocation
 
 _FUSED = re.compile(r"((.*\.experts)\.(gate_up|down)_proj)(\w*)")
-
-
-class TensorLocation(NamedTuple):
-    """A tensor, or one expert's part of a tensor that holds them all."""
-
-    info: TensorInfo
-    key: str  # in its file
-    within: tuple[int | slice | list[int] | None, ...] = ()
-    transposed: bool = False
-    columns: Sequence[int] | None = None  # the stored place of each input, if they are not in order
-    is_decay: bool = False  # GGUF stores -exp(A_log)
 
 
 def split_experts(headers: dict[str, TensorInfo], experts: Experts, scope: Scope) -> dict[str, TensorLocation]:

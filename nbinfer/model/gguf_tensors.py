@@ -6,11 +6,10 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from nbinfer.model.fused_experts import TensorLocation
 from nbinfer.model.layers.attention import Attention
 from nbinfer.model.layers.recurrent import GatedDeltaNet
 from nbinfer.model.layers.scope import Declared, Parameter, Spelling, channels
-from nbinfer.model.source.files import TensorInfo
+from nbinfer.model.source.files import TensorInfo, TensorLocation
 from nbinfer.model.spec import ModelSpec, Part
 
 _SPELLING = {

@@ -11,17 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from nbinfer.errors import ModelError
-from nbinfer.model import formats, gguf_tensors
+from nbinfer.model import adapter, formats, gguf_tensors
+from nbinfer.model.adapter_tensors import MERGE, Edit, module_key, read_adapter
 from nbinfer.model.formats import FLOATS, Expected, Format
 from nbinfer.model.formats.gguf import Gguf
-from nbinfer.model.fused_experts import TensorLocation, split_experts
+from nbinfer.model.fused_experts import split_experts
 from nbinfer.model.layers.scope import Declared, Parameter, Scope, Spelling
 from nbinfer.model.parts import padded
 from nbinfer.model.plugins import find_module, module_names
 from nbinfer.model.projection import Projection
 from nbinfer.model.rounding import rounding_for
 from nbinfer.model.source.config import quantization_method
-from nbinfer.model.source.files import TensorInfo, tensor_headers
+from nbinfer.model.source.files import TensorInfo, TensorLocation, tensor_headers
 from nbinfer.model.spec import ModelSpec
 
 _OTHER_RUNTIMES = {"mlx": "MLX, for Apple's own runtime"}
@@ -50,6 +51,7 @@ class StoredTensors:
         self.folder, self.format, self._tensors = folder, _open_format(folder, method, quantization), tensors
         self._matched: dict[str, dict[str, TensorLocation]] = {}  # by the declared name, and the rest of the tensor's
         self._expected: dict[str, dict[str, Expected]] = {}
+        self.merges: dict[str, Edit] = {}  # by module; an adapter's changes, which make its weight a float one
 
     @staticmethod
     def of(folder: Path, config: dict[str, Any], headers: dict[str, TensorInfo]) -> StoredTensors:
@@ -118,7 +120,14 @@ class StoredTensors:
 class StoredModel(StoredTensors):
     """Making one finds every tensor that is missing or misshapen, from the headers alone."""
 
-    def __init__(self, folder: Path, spec: ModelSpec, headers: dict[str, TensorInfo] | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        spec: ModelSpec,
+        headers: dict[str, TensorInfo] | None = None,
+        edits: dict[str, Edit] | None = None,
+    ) -> None:
+        """Without `edits`, it takes those of the adapter in its folder, if there is one."""
         self.spec, headers = spec, headers or tensor_headers(folder)
         tensors = {name: TensorLocation(info, name) for name, info in headers.items()}
         if spec.format == "gguf":
@@ -136,11 +145,16 @@ class StoredModel(StoredTensors):
             )
         self.embedding, self.head = self._ends()
         self.final_norm = self._root.norm("model.norm")
+        if edits is None:
+            edits = read_adapter(folder).edits if (folder / adapter.CONFIG).exists() else {}
+        self.edits, replaced = edits, self._apply(edits)
         if not (self.format and self.format.packs_embeddings):
             self._match(self.embedding.name, {"weight": Expected((spec.vocab_size, spec.hidden_size), FLOATS)})
         for declared in (self.embedding, self.head, *self.layer_tensors(), self.final_norm):
             self.match(declared)
-        used = self.used()
+        for name, edit in self.merges.items():
+            _require_mergeable(name, edit, (spec.vocab_size, spec.hidden_size))
+        used = self.used() | replaced
         self.unused = sorted(name for name in headers if name not in used and not self.is_spare(name))
 
     def spelt(self, scope: Scope) -> Scope:
@@ -185,6 +199,46 @@ class StoredModel(StoredTensors):
                 total += math.prod(info.shape) * size * expected.growth * (1 if expected.shared else projection.share)
         return int(total)
 
+    def editable(self) -> dict[str, str]:
+        """The modules whose tensors an adapter may replace, by `module_key`."""
+        declared = (*self.spec.ends(self._root), self.final_norm, *self.layer_tensors())
+        names = (each.name.rpartition(".")[0] if isinstance(each, Parameter) else each.name for each in declared)
+        return {module_key(name): name for name in names}
+
+    def _apply(self, edits: dict[str, Edit]) -> set[str]:
+        """Returns the names of the tensors that have been replaced."""
+        if not edits:
+            return set()
+        modules, before = self.editable(), {found.key for found in self._tensors.values()}
+        for key in edits.keys() - modules.keys():
+            raise ModelError(f"An adapter replaces {key}, which {self.folder} lacks. Load the model that it is for.")
+        by_name = {modules[key]: edit for key, edit in edits.items()}
+        for name, edit in self._untie(by_name).items():
+            if "weight" in edit.tensors:
+                if self.spec.format == "gguf" and len(edit.tensors["weight"].info.shape) < 2:  # its norms differ
+                    raise ModelError(f"An adapter replaces {name}, which cannot be done over a GGUF file. {MERGE}")
+                for ending in set(_Endings(self._tensors, name)) - {"bias"}:
+                    del self._tensors[f"{name}.{ending}"]
+            self._tensors |= {f"{name}.{ending}": found for ending, found in edit.tensors.items()}
+            if edit.low_rank or edit.rows:
+                self.merges[name] = edit
+        return before - {found.key for found in self._tensors.values()}
+
+    def _untie(self, edits: dict[str, Edit]) -> dict[str, Edit]:
+        """Gives each of two tied ends its own tensors, and as much of the other's edit as reaches it in PEFT."""
+        shared, ends = self.embedding.name, self.spec.ends(self._root)
+        if self.embedding != self.head or not edits.keys() & {end.name for end in ends}:
+            return edits
+        (self.embedding, self.head), edits = ends, dict(edits)
+        tensors = {ending: self._tensors[f"{shared}.{ending}"] for ending in _Endings(self._tensors, shared)}
+        self._tensors |= {f"{end.name}.{ending}": found for end in ends for ending, found in tensors.items()}
+        for own, other in (ends, ends[::-1]):
+            if (theirs := edits.get(other.name)) and not theirs.is_copy:
+                ours = edits.get(own.name, Edit({}))
+                weight = {ending: found for ending, found in theirs.tensors.items() if ending == "weight"}
+                edits[own.name] = ours._replace(tensors=weight | ours.tensors, rows=ours.rows or theirs.rows)
+        return edits
+
     def _ends(self) -> tuple[Projection, Projection]:
         """The embedding and the head. Of two tied tensors, a writer may keep either one, or both."""
         embedding, head = self.spec.ends(self._root)
@@ -221,6 +275,17 @@ class _Endings(Mapping[str, TensorInfo]):
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
+
+
+def _require_mergeable(name: str, edit: Edit, shape: tuple[int, int]) -> None:
+    tokens, values = edit.rows or ((), None)
+    fits = not edit.low_rank or (edit.low_rank.shape == shape and not edit.low_rank.bias)
+    fits &= not values or (values.info.shape[1:] == shape[1:] and all(token in range(shape[0]) for token in tokens))
+    if not fits:
+        raise ModelError(
+            f"An adapter's change to {name} does not fit its shape, {list(shape)}. Load the model that it was trained "
+            "for. If tokens were added, save the adapter with save_embedding_layers=True."
+        )
 
 
 def _open_format(folder: Path, method: str, quantization: dict[str, Any] | None) -> Format | None:

@@ -12,6 +12,7 @@ from typing import Any
 from nbinfer.config.engine import EngineConfig
 from nbinfer.errors import ConfigError, ModelError
 from nbinfer.model import adapter, formats
+from nbinfer.model.adapter_tensors import module_key, read_adapter, require_fit, require_switchable
 from nbinfer.model.budget import require_room
 from nbinfer.model.formats import FLOATS
 from nbinfer.model.hardware import Device, Notify, choose_devices, choose_dtype, visible_cards, wants_cpu
@@ -142,15 +143,18 @@ def _native_or_why_not(config: EngineConfig, describe: Callable[[], ModelSpec]) 
         return f"{error} "
 
 
-def require_fit(stored: StoredModel, adapter_folder: Path) -> None:
-    adapter.require_fit(adapter_folder, adapter.read_pairs(adapter_folder), _adaptable(stored))
+def require_adapter_fit(stored: StoredModel, folder: Path) -> None:
+    """Of one that rows may choose."""
+    tensors = read_adapter(folder)
+    require_fit(folder, tensors.terms, _adaptable(stored))
+    require_switchable(folder, tensors, stored.spec.vocab_size)
 
 
 def native_spec(folder: Path, config: EngineConfig, headers: dict[str, TensorInfo] | None = None) -> ModelSpec:
     """Raises NotNative if only transformers can run the model as it is meant."""
     spec = _own_spec(folder, config)
     if (folder / adapter.CONFIG).exists():
-        _require_reach(folder, spec, headers or tensor_headers(folder))
+        return _adapted(folder, spec, headers or tensor_headers(folder))
     return spec
 
 
@@ -161,25 +165,24 @@ def _own_spec(folder: Path, config: EngineConfig) -> ModelSpec:
     return spec
 
 
-def _require_reach(folder: Path, spec: ModelSpec, headers: dict[str, TensorInfo]) -> None:
+def _adapted(folder: Path, spec: ModelSpec, headers: dict[str, TensorInfo]) -> ModelSpec:
     """Raises NotNative for an adapter that belongs to these weights, but that only PEFT can apply."""
     try:
-        pairs = adapter.read_pairs(folder)
+        tensors = read_adapter(folder)
     except ModelError as error:
         raise NotNative(str(error)) from None
-    modules = _adaptable(StoredModel(folder, spec, headers))
-    belongs = pairs.keys() <= {adapter.module_key(name.rpartition(".")[0]) for name in headers}
-    try:
-        adapter.require_fit(folder, pairs, modules)
-    except ModelError as error:
-        if belongs and (spec.sees_images or pairs.keys() - modules.keys()):  # a tower's layers have the same keys
-            raise NotNative(f"The adapter in {folder} adapts more than attention and dense MLP layers.") from error
-        raise
+    base = StoredModel(folder, spec, headers, edits={})
+    modules, keys = _adaptable(base), {module_key(name.rpartition(".")[0]) for name in headers}
+    beyond = (tensors.terms.keys() - modules.keys()) | (tensors.edits.keys() - base.editable().keys())
+    if beyond and (spec.sees_images or beyond <= keys):
+        raise NotNative(f"The adapter in {folder} adapts {min(beyond)}, which only PEFT can do.")
+    require_fit(folder, tensors.terms, modules)
+    return replace(spec, vocab_size=tensors.vocab_size or spec.vocab_size)
 
 
 def _adaptable(stored: StoredModel) -> dict[str, tuple[int, int]]:
     projections = (one for one in stored.layer_tensors() if isinstance(one, Projection) and ".experts." not in one.name)
-    return {adapter.module_key(one.name): (one.outputs, one.inputs) for one in projections}
+    return {module_key(one.name): (one.outputs, one.inputs) for one in projections}
 
 
 def _adapter_notices(folder: Path) -> list[str]:

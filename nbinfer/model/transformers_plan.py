@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nbinfer.config.engine import EngineConfig
 from nbinfer.errors import ConfigError, ModelError
 from nbinfer.model import adapter, formats
+from nbinfer.model.adapter_tensors import read_adapter
 from nbinfer.model.formats import FLOATS
 from nbinfer.model.layers.attention import Attention
 from nbinfer.model.layers.mlp import Mlp
@@ -118,10 +120,10 @@ def _needs_libraries(folder: Path, values: dict[str, Any]) -> Iterator[str]:
         except ModelError:
             yield f"only transformers' own libraries read its kind of {method} weights"
     if (folder / adapter.CONFIG).exists():
-        try:
-            adapter.read_pairs(folder)
-        except ModelError:
-            yield "its adapter is more than plain LoRA"
+        with suppress(ModelError):
+            if read_adapter(folder).is_plain:
+                return
+        yield "its adapter is more than plain LoRA"
 
 
 def _obstacles(config: EngineConfig, language: dict[str, Any], session_len: int) -> Iterator[str]:

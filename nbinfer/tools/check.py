@@ -21,7 +21,7 @@ from nbinfer.model.budget import Budget, in_units, require_room
 from nbinfer.model.hardware import Device
 from nbinfer.model.source.hub import fetch_adapter, fetch_headers, locate
 from nbinfer.model.spec import ModelSpec
-from nbinfer.model.support import Support, choose_backend, require_fit
+from nbinfer.model.support import Support, choose_backend, require_adapter_fit
 from nbinfer.protocol.messages import Open
 from nbinfer.text.template import ChatTemplate
 from nbinfer.text.tokenizer import Tokenizer
@@ -144,7 +144,7 @@ def _check_text(folder: Path, config: EngineConfig, opening: Open) -> list[str]:
 def _check_adapters(support: Support, config: EngineConfig, notify: Callable[[str], None]) -> None:
     for place in (config.adapters or {}).values():
         if support.stored:
-            require_fit(support.stored, fetch_adapter(locate(place), config.download_dir, notify))
+            require_adapter_fit(support.stored, fetch_adapter(locate(place), config.download_dir, notify))
 
 
 def _place(result: Preflight, support: Support, config: EngineConfig) -> None:

@@ -9,7 +9,8 @@ import torch
 from nbinfer import ConfigError, EngineConfig, ModelError, NbinferWarning, Pipeline
 from nbinfer.client.adapters import find_adapter
 from nbinfer.config.flags import FlagParser, add_flags, read_flags
-from nbinfer.model.adapter import CONFIG, WEIGHTS, read_pairs
+from nbinfer.model.adapter import CONFIG, WEIGHTS
+from nbinfer.model.adapter_tensors import read_adapter
 from nbinfer.protocol.messages import Task
 from nbinfer_engine.models.adapters import Adapters
 from nbinfer_kernels import reference
@@ -91,7 +92,8 @@ def test_a_mixed_batch_gives_each_row_what_it_gets_alone_even_across_a_kill(copy
         (lambda at: edit_json(at / CONFIG, use_dora=True), "use_dora"),
         (lambda at: edit_json(at / CONFIG, init_lora_weights="pissa_niter_4"), "alters the base"),
         (lambda at: edit_json(at / CONFIG, lora_alpha="many"), "invalid lora_alpha"),
-        (lambda at: rewrite(at, lambda t: t | {"lm_head.weight": torch.ones(2)}), "lm_head.weight, which is no LoRA"),
+        (lambda at: rewrite(at, lambda t: t | {"lm_head.weight": torch.ones(512, 2)}), r"is F32 \[512, 2\]"),
+        (lambda at: rewrite(at, lambda t: t | {f"{Q}.ia3_l": torch.ones(2)}), "ia3_l, which nbinfer cannot apply"),
         (lambda at: rewrite(at, lambda t: {n: t[n] for n in t if n != f"{Q}.lora_B.weight"}), "have the shapes"),
         (lambda at: rewrite(at, lambda t: t | {f"{Q}.lora_A.weight": torch.ones(8, 96)}), r"shape \[256, 96\]"),
         (lambda at: rewrite(at, lambda t: {n.replace("s.1", "s.5"): t[n] for n in t}), "adapts layers.5"),
@@ -108,12 +110,12 @@ def test_with_no_copy_an_adapter_that_has_changed_is_refused(copy):
     adapter = find_adapter(copy, None)
     edit_json(copy / CONFIG, lora_alpha=3)
     with pytest.raises(ModelError, match="has changed since it was loaded"):
-        Adapters(reference.kernel_set(), torch.device("cpu"), None).load(adapter)
+        Adapters(reference.kernel_set(), torch.device("cpu"), None, pytest.fail).load(adapter)
 
 
 def test_the_scale_follows_rslora_and_alpha_patterns(copy):
     edit_json(copy / CONFIG, use_rslora=True, alpha_pattern={r"layers\.1\.self_attn\.v_proj": 4, "proj": 1})
-    scales = {key: pair.scale * 8**0.5 for key, pair in read_pairs(copy).items()}
+    scales = {key: pair.scale * 8**0.5 for key, pair in read_adapter(copy).terms.items()}
     assert scales.pop("layers.1.self_attn.v_proj") == pytest.approx(4)
     assert list(scales.values()) == pytest.approx([16] * 3)
 

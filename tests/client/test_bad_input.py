@@ -155,7 +155,7 @@ DAMAGE = {
     "model.safetensors is truncated": lambda folder: truncate(folder / "model.safetensors", -100),
     "model.safetensors is truncated or damaged .0 bytes": lambda folder: truncate(folder / "model.safetensors", 0),
     "Git LFS pointer": lambda folder: (folder / "model.safetensors").write_text("version https://git-lfs.github.com/"),
-    "m.gguf is a GGUF file": lambda folder: (folder / "model.safetensors").rename(folder / "m.gguf"),
+    "m.gguf is not a GGUF file": lambda folder: (folder / "model.safetensors").rename(folder / "m.gguf"),
     "two.safetensors cannot be read": lose_a_shard,
     "config.json is not valid JSON": lambda folder: truncate(folder / "config.json", 50),
     "tokenizer.json cannot be read": lambda folder: truncate(folder / "tokenizer.json", 50),

@@ -130,9 +130,9 @@ def test_an_adapter_beside_the_weights_is_never_skipped(model_copy, monkeypatch)
     monkeypatch.setitem(sys.modules, "peft", None)
     save(QV, model_copy)
     assert "pip install peft" in nbinfer.check(model_copy, backend="transformers").problems[0]
-    edit_json(model_copy / CONFIG, use_dora=True)
-    assert "sets use_dora" in nbinfer.check(model_copy).problems[0]
-    edit_json(model_copy / CONFIG, use_dora=False, task_type="SEQ_CLS")
+    edit_json(model_copy / CONFIG, use_qalora=True)
+    assert "sets use_qalora" in nbinfer.check(model_copy).problems[0]
+    edit_json(model_copy / CONFIG, use_qalora=False, task_type="SEQ_CLS")
     assert "task_type='SEQ_CLS'" in nbinfer.check(model_copy).problems[0]
 
 

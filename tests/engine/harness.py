@@ -9,6 +9,7 @@ import transformers
 
 from nbinfer import EngineConfig
 from nbinfer.crash.flight_recorder import FlightRecorder
+from nbinfer.model.source.hub import fetch
 from nbinfer.protocol.messages import Load, SamplingParams, Task
 from nbinfer.system.processes import anonymous_file
 from nbinfer_engine.devices import choose_device, describe_platform
@@ -25,7 +26,9 @@ class LocalEngine:
         with anonymous_file() as file:
             flight_recorder = FlightRecorder(file.fileno())
         self.notices = []
-        load = Load(str(folder), asdict(config), str(scratch or folder), calibration=list(range(3, 100)))
+        load = Load(
+            str(fetch(str(folder), None, None)), asdict(config), str(scratch or folder), calibration=list(range(3, 100))
+        )
         load.without_graphs = without_graphs
         if not checked:
             load.checked_for = describe_platform(config, choose_device(config, print)).key

@@ -60,7 +60,7 @@ def test_not_on_the_padding_and_fixed_buffers_of_graphs(bits):
 
     with torch.inference_mode():
         executor.graphs = DecodeGraphs(
-            executor.plain_step, executor.cache, 12, 256, torch.device("cpu"), record, engine.engine.injector
+            executor.recordable_step, executor.cache, 12, 256, torch.device("cpu"), record, engine.engine.injector
         )
     assert answers(engine, PROMPTS) == expected
     assert len(replays) == 44

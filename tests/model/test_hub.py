@@ -155,9 +155,6 @@ def test_a_model_in_a_subfolder(hub):
         fetched()
     assert nbinfer.check("lab/tiny/awq", device="cpu").format == "awq"
     assert identity.digest(fetched("lab/tiny/4bit")) == identity.digest(GPTQ)
-    hub.push("lab/tiny", {"tiny-q4.gguf": b"GGUF"})
-    with pytest.raises(ModelError, match=r"lab/tiny/tiny-q4\.gguf is a GGUF file"):
-        fetched()
 
 
 @pytest.mark.parametrize("refused", ["nothing", "/api/"])

@@ -15,10 +15,10 @@ from nbinfer.crash.flight_recorder import FlightRecorder
 from nbinfer.protocol.messages import Load, Task
 from nbinfer_engine.diagnostics.injector import Injector
 from nbinfer_engine.diagnostics.kernel_monitor import KernelMonitor
+from nbinfer_engine.models.interface import Head
 from nbinfer_engine.scheduling.blocks import BlockPool
 from nbinfer_engine.scheduling.scheduler import Chunk
 from nbinfer_engine.scheduling.sequence import Sequence
-from nbinfer_kernels.interface import Best
 
 
 @dataclass
@@ -56,10 +56,6 @@ class Setup:
 
 
 class Executor(Protocol):
-    @property
-    def best(self) -> Best | None:
-        """The largest logits of hidden rows, where those are quicker to find than all."""
-
     def admit(self, task: Task) -> Sequence:
         """The sequence may have a longer prompt than the task, as images take many tokens. Raises RowFailed."""
 
@@ -69,8 +65,8 @@ class Executor(Protocol):
         A step that runs ahead, which only the native executor is asked to, gets each chunk's token in `tokens`.
         """
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """float32, `[rows, vocabulary]`."""
+    def head_for(self, sequence: Sequence) -> Head:
+        """An adapter may have its own."""
 
 
 @dataclass

@@ -12,14 +12,13 @@ from torch import Tensor
 from nbinfer.config.engine import EngineConfig
 from nbinfer.crash.flight_recorder import EngineActivity, FlightRecorder
 from nbinfer.errors import ConfigError
-from nbinfer.protocol.messages import Adapter, Load, Message
+from nbinfer.protocol.messages import Load, Message
 from nbinfer.protocol.transport import Channel
 from nbinfer_engine.diagnostics.kernel_monitor import KernelMonitor
 from nbinfer_engine.distributed.collectives import Collectives
+from nbinfer_engine.models.adapters import AdaptedRows
 from nbinfer_engine.models.builder import AllReduce
 from nbinfer_engine.models.interface import Embedded
-
-AdaptedRows = list[tuple[Adapter, list[int]]]
 
 
 class LayerInputs(NamedTuple):

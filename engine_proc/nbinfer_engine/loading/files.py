@@ -14,7 +14,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from nbinfer.errors import ModelError
-from nbinfer.model.source.files import TensorInfo
+from nbinfer.model.source.files import TensorInfo, TensorLocation
 from nbinfer.model.source.gguf.header import GgufTensor
 
 _REMAPPED_AFTER = 64 << 20  # bytes; pages read through a mapping count as the engine's memory until it is closed
@@ -26,6 +26,13 @@ class TensorFiles:
         self._mapped: dict[Path, Callable[[str], Tensor]] = {}
         self._loaded: dict[Path, Callable[[str], Tensor]] = {}  # the last of the files that cannot be mapped
         self._mapped_bytes = 0
+
+    def view(self, found: TensorLocation) -> Tensor:
+        tensor = self.read(found.info, found.key, found.within)
+        return tensor.T if found.transposed else tensor.neg().log() if found.is_decay else tensor
+
+    def floats(self, found: TensorLocation, device: torch.device) -> Tensor:
+        return self.view(found).to(device, torch.float32, copy=True)
 
     def read(self, info: TensorInfo, name: str, index: tuple[Any, ...] = ()) -> Tensor:
         """Callers copy the result, so that rewriting the file cannot crash the engine."""

@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-from nbinfer.model.fused_experts import TensorLocation
 from nbinfer.model.layers.scope import Parameter
-from nbinfer.model.packing import Tensors
+from nbinfer.model.packing import Tensors, take
 from nbinfer.model.parts import Part
 from nbinfer.model.projection import Projection
+from nbinfer.model.source.files import TensorLocation
 from nbinfer.model.stored import StoredTensors
 from nbinfer_engine.loading.files import TensorFiles
 from nbinfer_kernels.weights import FloatWeight
@@ -37,14 +38,23 @@ class CheckpointReader(Generic[_Stored]):
         self._dtype, self._activation_dtype, self._on_read = dtype, activation_dtype, on_read
         self._files = TensorFiles()
 
+    def of(self, stored: _Stored) -> CheckpointReader[_Stored]:
+        """A reader like this one."""
+        return CheckpointReader(stored, self.device, self._dtype, self._activation_dtype, self._on_read)
+
     def parameter(self, parameter: Parameter) -> Tensor:
         values = self.view(self.stored.parameter(parameter.name)).to(self.device, torch.float32, copy=True)
         return values.view(parameter.shape).add_(parameter.offset)
 
     def parts(self, projection: Projection) -> list[Part]:
-        if self.stored.format is None or self.stored.is_float(projection.name):
+        if projection.name in self.stored.merges:
             return [Part(self.float_weight(projection))]
+        return self._stored_parts(projection)
+
+    def _stored_parts(self, projection: Projection) -> list[Part]:
         self.count_as_read(projection)
+        if self.stored.format is None or self.stored.is_float(projection.name):
+            return [Part(FloatWeight(self._stored_floats(projection), self.bias(projection)))]
         first, *others = self.stored.format.read(self._as_stored(projection), self._tensors(projection.name))
         if (bias := self.bias(projection)) is not None and first.rows is not None:
             bias = bias.new_zeros(first.weight.shape[0]).index_copy_(0, first.rows, bias)
@@ -55,6 +65,20 @@ class CheckpointReader(Generic[_Stored]):
         return FloatWeight(self.floats(projection), self.bias(projection))
 
     def floats(self, projection: Projection) -> Tensor:
+        if not (edit := self.stored.merges.get(projection.name)):
+            return self._stored_floats(projection)
+        values, read = self.dense(projection), partial(self._files.floats, device=self.device)
+        if low_rank := edit.low_rank:
+            values.addmm_(take(read(low_rank.b), 0, projection.rows), read(low_rank.a), alpha=low_rank.scale)
+            if low_rank.magnitude:
+                values *= (take(read(low_rank.magnitude), 0, projection.rows) / values.norm(dim=1))[:, None]
+        if edit.rows:
+            trained = dict(zip(edit.rows[0], read(edit.rows[1]), strict=True))
+            for place in (place for place, token in enumerate(projection.rows) if token in trained):
+                values[place] = trained[projection.rows[place]]
+        return values.to(self._dtype)
+
+    def _stored_floats(self, projection: Projection) -> Tensor:
         """Kernels that compute in float32 convert 16-bit weights as they read them."""
         is_narrow = self.stored.tensors(projection.name)["weight"].info.itemsize == 2
         dtype = None if is_narrow and self._activation_dtype == torch.float32 else self._dtype
@@ -62,10 +86,10 @@ class CheckpointReader(Generic[_Stored]):
         return self._tensors(projection.name).read("weight", projection.rows, columns, dtype=dtype)
 
     def dense(self, projection: Projection) -> Tensor:
-        """Its matrix in float32, for code that is not nbinfer's."""
+        """Its stored matrix, in float32."""
         width = len(projection.columns)
         values = torch.zeros(len(projection.rows), width + 1, device=self.device)  # padding goes to the last column
-        for weight, columns, rows in self.parts(projection):
+        for weight, columns, rows in self._stored_parts(projection):
             places = torch.arange(width, device=self.device) if columns is None else columns % (width + 1)
             values.index_add_(1, places, weight.dequantize()[slice(None) if rows is None else rows])
         return values[:, :width].contiguous()
@@ -109,5 +133,4 @@ class CheckpointReader(Generic[_Stored]):
         return projection._replace(columns=[weight.columns[column] for column in projection.columns])
 
     def view(self, found: TensorLocation) -> Tensor:
-        tensor = self._files.read(found.info, found.key, found.within)
-        return tensor.T if found.transposed else tensor.neg().log() if found.is_decay else tensor
+        return self._files.view(found)

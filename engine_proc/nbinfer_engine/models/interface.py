@@ -33,7 +33,16 @@ class ForwardContext(NamedTuple):
     residual: Tensor | None = None  # the stream itself, in float32, for parts that float16 would not hold it for
 
 
-class Model(Protocol):
+class Head(Protocol):
+    @property
+    def best(self) -> Best | None:
+        """The largest logits of hidden rows, where those are quicker to find than all."""
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """float32, `[rows, vocabulary]`."""
+
+
+class Model(Head, Protocol):
     @property
     def ropes(self) -> Sequence[RotaryEmbedding]: ...
 
@@ -41,12 +50,7 @@ class Model(Protocol):
     def rope_switch(self) -> int:
         """A sequence of more tokens than this has all its positions shifted by as much; 0 for never."""
 
-    @property
-    def best(self) -> Best | None: ...
-
     def embed(self, tokens: Tensor, positions: Tensor) -> Embedded: ...
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         """The normed hidden state of each row: `[rows, hidden_size]`."""
-
-    def logits(self, hidden: Tensor) -> Tensor: ...

@@ -33,7 +33,7 @@ class RecordedStep(TorchFunctionMode):
         self.replayable = True  # unless the step reads a tensor's contents on the host, or does much in torch
         self._kept_bytes = 0
         self._calls: list[tuple[Callable[..., Any], Sequence[Any]]] = []
-        self._blocks: list[Tensor] = []
+        self._blocks: dict[int, Tensor] = {}  # by address
         self._free: dict[int, list[int]] = defaultdict(list)  # addresses, by their number of floats
         self._allocating = False
         RecordedStep.recording = self
@@ -66,8 +66,9 @@ class RecordedStep(TorchFunctionMode):
         self._allocating = True
         free = self._free[rows * width]
         if not free:
-            self._blocks.append(torch.empty(rows * width, dtype=torch.float32, device="cpu"))
-            free.append(self._blocks[-1].data_ptr())
+            block = torch.empty(rows * width, dtype=torch.float32, device="cpu")
+            self._blocks[block.data_ptr()] = block
+            free.append(block.data_ptr())
         lease = (ctypes.c_float * (rows * width)).from_address(address := free.pop())
         lease.blocks = self._blocks  # type: ignore[attr-defined]
         weakref.finalize(lease, free.append, address)
@@ -82,13 +83,24 @@ class RecordedStep(TorchFunctionMode):
         if self._allocating or (args and "out" not in (kwargs or {}) and _are_views(_listed(result), args[0])):
             return result
         if result is None or all(isinstance(each, Tensor) for each in _listed(result) or [None]):
-            self.add(_repeat, func, args, kwargs or {}, result)
-            self._kept_bytes += sum(each.nbytes for each in _listed(result) if each is not None)
+            self.add(_repeat, func, *map(self._unleased, (args, kwargs or {}, result)))
+            made = (each for each in _listed(result) if each is not None and _memory(each) not in self._blocks)
+            self._kept_bytes += sum(each.nbytes for each in made)
         elif func.__name__ not in _CONSTANT:
             self.replayable = False
         if self._kept_bytes > _MOST_KEPT_BYTES or not self.replayable:
             self.replayable, self._calls = False, []
         return result
+
+    def _unleased(self, value: Any) -> Any:
+        """The same memory, but holding on to this does not keep later outputs from reusing it."""
+        if type(value) in (tuple, list):
+            return type(value)(map(self._unleased, value))
+        if isinstance(value, dict):
+            return {name: self._unleased(each) for name, each in value.items()}
+        if isinstance(value, Tensor) and value.dtype == torch.float32 and _memory(value) in self._blocks:
+            return self._blocks[_memory(value)].as_strided(value.shape, value.stride(), value.storage_offset())
+        return value
 
 
 def _listed(result: Any) -> Sequence[Any]:

@@ -25,7 +25,9 @@ class PerLayerEmbedding:
 
     def table(self, scope: Scope) -> Projection:
         name = scope.name("model.embed_tokens_per_layer")
-        return Projection.whole(name, self.vocab_size, self.layers * self.size, stays_float=True)._replace(is_table=True)
+        return Projection.whole(name, self.vocab_size, self.layers * self.size, stays_float=True)._replace(
+            is_table=True
+        )
 
     def projection(self, scope: Scope) -> Projection:
         return scope.replicated("model.per_layer_model_projection", self.layers * self.size)

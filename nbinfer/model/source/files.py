@@ -6,7 +6,7 @@ import difflib
 import json
 import math
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -48,6 +48,17 @@ class TensorInfo(NamedTuple):
             return self.in_gguf.size / math.prod(self.in_gguf.shape)
         bits = re.search(r"\d+", self.dtype)
         return max(1, int(bits[0]) // 8) if bits else 1
+
+
+class TensorLocation(NamedTuple):
+    """A tensor, or a part of one, such as one expert's."""
+
+    info: TensorInfo
+    key: str  # in its file
+    within: tuple[int | slice | list[int] | None, ...] = ()
+    transposed: bool = False
+    columns: Sequence[int] | None = None  # the stored place of each input, if they are not in order
+    is_decay: bool = False  # GGUF stores -exp(A_log)
 
 
 def read_json(path: Path, *, required: bool = False) -> dict[str, Any]:

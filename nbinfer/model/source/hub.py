@@ -182,7 +182,7 @@ class _Download:
         return view.view_of(files)
 
     def adapter_weights(self, repository: Repository) -> None:
-        for name in (adapter.WEIGHTS, "adapter_model.bin"):
+        for name in (adapter.WEIGHTS, adapter.PICKLED_WEIGHTS):
             repository.get([name])
             if found := (repository.folder / name).exists():
                 break

@@ -167,7 +167,8 @@ class TestGraphs:
 
         def forgetful(graphs, *args):
             build(graphs, *args)
-            graphs._replays = {size: replay().clone for size, replay in graphs._replays.items()}
+            for graph in graphs._plain.values():
+                graph.replay = graph.replay().clone
 
         monkeypatch.setattr(DecodeGraphs, "__init__", forgetful)
         [notice] = self.answer().notices

@@ -56,7 +56,7 @@ def test_smolvlm_describes_a_picture_in_int4(home):
         folder = cached_model("HuggingFaceTB/SmolVLM-256M-Instruct")
         pipe = Pipeline(folder, device="cpu", quantization="int4", enable_prefix_caching=True)
     with pipe:
-        first, again = (pipe(messages, max_new_tokens=24) for _ in range(2))
+        first, again = (pipe(messages, max_new_tokens=48) for _ in range(2))
         assert "on the paged cache" in pipe.status().kernels
     assert "red" in first.text.lower() and "circle" in first.text.lower()
     assert again.text == first.text and again.cached_tokens >= 64

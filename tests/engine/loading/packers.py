@@ -3,6 +3,7 @@
 A packer takes a module's name, outputs and inputs. It gives the float weight that it stands for, and its tensors.
 """
 
+import json
 import re
 import shutil
 
@@ -161,3 +162,20 @@ def vptq(*, length, residuals=-1, groups=1, outliers=0, perm=True, norm=True, pa
         return dense, tensors
 
     return {"quant_method": "vptq", "config_for_layers": layers}, packer
+
+
+def nf4(size=64):
+    """bitsandbytes' layout, with a table of its own."""
+
+    def packer(name, outputs, inputs):
+        levels, count = torch.linspace(-1, 1, 16) ** 3, outputs * inputs
+        codes, scales = torch.randint(16, (count,)), torch.rand(-(-count // size)) * 0.2 + 0.1
+        state = json.dumps({"blocksize": size, "shape": [outputs, inputs]}).encode()
+        return (levels[codes] * scales.repeat_interleave(size)[:count]).view(outputs, inputs), {
+            "weight": (codes[0::2] << 4 | codes[1::2]).byte()[:, None],
+            "weight.absmax": scales,
+            "weight.quant_map": levels,
+            "weight.quant_state.bitsandbytes__nf4": torch.tensor(list(state), dtype=torch.uint8),
+        }
+
+    return {"quant_method": "bitsandbytes", "load_in_4bit": True}, packer

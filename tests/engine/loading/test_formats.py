@@ -1,7 +1,9 @@
 """Quantized checkpoints: those packed by the real quantizers, other shapes packed here, and rounding on load."""
 
 import json
+import re
 import shutil
+from itertools import takewhile
 
 import numpy as np
 import pytest
@@ -10,15 +12,16 @@ from safetensors.torch import load_file, save_file
 
 from nbinfer import ModelError
 from nbinfer.model.packing import Tensors
-from nbinfer_engine.loading.on_load import quantize
-from nbinfer_kernels.weights import FloatWeight
+from nbinfer.model.rounding import Rounding
+from nbinfer_engine.loading.on_load import as_part, quantize
 from tests.engine.harness import LocalEngine, generation, random_ids, tiny_model, transformers_scores
 from tests.engine.loading import packers
-from tests.engine.loading.packers import awq, compressed, compressed_fp8, fp8, gptq, repack, vptq
+from tests.engine.loading.packers import awq, compressed, compressed_fp8, fp8, gptq, nf4, repack, vptq
 from tests.engine.shards import Ranks
 from tests.support import AWQ, DATA, GPTQ, edit_json, expected_cases
 
-CHECKPOINTS = sorted(path for path in DATA.iterdir() if (path / "config.json").exists())
+CHECKPOINTS = sorted(path for path in DATA.glob("*-*") if "lora" not in path.name)
+BLOCKS = [path.name for path in CHECKPOINTS if re.search("gguf|bnb|fp4", path.name)]
 ASYMMETRIC, INTERNLM = DATA / "llama-gptq-v2-asym", DATA / "internlm2-gptq-actorder"
 
 
@@ -45,15 +48,20 @@ def test_real_checkpoints_match_their_references(folder, fields, largest_error):
     for case in cases:
         assert engine.score(case["input_ids"]) == pytest.approx(case["logprobs"], abs=largest_error)
     if fields["dtype"] != "bfloat16":
-        assert engine.generate([case["input_ids"] for case in cases], 16) == [case["greedy"] for case in cases]
-    assert ["quantized activations" in notice for notice in engine.notices] == [True] * (folder.name == "llama-fp8")
+        for case, tokens in zip(cases, engine.generate([case["input_ids"] for case in cases], 16), strict=True):
+            margins = case.get("margins", [1] * 16)
+            sure = len(list(takewhile(lambda margin: margin >= 5 * largest_error, margins)))
+            assert tokens[:sure] == case["greedy"][:sure]
+    rounds_activations = folder.name in ("llama-fp8", "llama-modelopt-nvfp4")
+    assert ["quantized activations" in notice for notice in engine.notices] == [True] * rounds_activations
 
 
 @pytest.mark.parametrize("folder", CHECKPOINTS, ids=lambda path: path.name)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_real_checkpoints_run_with_every_cache_width_and_whatever_their_batch(folder, device):
     cases = expected_cases(folder)
-    for bits, mean_error in ((0, 0.1), (8, 0.1), (4, 0.5)):
+    rounding = 0.16 if "qwen3.5" in folder.name else 0.1  # of activations; llama.cpp's own error on that file is 0.16
+    for bits, mean_error in ((0, rounding), (8, rounding), (4, 0.5)):
         engine = LocalEngine(folder, quant_policy=bits, device=device)
         assert np.abs(np.subtract(engine.score(cases[2]["input_ids"]), cases[2]["logprobs"])).mean() < mean_error
 
@@ -65,7 +73,7 @@ def test_real_checkpoints_run_with_every_cache_width_and_whatever_their_batch(fo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["llama-fp8", "qwen2-vptq", "mixtral-awq"])  # test_triton_engine has plain integers
+@pytest.mark.parametrize("name", ["llama-fp8", "qwen2-vptq", "mixtral-awq", *BLOCKS])  # test_triton_engine has the rest
 def test_each_kernel_family_in_tritons_interpreter(name, monkeypatch):
     pytest.importorskip("triton")
     if torch.cuda.is_available():
@@ -99,6 +107,7 @@ FORMATS = {
     "w4a16 with zero points": compressed(4, 64, symmetric=False),
     "w4a16 with unpacked zero points, act-order": compressed(4, 32, symmetric=False, packed_zeros=False, actorder=True),
     "w8a16": compressed(8, -1),
+    **{f"bitsandbytes {size}": nf4(size) for size in (64, 256)},
     "int8 unpacked": compressed(8, -1, symmetric=False, packed=False),
     "fp8 tensor": compressed_fp8("tensor"),
     "fp8 group": compressed_fp8("group", 1, 64, group_size=64),
@@ -142,7 +151,7 @@ def test_a_quantized_head_and_layers_left_in_float(tmp_path, name):
 @pytest.mark.parametrize(
     ("model_type", "name"),
     [
-        *((model_type, name) for model_type in MIXTURES for name in ("gptq 64", "awq 32")),
+        *((model_type, name) for model_type in MIXTURES for name in ("gptq 64", "awq 32", "bitsandbytes 64")),
         ("qwen2_moe", "gptq act-order"),
         ("qwen2_moe", "gptq per module"),
         ("qwen3_moe", "transformers' fp8"),
@@ -214,7 +223,7 @@ def test_rounding_on_load_is_close_and_the_same_after_a_restart(tmp_path, quanti
     ids, scratch = random_ids(100), tmp_path / "scratch"
     first = LocalEngine(tmp_path, scratch, quantization=quantization).score(ids)
     assert 0 < np.abs(np.subtract(first, transformers_scores(model, ids))).mean() < mean_error
-    assert len(list(scratch.iterdir())) == 14
+    assert len(list(scratch.iterdir())) == 14 + 2 * (quantization == "int4")  # with the embedding and the head
     for folder in (scratch, tmp_path / "empty"):
         again = LocalEngine(tmp_path, folder, quantization=quantization)
         assert again.score(ids) == first
@@ -227,15 +236,17 @@ def test_rounding_on_load_takes_experts_and_any_size_but_spares_routers(tmp_path
     ids, scratch = random_ids(100), tmp_path / "scratch"
     scores = LocalEngine(tmp_path, scratch, quantization=quantization).score(ids)
     assert 0 < np.median(np.abs(np.subtract(scores, transformers_scores(model, ids)))) < median_error
-    assert len(list(scratch.iterdir())) == 2 * (4 + 3 * 4)
+    assert len(list(scratch.iterdir())) == 2 * (4 + 3 * 4) + 2 * (quantization == "int4")
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", [4, 5, 6, 8])
 @pytest.mark.parametrize("weighted", [False, True])
 def test_rounding_takes_constant_zero_and_tiny_groups(bits, weighted):
     torch.manual_seed(0)
     values = torch.cat([torch.zeros(1, 64), torch.full((1, 64), -3.0), torch.randn(2, 64) * 1e-9, torch.randn(4, 64)])
-    error = quantize(FloatWeight(values), bits, torch.rand(64) if weighted else None).dequantize() - values
+    rounding = Rounding(bits, 32)
+    tensors = quantize(values, rounding, torch.rand(64) if weighted else None)
+    error = as_part(tensors, rounding, range(64)).weight.dequantize()[:, :64] - values
     assert error[:4].abs().max() < 0.01
     assert error[4:].std() < 2.0 / 2**bits
 

@@ -50,7 +50,7 @@ def test_the_exact_mode_matches_transformers(smollm2, texts):
 def test_what_quantized_weights_cost(measured):
     (plain, _), (four_bits, _) = measured(), measured(quantization="int4")
     assert four_bits == pytest.approx(measured(quantization="int4", dtype="float32")[0], rel=0.02)
-    assert four_bits < 1.10 * plain  # it measures 1.088
+    assert four_bits < 1.05 * plain  # it measures 1.039
     assert measured(quantization="int8")[0] == pytest.approx(plain, rel=0.01)
 
 

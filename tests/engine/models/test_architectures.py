@@ -78,6 +78,7 @@ def test_quantizing_on_load_gives_what_the_rounded_weights_give_in_float(saved, 
     folder, model = saved
     # The second engine reads what the first has kept.
     first, second = (exact_engine(folder, scratch=tmp_path / "kept", quantization="int8").score(IDS) for _ in range(2))
+
     def rounded(reader, projection):
         values = reader.floats(projection._replace(columns=range(projection.inputs)))
         if not projection.stays_float:

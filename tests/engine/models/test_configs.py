@@ -1,6 +1,7 @@
 """All that changes transformers' result changes ours: a config's keys, overrides, a model's own code and its head."""
 
 import json
+import shutil
 import sys
 
 import pytest
@@ -172,24 +173,22 @@ def test_a_model_without_a_head_is_named_as_such(tmp_path):
 
 
 MLX = {"group_size": 64, "bits": 4}
-MODELOPT = {"quant_algo": "FP8", "kv_cache_quant_algo": None}
 
 
-@pytest.mark.parametrize(
-    ("edits", "separate", "maker"),
-    [
-        ({"quantization": MLX, "quantization_config": MLX}, None, "MLX"),
-        ({"quantization": MLX}, None, "MLX"),
-        ({}, {"quantization": MODELOPT}, "NVIDIA's ModelOpt"),
-        ({"quantization_config": MODELOPT}, None, "NVIDIA's ModelOpt"),
-        ({"quantization_config": MODELOPT | {"quant_method": "modelopt"}}, None, "NVIDIA's ModelOpt"),
-    ],
-)
-def test_another_runtimes_format_is_named(model_copy, edits, separate, maker):
-    edit_json(model_copy / "config.json", **{"quantization_config": None} | edits)
-    if separate:
-        (model_copy / "hf_quant_config.json").write_text(json.dumps(separate))
-    assert f"was quantized by {maker}" in nbinfer.check(model_copy).problems[0]
+@pytest.mark.parametrize("repeated", [MLX, None])
+def test_another_runtimes_format_is_named(model_copy, repeated):
+    edit_json(model_copy / "config.json", quantization=MLX, quantization_config=repeated)
+    assert "was quantized by MLX" in nbinfer.check(model_copy).problems[0]
+
+
+@pytest.mark.parametrize("place", ["config.json", "hf_quant_config.json"])
+def test_modelopt_loads_with_its_first_configs(tmp_path, place):
+    folder = shutil.copytree(DATA / "llama-modelopt-nvfp4", tmp_path / "model")
+    if place == "config.json":
+        (folder / "hf_quant_config.json").unlink()
+    edit_json(folder / "config.json", quantization_config={"quant_algo": "NVFP4"} if place == "config.json" else None)
+    case = expected_cases(folder)[1]
+    assert LocalEngine(folder, dtype="float32").score(case["input_ids"]) == pytest.approx(case["logprobs"], abs=2e-3)
 
 
 @pytest.mark.parametrize("key", ["quant_config", "quantization_config"])

@@ -9,15 +9,16 @@ from safetensors.torch import load_file, save_file
 
 from nbinfer import ModelError
 from nbinfer.model import adapter
+from nbinfer.model.adapter_tensors import read_adapter, require_fit
 from tests.engine.harness import LocalEngine, random_ids, tiny_model, transformers_scores
-from tests.engine.loading.packers import awq, gptq, repack
+from tests.engine.loading.packers import awq, gptq, nf4, repack
 from tests.engine.models.architectures import ARCHITECTURES, save
 from tests.engine.shards import Ranks
 from tests.support import DATA, edit_json, expected_cases
 
 IDS = random_ids(60)
 INTERNLM = DATA / "internlm2-gptq-actorder"
-PACKERS = {"awq": awq(32), "gptq": gptq({"bits": 4, "group_size": 32, "desc_act": True})}
+PACKERS = {"awq": awq(32), "bitsandbytes": nf4(), "gptq": gptq({"bits": 4, "group_size": 32, "desc_act": True})}
 
 
 def rewrite(folder, change):
@@ -29,7 +30,7 @@ def rewrite(folder, change):
 def assert_scores(folder, expected, ids=IDS):
     engine = LocalEngine(folder, dtype="float32", backend="native")
     assert engine.score(ids) == pytest.approx(expected, abs=0.002)
-    assert not [notice for notice in engine.notices if "MXFP4" not in notice]
+    assert not engine.notices
 
 
 @pytest.mark.slow
@@ -128,4 +129,4 @@ def test_an_adapter_of_a_tower_is_not_taken_for_one_of_the_language_model(tmp_pa
     save_file(tensors, tmp_path / adapter.WEIGHTS)
     (tmp_path / adapter.CONFIG).write_text("{}")
     with pytest.raises(ModelError, match=r"adapts \S*vision_tower"):
-        adapter.require_fit(tmp_path, adapter.read_pairs(tmp_path), {"layers.0.self_attn.q_proj": (8, 8)})
+        require_fit(tmp_path, read_adapter(tmp_path).terms, {"layers.0.self_attn.q_proj": (8, 8)})

@@ -113,7 +113,7 @@ class TestAStepThatRunsTwice:
         executor, device = engine.runner.executor, torch.device("cpu")
         with torch.inference_mode():
             executor.graphs = DecodeGraphs(
-                executor.plain_step,
+                executor.recordable_step,
                 executor.cache,
                 8,
                 256,

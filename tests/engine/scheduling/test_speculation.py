@@ -49,7 +49,7 @@ def test_right_and_wrong_guesses_give_the_same_tokens(bits, monkeypatch):
         if graphs:
             with torch.inference_mode():
                 executor.graphs = DecodeGraphs(
-                    executor.plain_step,
+                    executor.recordable_step,
                     executor.cache,
                     20,
                     256,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable
 from itertools import accumulate
 from typing import NamedTuple
@@ -15,10 +14,10 @@ from nbinfer.protocol.messages import Adapter, Task
 from nbinfer_engine.backends.native.graphs import DecodeGraphs
 from nbinfer_engine.backends.native.inputs import Inputs, Shape, pack, unpack
 from nbinfer_engine.diagnostics.failures import RowFailed
-from nbinfer_engine.distributed.group import AdaptedRows, LayerInputs, StepMessage, TensorParallelGroup
+from nbinfer_engine.distributed.group import LayerInputs, StepMessage, TensorParallelGroup
 from nbinfer_engine.loading.memory import Cache
-from nbinfer_engine.models.adapters import Adapters, LoadedAdapter
-from nbinfer_engine.models.interface import Embedded, ForwardContext, Model
+from nbinfer_engine.models.adapters import AdaptedRows, Adapters, LoadedAdapter
+from nbinfer_engine.models.interface import Embedded, ForwardContext, Head, Model
 from nbinfer_engine.sampling.sampler import take_rows
 from nbinfer_engine.scheduling.scheduler import Chunk
 from nbinfer_engine.scheduling.sequence import Sequence
@@ -50,7 +49,6 @@ class NativeExecutor:
         self.ranks, self.cache = ranks, cache
         self.graphs: DecodeGraphs | None = None
         self.admit_images: Callable[[Task], Sequence] | None = None
-        self.best, self.logits = model.best, model.logits
         self._model, self._adapters, self._device = model, adapters, cache.layers[0].device
         self._held: WeakKeyDictionary[Sequence, LoadedAdapter] = WeakKeyDictionary()
 
@@ -72,50 +70,64 @@ class NativeExecutor:
 
     def forward(self, chunks: list[Chunk], eager: bool, tokens: Tensor | None = None) -> Tensor:
         placed = list(zip(chunks, accumulate(chunk.tokens for chunk in chunks), strict=True))
-        if self.graphs and not eager and self.graphs.covers(chunks) and all(map(_is_plain, chunks)):
-            hidden = self.graphs.run(chunks, tokens)
+        rows, adapted = placed[-1][1], _adapted_rows(placed)
+        if self.graphs and not eager and self.graphs.covers(chunks) and not any(map(_is_patched, chunks)):
+            hidden = self.graphs.run(chunks, tokens, self._adapters.select_for_recording(adapted, rows))
         else:
-            hidden = self._step(placed, tokens)
+            self._adapters.select(adapted, rows)
+            hidden = self._step(placed, tokens, adapted)
         return take_rows(hidden, [row for chunk, end in placed for row in range(end - chunk.wanted, end)])
 
-    def plain_step(self, inputs: Inputs) -> Tensor:
-        """With no patch and no adapter, so that a graph can hold it."""
-        return self._layers(self._model.embed(inputs.tokens, inputs.positions), inputs, [])
+    def head_for(self, sequence: Sequence) -> Head:
+        adapter = self._held.get(sequence)
+        return adapter.ends if adapter and adapter.ends else self._model
+
+    def recordable_step(self, inputs: Inputs) -> Tensor:
+        """With no patch, so that a graph can hold it."""
+        return self._layers(self._embed(inputs), inputs)
 
     def follow(self, step: StepMessage) -> Tensor:
         """All that the ranks after the first do."""
         embedded, packed, shape, adapted = self.ranks.follow(step)
-        return self._layers(embedded, unpack(upload(packed, self._device), Shape(*shape), on_host=packed), adapted)
+        self._adapters.select(adapted, len(embedded.x))
+        return self._layers(embedded, unpack(upload(packed, self._device), Shape(*shape), on_host=packed))
 
-    def _layers(self, embedded: Embedded, inputs: Inputs, adapted: AdaptedRows) -> Tensor:
-        self._adapters.select(adapted)
+    def _embed(self, inputs: Inputs) -> Embedded:
+        embedded = self._model.embed(inputs.tokens, inputs.positions)
+        return embedded._replace(x=self._adapters.embed(embedded.x, inputs.tokens))
+
+    def _layers(self, embedded: Embedded, inputs: Inputs) -> Tensor:
         (x, rotations, extras), cache = embedded, self.cache
         batches = [inputs.batches[group] for group in cache.groups]
         image_batches = [inputs.image_batches[group] for group in cache.groups if inputs.image_batches]
         context = ForwardContext(rotations, extras, cache.layers, batches, image_batches, cache.states, inputs.segments)
         return self._model.forward(x, context)
 
-    def _step(self, placed: list[tuple[Chunk, int]], tokens: Tensor | None) -> Tensor:
+    def _step(self, placed: list[tuple[Chunk, int]], tokens: Tensor | None, adapted: AdaptedRows) -> Tensor:
         packed, shape = pack([chunk for chunk, _ in placed], self.cache.layout)
         inputs = unpack(upload(packed, self._device), shape, on_host=packed)
         if tokens is not None:
             inputs.tokens.copy_(tokens)
-        embedded = self._model.embed(inputs.tokens, inputs.positions)
-        adapter_rows: dict[Adapter, list[int]] = defaultdict(list)
+        embedded = self._embed(inputs)
         for chunk, end in placed:
-            sequence, first = chunk.sequence, end - chunk.tokens
-            if sequence.patch and (count := _prompt_rows(chunk)):
-                sequence.patch.apply(chunk.start, embedded, slice(first, first + count))
-            if sequence.task.adapter:
-                adapter_rows[sequence.task.adapter] += range(first, end)
-        adapted = list(adapter_rows.items())
+            if (patch := chunk.sequence.patch) and (count := _prompt_rows(chunk)):
+                patch.apply(chunk.start, embedded, slice(end - chunk.tokens, end - chunk.tokens + count))
         self.ranks.lead(LayerInputs(embedded, packed, shape, adapted))
-        return self._layers(embedded, inputs, adapted)
+        return self._layers(embedded, inputs)
+
+
+def _adapted_rows(placed: list[tuple[Chunk, int]]) -> AdaptedRows:
+    """One adapter may have been loaded from two folders."""
+    found: dict[str, tuple[Adapter, list[int]]] = {}
+    for chunk, end in placed:
+        if adapter := chunk.sequence.task.adapter:
+            found.setdefault(adapter.digest, (adapter, []))[1].extend(range(end - chunk.tokens, end))
+    return list(found.values())
 
 
 def _prompt_rows(chunk: Chunk) -> int:
     return max(0, min(chunk.tokens, len(chunk.sequence.task.prompt) - chunk.start))
 
 
-def _is_plain(chunk: Chunk) -> bool:
-    return not (chunk.sequence.task.adapter or (chunk.sequence.patch and _prompt_rows(chunk)))
+def _is_patched(chunk: Chunk) -> bool:
+    return bool(chunk.sequence.patch and _prompt_rows(chunk))

@@ -10,6 +10,7 @@ import torch
 
 from nbinfer.model.layers.scope import Scope
 from nbinfer.model.spec import ModelSpec
+from nbinfer.model.stored import StoredModel
 from nbinfer.protocol.messages import RECORDING
 from nbinfer_engine.backends.interface import Backend, Setup
 from nbinfer_engine.backends.native.executor import NativeExecutor
@@ -17,6 +18,7 @@ from nbinfer_engine.backends.native.graphs import (
     LARGEST_CPU_BATCH,
     DecodeGraphs,
     Recorder,
+    Step,
     cuda_recorder,
     record_on_cpu,
     without_graphs_notice,
@@ -25,7 +27,10 @@ from nbinfer_engine.devices import ensure_triton_cache
 from nbinfer_engine.diagnostics.kernel_check import KernelCheck
 from nbinfer_engine.diagnostics.kernel_choice import KernelChoice, choose_kernels
 from nbinfer_engine.distributed.group import TensorParallelGroup
+from nbinfer_engine.loading.adapter_base import AdapterBase
+from nbinfer_engine.loading.files import TensorFiles
 from nbinfer_engine.loading.memory import MemoryPlan
+from nbinfer_engine.loading.reader import CheckpointReader
 from nbinfer_engine.models.adapters import Adapters
 from nbinfer_engine.models.interface import Model
 from nbinfer_engine.scheduling.scheduler import MOST_DRAFT_TOKENS
@@ -37,12 +42,18 @@ _GRAPH_TOLERANCE = 0.05  # where cuBLAS may choose other kernels under capture
 
 class Runtime:
     def __init__(self, setup: Setup, dtype: torch.dtype) -> None:
-        load, self._setup, self._dtype = setup.load, setup, dtype
+        load, device, self._setup, self._dtype = setup.load, setup.device, setup, dtype
         self.ranks = TensorParallelGroup(load, setup.config, setup.device, setup.flight_recorder, setup.monitor)
         self.choice = _agree_on_kernels(setup, self.ranks, dtype)
         self._kernels = setup.monitor.watch(self.choice)
         copies = Path(load.adapter_copies) if load.adapter_copies else None
-        self.adapters = Adapters(self._kernels, setup.device, copies)
+        self.adapters = Adapters(self._kernels, device, copies, lambda: partial(TensorFiles().floats, device=device))
+
+    def adapt_over(self, stored: StoredModel) -> None:
+        setup, kernels = self._setup, self._kernels
+        mark = setup.flight_recorder.mark
+        reader = CheckpointReader(stored, setup.device, self._dtype, kernels.dtype, lambda size: mark())
+        self.adapters.base = AdapterBase(reader, kernels, setup.load.stamp, has_ends=not setup.load.rank)
 
     def scope(self, spec: ModelSpec) -> Scope:
         config = self._setup.config
@@ -109,19 +120,20 @@ def _record_steps(
     sequences: int,
     session_len: int,
 ) -> DecodeGraphs:
-    step, cache, config, device = executor.plain_step, executor.cache, setup.config, setup.device
+    step, cache, config, device = executor.recordable_step, executor.cache, setup.config, setup.device
     if device.type != "cuda":
         return DecodeGraphs(step, cache, LARGEST_CPU_BATCH, session_len, device, recorder, setup.injector, padded=False)
     rows = sequences + min(sequences * config.speculative_tokens, MOST_DRAFT_TOKENS)
     tolerance = 0 if config.deterministic else _GRAPH_TOLERANCE
-    # A capture that fails leaves torch's allocator unsound, so it ends this engine, and the next does without graphs.
-    setup.flight_recorder.enter(RECORDING)
-    graphs = DecodeGraphs(
-        step, cache, rows, session_len, device, recorder, setup.injector, True, tolerance, setup.notify
-    )
-    torch.cuda.synchronize()
-    setup.flight_recorder.enter("load")
-    return graphs
+
+    def capture(step: Step) -> Step:
+        """A capture that fails leaves torch's allocator unsound. It ends this engine, and the next has no graphs."""
+        with setup.flight_recorder.aside(RECORDING):
+            replay = recorder(step)
+            torch.cuda.synchronize()
+        return replay
+
+    return DecodeGraphs(step, cache, rows, session_len, device, capture, setup.injector, True, tolerance, setup.notify)
 
 
 def _recorder(setup: Setup, spec: ModelSpec, scope: Scope, choice: KernelChoice, has_states: bool) -> Recorder | None:

@@ -29,8 +29,9 @@ def start_native(setup: Setup, spec: ModelSpec) -> Backend:
     memory = MemoryPlan(spec, scope, device, kernels.dtype, config, load.memory_pressure)
     # On a CPU, all that load now draw on the same memory. Replicas do so together only at the first start.
     sharers = config.tp * (1 if load.session_len else config.dp) if device.type == "cpu" else 1
+    runtime.adapt_over(stored := StoredModel(setup.folder, spec))
     model = load_model(
-        StoredModel(setup.folder, spec),
+        stored,
         scope,
         config,
         kernels,

@@ -21,6 +21,7 @@ from nbinfer_engine.backends.transformers.images import ImageProcessor
 from nbinfer_engine.backends.transformers.padded_batch import PaddedBatch
 from nbinfer_engine.backends.transformers.trial import Abilities
 from nbinfer_engine.diagnostics.failures import RowFailed
+from nbinfer_engine.models.interface import Head
 from nbinfer_engine.scheduling.scheduler import Chunk
 from nbinfer_engine.scheduling.sequence import Sequence
 from nbinfer_engine.vision.admission import lengthened
@@ -75,6 +76,9 @@ class TransformersExecutor:
         sequence = Sequence(lengthened(task, prompt + answer, self._session_len))
         self._image_ends[sequence] = len(prompt)
         return sequence
+
+    def head_for(self, sequence: Sequence) -> Head:
+        return self
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Models scale and cap their logits in their own ways, so `forward` has gone all the way."""

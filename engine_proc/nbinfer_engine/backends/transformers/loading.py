@@ -18,6 +18,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from nbinfer.config.engine import EngineConfig
 from nbinfer.errors import ModelError
 from nbinfer.model import adapter
+from nbinfer.model.adapter_tensors import read_adapter
 from nbinfer.model.source.config import language_config, read_config
 from nbinfer.model.source.files import TensorInfo
 from nbinfer_engine.backends.interface import Setup
@@ -106,12 +107,25 @@ def _loading(folder: Path) -> Iterator[None]:
 
 def _complete(setup: Setup, model: Any, settings: Any, report: dict[str, Any]) -> None:
     if (setup.folder / adapter.CONFIG).exists():
-        more = model.load_adapter(str(setup.folder), ignore_mismatched_sizes=True).to_dict()
-        report = {kind: [*report[kind], *more[kind]] for kind in report}
+        more = _apply_adapter(model, setup.folder)
+        report = {kind: [*report[kind], *getattr(more, kind, ())] for kind in report}
     _check(report, setup.folder, setup.notify)
     _check_overrides(setup.folder, setup.config, settings, setup.notify)
     model.generation_config = transformers.GenerationConfig()
     model.eval()
+
+
+def _apply_adapter(model: Any, folder: Path) -> Any:
+    """In place, by PEFT, since transformers loses DoRA's magnitudes. Gives the keys that did not match."""
+    import peft
+
+    settings = peft.PeftConfig.from_pretrained(str(folder))
+    if settings.is_prompt_learning:
+        raise ModelError(f"{folder} holds a learnt prompt, which nbinfer cannot apply. Train a LoRA adapter instead.")
+    with suppress(ModelError):  # it is no LoRA
+        if tokens := read_adapter(folder).vocab_size:
+            model.resize_token_embeddings(tokens, mean_resizing=False)
+    return peft.PeftModel(model, settings).load_adapter(str(folder), "default", torch_device="cpu")
 
 
 def cannot(action: str, error: Exception) -> ModelError:

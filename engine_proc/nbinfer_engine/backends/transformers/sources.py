@@ -13,9 +13,8 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from transformers.pytorch_utils import Conv1D
 
 from nbinfer.model.formats import FLOATS
-from nbinfer.model.fused_experts import TensorLocation
 from nbinfer.model.projection import Projection
-from nbinfer.model.source.files import TensorInfo
+from nbinfer.model.source.files import TensorInfo, TensorLocation
 from nbinfer.model.transformers_plan import TOWER
 
 _ROUTER = re.compile(r"(^|\.)(gate|router|shared_expert_gate|wg)(\.(classifier|layer))?$")

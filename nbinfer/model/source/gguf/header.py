@@ -68,7 +68,7 @@ def _described(file: Path, name: str, kind: int, shape: tuple[int, ...], offset:
             "the model's files, such as Q4_K_M, or upgrade the `gguf` package."
         )
     weights, size = gguf.GGML_QUANT_SIZES[kind]
-    if not shape or shape[-1] % weights:
+    if not shape or not all(shape) or shape[-1] % weights:
         raise ModelError(f"The tensor {name} in {file} is damaged: its shape {shape} holds no whole blocks.")
     return GgufTensor(names[kind], shape, offset, math.prod(shape) // weights * size)
 

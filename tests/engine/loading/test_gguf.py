@@ -1,0 +1,193 @@
+"""GGUF files: every architecture and type, the ways to name one, and damage. test_formats.py has the quantized ones."""
+
+import json
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+import nbinfer
+from nbinfer import ModelError, Pipeline, pipeline
+from nbinfer.model.source.hub import fetch, locate
+from nbinfer.model.spec import read_spec
+from nbinfer.model.stored import StoredModel
+from nbinfer.text.tokenizer import Tokenizer
+from nbinfer_engine.loading.reader import CheckpointReader
+from tests.engine.harness import LocalEngine
+from tests.engine.shards import Ranks
+from tests.model.test_hub import answers_as
+from tests.support import DATA, GPTQ, expected_cases
+
+FLOAT = DATA / "gguf"
+EXPECTED = json.loads((FLOAT / "expected.json").read_text())
+LLAMA, QWEN = DATA / "llama-gguf-q4_k_m" / "model-Q4_K_M.gguf", DATA / "qwen3-gguf-iq4_xs" / "model-IQ4_XS.gguf"
+PACKED = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"]
+RARE = ["IQ2_XXS", "IQ3_S", "TQ2_0"]
+UP = "blk.1.ffn_up.weight"
+
+
+def view(model):
+    return fetch(locate(model), None, None)
+
+
+def rewrite(target, source=LLAMA, tensors=None, metadata=None, **options):
+    """With gguf's own writer. `tensors` has each new one's data and type, or None to leave it out."""
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(target, reader.fields["general.architecture"].contents(), **options)
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(key, (metadata or {}).get(key, field.contents()), *field.types)
+    for name, found in (
+        {each.name: (each.data, each.tensor_type) for each in reader.tensors} | (tensors or {})
+    ).items():
+        if found:
+            writer.add_tensor(name, found[0], raw_dtype=found[1])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return target
+
+
+def random_blocks(kind, name=UP):
+    """Any bits, so long as they stand for weights of a usual size."""
+    inputs, outputs = next(each.shape.tolist() for each in gguf.GGUFReader(LLAMA).tensors if each.name == name)
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = np.random.default_rng(kind).integers(256, size=(60_000, size), dtype=np.uint8)
+    with np.errstate(all="ignore"):
+        largest = np.abs(gguf.dequantize(blocks, kind)).max(axis=1)
+    return np.resize(blocks[(largest < 0.5) & (largest > 1e-3)], (outputs, inputs // weights * size))
+
+
+@pytest.mark.parametrize("name", EXPECTED["logprobs"])
+def test_each_architecture_as_llama_cpp_converts_it(name):
+    ids, expected = EXPECTED["input_ids"], pytest.approx(EXPECTED["logprobs"][name], abs=0.002)
+    engine = LocalEngine(FLOAT / f"{name}.gguf", dtype="float32")
+    assert (engine.score(ids), engine.notices) == (expected, [])
+    assert Ranks(view(FLOAT / f"{name}.gguf"), 2).score(ids[:60]) == pytest.approx(engine.score(ids[:60]), abs=1e-3)
+
+
+@pytest.mark.parametrize("file", [LLAMA, DATA / "qwen3.5-gguf-q5_k_m"], ids=["llama", "qwen3.5"])
+def test_ranks_split_packed_blocks(file):
+    case = expected_cases(file if file.is_dir() else file.parent)[1]
+    assert Ranks(view(file), 2).score(case["input_ids"]) == pytest.approx(case["logprobs"], abs=0.002)
+
+
+@pytest.mark.parametrize("name", [*PACKED, *RARE, "BF16"])
+def test_each_type_is_what_ggufs_own_dequantization_gives(tmp_path, name):
+    kind = gguf.GGMLQuantizationType[name]
+    blocks = {each: (random_blocks(kind, each), kind) for each in (UP, "token_embd.weight")}
+    floats = {each: (gguf.dequantize(*found), None) for each, found in blocks.items()}
+    folder, ids = view(rewrite(tmp_path / "packed.gguf", tensors=blocks)), EXPECTED["input_ids"]
+    stored = StoredModel(folder, read_spec(folder))
+    [up] = (each for each in stored.projections() if each.name == "model.layers.1.mlp.up_proj")
+    reader = CheckpointReader(stored, torch.device("cpu"), torch.float32, torch.float32, lambda size: None)
+    torch.testing.assert_close(reader.dense(up), torch.from_numpy(floats[UP][0]), rtol=1e-6, atol=1e-7)
+    assert (reader.parts(up)[0].weight.kernel == "block_linear") == (name in PACKED)
+    engine = LocalEngine(folder, dtype="float32")
+    expected = LocalEngine(rewrite(tmp_path / "float.gguf", tensors=floats), dtype="float32").score(ids)
+    assert engine.score(ids) == pytest.approx(expected, abs=0.002)
+    assert [f"no kernels for {name}" in each and "MiB" in each for each in engine.notices] == [True] * (name in RARE)
+
+
+def test_the_tokenizer_is_the_originals():
+    texts = ["Hello,  world!\n\n", "naïve 1234 日本語 🙂", "<|im_start|>user\nHi<|im_end|>"]
+    ours, original = Tokenizer(view(QWEN)), Tokenizer(GPTQ)
+    assert [ours.encode(text) for text in texts] == [original.encode(text) for text in texts]
+    assert [ours.decode(ours.encode(text), skip_special_tokens=False) for text in texts[:2]] == texts[:2]
+
+
+def test_a_split_file_by_any_part_or_its_folder(tmp_path):
+    rewrite(tmp_path / "tiny.gguf", split_max_tensors=8)
+    first, second, third = sorted(tmp_path.iterdir())
+    assert view(first) == view(third) == view(tmp_path)
+    assert LocalEngine(second).score([1, 2, 3]) == LocalEngine(LLAMA).score([1, 2, 3])
+    second.unlink()
+    assert f"{second} cannot be read" in nbinfer.check(first).problems[0]
+    assert "is one of 3 parts" in nbinfer.check(first.rename(tmp_path / "whole.gguf")).problems[0]
+
+
+def test_the_names_of_local_files(tmp_path):
+    for file in (LLAMA, QWEN):
+        shutil.copy(file, tmp_path)
+    (tmp_path / "mmproj-F16.gguf").touch()
+    with pytest.raises(ModelError, match=r"has 2 GGUF files\. Name one.*: model-IQ4_XS\.gguf, model-Q4_K_M\.gguf\.$"):
+        view(tmp_path)
+    with pytest.raises(ModelError, match="has no GGUF file for Q4_K"):
+        view(f"{tmp_path}:Q4_K")
+    assert view(f"{tmp_path}:q4_k_m") == view(tmp_path / LLAMA.name)
+    assert nbinfer.check(shutil.copy(QWEN, tmp_path / "sha256-0a1b")).architecture == "qwen3"  # as Ollama keeps it
+
+
+@pytest.mark.parametrize("model", ["lab/tiny:Q4_K_M", "lab/tiny/Q4_K_M/tiny-Q4_K_M.gguf"])
+def test_only_the_named_file_is_downloaded_and_check_reads_only_its_header(hub, model, monkeypatch):
+    wanted = "Q4_K_M/tiny-Q4_K_M.gguf"
+    hub.push("lab/tiny", {wanted: LLAMA.read_bytes(), "tiny-IQ4_XS.gguf": QWEN.read_bytes(), "config.json": b"{}"})
+    report = nbinfer.check(model, device="cpu")
+    assert (report.problems, report.format, hub.downloaded) == ([], "gguf", [])
+    assert report.ranks[0].weight_bytes == pytest.approx(LLAMA.stat().st_size, rel=0.1)
+    with pytest.raises(ModelError, match="lab/tiny has 2 GGUF files"):
+        view("lab/tiny")
+    with Pipeline(model, device="cpu", dtype="float32") as pipe:
+        assert answers_as(pipe, LLAMA.parent) and hub.downloaded == [wanted]
+    folder = view(model)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert view(model) == folder
+
+
+def test_a_file_that_cannot_run_is_refused_before_its_download(hub):
+    hub.push("lab/tiny", {"tiny.gguf": LLAMA.read_bytes().replace(b"llama", b"mamba")})
+    with pytest.raises(ModelError, match="has the architecture 'mamba'"):
+        Pipeline("lab/tiny")
+    assert not hub.downloaded
+
+
+@pytest.mark.slow
+def test_a_rerun_after_a_new_export_gets_the_new_model(tmp_path):
+    settings = {"device": "cpu", "dtype": "float32"}
+    with pipeline(file := shutil.copyfile(LLAMA, tmp_path / "tuned.gguf"), **settings) as old:
+        assert answers_as(old, LLAMA.parent) and pipeline(file, **settings) is old
+        shutil.copyfile(QWEN, file)
+        with pipeline(file, **settings) as new:
+            assert answers_as(new, QWEN.parent) and old.status().engine_pid is None
+
+
+def with_type(file, number):
+    """The table of tensors has a name, a count of axes, two sizes, and then the type."""
+    content = bytearray(LLAMA.read_bytes())
+    content[content.index(UP.encode()) + len(UP) + 20] = number
+    file.write_bytes(content)
+
+
+DAMAGE = {
+    r"is cut short: it ends before the tensor \S+ does": lambda file: file.write_bytes(LLAMA.read_bytes()[:-100]),
+    "is cut short or damaged within its header": lambda file: file.write_bytes(LLAMA.read_bytes()[:2000]),
+    "is not a GGUF file.*git lfs pull": lambda file: file.write_text("version https://git-lfs.github.com/"),
+    "has GGUF version 1": lambda file: file.write_bytes(b"GGUF\1" + LLAMA.read_bytes()[5:]),
+    f"{UP} in .* has type 200": lambda file: with_type(file, 200),
+    f"{UP} in .* has type Q8_K": lambda file: with_type(file, gguf.GGMLQuantizationType.Q8_K),
+    rf"{UP} in .* is F32 \[4, 32\]": lambda file: rewrite(file, tensors={UP: (np.ones((4, 32), "f"), None)}),
+    "no tensor that stands for model.layers.1.mlp.up_proj": lambda file: rewrite(file, tensors={UP: None}),
+    "pre-tokenizer 'novel'": lambda file: rewrite(file, metadata={"tokenizer.ggml.pre": "novel"}),
+    "general.type='adapter'": lambda file: rewrite(file, metadata={"general.type": "adapter"}),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_damage_is_named_before_an_engine_starts(tmp_path, message):
+    DAMAGE[message](file := tmp_path / "broken.gguf")
+    with pytest.raises(ModelError, match=message) as caught:
+        Pipeline(file)
+    assert file.name in str(caught.value) and nbinfer.check(file).problems == [str(caught.value)]
+
+
+def test_any_changed_byte_of_a_header_is_read_or_refused_by_name(tmp_path):
+    content, random = LLAMA.read_bytes(), np.random.default_rng(0)
+    table = content.index(b"token_embd.weight")
+    for trial, place in enumerate([*random.integers(900, size=40), *random.integers(table, table + 900, size=40)]):
+        changed = bytearray(content)
+        changed[place] ^= 1 << trial % 8
+        (file := tmp_path / "changed.gguf").write_bytes(changed)
+        assert all(isinstance(problem, str) and problem for problem in nbinfer.check(file).problems)
