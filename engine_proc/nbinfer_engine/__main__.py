@@ -18,7 +18,7 @@ from nbinfer.protocol.transport import Channel
 from nbinfer.system.processes import make_disposable
 from nbinfer.system.scrub import without_secrets
 from nbinfer_engine.diagnostics.failures import fatal_kind
-from nbinfer_engine.distributed.faults import SharedInjector
+from nbinfer_engine.diagnostics.injector import Injector
 
 
 def main() -> None:
@@ -30,7 +30,7 @@ def main() -> None:
     flight_recorder = FlightRecorder(arguments.flight_recorder)
     try:
         channel = Channel(zmq.Context(), Path(arguments.socket), ToEngine, bind=True)
-        injector = SharedInjector(flight_recorder, arguments.armed)
+        injector = Injector(flight_recorder, arguments.armed.faults, arguments.armed.tickets, arguments.armed.rank)
         injector.reach("import")
         # Importing torch makes much that lives for ever, which the collector would walk through again and again.
         gc.disable()

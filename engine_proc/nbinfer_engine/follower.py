@@ -10,11 +10,11 @@ from nbinfer.crash.flight_recorder import FlightRecorder
 from nbinfer.protocol.messages import ArmFaults
 from nbinfer.protocol.transport import Channel, wait_for
 from nbinfer_engine.backends.native.executor import NativeExecutor
-from nbinfer_engine.distributed.faults import SharedInjector
+from nbinfer_engine.diagnostics.injector import Injector
 from nbinfer_engine.engine import Engine
 
 
-def follow(supervisor: Channel, engine: Engine, flight_recorder: FlightRecorder, injector: SharedInjector) -> NoReturn:
+def follow(supervisor: Channel, engine: Engine, flight_recorder: FlightRecorder, injector: Injector) -> NoReturn:
     executor = engine.runner.executor
     assert isinstance(executor, NativeExecutor)
     leader = executor.ranks.from_leader
@@ -24,7 +24,7 @@ def follow(supervisor: Channel, engine: Engine, flight_recorder: FlightRecorder,
         wait_for([supervisor.socket, leader.socket], None)
         for message in supervisor.receive():
             if isinstance(message, ArmFaults):
-                injector.obey(message)
+                injector.arm(message.faults, message.tickets, message.rank)
         for step in leader.receive():
             activity = step.activity
             engine.monitor.synchronize = activity.synchronous

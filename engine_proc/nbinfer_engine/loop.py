@@ -26,7 +26,7 @@ from nbinfer.protocol.messages import (
 )
 from nbinfer.protocol.transport import Channel
 from nbinfer_engine.diagnostics.failures import RowFailed
-from nbinfer_engine.distributed.faults import SharedInjector
+from nbinfer_engine.diagnostics.injector import Injector
 from nbinfer_engine.distributed.placement import take_place
 from nbinfer_engine.engine import Engine
 from nbinfer_engine.follower import follow
@@ -38,14 +38,14 @@ Expected = TypeVar("Expected")
 
 
 @torch.inference_mode()
-def serve(channel: Channel, flight_recorder: FlightRecorder, injector: SharedInjector) -> None:
+def serve(channel: Channel, flight_recorder: FlightRecorder, injector: Injector) -> None:
     def wait_for(kind: type[Expected]) -> Expected:
         while True:
             for message in channel.receive(timeout=None):
                 if isinstance(message, kind):
                     return message
                 if isinstance(message, ArmFaults):
-                    injector.obey(message)
+                    injector.arm(message.faults, message.tickets, message.rank)
 
     def ask_for_room(device: torch.device) -> bool:
         channel.send(NeedsMemory(str(device)))
@@ -75,7 +75,7 @@ def serve(channel: Channel, flight_recorder: FlightRecorder, injector: SharedInj
             buffer.flush()
 
 
-def _receive(channel: Channel, engine: Engine, flight_recorder: FlightRecorder, injector: SharedInjector) -> None:
+def _receive(channel: Channel, engine: Engine, flight_recorder: FlightRecorder, injector: Injector) -> None:
     """Handle all that has arrived, and wait until there is work."""
     timeout: float | None = 0
     while True:
@@ -87,7 +87,7 @@ def _receive(channel: Channel, engine: Engine, flight_recorder: FlightRecorder, 
                 case Cancel():
                     engine.scheduler.remove(set(message.ids))
                 case ArmFaults():
-                    injector.obey(message)
+                    injector.arm(message.faults, message.tickets, message.rank)
         if engine.scheduler:
             return
         injector.reach("idle")

@@ -11,7 +11,8 @@ import tempfile
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from nbinfer.crash.flight_recorder import FlightRecorder
@@ -19,16 +20,17 @@ from nbinfer.protocol.faults import Fault
 
 
 class Injector:
-    def __init__(self, flight_recorder: FlightRecorder, faults: list[Fault]) -> None:
+    def __init__(self, flight_recorder: FlightRecorder, faults: list[Fault], tickets: str = "", rank: int = 0) -> None:
         self._flight_recorder = flight_recorder
         self.device = "cpu"
         self.settings: dict[str, Any] = {}
         self.prompts: Sequence[list[int]] = ()  # those of the current step
         self._counted: Counter[str] | None = None
-        self.arm(faults)
+        self.arm(faults, tickets, rank)
 
-    def arm(self, faults: list[Fault]) -> None:
-        self.faults = faults
+    def arm(self, faults: list[Fault], tickets: str = "", rank: int = 0) -> None:
+        """`tickets` and `rank` are those of an ArmFaults. A process without tickets stands alone."""
+        self.faults, self._tickets, self._rank = faults, tickets, rank
         self._occasions: Counter[int] = Counter()
 
     def reach(self, place: str) -> bool:
@@ -40,7 +42,7 @@ class Injector:
             if fault.at == place and self._applies(fault):
                 is_due = self._is_due(index, 1)
                 self._occasions[index] += 1
-                if is_due and self.may_fire(index):
+                if is_due and (not self._tickets or self._claim(index)):
                     self._flight_recorder.injected.set(index)
                     if fault.kind == "nan":
                         return True
@@ -64,9 +66,16 @@ class Injector:
         self._occasions.update(passed)
         return True
 
-    def may_fire(self, index: int) -> bool:
-        """Asked when a fault is due."""
-        return True
+    def _claim(self, index: int) -> bool:
+        """A fault strikes its own rank, and no more often than its `times` in all engines together."""
+        fault = self.faults[index]
+        if fault.rank != self._rank:
+            return False
+        for number in range(fault.times or 0):
+            with suppress(FileExistsError):
+                Path(f"{self._tickets}-{index}-{number}").touch(exist_ok=False)
+                return True
+        return fault.times is None
 
     def _is_due(self, index: int, count: int) -> bool:
         """On any of its next `count` occasions."""
