@@ -7,12 +7,12 @@ from importlib import import_module
 from typing import Any
 
 from nbinfer.batch import results, sources, values
-from nbinfer.batch.plan import Options, Plan, checked
+from nbinfer.batch.plan import Options, Plan
 from nbinfer.batch.run import collect
 from nbinfer.batch.template import Template
 from nbinfer.client.notices import Notices
 from nbinfer.config.chat_template import ChatTemplateConfig
-from nbinfer.config.checked import integer, optional, rules_of, with_fields
+from nbinfer.config.checked import checked, integer, optional, rules_of, with_fields
 from nbinfer.config.engine import EngineConfig
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.errors import ConfigError

@@ -23,7 +23,7 @@ from nbinfer.batch.truncation import TruncationPolicy
 from nbinfer.client.adapters import choose_adapters
 from nbinfer.client.prompts import ImageReader, image_reader
 from nbinfer.client.requests import Keywords, Notify, RequestBuilder, sampling_params
-from nbinfer.config.checked import FLAG, PATH, Validator, changed_fields, number, optional
+from nbinfer.config.checked import FLAG, PATH, changed_fields, checked, number, optional
 from nbinfer.config.engine import EngineConfig
 from nbinfer.config.generation import GenerationConfig
 from nbinfer.errors import ConfigError, PromptError
@@ -45,13 +45,6 @@ _NOT_IN_THE_KEY = {
 }
 _HASH_BYTES = 16
 _KEY_VERSION = b"\2"  # ends each key, so that no answer of version 1 is written over
-
-
-def checked(name: str, value: Any, rule: Validator) -> Any:
-    try:
-        return rule.convert(value)
-    except (TypeError, ValueError):
-        raise ConfigError(f"{name}={value!r} is not allowed: it must be {rule.expected}.") from None
 
 
 @dataclass

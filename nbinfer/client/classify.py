@@ -15,7 +15,7 @@ from nbinfer.client.engine_client import EngineClient
 from nbinfer.client.plain import data_frame
 from nbinfer.client.prompts import image_reader, split_batch
 from nbinfer.client.requests import RequestBuilder, may_think, refuse_media_keyword
-from nbinfer.config.checked import WORD, list_of
+from nbinfer.config.checked import WORD, Validator, checked, list_of
 from nbinfer.display import markup, progress
 from nbinfer.display.answers import excerpt
 from nbinfer.display.markup import BLUE, GREEN, GREY, RED
@@ -178,16 +178,13 @@ def _problems(results: list[Classification]) -> Iterator[str]:
         )
 
 
-def _checked_labels(labels: Any) -> tuple[str, ...]:
-    try:
-        checked = tuple(list_of(WORD).convert(labels))
-    except (TypeError, ValueError):
-        raise ConfigError(f"labels={labels!r} is not allowed: it must be a list of strings, none empty.") from None
-    if repeated := [label for label, times in Counter(checked).items() if times > 1]:
+def _checked_labels(given: Any) -> tuple[str, ...]:
+    labels = checked("labels", given, Validator("a list of strings, none empty", list_of(WORD).convert))
+    if repeated := [label for label, times in Counter(labels).items() if times > 1]:
         raise ConfigError(f"labels holds {repeated[0]!r} more than once. Give each label once.")
-    if len(checked) < 2:
+    if len(labels) < 2:
         raise ConfigError("classify needs two labels or more to choose from.")
-    return checked
+    return tuple(labels)
 
 
 def _prompts_done(call: Call) -> int:

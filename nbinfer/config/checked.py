@@ -92,6 +92,15 @@ WORD = Validator("a string that is not empty", lambda value: TEXT.convert(_requi
 PATH = Validator("a path", lambda value: os.path.abspath(os.path.expanduser(WORD.convert(os.fspath(value)))))
 
 
+def checked(name: str, value: Any, rule: Validator) -> Any:
+    try:
+        return rule.convert(value)
+    except ConfigError:
+        raise
+    except (TypeError, ValueError):
+        raise ConfigError(f"{name}={value!r} is not allowed: it must be {rule.expected}.") from None
+
+
 def setting(default: Any, rule: Validator) -> Any:
     return dataclasses.field(default=default, metadata={"rule": rule})
 
@@ -124,12 +133,7 @@ class ValidatedConfig(metaclass=_RoutesUnknownKeywords):
             if refusal and value != default:
                 raise ConfigError(f"{name}={value!r} is not supported: {refusal}. Leave it at {default!r}.")
         elif rule := rules_of(type(self)).get(name):
-            try:
-                value = rule.convert(value)
-            except ConfigError:
-                raise
-            except (TypeError, ValueError):
-                raise ConfigError(f"{name}={value!r} is not allowed: it must be {rule.expected}.") from None
+            value = checked(name, value, rule)
         else:
             raise unknown_name(name, type(self).__name__, [*rules_of(type(self)), *self.lmdeploy_fields])
         super().__setattr__(name, value)
