@@ -63,7 +63,6 @@ class DoctorRequest(Struct):
     family: str
     kernels: list[str]
     faults: list[faults.Fault]
-    events: int = 0  # the descriptor for those lines: a worker's standard input
 
 
 class KernelsLoaded(Struct, tag=True):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import faulthandler
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import msgspec
 import torch
@@ -13,7 +13,7 @@ import torch
 from nbinfer.config.engine import EngineConfig
 from nbinfer.crash.flight_recorder import FlightRecorder
 from nbinfer.errors import ConfigError
-from nbinfer.system.processes import anonymous_file, forbid_core_dumps, make_disposable
+from nbinfer.system.processes import anonymous_file, answer_parent, forbid_core_dumps, make_disposable
 from nbinfer.tools.doctor import DoctorRequest, Event, KernelResult, KernelsLoaded, TrialStarted
 from nbinfer_engine.devices import choose_device, describe_platform, kernel_family
 from nbinfer_engine.diagnostics.failures import BrokenKernel
@@ -32,28 +32,29 @@ def main() -> None:
     make_disposable(request.parent_pid)
     forbid_core_dumps()
     faulthandler.enable(all_threads=False)
-    with torch.inference_mode(), open(request.events, "wb") as pipe:
-        for event in _examine(request):
-            pipe.write(msgspec.json.encode(event) + b"\n")
-            pipe.flush()
+    _examine(request)
     os._exit(0)  # tearing down in order can hang on a poisoned CUDA context
 
 
-def _examine(request: DoctorRequest) -> Iterator[Event]:
+def _tell(event: Event) -> None:
+    answer_parent(msgspec.to_builtins(event))
+
+
+@torch.inference_mode()
+def _examine(request: DoctorRequest) -> None:
     notices: list[str] = []
     try:
         device, facts, sets = _load_kernels(request, notices.append)
     except (ConfigError, BrokenKernel) as error:
-        yield KernelsLoaded({}, [*notices, str(error)])
-        yield from (KernelResult(name, "unavailable", "see the notices") for name in request.kernels)
+        _tell(KernelsLoaded({}, [*notices, str(error)]))
+        for name in request.kernels:
+            _tell(KernelResult(name, "unavailable", "see the notices"))
         return
-    yield KernelsLoaded(facts, notices)
+    _tell(KernelsLoaded(facts, notices))
     for name in request.kernels:
-        for event in _try_kernel(name, sets, device):
-            yield event
-            # A failed kernel may have damaged the process, so the next one gets a new one.
-            if isinstance(event, KernelResult) and event.status != "ok":
-                return
+        _tell(result := _try_kernel(name, sets, device))
+        if result.status != "ok":  # it may have damaged the process, so the next kernel gets a new one
+            return
 
 
 def _load_kernels(
@@ -75,26 +76,24 @@ def _load_kernels(
     return device, describe_platform(config, device).facts | {"kernels": sets[torch.float16].name}, sets
 
 
-def _try_kernel(name: str, sets: dict[torch.dtype, KernelSet], device: torch.device) -> Iterator[Event]:
+def _try_kernel(name: str, sets: dict[torch.dtype, KernelSet], device: torch.device) -> KernelResult:
     errors = []
     for dtype, kernels in sets.items():
         for variant, bits in OPERATIONS[name].variants.items():
             trial = _sample_trial(name, dtype, bits)
             limit = error_limit(kernels, trial)
             case = ", ".join(filter(None, [str(dtype).removeprefix("torch."), variant]))
-            yield TrialStarted(name, case)
+            _tell(TrialStarted(name, case))
             try:
                 results = KernelHarness(kernels, device).run(trial)
                 expected = KernelHarness(reference.kernel_set(kernels.dtype), device, thorough=False).run(trial)[0]
                 errors.append(largest_error(results, expected))
             except Exception as error:
                 cause = str(error) if isinstance(error, BrokenKernel) else f"{type(error).__name__}: {error}"
-                yield KernelResult(name, "error", f"{cause.splitlines()[0]} ({case})")
-                return
+                return KernelResult(name, "error", f"{cause.splitlines()[0]} ({case})")
             if errors[-1] > limit:
-                yield KernelResult(name, "wrong", f"off by {errors[-1]:.2g}, where {limit} is allowed ({case})")
-                return
-    yield KernelResult(name, "ok", f"{len(errors)} trials, largest relative error {max(errors):.1e}")
+                return KernelResult(name, "wrong", f"off by {errors[-1]:.2g}, where {limit} is allowed ({case})")
+    return KernelResult(name, "ok", f"{len(errors)} trials, largest relative error {max(errors):.1e}")
 
 
 def _sample_trial(name: str, dtype: torch.dtype, bits: int) -> Trial:
