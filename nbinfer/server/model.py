@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -20,14 +19,9 @@ from nbinfer.server.config import ServerConfig
 from nbinfer.server.errors import ApiError, unavailable
 from nbinfer.server.fields import SAMPLING, read
 from nbinfer.text.template import ChatTemplate
-from nbinfer.text.tokenizer import Tokenizer
+from nbinfer.text.tokenizer import Tokenizer, bytes_of_token
 
 _DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-# Byte-level vocabularies write a visible byte as itself, and the others as the characters from U+0100 on.
-_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
-    chr(0x100 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
-}
 
 
 class ServedModel:
@@ -98,12 +92,7 @@ class ServedModel:
         # Some decoders drop the space that starts a text, so another token goes first.
         lead = self.tokenizer.encode("a")
         before, text = (self.tokenizer.decode(ids, skip_special_tokens=False) for ids in (lead, [*lead, token]))
-        name = self.tokenizer.token_name(token) or ""
-        if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", name):
-            return bytes.fromhex(byte[1])
-        if "\ufffd" in text and set(name) <= _BYTE_OF.keys():
-            return bytes(map(_BYTE_OF.__getitem__, name))
-        return text.removeprefix(before).encode()
+        return bytes_of_token(text.removeprefix(before), self.tokenizer.token_name(token))
 
 
 def _sampling_defaults(folder: Path, source: str) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,18 @@ from nbinfer.text.vocabularies import load_vocabulary
 LONGEST_TOKEN = 256  # characters; more than in any known vocabulary
 _BOUNDARY = "\n"  # a word does not merge with it
 _ADDED_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# Byte-level vocabularies write these bytes as themselves, and the others as the characters from 256 on.
+_PRINTABLE = {*range(33, 127), *range(161, 173), *range(174, 256)}
+_FROM_BYTE_LEVEL = dict(enumerate(sorted(set(range(256)) - _PRINTABLE), 256))
+
+
+def bytes_of_token(decoded: str, name: str | None) -> bytes:
+    """A token that holds part of a character does not decode, but its name tells its bytes."""
+    if "\ufffd" not in decoded or not name or "\ufffd" in name:
+        return decoded.encode()
+    if byte := re.fullmatch("<0x([0-9A-F]{2})>", name):
+        return bytes.fromhex(byte[1])
+    return text.encode("latin-1") if max(text := name.translate(_FROM_BYTE_LEVEL)) <= "\xff" else b""
 
 
 class Tokenizer:
@@ -59,13 +72,11 @@ class Tokenizer:
         return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
 
     def token_id(self, token: str) -> int | None:
-        number: int | None = self._backend.token_to_id(token)
-        return number
+        return self._backend.token_to_id(token)
 
     def token_name(self, number: int) -> str | None:
         """As the vocabulary spells it."""
-        name: str | None = self._backend.id_to_token(number)
-        return name
+        return self._backend.id_to_token(number)
 
     def added_token_id(self, text: str) -> int | None:
         return self._added.get(text)

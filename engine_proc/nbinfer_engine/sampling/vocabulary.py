@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
@@ -12,14 +11,10 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from nbinfer.structured.escapes import as_bytes
+from nbinfer.text.tokenizer import bytes_of_token
 
 Mask = NDArray[np.uint32]  # token t is bit t % 32 of word t // 32
 
-_BYTE_NAME = re.compile("<0x([0-9A-F]{2})>")
-# Byte-level vocabularies write these bytes as themselves, and the others as the characters from 256 on.
-_PRINTABLE = {*range(33, 127), *range(161, 173), *range(174, 256)}
-_FROM_BYTE_LEVEL = dict(enumerate(sorted(set(range(256)) - _PRINTABLE), 256))
 _BEYOND = "\u0100"  # sorts after every byte
 
 
@@ -52,7 +47,8 @@ class Vocabulary:
         anchor = tokenizer.encode("a", add_special_tokens=False).ids
         start = len(tokenizer.decode(anchor, skip_special_tokens=False))
         decoded = tokenizer.decode_batch([[*anchor, token] for token in range(size)], skip_special_tokens=False)
-        self.texts = [_spelling(text[start:], tokenizer.id_to_token(token)) for token, text in enumerate(decoded)]
+        spelled = (bytes_of_token(text[start:], tokenizer.id_to_token(token)) for token, text in enumerate(decoded))
+        self.texts = [each.decode("latin-1") for each in spelled]
         # Of two tokens with one text, the later is the usual one: the byte tokens come first.
         self.ids = {text: token for token, text in enumerate(self.texts) if text}
         self.ordered = sorted((token for token in range(size) if self.texts[token]), key=self.texts.__getitem__)
@@ -88,12 +84,3 @@ class Vocabulary:
     @cached_property
     def _joined(self) -> tuple[str, list[int]]:
         return _BEYOND.join(self.texts), list(accumulate(len(text) + 1 for text in self.texts))
-
-
-def _spelling(decoded: str, name: str | None) -> str:
-    """A token that holds part of a character does not decode, but its name tells its bytes."""
-    if "\ufffd" not in decoded or not name or "\ufffd" in name:
-        return as_bytes(decoded)
-    if byte := _BYTE_NAME.fullmatch(name):
-        return chr(int(byte[1], 16))
-    return text if max(text := name.translate(_FROM_BYTE_LEVEL)) < _BEYOND else ""
