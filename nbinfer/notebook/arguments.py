@@ -7,8 +7,7 @@ import difflib
 import keyword
 import re
 import shlex
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
@@ -28,22 +27,13 @@ class MagicParser(FlagParser):
     """Fails with one line, and never exits."""
 
     def __init__(self, **options: Any) -> None:
-        self.flags: list[str] = []  # the long ones that the help lists
         self.commands: Mapping[str, MagicParser] = {}
         super().__init__(allow_abbrev=False, **options)
 
-    def add_argument(self, *names: str, **options: Any) -> argparse.Action:
-        return self._record(super().add_argument, *names, **options)
-
-    def add_argument_group(self, *title: Any, **options: Any) -> Any:
-        group = super().add_argument_group(*title, **options)
-        vars(group)["add_argument"] = partial(self._record, group.add_argument)
-        return group
-
-    def _record(self, add: Callable[..., argparse.Action], *names: str, **options: Any) -> argparse.Action:
-        if options.get("help") != argparse.SUPPRESS:
-            self.flags += [name for name in names if name.startswith("--")]
-        return add(*names, **options)
+    @property
+    def flags(self) -> list[str]:
+        """The long ones that the help lists."""
+        return sorted(set(re.findall(r"--[a-z][\w-]*", self.format_help())))
 
     def read(self, line: str, variables: Mapping[str, Any]) -> argparse.Namespace | None:
         """None if the line only asked for help."""
