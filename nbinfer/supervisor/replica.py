@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from nbinfer.protocol.messages import Cancel, Load, Loading, Ready, ReplicaStatus
 from nbinfer.protocol.quarantine import Quarantine
 from nbinfer.supervisor.journal import JournalEntry
-from nbinfer.supervisor.process.engine_process import EngineProcess, Evidence
+from nbinfer.supervisor.process.engine_process import EngineProcess
+from nbinfer.supervisor.recovery.blame import Evidence
 from nbinfer.supervisor.recovery.policy import Recovery
 
 

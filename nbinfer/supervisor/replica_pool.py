@@ -201,15 +201,15 @@ class ReplicaPool:
 
     def _recover(self, replica: Replica) -> None:
         """Take the evidence from an engine that has exited or hung, ask for a verdict, and carry it out."""
-        report, step, in_function, platform, fault = replica.examine()
+        report, step, *_ = evidence = replica.examine()
         replica.stop()
         report.replica = replica.number if len(self.replicas) > 1 else None
         explain(report)
         busy = bool(replica.entries) or self.dispatcher.has_waiting()
-        verdict = replica.recovery.judge(report, platform, step, in_function, busy, self._can_do_without(replica))
+        verdict = replica.recovery.judge(evidence, busy, self._can_do_without(replica))
         report.action = verdict.action
         step_first = {number: replica.entries[number] for number in step if number in replica.entries} | replica.entries
-        self._crash_log.add_crash(report, list(step_first.values()), self._launcher.faults_for_replay(fault))
+        self._crash_log.add_crash(report, list(step_first.values()), self._launcher.faults_for_replay(evidence.fault))
         failure = Failure("engine_crashed", str(report), report.id)
         deltas = self.dispatcher.record_failure(replica, verdict.failed, failure)
         if deltas and not self.dispatcher.journal:

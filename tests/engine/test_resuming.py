@@ -14,6 +14,7 @@ from nbinfer.crash.environment import new_report
 from nbinfer.protocol.messages import Failure, Open, Task, TaskOutput
 from nbinfer.supervisor.journal import Journal
 from nbinfer.supervisor.preprocessor import Preprocessor
+from nbinfer.supervisor.recovery.blame import Evidence
 from nbinfer.supervisor.recovery.policy import Recovery
 from nbinfer_engine.scheduling.blocks import BlockPool
 from nbinfer_engine.scheduling.scheduler import Scheduler
@@ -63,7 +64,7 @@ def answer(runner, preprocessor, prompts, configs, dice=None):
             recovery = Recovery(journal.active)
         elif journal:
             step = [chunk.sequence.task.id for chunk in chunks]
-            for entry in recovery.judge(new_report("segfault"), "", step, None, busy=True).failed:
+            for entry in recovery.judge(Evidence(new_report("segfault"), step, None, "", None), busy=True).failed:
                 failure = Failure("engine_crashed", "convicted")
                 tracker.apply(journal.record(TaskOutput(entry.request.id, finish_reason="error", failure=failure)))
     return call.responses()

@@ -33,8 +33,8 @@ from nbinfer.protocol.messages import (
     TaskOutput,
 )
 from nbinfer.supervisor.preprocessor import Preprocessor
-from nbinfer.supervisor.process.engine_process import Evidence
 from nbinfer.supervisor.process.memory_requests import MemoryRequests
+from nbinfer.supervisor.recovery.blame import Evidence
 from nbinfer.supervisor.replica_pool import ReplicaPool
 from nbinfer_engine.scheduling.blocks import BlockPool
 from nbinfer_engine.scheduling.scheduler import Scheduler

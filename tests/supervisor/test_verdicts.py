@@ -6,7 +6,7 @@ from nbinfer.crash.environment import new_report
 from nbinfer.crash_report import KernelCall
 from nbinfer.protocol.messages import Request, SamplingParams, Task
 from nbinfer.supervisor.journal import JournalEntry, QueuedCall
-from nbinfer.supervisor.recovery.blame import assign_blame
+from nbinfer.supervisor.recovery.blame import Evidence, assign_blame
 from nbinfer.supervisor.recovery.policy import Recovery
 
 ROPE = KernelCall("rope", "", own=True, confirmed=True, fallback="torch")
@@ -38,7 +38,8 @@ def held(*ids):
     ],
 )
 def test_what_a_first_crash_points_at(kind, facts, in_function, was_ready, target):
-    assert assign_blame(new_report(kind, **facts), [1], in_function, held(1), was_ready).target == target
+    evidence = Evidence(new_report(kind, **facts), [1], in_function, "here", None)
+    assert assign_blame(evidence, held(1), was_ready).target == target
 
 
 @pytest.mark.parametrize(
@@ -49,7 +50,7 @@ def test_how_many_crashes_fail_a_request(kind, in_function, crashes):
     recovery, failed = Recovery(held(1, 2)), []
     for _ in range(crashes):
         recovery.started()
-        verdict = recovery.judge(new_report(kind, phase="decode"), "here", [1], in_function, busy=True)
+        verdict = recovery.judge(Evidence(new_report(kind, phase="decode"), [1], in_function, "here", None), busy=True)
         failed.append([entry.task.id for entry in verdict.failed])
     assert failed == [[]] * (crashes - 1) + [[1]]
 
@@ -58,7 +59,9 @@ def test_a_kernel_is_guilty_only_once_the_request_has_run_without_it():
     recovery = Recovery(entries := held(1, 2))
     for step in ([1, 2], [1]):
         recovery.started()
-        assert not recovery.judge(new_report("segfault", kernel=ROPE), "here", step, None, busy=True).quarantined
+        assert not recovery.judge(
+            Evidence(new_report("segfault", kernel=ROPE), step, None, "here", None), busy=True
+        ).quarantined
     assert recovery.order(entries.values()) == [entries[1]]
     convicted = []
     for token in range(2):

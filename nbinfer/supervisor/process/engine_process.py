@@ -10,14 +10,14 @@ from collections.abc import Iterable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import zmq
 
 from nbinfer.crash.death import report_death
 from nbinfer.crash.flight_recorder import EngineActivity, FlightRecorder
-from nbinfer.crash_report import COLLECTIVE, CrashReport, MemorySample
+from nbinfer.crash_report import COLLECTIVE, MemorySample
 from nbinfer.protocol.messages import (
     ArmFaults,
     EngineArguments,
@@ -31,6 +31,7 @@ from nbinfer.protocol.messages import (
 from nbinfer.protocol.transport import Channel
 from nbinfer.supervisor.log import log
 from nbinfer.supervisor.process.watchdog import Watchdog
+from nbinfer.supervisor.recovery.blame import Evidence
 from nbinfer.system.limits import out_of_memory_kills
 from nbinfer.system.processes import Child, anonymous_file, is_stopped, kill_group, python_command
 from nbinfer.system.scrub import without_secrets
@@ -38,14 +39,6 @@ from nbinfer.system.scrub import without_secrets
 _TEXT_KEPT = 16_000  # bytes of the log's tail
 _DUMP_TIME = 0.3  # seconds for a hung engine to write its stacks
 _serials = count()
-
-
-class Evidence(NamedTuple):
-    report: CrashReport
-    step: list[int]  # the requests of the fatal step
-    in_function: int | None  # the request whose logits processor was running
-    platform: str  # what a quarantine would apply to
-    fault: int | None  # which armed fault fired
 
 
 class EngineProcess:

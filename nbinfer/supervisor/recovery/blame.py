@@ -14,6 +14,14 @@ from nbinfer.supervisor.journal import JournalEntry
 _NOT_A_KERNELS_FAULT = ("killed", "bus_error", "cuda_device_lost", *OUT_OF_MEMORY_KINDS)
 
 
+class Evidence(NamedTuple):
+    report: CrashReport
+    step: list[int]  # the requests of the fatal step
+    in_function: int | None  # the request whose logits processor was running
+    platform: str  # what a quarantine would apply to
+    fault: int | None  # which armed fault fired
+
+
 class Blame(NamedTuple):
     target: Literal["nothing", "start-up", "graphs", "kernel", "function", "requests"]
     step: list[JournalEntry]  # the unfinished requests of the fatal step
@@ -21,11 +29,10 @@ class Blame(NamedTuple):
     kernel: str | None  # the one in flight, if it can be at fault and has a fallback
 
 
-def assign_blame(
-    report: CrashReport, step_ids: list[int], in_function: int | None, held: Mapping[int, JournalEntry], was_ready: bool
-) -> Blame:
-    """`in_function` is the request whose logits processor was running. `held` has the replica's unfinished requests."""
-    step = [held[number] for number in step_ids if number in held]
+def assign_blame(evidence: Evidence, held: Mapping[int, JournalEntry], was_ready: bool) -> Blame:
+    """`held` has the replica's unfinished requests."""
+    report, in_function = evidence.report, evidence.in_function
+    step = [held[number] for number in evidence.step if number in held]
     culprit = None if in_function is None else held.get(in_function)
     if in_function is not None and culprit is None:
         step = []  # the function's request was cancelled, and the others are innocent

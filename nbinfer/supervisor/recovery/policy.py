@@ -14,7 +14,7 @@ from nbinfer.crash.diagnosis import OUT_OF_MEMORY_KINDS
 from nbinfer.crash_report import CrashReport
 from nbinfer.protocol.quarantine import FALLBACKS, WHOLE_LIBRARY, Quarantine
 from nbinfer.supervisor.journal import JournalEntry
-from nbinfer.supervisor.recovery.blame import Blame, assign_blame, is_external
+from nbinfer.supervisor.recovery.blame import Blame, Evidence, assign_blame, is_external
 
 _FAILED_STARTS = 3
 _FRUITLESS_CRASHES = 10  # in a row, with no output between them
@@ -59,20 +59,12 @@ class Recovery:
 
     # After a crash.
 
-    def judge(
-        self,
-        report: CrashReport,
-        platform: str,
-        step: list[int],
-        in_function: int | None,
-        busy: bool,
-        has_others: bool = False,
-    ) -> Verdict:
+    def judge(self, evidence: Evidence, busy: bool, has_others: bool = False) -> Verdict:
         """`busy` if there is work for this replica, and `has_others` if the pipeline can go on without it."""
         if self._is_replay:
             return Verdict("This was a replay, so nbinfer stopped.", give_up=True)
-        was_ready = self._ready_since is not None
-        blame = assign_blame(report, step, in_function, self._held, was_ready)
+        report, was_ready = evidence.report, self._ready_since is not None
+        blame = assign_blame(evidence, self._held, was_ready)
         self._count_crash(report, blame, busy)
         verdict = Verdict(self._lighten_next_engine(report, blame) + " Unfinished requests went on." * busy)
         match blame.target:
@@ -81,10 +73,10 @@ class Recovery:
             case "start-up":
                 self._failed_starts += 1
             case "kernel" if was_ready:
-                self._begin_trial(blame.step[0], _quarantine(blame, report, platform), report)
+                self._begin_trial(blame.step[0], _quarantine(blame, report, evidence.platform), report)
                 verdict.action = "The request crashed it alone too, so nbinfer tried it with the kernel's fallback."
             case "kernel":
-                self._strike_kernel(_quarantine(blame, report, platform), report, verdict)
+                self._strike_kernel(_quarantine(blame, report, evidence.platform), report, verdict)
             case "function" | "requests":
                 self._strike_requests(blame, report, verdict)
         if self._failed_starts < _FAILED_STARTS and self._fruitless < _FRUITLESS_CRASHES:

@@ -9,6 +9,7 @@ from nbinfer.crash.flight_recorder import FlightRecorder
 from nbinfer.faults import Fault
 from nbinfer.model.adapter import digest
 from nbinfer.protocol.messages import Adapter
+from nbinfer.supervisor.recovery.blame import Evidence
 from nbinfer.supervisor.recovery.policy import Recovery
 from nbinfer_engine.backends.native.graphs import DecodeGraphs
 from nbinfer_engine.diagnostics.failures import fatal_kind
@@ -157,7 +158,9 @@ class TestGraphs:
         with pytest.raises(RuntimeError, match="not permitted when stream is capturing") as caught:
             self.answer()
         recovery = Recovery()
-        verdict = recovery.judge(new_report(fatal_kind(caught.value), phase=phases[-1]), "here", [], None, False)
+        verdict = recovery.judge(
+            Evidence(new_report(fatal_kind(caught.value), phase=phases[-1]), [], None, "here", None), False
+        )
         assert (verdict.quarantined, verdict.give_up) == ([], False)
         [notice] = self.answer(without_graphs=recovery.without_graphs).notices
         assert "without CUDA graphs" in notice

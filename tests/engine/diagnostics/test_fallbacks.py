@@ -7,6 +7,7 @@ from nbinfer import EngineConfig
 from nbinfer.crash.environment import new_report
 from nbinfer.crash.flight_recorder import FlightRecorder
 from nbinfer.protocol.quarantine import KERNELS, WHOLE_LIBRARY, Quarantine
+from nbinfer.supervisor.recovery.blame import Evidence
 from nbinfer.supervisor.recovery.policy import Recovery
 from nbinfer.system.processes import anonymous_file
 from nbinfer_engine.diagnostics.injector import Injector
@@ -36,7 +37,7 @@ def test_every_kernel_may_fall_all_the_way_with_one_notice_each(flight_recorder,
             tried[name].append(choice.implementation(name))
             flight_recorder.mark(choice.label(name, "a call"))
             report = new_report(kind, kernel=flight_recorder.kernel(confirmed=True), summary="It failed.")
-            verdict = recovery.judge(report, "here", [], None, False)
+            verdict = recovery.judge(Evidence(report, [], None, "here", None), False)
             assert not verdict.give_up
             quarantines += verdict.quarantined
     assert list(dict.fromkeys(tried["attention"])) == ["own", "spare", "torch"]
@@ -49,7 +50,7 @@ def test_a_quarantine_that_never_takes_hold_ends_the_tries(flight_recorder):
     recovery = Recovery()
     flight_recorder.mark(choose(flight_recorder, []).label("rope", "a call"))
     report = new_report("kernel_check", kernel=flight_recorder.kernel(confirmed=True))
-    assert any(recovery.judge(report, "here", [], None, False).give_up for _ in range(20))
+    assert any(recovery.judge(Evidence(report, [], None, "here", None), False).give_up for _ in range(20))
 
 
 def test_a_library_that_is_barred_leaves_plain_torch(flight_recorder):
@@ -62,6 +63,9 @@ def test_cuda_faults_that_keep_striking_decode_steps_turn_graphs_off(injected):
     recovery, turned_off = Recovery(), []
     for _ in range(2):
         recovery.started()
-        recovery.judge(new_report("cuda_illegal_address", phase="decode", injected=injected), "here", [], None, True)
+        recovery.judge(
+            Evidence(new_report("cuda_illegal_address", phase="decode", injected=injected), [], None, "here", None),
+            True,
+        )
         turned_off.append(recovery.without_graphs)
     assert turned_off == [False, not injected]
