@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import threading
-from concurrent.futures import Future
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
@@ -13,13 +12,13 @@ from typing import Any
 from nbinfer.config.chat_template import ChatTemplateConfig
 from nbinfer.config.engine import EngineConfig
 from nbinfer.config.generation import GenerationConfig
-from nbinfer.errors import ModelError, NbinferError, PromptError
+from nbinfer.errors import NbinferError, PromptError
 from nbinfer.model.source.gguf import view
 from nbinfer.model.source.hub import fetch
 from nbinfer.model.source.identity import require_unchanged, stamp
 from nbinfer.model.source.repositories import OnProgress
 from nbinfer.model.support import examine, require_runnable
-from nbinfer.protocol.messages import Loading, Open, Opened, Request, Task
+from nbinfer.protocol.messages import Failure, Loading, Open, Opened, Request, Task
 from nbinfer.supervisor.journal import JournalEntry, QueuedCall
 from nbinfer.supervisor.prompts import PromptEncoder, PromptTooLong
 from nbinfer.supervisor.replies import ReplyPlanner
@@ -120,20 +119,18 @@ class PendingPreprocessor:
     """Made in a thread: a download can take an hour, and the client must be watched meanwhile."""
 
     def __init__(self, opening: Open, adapter_copies: Path | None = None) -> None:
-        self.future: Future[Preprocessor] = Future()
+        self.result: Preprocessor | Failure | None = None
         self.progress = Loading("importing")
         threading.Thread(target=self._make, args=(opening, adapter_copies), name="preprocessor", daemon=True).start()
 
     def _make(self, opening: Open, adapter_copies: Path | None) -> None:
         try:
-            self.future.set_result(Preprocessor(opening, self._note, adapter_copies))
+            self.result = Preprocessor(opening, self._note, adapter_copies)
         except NbinferError as error:
-            self.future.set_exception(error)
+            self.result = Failure.of(error)
         except Exception as error:
-            message = (
-                f"A config or tokenizer file of {opening.model} is not as expected ({error!r}). Download it again."
-            )
-            self.future.set_exception(ModelError(message))
+            problem = f"A config or tokenizer file of {opening.model} is not as expected ({error!r})."
+            self.result = Failure("invalid_model", f"{problem} Download it again.")
 
     def _note(self, done: int, total: int) -> None:
         self.progress = Loading("downloading", done, total)

@@ -19,7 +19,6 @@ from msgspec.structs import replace
 
 from nbinfer.config.checked import changed_fields
 from nbinfer.config.engine import EngineConfig
-from nbinfer.errors import NbinferError
 from nbinfer.model.source.identity import remember, stamp
 from nbinfer.protocol.messages import (
     ArmFaults,
@@ -38,7 +37,7 @@ from nbinfer.protocol.transport import wait_for
 from nbinfer.state import registry
 from nbinfer.supervisor.clients import Clients
 from nbinfer.supervisor.log import log, start_logging
-from nbinfer.supervisor.preprocessor import PendingPreprocessor
+from nbinfer.supervisor.preprocessor import PendingPreprocessor, Preprocessor
 from nbinfer.supervisor.replica_pool import ReplicaPool
 from nbinfer.system.folders import unwritable_home_notice
 from nbinfer.system.processes import STOP_SIGNAL, forbid_core_dumps, is_alive
@@ -110,8 +109,8 @@ class Supervisor:
             self._handle(message)
         if not self._clients:  # so nobody can unload a pipeline for a rank that has asked
             pool.memory_requests.answer(MemoryFreed(freed=False))
-        if self._pending and self._pending.future.done():
-            self._adopt_preprocessor(self._pending)
+        if self._pending and self._pending.result:
+            self._adopt_preprocessor(self._pending.result)
         pool.poll(check_processes=is_check_due)
         if pool.is_settled and pool.preprocessor:
             self._dispatcher.dispatch(pool.preprocessor.prepare)
@@ -181,12 +180,10 @@ class Supervisor:
                 shutil.rmtree(scratch, ignore_errors=True)
             self._pending = PendingPreprocessor(replace(self._opening, stamp=""), self._folder / "adapters")
 
-    def _adopt_preprocessor(self, pending: PendingPreprocessor) -> None:
+    def _adopt_preprocessor(self, preprocessor: Preprocessor | Failure) -> None:
         self._pending = None
-        try:
-            preprocessor = pending.future.result()
-        except NbinferError as error:
-            return self._pool.fail(Failure.of(error))
+        if isinstance(preprocessor, Failure):
+            return self._pool.fail(preprocessor)
         for text in preprocessor.notices:
             self._clients.send(Notice(text))
         self._opening.folder, self._opening.stamp = str(preprocessor.folder), preprocessor.stamp  # for a crash's replay
