@@ -131,7 +131,8 @@ class Plan:
 
     def items(self, source: Source, salt: bytes) -> Iterator[BatchRow | PromptError]:
         """Each row's request, or what is wrong with its prompt."""
-        return self._items(source.prompts, self._adapters(source.total), salt)
+        adapters, seen = self._adapters(source.total), Counter[bytes]()
+        return (self._item(place, prompt, next(adapters), salt, seen) for place, prompt in enumerate(source.prompts))
 
     def saved_answer(
         self, item: BatchRow, found: Mapping[bytes, SavedRow], has_one_prompt: bool
@@ -158,19 +159,15 @@ class Plan:
                 return saved
         return None
 
-    def _items(
-        self, prompts: Iterator[Any], adapters: Iterator[Adapter | None], salt: bytes
-    ) -> Iterator[BatchRow | PromptError]:
-        seen: Counter[bytes] = Counter()
-        for position, prompt in enumerate(prompts):
-            adapter = next(adapters)
-            try:
-                yield prompt if isinstance(prompt, PromptError) else self._item(position, prompt, adapter, salt, seen)
-            except PromptError as error:
-                yield error.with_traceback(None)
-
-    def _item(self, position: int, prompt: Any, adapter: Adapter | None, salt: bytes, seen: Counter[bytes]) -> BatchRow:
-        fields, truncation = self._builder.prompt_fields(prompt, self._image_reader()), self.shared.truncation
+    def _item(
+        self, position: int, prompt: Any, adapter: Adapter | None, salt: bytes, seen: Counter[bytes]
+    ) -> BatchRow | PromptError:
+        if isinstance(prompt, PromptError):
+            return prompt
+        try:
+            fields, truncation = self._builder.prompt_fields(prompt, self._image_reader()), self.shared.truncation
+        except PromptError as error:
+            return error.with_traceback(None)
         content = [adapter and self._adapter_digest(adapter), {name: fields[name] for name in sorted(fields)}]
         same = _hash([self._digest, *content])
         # A repeated prompt draws the next samples of the same seed, wherever it stands.

@@ -44,7 +44,9 @@ class Template:
                 f"{type(source).__name__}."
             )
         self._source, self._lenient = source, lenient
-        self._fields = list(dict.fromkeys(field for text in _strings(source) for field in _fields_in(text)))
+        texts: list[str] = []
+        _mapped(source, texts.append)
+        self._fields = list(dict.fromkeys(field for text in texts for field in _fields_in(text)))
         if not self._fields:
             raise ConfigError(
                 "The template has no field, so every row would get the same prompt. Name a column in braces, as in "
@@ -135,12 +137,6 @@ def _filled_in(prompt: Any) -> list[list[Filled]]:
     else:
         by_message = [[prompt]]
     return [[piece for piece in pieces if isinstance(piece, Filled)] for pieces in by_message]
-
-
-def _strings(source: Any) -> list[str]:
-    found: list[str] = []
-    _mapped(source, found.append)
-    return found
 
 
 def _mapped(source: Any, change: Callable[[str], Any]) -> Any:

@@ -65,14 +65,10 @@ def plain_prompt(given: Any) -> Any:
     if not (isinstance(prompt, list) and prompt and is_record(prompt[0])):
         return prompt
     # A message's own nulls are always left out, so a large column of pandas need not be searched for their sake.
-    return _plain(prompt if type(given).__module__ == "numpy" else given)
+    return plain_data(prompt if type(given).__module__ == "numpy" else given)
 
 
-def plain_tools(given: Any) -> Any:
-    return _plain(given)
-
-
-def _plain(given: Any, layout: Layout = None, depth: int = 0) -> Any:
+def plain_data(given: Any, layout: Layout = None, depth: int = 0) -> Any:
     """Messages or tools as they were before a table held them. Python's own lists and dicts keep every value."""
     if depth > MOST_DEPTH:
         raise PromptError(f"Messages and tools may be nested {MOST_DEPTH} levels deep at most.")
@@ -82,11 +78,11 @@ def _plain(given: Any, layout: Layout = None, depth: int = 0) -> Any:
     if isinstance(value, dict):
         fields = layout if isinstance(layout, dict) else {}
         return {
-            name: item if name in _PIXELS and _is_picture(item) else _plain(item, fields.get(name), depth + 1)
+            name: item if name in _PIXELS and _is_picture(item) else plain_data(item, fields.get(name), depth + 1)
             for name, item in (without_padding(value, fields) if fields else value).items()
         }
     if isinstance(value, list | tuple):
-        return [_plain(item, layout, depth + 1) for item in value]
+        return [plain_data(item, layout, depth + 1) for item in value]
     if layout == "integer" and isinstance(value, float):
         return None if math.isnan(value) else int(value)
     return str.__str__(value) if isinstance(value, str) else value

@@ -10,7 +10,7 @@ from typing import Any
 
 from nbinfer.client.adapters import choose_adapters
 from nbinfer.client.call import Call, new_id
-from nbinfer.client.plain import plain_tools
+from nbinfer.client.plain import plain_data
 from nbinfer.client.prompts import ImageReader, encode, image_reader, unread_variables
 from nbinfer.config.checked import JSON_OBJECT, changed_fields, with_fields
 from nbinfer.config.generation import GenerationConfig, idle_settings_notices
@@ -117,7 +117,7 @@ def _take_template_variables(fields: dict[str, Any], templated: bool) -> dict[st
     named = {name: value for name in _TEMPLATE_KEYWORDS if (value := fields.pop(name, None)) is not None}
     try:
         variables = {**(fields.pop("chat_template_kwargs", None) or {}), **named}
-        variables |= {name: plain_tools(variables[name]) for name in variables.keys() & {"tools", "documents"}}
+        variables |= {name: plain_data(variables[name]) for name in variables.keys() & {"tools", "documents"}}
         variables = JSON_OBJECT.convert(variables)
     except (TypeError, ValueError, PromptError) as error:
         raise ConfigError(f"tools and chat_template_kwargs must be plain data, as in JSON: {error}") from None

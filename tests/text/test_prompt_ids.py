@@ -18,7 +18,7 @@ from nbinfer import EngineConfig, NbinferWarning, PromptError
 from nbinfer.batch import sources
 from nbinfer.batch.old_checkpoints import is_revised
 from nbinfer.client.adapters import find_adapter
-from nbinfer.client.plain import plain_tools
+from nbinfer.client.plain import plain_data
 from nbinfer.client.prompts import encode, split_batch
 from nbinfer.protocol.messages import Open, Opened, Request, SamplingParams
 from nbinfer.supervisor.journal import QueuedCall
@@ -207,7 +207,7 @@ def test_chats_from_a_table_are_as_they_were(source, chats):
 
 @pytest.mark.parametrize("source", ["pandas", "polars", "Arrow"])
 def test_tools_from_a_table_are_as_they_were(source):
-    tools = plain_tools(COLUMNS[source]([TOOLS])[0])
+    tools = plain_data(COLUMNS[source]([TOOLS])[0])
     assert json.dumps(tools, sort_keys=True) == json.dumps(TOOLS, sort_keys=True)
 
 
@@ -217,7 +217,7 @@ def test_plain_lists_and_dicts_keep_every_value_however_padded_they_look(holder)
     chat = [said("user", "Hi", tool_calls=None), said("assistant", None, tool_calls=tool_calls)]
     (row,), _ = split_batch(holder([chat]))
     assert repr(encode(row, True)["messages"][1]["tool_calls"]) == repr(tool_calls)
-    assert plain_tools(tools := [{"description": None, "properties": {"x": {"default": None}}}]) == tools
+    assert plain_data(tools := [{"description": None, "properties": {"x": {"default": None}}}]) == tools
 
 
 def test_nulls_that_were_meant_stay_and_objects_become_messages():
