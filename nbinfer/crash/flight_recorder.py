@@ -69,10 +69,9 @@ class _Slot(Generic[_Value]):
         (length,) = _LENGTH.unpack_from(self._memory, self._start)
         body = self._start + _LENGTH.size
         try:
-            value: _Value = self._decoder.decode(self._memory[body : body + min(length, self._room)])
+            return self._decoder.decode(self._memory[body : body + min(length, self._room)])
         except (msgspec.DecodeError, UnicodeDecodeError):
             return None
-        return value
 
 
 class FlightRecorder:

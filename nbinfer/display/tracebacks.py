@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from functools import partial
 from types import TracebackType
 
@@ -14,12 +13,11 @@ from nbinfer.errors import EngineCrashed, NbinferError
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
-def shorten(error: BaseException | None = None) -> None:
-    """Give an interrupt, by default the one being handled, the short traceback that an NbinferError always has.
+def shorten(error: BaseException) -> None:
+    """Give an interrupt the short traceback that an NbinferError always has.
 
     Any other error is a bug, whose traceback is needed whole.
     """
-    error = error or sys.exception()
     if isinstance(error, KeyboardInterrupt) and frontend.shell():
         vars(error)["_render_traceback_"] = partial(render_traceback, error)
 

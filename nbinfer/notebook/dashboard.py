@@ -53,8 +53,7 @@ class _View:
         if last and now - last.time < _REFRESH_SECONDS / 2:
             return
         rate = max(status.tokens_generated - last.tokens, 0) / (now - last.time) if last else 0.0
-        memory = status.memory_bytes if status.engine_pid else 0
-        self.samples.append(_Sample(now, status.tokens_generated, rate, memory, status.gpu_bytes))
+        self.samples.append(_Sample(now, status.tokens_generated, rate, status.memory_bytes, status.gpu_bytes))
 
     def text(self) -> str:
         return joined(model_name(self.status.model), self.status.state, *self._work())

@@ -61,8 +61,8 @@ class _Magics:
             try:
                 if arguments := parser.read(line, self._variables()):
                     action(arguments, cell)
-            except KeyboardInterrupt:
-                tracebacks.shorten()
+            except KeyboardInterrupt as interrupt:
+                tracebacks.shorten(interrupt)
                 raise
 
         magic.__doc__ = parser.format_help()

@@ -53,7 +53,7 @@ class PromptEncoder:
         adapter_copies: Path | None = None,
     ) -> None:
         self._adapter_copies = adapter_copies
-        self._folder, self._model, self._tokenizer = folder, model, tokenizer
+        self._model, self._tokenizer = model, tokenizer
         config = read_json(folder / "config.json")
         self._is_processed = model.sees_images or config.get("model_type") in ORIGINAL_LAYOUTS
         marker = image_marker(config, tokenizer.token_name)

@@ -73,7 +73,6 @@ class ReplyPlanner:
         ):  # a constraint allows only the usual headers, and no second message
             form = replace(start.form, opening=start.markers.opening, header_end=start.markers.header_end)
         thinks, words = bool(form and form.closing), list(config.stop_words or ())
-        stop_after_thought = bool(form and thinks and any(word.strip() == form.closing for word in words))
         ids = set(config.stop_token_ids or ())
         ids |= {token for token in self._added(words) if not thinks or self._special_name(token)}
         if not config.ignore_eos or constrained:  # a number can only end with an end token
@@ -86,17 +85,12 @@ class ReplyPlanner:
                 form, ends = replace(form, end_ids=tuple(late)), ends - late
                 words.append(form.closing)
             ids |= ends
-        stream = self._text_stream(prompt, config, form, words, stop_after_thought)
+        stream = self._text_stream(prompt, config, form, words)
         stream.skip(request.output)
         return form, sorted(ids), stream
 
     def _text_stream(
-        self,
-        prompt: EncodedPrompt,
-        config: GenerationConfig,
-        form: ReplyFormat | None,
-        words: list[str],
-        ends_with_thought: bool,
+        self, prompt: EncodedPrompt, config: GenerationConfig, form: ReplyFormat | None, words: list[str]
     ) -> TextStream:
         skips, constrained = config.skip_special_tokens, is_constrained(config)
         spaces = config.spaces_between_special_tokens and not (skips or constrained)
@@ -111,7 +105,7 @@ class ReplyPlanner:
             spaced_name=self._special_name if spaces else lambda token: "",
             special_stops=special,
             form=form,
-            stop_after_thought=ends_with_thought,
+            stop_after_thought=bool(form and form.closing and form.closing in map(str.strip, config.stop_words or ())),
         )
 
     def spelling(self, request: Request, variables: dict[str, Any], prompt: EncodedPrompt) -> Spelling | None:

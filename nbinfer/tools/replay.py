@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from itertools import count
 from pathlib import Path
 from time import monotonic, sleep
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from nbinfer.client.call import Call
+from nbinfer.client.call import Call, new_id
 from nbinfer.client.connection import Connection
 from nbinfer.config.engine import EngineConfig
 from nbinfer.crash import debuggers
@@ -41,7 +40,6 @@ class ReplayEngine:
 
     def __init__(self, connection: Connection, original: CrashReport) -> None:
         self._connection, self._original = connection, original
-        self._ids = count()
         self.row_errors: list[str] = []
 
     def run(self, submits: list[Submit]) -> CrashReport | None:
@@ -68,7 +66,7 @@ class ReplayEngine:
     def _call(self, submit: Submit) -> Call:
         call = Call(submit.settings, submit.template_variables)
         for index, request in enumerate(submit.requests):
-            call.add(replace(request, id=next(self._ids)), index)
+            call.add(replace(request, id=new_id()), index)
         return call
 
 
