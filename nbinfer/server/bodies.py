@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from nbinfer.server.errors import ApiError
+from nbinfer.server.errors import ApiError, too_large
 
 _MOST_DEPTH = 64
 _MOST_QUOTES = 4  # for each value: its key's and its own
@@ -28,7 +28,7 @@ class JsonDecoder:
         if max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0) > _MOST_DEPTH:
             raise ApiError(f"{name} is nested more than {_MOST_DEPTH} levels deep. Flatten it.", code="invalid_json")
         if self._left < 0:
-            raise ApiError(f"A request may have {self._most:,} JSON values. Split it.", status=413, code="too_large")
+            raise too_large(f"A request may have {self._most:,} JSON values. Split it.")
         try:
             return msgspec.json.decode(text)
         except (msgspec.DecodeError, UnicodeError) as error:

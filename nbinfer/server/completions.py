@@ -22,7 +22,7 @@ from nbinfer.client.call import Call
 from nbinfer.errors import ConfigError, NbinferError, PromptError
 from nbinfer.response import Response
 from nbinfer.server.access import bearer_key
-from nbinfer.server.errors import ApiError, unavailable
+from nbinfer.server.errors import ApiError, too_large, unavailable
 from nbinfer.server.metrics import Metrics
 from nbinfer.server.model import ServedModel
 from nbinfer.server.requests import BODY_PARSERS
@@ -82,9 +82,7 @@ class Completions:
         except TimeoutError:
             raise ApiError(f"The body did not arrive within {_BODY_SECONDS} s.", status=408) from None
         if size > most:
-            raise ApiError(
-                f"The body is over {most:,} bytes, the server's max_body_bytes.", status=413, code="too_large"
-            )
+            raise too_large(f"The body is over {most:,} bytes, the server's max_body_bytes.")
         return bytes(body)
 
     def _read(self, path: str, body: bytes) -> ResponseWriter:

@@ -30,6 +30,10 @@ class ApiError(Exception):
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
 
+def too_large(problem: str, at: str | None = None) -> ApiError:
+    return ApiError(problem, at, status=413, code="too_large")
+
+
 def unavailable(state: str) -> ApiError:
     way_out = " Its owner can call pipe.restart(), or start it again." * (state == "failed")
     return ApiError(f"The pipeline's state is {state!r}.{way_out}", status=503, code="engine_unavailable")

@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 from nbinfer.errors import PromptError
 from nbinfer.server.config import ServerConfig
-from nbinfer.server.errors import ApiError
+from nbinfer.server.errors import ApiError, too_large
 from nbinfer.vl.pixels import count_pixels
 from nbinfer.vl.sources import download, is_data_url, read_image
 
@@ -27,17 +27,17 @@ class ImageLoader:
         """`least_pixels` is what the image will be scaled up to."""
         self._images += 1
         if self._images > _MOST_IMAGES:
-            raise _too_large(f"A request may have {_MOST_IMAGES} images at most. Send fewer.", at)
+            raise too_large(f"A request may have {_MOST_IMAGES} images at most. Send fewer.", at)
         try:
             content = self._read(url)
         except PromptError as error:
             raise ApiError(f"{at}: {error}", at, code="invalid_image_url") from None
         self._room -= 0 if is_data_url(url) else len(content)
         if self._room < 0:
-            raise _too_large("The body and its images, times n, are over the server's max_body_bytes.", at)
+            raise too_large("The body and its images, times n, are over the server's max_body_bytes.", at)
         self._pixels += max(count_pixels(content), least_pixels)
         if self._pixels > _MOST_PIXELS:
-            raise _too_large(f"A request's images may have {_MOST_PIXELS:,} pixels in all. Scale them down.", at)
+            raise too_large(f"A request's images may have {_MOST_PIXELS:,} pixels in all. Scale them down.", at)
         return content
 
     def _read(self, url: str) -> bytes:
@@ -62,7 +62,3 @@ class ImageLoader:
                     return file.read(self._room + 1)
         # One message for every cause, so that nobody learns which files exist.
         raise PromptError("This is no file under the server's allowed_local_media_path.")
-
-
-def _too_large(problem: str, at: str) -> ApiError:
-    return ApiError(problem, at, status=413, code="too_large")

@@ -9,7 +9,7 @@ from nbinfer.config.checked import JSON_OBJECT, TEXT, one_of
 from nbinfer.server.bodies import JsonDecoder
 from nbinfer.server.config import ServerConfig
 from nbinfer.server.conversation import MessageReader
-from nbinfer.server.errors import ApiError
+from nbinfer.server.errors import ApiError, too_large
 from nbinfer.server.fields import BOOLEAN, CHAT, COMPLETION, OBJECT, SAMPLING, STREAM_OPTIONS, read
 from nbinfer.server.media import ImageLoader
 from nbinfer.server.model import ServedModel
@@ -63,7 +63,7 @@ def _room_beside(body: bytes, fields: dict[str, Any], config: ServerConfig) -> i
     most, copies = config.max_body_bytes, fields.get("n", 1)
     if (room := most // copies - len(body)) < 0:
         problem = f"The body times n={copies} is over {most:,} bytes, the server's max_body_bytes. Lower n."
-        raise ApiError(problem, "n", status=413, code="too_large")
+        raise too_large(problem, "n")
     return int(room)
 
 
@@ -74,7 +74,7 @@ def _keywords(fields: dict[str, Any], prompts: int, model: ServedModel) -> dict[
         raise ApiError(problem, "n" if prompts <= most else "prompt")
     if choices * sum(len(fields.get(name, ())) for name in ("logit_bias", "stop_token_ids")) > _MOST_LISTED_TOKENS:
         problem = f"logit_bias and stop_token_ids may list {_MOST_LISTED_TOKENS:,} tokens for all answers together."
-        raise ApiError(problem, status=413, code="too_large")
+        raise too_large(problem)
     options = fields["stream_options"] = read(fields.get("stream_options", {}), STREAM_OPTIONS, at="stream_options")
     if options and not fields.get("stream"):
         raise ApiError("stream_options needs stream=true.", "stream_options")
