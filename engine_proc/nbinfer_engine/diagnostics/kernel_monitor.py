@@ -26,7 +26,7 @@ _Function = Callable[..., Any]
 class KernelMonitor:
     def __init__(self, flight_recorder: FlightRecorder, injector: Injector, device: torch.device) -> None:
         self.synchronize = True  # wait for the GPU after each kernel
-        self._flight_recorder, self._injector = flight_recorder, injector
+        self.flight_recorder, self.device, self._injector = flight_recorder, device, injector
         self._asynchronous = device.type == "cuda"
 
     @property
@@ -35,15 +35,15 @@ class KernelMonitor:
 
     @contextmanager
     def loading_library(self) -> Iterator[None]:
-        self._flight_recorder.mark(kernel_label(WHOLE_LIBRARY, True, "loading the library", fallback="torch"))
+        self.flight_recorder.mark(kernel_label(WHOLE_LIBRARY, True, "loading the library", fallback="torch"))
         try:
             yield
         except KernelsUnavailable as error:
             if isinstance(error.__cause__, OSError):  # it is installed, but cannot be read or built
                 raise BrokenKernel(str(error)) from error.__cause__
-            self._flight_recorder.mark()
+            self.flight_recorder.mark()
             raise
-        self._flight_recorder.mark()
+        self.flight_recorder.mark()
 
     def watch(self, choice: KernelChoice) -> KernelSet:
         """The chosen kernels, each wrapped in its flight recorder marks and its fault hook."""
@@ -57,15 +57,15 @@ class KernelMonitor:
         def run(weight: Weight | Sequence[Weight], *rest: Any) -> _Function:
             operation = weight.kernel if call == "linear" and not isinstance(weight, Sequence) else name
             described = _describe_weight(weight)
-            self._flight_recorder.mark(choice.label(operation, f"packing {described}"))
+            self.flight_recorder.mark(choice.label(operation, f"packing {described}"))
             kernel = pack(weight, *rest)
-            self._flight_recorder.mark()
+            self.flight_recorder.mark()
             return self._watch(kernel, choice, operation, f"{call} with {described}")
 
         return run
 
     def _watch(self, function: _Function, choice: KernelChoice, name: str, call: str) -> _Function:
-        mark, injector = self._flight_recorder.mark, self._injector
+        mark, injector = self.flight_recorder.mark, self._injector
         own, has_fallback = choice.is_own(name), bool(choice.fallback(name))
         labels: dict[int, bytes] = {}  # by the input's width, which may differ between layers
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nbinfer.crash.flight_recorder import FlightRecorder, kernel_label
+from nbinfer.crash.flight_recorder import kernel_label
 from nbinfer.crash_report import COLLECTIVE
 from nbinfer.errors import ConfigError
 from nbinfer.system.processes import LOOPBACK_INTERFACE
@@ -39,15 +39,8 @@ _JOINING, _AGREEING, _SUMMING, _SHARING = (
 class Collectives:
     """Every rank must make the same calls in the same order."""
 
-    def __init__(
-        self,
-        path: str,
-        rank: int,
-        ranks: int,
-        device: torch.device,
-        flight_recorder: FlightRecorder,
-        monitor: KernelMonitor,
-    ) -> None:
+    def __init__(self, path: str, rank: int, ranks: int, monitor: KernelMonitor) -> None:
+        device, flight_recorder = monitor.device, monitor.flight_recorder
         self._rank, self._ranks, self._flight_recorder, self._monitor = rank, ranks, flight_recorder, monitor
         self._on_gpu = device.type == "cuda"
         self._rounds = count()

@@ -10,7 +10,7 @@ import zmq
 from torch import Tensor
 
 from nbinfer.config.engine import EngineConfig
-from nbinfer.crash.flight_recorder import EngineActivity, FlightRecorder
+from nbinfer.crash.flight_recorder import EngineActivity
 from nbinfer.errors import ConfigError
 from nbinfer.protocol.messages import Load, Message
 from nbinfer.protocol.transport import Channel
@@ -42,18 +42,11 @@ class StepMessage(Message):
 class TensorParallelGroup:
     """Returns when all have come. A lone rank waits for nothing, and opens nothing."""
 
-    def __init__(
-        self,
-        load: Load,
-        config: EngineConfig,
-        device: torch.device,
-        flight_recorder: FlightRecorder,
-        monitor: KernelMonitor,
-    ) -> None:
+    def __init__(self, load: Load, config: EngineConfig, monitor: KernelMonitor) -> None:
         self.rank, self.count = load.rank, config.tp
         self.all_reduce: AllReduce = lambda x: x
         self.from_leader: Channel | None = None
-        self._device, self._flight_recorder = device, flight_recorder
+        self._device, self._flight_recorder = monitor.device, monitor.flight_recorder
         self._followers: list[Channel] = []
         if config.tp == 1:
             return
@@ -62,10 +55,8 @@ class TensorParallelGroup:
             self.from_leader = Channel(context, paths[load.rank], StepMessage, bind=True)
         else:
             self._followers = [Channel(context, path, StepMessage, bind=False) for path in paths[1:]]
-        self._collectives = both = Collectives(
-            f"{load.rendezvous}-store", load.rank, config.tp, device, flight_recorder, monitor
-        )
-        in_order = config.tp > 2 and (device.type == "cpu" or config.deterministic)
+        self._collectives = both = Collectives(f"{load.rendezvous}-store", load.rank, config.tp, monitor)
+        in_order = config.tp > 2 and (self._device.type == "cpu" or config.deterministic)
         self.all_reduce = both.sum_in_order if in_order else both.sum
 
     def gather(self, text: str) -> list[str]:

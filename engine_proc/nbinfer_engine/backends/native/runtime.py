@@ -43,7 +43,7 @@ _GRAPH_TOLERANCE = 0.05  # where cuBLAS may choose other kernels under capture
 class Runtime:
     def __init__(self, setup: Setup, dtype: torch.dtype) -> None:
         load, device, self._setup, self._dtype = setup.load, setup.device, setup, dtype
-        self.ranks = TensorParallelGroup(load, setup.config, setup.device, setup.flight_recorder, setup.monitor)
+        self.ranks = TensorParallelGroup(load, setup.config, setup.monitor)
         self.choice = _agree_on_kernels(setup, self.ranks, dtype)
         self._kernels = setup.monitor.watch(self.choice)
         copies = Path(load.adapter_copies) if load.adapter_copies else None
