@@ -85,13 +85,14 @@ def require_unchanged(model: Path, earlier: str, on_read: Callable[[], None] = l
 def digest(model: Path) -> str:
     """The same for every copy of a model. Each file is read once in a process's life."""
     # A view's other files follow from its weights, and may be written differently by a later version.
-    files = _files(model, () if GGUF_FILES in read_json(model / "config.json") else _IN_DIGEST)
+    is_view = GGUF_FILES in read_json(model / "config.json")
+    files = _files(model, () if is_view else _IN_DIGEST)
     try:
         with ThreadPoolExecutor(_HASHING_THREADS) as pool:
             contents = list(pool.map(_hash, files, files.values()))
     except OSError as error:
         raise ModelError(f"{error.filename} cannot be read: {error.strerror}.") from None
-    names = [path.name for path in files] if model.is_dir() else []
+    names = [path.name for path in files] if model.is_dir() and not is_view else []
     return hashlib.sha256(" ".join(names + contents).encode(errors="surrogateescape")).hexdigest()
 
 

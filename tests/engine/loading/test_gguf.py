@@ -10,6 +10,7 @@ import torch
 
 import nbinfer
 from nbinfer import ModelError, Pipeline, pipeline
+from nbinfer.model.source import identity
 from nbinfer.model.source.hub import fetch, locate
 from nbinfer.model.spec import read_spec
 from nbinfer.model.stored import StoredModel
@@ -191,3 +192,8 @@ def test_any_changed_byte_of_a_header_is_read_or_refused_by_name(tmp_path):
         changed[place] ^= 1 << trial % 8
         (file := tmp_path / "changed.gguf").write_bytes(changed)
         assert all(isinstance(problem, str) and problem for problem in nbinfer.check(file).problems)
+
+
+def test_a_checkpoints_digest_follows_the_files_content_and_not_its_name(tmp_path):
+    first = identity.digest(view(file := shutil.copyfile(LLAMA, tmp_path / "sha256-0a1b")))
+    assert first == identity.digest(view(LLAMA)) != identity.digest(view(shutil.copyfile(QWEN, file)))
