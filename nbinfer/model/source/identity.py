@@ -86,7 +86,8 @@ def digest(model: Path) -> str:
     """The same for every copy of a model. Each file is read once in a process's life."""
     # A view's other files follow from its weights, and may be written differently by a later version.
     is_view = GGUF_FILES in read_json(model / "config.json")
-    files = _files(model, () if is_view else _IN_DIGEST)
+    adapted = ("adapter_*", *_TOKENIZER) if (model / "adapter_config.json").exists() else ()
+    files = _files(model, adapted if is_view else _IN_DIGEST)
     try:
         with ThreadPoolExecutor(_HASHING_THREADS) as pool:
             contents = list(pool.map(_hash, files, files.values()))

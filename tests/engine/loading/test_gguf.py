@@ -19,7 +19,7 @@ from nbinfer_engine.loading.reader import CheckpointReader
 from tests.engine.harness import LocalEngine
 from tests.engine.shards import Ranks
 from tests.model.test_hub import answers_as
-from tests.support import DATA, GPTQ, expected_cases
+from tests.support import DATA, GPTQ, edit_json, expected_cases
 
 FLOAT = DATA / "gguf"
 EXPECTED = json.loads((FLOAT / "expected.json").read_text())
@@ -197,3 +197,11 @@ def test_any_changed_byte_of_a_header_is_read_or_refused_by_name(tmp_path):
 def test_a_checkpoints_digest_follows_the_files_content_and_not_its_name(tmp_path):
     first = identity.digest(view(file := shutil.copyfile(LLAMA, tmp_path / "sha256-0a1b")))
     assert first == identity.digest(view(LLAMA)) != identity.digest(view(shutil.copyfile(QWEN, file)))
+
+
+def test_the_digest_of_an_adapter_that_names_a_gguf_base_follows_its_training(tmp_path):
+    tuned = shutil.copytree(DATA / "qwen2-lora-r8-qv", tmp_path / "tuned")
+    edit_json(tuned / "adapter_config.json", base_model_name_or_path=str(QWEN))
+    first = identity.digest(view(tuned))
+    shutil.copy(DATA / "qwen2-lora-r4-all" / "adapter_model.safetensors", tuned)
+    assert len({first, identity.digest(view(tuned)), identity.digest(view(QWEN))}) == 3
