@@ -11,6 +11,7 @@ import torch
 import nbinfer
 from nbinfer import ModelError, Pipeline, pipeline
 from nbinfer.model.source import identity
+from nbinfer.model.source.gguf.view import remote_view
 from nbinfer.model.source.hub import fetch, locate
 from nbinfer.model.spec import read_spec
 from nbinfer.model.stored import StoredModel
@@ -205,3 +206,9 @@ def test_the_digest_of_an_adapter_that_names_a_gguf_base_follows_its_training(tm
     first = identity.digest(view(tuned))
     shutil.copy(DATA / "qwen2-lora-r4-all" / "adapter_model.safetensors", tuned)
     assert len({first, identity.digest(view(tuned)), identity.digest(view(QWEN))}) == 3
+
+
+def test_a_second_first_load_leaves_the_files_that_another_engine_is_starting_from(tmp_path):
+    earlier = identity.stamp(folder := view(file := shutil.copyfile(LLAMA, tmp_path / "shared.gguf")))
+    remote_view([file], lambda file: file.open("rb"))  # as a process does that found no view a moment ago
+    assert identity.is_unchanged(folder, earlier)

@@ -102,7 +102,9 @@ def _write(folder: Path, links: dict[str, Path], contents: dict[str, Any]) -> No
             with suppress(FileExistsError):
                 (folder / name).symlink_to(target)
         for name, content in contents.items():
-            write_atomically(folder / name, json.dumps(content).encode())
+            path, encoded = folder / name, json.dumps(content).encode()
+            if not path.exists() or path.read_bytes() != encoded:  # new times would stop an engine that is starting
+                write_atomically(path, encoded)
     except OSError as error:
         raise ModelError(
             f"A GGUF model's tokenizer is kept in {folder}, which cannot be written ({error.strerror}). Set "
