@@ -11,6 +11,7 @@ import torch
 import nbinfer
 from nbinfer import ModelError, Pipeline, pipeline
 from nbinfer.model.source import identity
+from nbinfer.model.source.gguf.choice import choose
 from nbinfer.model.source.gguf.view import remote_view
 from nbinfer.model.source.hub import fetch, locate
 from nbinfer.model.spec import read_spec
@@ -212,3 +213,10 @@ def test_a_second_first_load_leaves_the_files_that_another_engine_is_starting_fr
     earlier = identity.stamp(folder := view(file := shutil.copyfile(LLAMA, tmp_path / "shared.gguf")))
     remote_view([file], lambda file: file.open("rb"))  # as a process does that found no view a moment ago
     assert identity.is_unchanged(folder, earlier)
+
+
+def test_a_model_may_have_imatrix_in_its_name():
+    data = ["imatrix.gguf", "Qwen3-imatrix.gguf", "QwQ-32B.imatrix.gguf", "mmproj-F16.gguf"]
+    for name in ("tiny-Q4_K_M-imatrix.gguf", "tiny-IMATRIX-iq4_xs.gguf"):
+        assert choose("lab/tiny", [name, *data]) == [name]
+    assert choose("lab/tiny", data, data[1]) == [data[1]]

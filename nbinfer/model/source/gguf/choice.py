@@ -11,7 +11,8 @@ from nbinfer.errors import ModelError
 from nbinfer.model.source.files import all_shards
 from nbinfer.model.source.gguf.header import MAGIC
 
-_NO_MODEL = re.compile(r"mmproj|imatrix|(^|/)(mtp-|\.)", re.IGNORECASE)  # what lies beside the models
+# What lies beside the models. With a quantization in its name, "imatrix" only says how a model was rounded.
+_NO_MODEL = re.compile(r"mmproj|^(?!.*[-._/]i?q\d).*imatrix|(^|/)(mtp-|\.)", re.IGNORECASE)
 _SHARD = re.compile(r"-\d+-of-\d+(?=\.gguf$)")
 
 
@@ -37,7 +38,7 @@ def holds_only_gguf(names: Collection[str]) -> bool:
 
 def choose(place: str, names: Collection[str], tag: str = "") -> list[str]:
     """The parts of one file among `names`. `tag` is a quantization, such as Q4_K_M, or a whole name."""
-    files = [name for name in sorted(names) if name.endswith(".gguf") and not _NO_MODEL.search(name)]
+    files = [name for name in sorted(names) if name.endswith(".gguf") and (name == tag or not _NO_MODEL.search(name))]
     models = list(dict.fromkeys(all_shards(name)[0] for name in files))
     tagged = re.compile(rf"(^|[-./_]){re.escape(tag)}($|[-./])", re.IGNORECASE)
     meant = [name for name in models if not tag or tagged.search(_SHARD.sub("", name)) or tag in all_shards(name)]
