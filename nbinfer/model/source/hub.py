@@ -166,7 +166,9 @@ class _Download:
     def _gguf(self, repository: Repository, wanted: str) -> Path:
         is_named = wanted.endswith(".gguf")
         if repository.names is None and wanted:  # a whole name needs no listing, and ModelScope takes patterns
-            repository.get(all_shards(wanted) if is_named else [f"*{wanted}.gguf", f"*{wanted}-*-of-*.gguf"])
+            tags = sorted({wanted, wanted.lower(), wanted.upper()})
+            patterns = [f"*{tag}{end}.gguf" for tag in tags for end in ("", "-*-of-*")]
+            repository.get(all_shards(wanted) if is_named else patterns)
         names = choice.choose(repository.model, repository.known_names(), wanted)
         files = [repository.folder / name for name in names]
         if repository.names and not all(file.exists() for file in files) and (self.vet or not self.weights):

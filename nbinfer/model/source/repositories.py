@@ -307,6 +307,8 @@ class ModelScope(Repository):
 
     def get(self, patterns: Sequence[str], also: Sequence[str] = ()) -> None:
         unwanted = [*_UNWANTED, *(f"*/*.{suffix}" for suffix in ("json", "safetensors", "bin", "py"))]
+        if all(pattern.endswith(".gguf") for pattern in patterns):  # the converter's own name is ggml-model-*.gguf
+            unwanted = []
         options: dict[str, Any] = {
             "allow_patterns": [self._prefix + pattern for pattern in (*patterns, *also)],
             "ignore_patterns": [self._prefix + pattern for pattern in unwanted],

@@ -1,6 +1,7 @@
 """GGUF files: every architecture and type, the ways to name one, and damage. test_formats.py has the quantized ones."""
 
 import json
+import os
 import shutil
 
 import gguf
@@ -220,3 +221,31 @@ def test_a_model_may_have_imatrix_in_its_name():
     for name in ("tiny-Q4_K_M-imatrix.gguf", "tiny-IMATRIX-iq4_xs.gguf"):
         assert choose("lab/tiny", [name, *data]) == [name]
     assert choose("lab/tiny", data, data[1]) == [data[1]]
+
+
+MODELSCOPE = """
+import pathlib, shutil
+from fnmatch import fnmatch
+def snapshot_download(model_id, revision, cache_dir, local_files_only=False, allow_patterns=(), ignore_patterns=()):
+    (cache := pathlib.Path(cache_dir)).mkdir(exist_ok=True)
+    for file in (pathlib.Path(__file__).parent / model_id).iterdir():
+        allowed, ignored = (any(fnmatch(file.name, p) for p in some) for some in (allow_patterns, ignore_patterns))
+        if allowed and not ignored:
+            shutil.copy(file, cache)
+    return cache
+"""
+
+
+@pytest.mark.parametrize("name", ["tiny-q4_k_m.gguf", "ggml-model-Q4_K_M.gguf"])
+def test_modelscope_which_lists_nothing(tmp_path, monkeypatch, name):
+    (tmp_path / "modelscope.py").write_text(MODELSCOPE)
+    (repository := tmp_path / "lab" / "tiny").mkdir(parents=True)
+    for each in (name, "tiny-Q8_0.gguf"):
+        shutil.copy(LLAMA, repository / each)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("LMDEPLOY_USE_MODELSCOPE", "True")
+    monkeypatch.delenv("HF_HUB_OFFLINE")
+    folder = fetch("lab/tiny:Q4_K_M", None, cache := str(tmp_path / "cache"))
+    assert os.listdir(cache) == [name]
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert fetch("lab/tiny:Q4_K_M", None, cache) == fetch(f"lab/tiny/{name}", None, cache) == folder
