@@ -37,12 +37,14 @@ def view(model):
 
 
 def rewrite(target, source=LLAMA, tensors=None, metadata=None, **options):
-    """With gguf's own writer. `tensors` has each new one's data and type, or None to leave it out."""
+    """With gguf's own writer. `tensors` has each new one's data and type. None leaves out a tensor or a key."""
     reader = gguf.GGUFReader(source)
-    writer = gguf.GGUFWriter(target, reader.fields["general.architecture"].contents(), **options)
-    for key, field in reader.fields.items():
-        if not key.startswith(("GGUF.", "general.architecture")):
-            writer.add_key_value(key, (metadata or {}).get(key, field.contents()), *field.types)
+    values = {key: field.contents() for key, field in reader.fields.items()} | (metadata or {})
+    writer = gguf.GGUFWriter(target, values.pop("general.architecture"), **options)
+    for key, value in values.items():
+        if value is not None and not key.startswith("GGUF."):
+            types = reader.fields[key].types if key in reader.fields else [gguf.GGUFValueType.get_type(value)]
+            writer.add_key_value(key, value, *types)
     for name, found in (
         {each.name: (each.data, each.tensor_type) for each in reader.tensors} | (tensors or {})
     ).items():
@@ -249,3 +251,18 @@ def test_modelscope_which_lists_nothing(tmp_path, monkeypatch, name):
     assert os.listdir(cache) == [name]
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert fetch("lab/tiny:Q4_K_M", None, cache) == fetch(f"lab/tiny/{name}", None, cache) == folder
+
+
+def spelled(**settings):
+    """A vocabulary of SentencePiece's kind, whose scores would join other pieces than its merges do."""
+    tokens = ["<s>", "<turn>", "\u2581", "a", "b", "c", "ab", "bc", "\u2581c"]
+    usual = {"model": "llama", "tokens": tokens, "token_type": [3, 3] + [1] * 7, "scores": [*map(float, range(9))]}
+    usual |= {"merges": ["a b", "\u2581 c", "b c"], "bos_token_id": 0, "add_bos_token": True}
+    return {f"tokenizer.ggml.{key}": value for key, value in (usual | settings).items()}
+
+
+def test_a_space_goes_only_before_the_first_text_if_the_file_says_so(tmp_path):
+    file = rewrite(
+        tmp_path / "first.gguf", metadata=spelled(add_space_prefix=True, **{"metaspace.prepend_scheme": "first"})
+    )
+    assert [Tokenizer(view(file)).encode(text) for text in ("c<turn>c", "<turn> c")] == [[8, 1, 5], [1, 8]]

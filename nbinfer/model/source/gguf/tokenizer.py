@@ -122,7 +122,7 @@ def _of_bytes(settings: dict[str, Any], numbers: dict[str, int]) -> Any:
 
 def _with_spelled_spaces(settings: dict[str, Any], numbers: dict[str, int], types: list[int]) -> Any:
     """SentencePiece's way: no words, a sign for the space, and tokens for single bytes where nothing else fits."""
-    from tokenizers import Tokenizer, decoders, models, normalizers
+    from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
     tokens, has_scores = settings["tokens"], settings["model"] == "llama"
     if has_scores:
@@ -133,9 +133,12 @@ def _with_spelled_spaces(settings: dict[str, Any], numbers: dict[str, int], type
     unknown = tokens[types.index(_UNKNOWN)] if _UNKNOWN in types else None
     tokenizer = Tokenizer(models.BPE(numbers, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     adds_space = bool(settings.get("add_space_prefix", has_scores))
-    tokenizer.normalizer = normalizers.Sequence(
-        [normalizers.Prepend(SPACE)] * adds_space + [normalizers.Replace(" ", SPACE)]
-    )
+    if adds_space and (scheme := settings.get("metaspace.prepend_scheme")):
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme=scheme, split=False)
+    else:
+        tokenizer.normalizer = normalizers.Sequence(
+            [normalizers.Prepend(SPACE)] * adds_space + [normalizers.Replace(" ", SPACE)]
+        )
     joining = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence(joining + [decoders.Strip(" ", 1)] * adds_space)
     return tokenizer

@@ -21,7 +21,7 @@ from nbinfer.system.folders import home, write_atomically
 Opener = Callable[[Path], IO[bytes]]
 
 _SOURCE = "source.json"
-_VERSION = 1  # raise it whenever the files would come out differently, so that they are written again
+_VERSION = 2  # raise it whenever the files would come out differently, so that they are written again
 
 
 def view_of(files: list[Path]) -> Path:
