@@ -266,3 +266,17 @@ def test_a_space_goes_only_before_the_first_text_if_the_file_says_so(tmp_path):
         tmp_path / "first.gguf", metadata=spelled(add_space_prefix=True, **{"metaspace.prepend_scheme": "first"})
     )
     assert [Tokenizer(view(file)).encode(text) for text in ("c<turn>c", "<turn> c")] == [[8, 1, 5], [1, 8]]
+
+
+def test_the_tokenizers_of_ollamas_gemmas(tmp_path):
+    third = rewrite(tmp_path / "3.gguf", FLOAT / "gemma3.gguf", metadata=spelled(pre="default"))
+    fourth = rewrite(tmp_path / "4.gguf", FLOAT / "gemma4.gguf", metadata=spelled(pre="gemma4", add_bos_token=False))
+    assert Tokenizer(view(third)).encode_prompt("<turn>abc") == [0, 1, 3, 7]
+    assert Tokenizer(view(fourth)).encode_prompt("<turn>abc") == [0, 1, 6, 5]
+
+
+@pytest.mark.parametrize(("name", "pre"), [("qwen2", None), ("mistral3", "default"), ("gpt-oss", "default")])
+def test_a_file_that_names_no_pre_tokenizer_and_lists_its_ends(tmp_path, name, pre):
+    metadata = {"tokenizer.ggml.pre": pre, "tokenizer.ggml.eos_token_ids": [7, 511]}
+    tokenizer = Tokenizer(view(rewrite(tmp_path / "old.gguf", FLOAT / f"{name}.gguf", metadata=metadata)))
+    assert tokenizer.encode("Hello, world") == Tokenizer(GPTQ).encode("Hello, world") and 7 in tokenizer.end_ids

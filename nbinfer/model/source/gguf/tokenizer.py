@@ -46,6 +46,7 @@ def tokenizer_files(file: Path, metadata: dict[str, Any]) -> dict[str, Any]:
         if key.startswith("tokenizer.chat_template") and isinstance(template, str)
     }
     ends = [settings[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in settings]
+    ends += settings.get("eos_token_ids", [])
     ends += [number for number, token in tokenizer.get_added_tokens_decoder().items() if token.content in _ENDS]
     sampling = {name: metadata.get(f"general.sampling.{key}") for name, key in _SAMPLING.items()}
     generation = {name: round(value, 6) for name, value in sampling.items() if value is not None}
@@ -72,7 +73,7 @@ def _tokenizer(file: Path, settings: dict[str, Any]) -> Any:
     tokens, kind = settings["tokens"], settings["model"]
     types = settings.get("token_type") or [_NORMAL] * len(tokens)
     numbers = {text: number for number, text in reversed(list(enumerate(tokens)))}
-    if kind in ("llama", "gemma4") or (kind, settings.get("pre")) == ("gpt2", "gemma4"):
+    if kind in ("llama", "gemma4"):
         tokenizer = _with_spelled_spaces(settings, numbers, types)
     elif kind == "gpt2" and settings.get("pre") in _CUTS:
         tokenizer = _of_bytes(settings, numbers)

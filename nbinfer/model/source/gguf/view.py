@@ -15,6 +15,7 @@ from nbinfer.errors import ModelError
 from nbinfer.model.source.files import GGUF_FILES, TensorInfo, gguf_infos, read_json
 from nbinfer.model.source.gguf.config import model_config
 from nbinfer.model.source.gguf.header import GgufHeader, read_header
+from nbinfer.model.source.gguf.ollama import as_llama_cpp
 from nbinfer.model.source.gguf.tokenizer import tokenizer_files
 from nbinfer.system.folders import home, write_atomically
 
@@ -49,6 +50,7 @@ def remote_view(files: list[Path], opener: Opener) -> tuple[Path, dict[str, Tens
 
     links = {file.name.removesuffix(".gguf") + ".gguf": file for file in files}
     try:
+        metadata = as_llama_cpp(metadata)
         config = model_config(files[0], metadata, infos, floats) | {GGUF_FILES: list(links)}
         contents = {"config.json": config, **tokenizer_files(files[0], metadata), _SOURCE: source}
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, struct.error) as error:
