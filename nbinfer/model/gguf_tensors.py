@@ -10,6 +10,7 @@ from nbinfer.model.layers.attention import Attention
 from nbinfer.model.layers.recurrent import GatedDeltaNet
 from nbinfer.model.layers.scope import Declared, Parameter, Spelling, channels
 from nbinfer.model.source.files import TensorInfo, TensorLocation
+from nbinfer.model.source.gguf import ollama
 from nbinfer.model.spec import ModelSpec, Part
 
 _SPELLING = {
@@ -91,7 +92,7 @@ def is_spare(spec: ModelSpec, name: str) -> bool:
     """The rope's tensors are in the config by now, and the layers after the last only draft tokens."""
     layer = re.match(r"blk\.(\d+)\.(attn_[kv])?", name)
     if not layer:
-        return name.startswith(("rope_freqs", "rope_factors"))
+        return name.startswith(("rope_freqs", "rope_factors", *ollama.OTHER_PARTS))
     mixer = spec.layers[int(layer[1])][0].part if int(layer[1]) < len(spec.layers) else None
     return mixer is None or bool(layer[2] and isinstance(mixer, Attention) and mixer.shared_cache is not None)
 
@@ -116,7 +117,8 @@ def _find(
 ) -> TensorLocation | None:
     """A tensor of another shape keeps that, so that it is refused by name later."""
     whole, from_end = _JOINED.get(module, (module, 0))
-    keys = (f"{layer}{name}{ending}" for name in (module, _OTHERWISE.get(module, module), whole))
+    names = [name + ending for name in (module, _OTHERWISE.get(module, module), whole)]
+    keys = (layer + name for name in (*names, ollama.TENSORS.get(names[0], names[0])))
     if not (key := next(filter(headers.__contains__, keys), None)):
         return None
     info = headers[key]

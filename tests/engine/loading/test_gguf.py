@@ -280,3 +280,54 @@ def test_a_file_that_names_no_pre_tokenizer_and_lists_its_ends(tmp_path, name, p
     metadata = {"tokenizer.ggml.pre": pre, "tokenizer.ggml.eos_token_ids": [7, 511]}
     tokenizer = Tokenizer(view(rewrite(tmp_path / "old.gguf", FLOAT / f"{name}.gguf", metadata=metadata)))
     assert tokenizer.encode("Hello, world") == Tokenizer(GPTQ).encode("Hello, world") and 7 in tokenizer.end_ids
+
+
+# What Ollama's converter writes otherwise: the architecture's name, its keys, and parts of its tensors' names.
+OLLAMA = {
+    "gemma3": (
+        "gemma3",
+        dict.fromkeys(("rope.freq_base", "rope.freq_base_swa", "rope.scaling.type", "rope.scaling.factor"))
+        | {"attention.layer_norm_rms_epsilon": None, "context_length": 131072, "mm.tokens_per_image": 256},
+        {},
+    ),
+    "gemma4-experts": ("gemma4", {"audio.block_count": 1}, {"ffn_down_exps.scale": "ffn_gate_inp.per_expert_scale"}),
+    "gpt-oss": (
+        "gptoss",
+        {"rope.scaling.type": None, "rope.scaling.yarn_truncate": None, "pooling_type": 0},
+        {"attn_output": "attn_out", "attn_sinks.weight": "attn_sinks", "post_attention_norm": "ffn_norm"},
+    ),
+    "mistral3": (
+        "mistral3",
+        dict.fromkeys(("rope.scaling.yarn_log_multiplier", "attention.temperature_scale"))
+        | {"rope.scaling.mscale_all_dim": 1.0, "rope.scaling_beta": 0.3, "rope.scaling.beta_fast": 32.0},
+        {},
+    ),
+    "olmo2": ("olmo3", {"rope.scaling.attn_factor": 1.20794415}, {}),
+    "qwen2": ("qwen25vl", {"rope.mrope_section": [2, 3, 3]}, {}),
+    "qwen35moe": ("qwen35moe", {"image_token_id": 5, "norm_top_k_prob": True}, {"ssm_dt.bias": "ssm_dt"}),
+}
+
+
+@pytest.mark.parametrize("name", OLLAMA)
+def test_each_architecture_as_ollama_converts_it(tmp_path, name):
+    (architecture, keys, renamings), reader = OLLAMA[name], gguf.GGUFReader(FLOAT / f"{name}.gguf")
+    prefix = reader.fields["general.architecture"].contents() + "."
+    own = {key: field.contents() for key, field in reader.fields.items() if key.startswith(prefix)}
+    keys = {key.removeprefix(prefix): value for key, value in own.items()} | keys | {"vision.block_count": 1}
+    metadata = dict.fromkeys(own) | {f"{architecture}.{key}": value for key, value in keys.items()}
+    tensors = {"v.blk.0.attn_q.weight": (np.ones((2, 2), "f2"), None)}
+    for old, new in renamings.items():
+        for each in (each for each in reader.tensors if old in each.name):
+            tensors |= {each.name: None, each.name.replace(old, new): (each.data, each.tensor_type)}
+    file = rewrite(
+        tmp_path / "sha256-0a", reader.data.filename, tensors, metadata | {"general.architecture": architecture}
+    )
+    engine, expected = LocalEngine(file, dtype="float32"), EXPECTED["logprobs"][name]
+    assert (engine.score(EXPECTED["input_ids"]), engine.notices) == (pytest.approx(expected, abs=0.002), [])
+
+
+def test_ollamas_smallest_gemma_3_has_its_rope_and_not_the_cap_that_its_file_states(tmp_path):
+    keys = {"rope.freq_base": None, "rope.global.freq_base": 1e6, "final_logit_softcapping": 30.0}
+    metadata = {f"gemma3.{key}": value for key, value in keys.items()}
+    spec = read_spec(view(rewrite(tmp_path / "1b.gguf", FLOAT / "gemma3.gguf", metadata=metadata)))
+    assert (spec.logit_softcap, spec.layers) == (None, read_spec(view(FLOAT / "gemma3.gguf")).layers)

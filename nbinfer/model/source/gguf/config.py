@@ -10,6 +10,7 @@ from typing import Any
 
 from nbinfer.errors import ModelError
 from nbinfer.model.source.files import TensorInfo
+from nbinfer.model.source.gguf.ollama import OTHER_PARTS
 
 Config = dict[str, Any]
 
@@ -68,7 +69,7 @@ def model_config(
     config = _common(settings) | {"model_type": model_type}
     for addition in additions:
         config |= addition(settings, config)
-    types = {info.dtype for info in tensors.values()}
+    types = {info.dtype for name, info in tensors.items() if not name.startswith(OTHER_PARTS)}
     facts = {"quant_method": "gguf", "architecture": architecture, "types": sorted(types)}
     dtype = "float16" if "F16" in types else "bfloat16"
     return config | {"dtype": dtype, "quantization_config": facts | {"unread": sorted(settings.unread)}}

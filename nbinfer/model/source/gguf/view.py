@@ -50,7 +50,7 @@ def remote_view(files: list[Path], opener: Opener) -> tuple[Path, dict[str, Tens
 
     links = {file.name.removesuffix(".gguf") + ".gguf": file for file in files}
     try:
-        metadata = as_llama_cpp(metadata)
+        metadata = as_llama_cpp(metadata, infos)
         config = model_config(files[0], metadata, infos, floats) | {GGUF_FILES: list(links)}
         contents = {"config.json": config, **tokenizer_files(files[0], metadata), _SOURCE: source}
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, struct.error) as error:
