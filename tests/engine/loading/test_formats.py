@@ -263,3 +263,15 @@ def test_settings_in_a_file_of_their_own(tmp_path, folder, name, settings):
     edit_json(tmp_path / "config.json", quantization_config=None)
     (tmp_path / name).write_text(json.dumps(settings))
     assert LocalEngine(tmp_path).score([1, 2, 3]) == LocalEngine(folder).score([1, 2, 3])
+
+
+def test_bitsandbytes_stores_gpt2s_matrices_as_a_linear_layers(tmp_path):
+    tiny_model(tmp_path, "gpt2")
+    (config, usual), ids = nf4(), random_ids(20)
+
+    def packer(name, inputs, outputs):
+        dense, tensors = usual(name, outputs, inputs)
+        return dense.T, tensors
+
+    expected = transformers_scores(repack(tmp_path, config, packer, "c_attn|c_proj|c_fc"), ids)
+    assert LocalEngine(tmp_path, dtype="float32").score(ids) == pytest.approx(expected, abs=5e-4)

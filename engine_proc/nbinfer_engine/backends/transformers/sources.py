@@ -93,7 +93,7 @@ class Sources:
             if is_float if TOWER.search(name) else isinstance(module, nn.Embedding) and not is_float:
                 continue
             outputs, inputs = module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1]
-            if weight and isinstance(module, Conv1D):  # quantizers store its codes as they do a Linear's
+            if weight and is_float and isinstance(module, Conv1D):  # quantizers store its codes as they do a Linear's
                 info = weight._replace(shape=weight.shape[::-1])
                 self.tensors[f"{stored}.weight"] = TensorLocation(info, f"{stored}.weight", transposed=True)
             has_bias = name in own and f"{stored}.bias" in self._headers
