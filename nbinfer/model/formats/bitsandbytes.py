@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import json
 import math
-import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -27,13 +26,13 @@ _STATES = tuple(f"weight.quant_state.bitsandbytes__{kind}" for kind in ("nf4", "
 
 
 class BitsAndBytes(Format):
-    spare = re.compile(r"\.weight_format$")
     marker = "weight.absmax"  # for FSDP, the codes may be stored as if they were floats
 
     def expects(self, projection: Projection, present: Mapping[str, TensorInfo]) -> dict[str, Expected]:
         if "SCB" in present:
             shape = projection.outputs, projection.inputs
-            return {"weight": Expected(shape, ("I8",)), "SCB": Expected(shape[:1], FLOATS)}
+            layout = Expected((), ("U8",), optional=True, growth=0)
+            return {"weight": Expected(shape, ("I8",)), "SCB": Expected(shape[:1], FLOATS), "weight_format": layout}
 
         def as_stored(name: str, dtypes: tuple[str, ...], **fields: Any) -> dict[str, Expected]:
             """Only the state says how long it must be."""
@@ -53,6 +52,11 @@ class BitsAndBytes(Format):
     def read(self, projection: Projection, tensors: Tensors) -> list[Part]:
         import torch
 
+        if "weight_format" in tensors and tensors.read("weight_format"):
+            raise ModelError(
+                f"{projection.name} in {tensors['weight'].file} is stored in a GPU's tiles, as older bitsandbytes "
+                "saved a model that had run. Use the float model with quantization='int8'."
+            )
         if "SCB" in tensors:
             codes = whole_blocks(tensors.read("weight", projection.rows).view(torch.uint8) ^ 0x80)
             scales = tensors.read("SCB", projection.rows).float()[:, None] / 127

@@ -275,3 +275,11 @@ def test_bitsandbytes_stores_gpt2s_matrices_as_a_linear_layers(tmp_path):
 
     expected = transformers_scores(repack(tmp_path, config, packer, "c_attn|c_proj|c_fc"), ids)
     assert LocalEngine(tmp_path, dtype="float32").score(ids) == pytest.approx(expected, abs=5e-4)
+
+
+def test_bitsandbytes_int8_in_a_gpus_tiles_is_refused(tmp_path):
+    shutil.copytree(DATA / "llama-bnb-int8", tmp_path, dirs_exist_ok=True)
+    tiled = {"model.layers.1.mlp.up_proj.weight_format": torch.tensor(2, dtype=torch.uint8)}
+    save_file(load_file(tmp_path / "model.safetensors") | tiled, tmp_path / "model.safetensors")
+    with pytest.raises(ModelError, match=r"layers\.1\.mlp\.up_proj in .* is stored in a GPU's tiles"):
+        LocalEngine(tmp_path)
