@@ -227,11 +227,12 @@ class StoredModel(StoredTensors):
     def _untie(self, edits: dict[str, Edit]) -> dict[str, Edit]:
         """Gives each of two tied ends its own tensors, and as much of the other's edit as reaches it in PEFT."""
         shared, ends = self.embedding.name, self.spec.ends(self._root)
-        if self.embedding != self.head or not edits.keys() & {end.name for end in ends}:
+        if not (self.spec.tied_embeddings and edits.keys() & {end.name for end in ends}):
             return edits
+        if self.embedding == self.head:  # else the checkpoint holds both
+            tensors = {ending: self._tensors[f"{shared}.{ending}"] for ending in _Endings(self._tensors, shared)}
+            self._tensors |= {f"{end.name}.{ending}": found for end in ends for ending, found in tensors.items()}
         (self.embedding, self.head), edits = ends, dict(edits)
-        tensors = {ending: self._tensors[f"{shared}.{ending}"] for ending in _Endings(self._tensors, shared)}
-        self._tensors |= {f"{end.name}.{ending}": found for end in ends for ending, found in tensors.items()}
         for own, other in (ends, ends[::-1]):
             if (theirs := edits.get(other.name)) and not theirs.is_copy:
                 ours = edits.get(own.name, Edit({}))

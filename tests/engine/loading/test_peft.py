@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 import nbinfer
 from nbinfer import ModelError, Pipeline
@@ -187,3 +188,15 @@ def test_added_tokens_without_their_rows_are_refused(tmp_path):
     tuned(model, base, tmp_path / "tuned", trainable_token_indices=[3, 9])
     edit_json(tmp_path / "tuned" / "adapter_config.json", trainable_token_indices=[512, 513])
     assert "save_embedding_layers=True" in nbinfer.check(tmp_path / "tuned").problems[0]
+
+
+def rewrite(file, change):
+    save_file({name: tensor.clone() for name, tensor in change(load_file(file)).items()}, file)
+
+
+def test_trained_tokens_reach_a_tied_head_that_the_checkpoint_holds_too(tmp_path):
+    tiny_model(base := tmp_path / "base", "qwen2", tie_word_embeddings=True)
+    rewrite(base / "model.safetensors", lambda old: old | {"lm_head.weight": old["model.embed_tokens.weight"]})
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    model = tuned(model, base, tmp_path / "tuned", **SWITCHABLE["trainable tokens"])
+    assert_runs_as_a_model(tmp_path / "tuned", transformers_scores(model, IDS))
