@@ -177,7 +177,15 @@ def _adapted(folder: Path, spec: ModelSpec, headers: dict[str, TensorInfo]) -> M
     if beyond and (spec.sees_images or beyond <= keys):
         raise NotNative(f"The adapter in {folder} adapts {min(beyond)}, which only PEFT can do.")
     require_fit(folder, tensors.terms, modules)
-    return replace(spec, vocab_size=tensors.vocab_size or spec.vocab_size)
+    vocab_size, table = tensors.vocab_size or spec.vocab_size, spec.per_layer_embedding
+    if table and "embed_tokens_per_layer" in tensors.edits:
+        table = replace(table, vocab_size=vocab_size)
+    if table and table.vocab_size < vocab_size:
+        raise ModelError(
+            f"The adapter in {folder} adds tokens, but lacks their rows of embed_tokens_per_layer. Train it with that "
+            "in modules_to_save."
+        )
+    return replace(spec, vocab_size=vocab_size, per_layer_embedding=table)
 
 
 def _adaptable(stored: StoredModel) -> dict[str, tuple[int, int]]:

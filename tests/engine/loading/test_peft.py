@@ -200,3 +200,12 @@ def test_trained_tokens_reach_a_tied_head_that_the_checkpoint_holds_too(tmp_path
     model = transformers.AutoModelForCausalLM.from_pretrained(base)
     model = tuned(model, base, tmp_path / "tuned", **SWITCHABLE["trainable tokens"])
     assert_runs_as_a_model(tmp_path / "tuned", transformers_scores(model, IDS))
+
+
+def test_added_tokens_need_their_per_layer_embeddings(tmp_path):
+    for name, saved in (("without", ENDS), ("with", [*ENDS, "embed_tokens_per_layer"])):
+        model = save(base := tmp_path / "base", "gemma4")
+        model.resize_token_embeddings(514, mean_resizing=False)
+        model = tuned(model, base, tmp_path / name, modules_to_save=saved)
+    assert_runs_as_a_model(tmp_path / "with", transformers_scores(model, ids := [*IDS, 513, 4]), ids)
+    assert "lacks their rows of embed_tokens_per_layer" in nbinfer.check(tmp_path / "without").problems[0]
