@@ -204,8 +204,11 @@ def _adapter_notices(folder: Path) -> list[str]:
 
 
 def _refuse_other_tasks(folder: Path, values: dict[str, Any]) -> None:
-    if (task := read_json(folder / adapter.CONFIG).get("task_type")) not in (None, "CAUSAL_LM"):
-        raise ModelError(f"{folder / adapter.CONFIG} has task_type={task!r}, but nbinfer runs only language models.")
+    settings = read_json(path := folder / adapter.CONFIG)
+    if (task := settings.get("task_type")) not in (None, "CAUSAL_LM"):
+        raise ModelError(f"{path} has task_type={task!r}, but nbinfer runs only language models.")
+    if settings.get("alora_invocation_tokens"):  # only PEFT's own generate() would ever switch it on
+        raise ModelError(f"{path} sets alora_invocation_tokens, which nbinfer cannot follow. Train a plain LoRA.")
     if values.get("is_encoder_decoder"):
         raise ModelError(f"{folder / 'config.json'} has is_encoder_decoder, but nbinfer runs only decoder models.")
 

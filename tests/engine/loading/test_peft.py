@@ -209,3 +209,9 @@ def test_added_tokens_need_their_per_layer_embeddings(tmp_path):
         model = tuned(model, base, tmp_path / name, modules_to_save=saved)
     assert_runs_as_a_model(tmp_path / "with", transformers_scores(model, ids := [*IDS, 513, 4]), ids)
     assert "lacks their rows of embed_tokens_per_layer" in nbinfer.check(tmp_path / "without").problems[0]
+
+
+def test_an_adapter_that_waits_for_invocation_tokens_is_refused(tmp_path):
+    model = tiny_model(base := tmp_path / "base", "llama")
+    tuned(model, base, tmp_path / "tuned", alora_invocation_tokens=[3, 7], task_type="CAUSAL_LM")
+    assert "sets alora_invocation_tokens" in nbinfer.check(tmp_path / "tuned").problems[0]
