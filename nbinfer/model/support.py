@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -237,6 +238,8 @@ def _on_transformers(
     if not isinstance(vocabulary, int):  # a config may leave out what its class has as the default
         tables = (info.shape[0] for name, info in headers.items() if re.search(r"(embed_tokens|wte)\.weight$", name))
         vocabulary = next(tables, None)
+    with suppress(ModelError):  # there is no adapter, or it is no LoRA
+        vocabulary = read_adapter(folder).vocab_size or vocabulary
     if not vocabulary:
         raise ModelError(f"{path} has no vocab_size. Add it, or give it in hf_overrides.")
     length = next((language[key] for key in _LENGTH_KEYS if isinstance(language.get(key), int)), 0)

@@ -215,3 +215,26 @@ def test_an_adapter_that_waits_for_invocation_tokens_is_refused(tmp_path):
     model = tiny_model(base := tmp_path / "base", "llama")
     tuned(model, base, tmp_path / "tuned", alora_invocation_tokens=[3, 7], task_type="CAUSAL_LM")
     assert "sets alora_invocation_tokens" in nbinfer.check(tmp_path / "tuned").problems[0]
+
+
+def add_tokens(base, folder):
+    """They get the ids 512 and 513."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    tokenizer.add_tokens(["<yes>", "<no>"])
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::nbinfer.NbinferWarning")
+@pytest.mark.parametrize(("model_type", "rows"), [("llama", 512), ("llama", 576), ("starcoder2", 512)])
+def test_added_tokens_are_read_chosen_and_written(tmp_path, model_type, rows):
+    model = tiny_model(base := tmp_path / "base", model_type, vocab_size=rows)
+    model.resize_token_embeddings(max(rows, 514), mean_resizing=False)
+    model = tuned(model, base, folder := tmp_path / "tuned", modules_to_save=ENDS)
+    ids = add_tokens(base, folder).encode(text := "Is it <yes> or <no>?")
+    assert {512, 513} < {*ids}
+    with Pipeline(folder, device="cpu", dtype="float32") as pipe:
+        assert pipe.score(text) == pytest.approx(transformers_scores(model, ids), abs=0.002)
+        assert pipe(text, choices=["<yes>", "<no>"]).text in ("<yes>", "<no>")
+        assert pipe(text, max_new_tokens=2, logit_bias={513: 100}).text == "<no><no>"
