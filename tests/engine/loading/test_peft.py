@@ -15,12 +15,16 @@ from nbinfer import ModelError, Pipeline
 from nbinfer.client.adapters import find_adapter
 from nbinfer.model.adapter import identify
 from nbinfer.model.source.hub import fetch
+from nbinfer.text.tokenizer import Tokenizer
 from nbinfer_engine.backends.native.executor import NativeExecutor
 from tests.engine.harness import LocalEngine, generation, random_ids, tiny_model, transformers_scores
 from tests.engine.loading.packers import nf4, repack
 from tests.engine.models.architectures import save
 from tests.engine.vision import families
+from tests.engine.vision.test_vision import ONE, seeing
+from tests.engine.vision.test_vision import answers as answers_of
 from tests.support import SAMPLED, edit_json, paced, wait_until
+from tests.vision_models import greedy, qwen_inputs, tiny_qwen
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -238,3 +242,37 @@ def test_added_tokens_are_read_chosen_and_written(tmp_path, model_type, rows):
         assert pipe.score(text) == pytest.approx(transformers_scores(model, ids), abs=0.002)
         assert pipe(text, choices=["<yes>", "<no>"]).text in ("<yes>", "<no>")
         assert pipe(text, max_new_tokens=2, logit_bias={513: 100}).text == "<no><no>"
+
+
+def as_in_transformers_4(folder, renamings):
+    def renamed(name):
+        for now, then in renamings.items():
+            name = name.replace(f"base_model.model.{now}.", f"base_model.model.{then}.")
+        return name
+
+    rewrite(folder / "adapter_model.safetensors", lambda old: {renamed(name): old[name] for name in old})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_old", [False, True])
+@pytest.mark.parametrize(("backend", "targets"), [("native", ["q_proj"]), ("transformers", "all-linear")])
+def test_qwen_vl_with_an_image(tmp_path, backend, targets, is_old):
+    model = tiny_qwen(base := tmp_path / "base", "qwen2_5_vl")
+    model = tuned(model, base, folder := tmp_path / "tuned", target_modules=targets)
+    if is_old:
+        as_in_transformers_4(folder, {"model.language_model": "model", "model.visual": "visual"})
+    engine, tokenizer = LocalEngine(folder, tmp_path, dtype="float32"), Tokenizer(base)
+    task = seeing(tokenizer.encode(text := tokenizer.decode(ONE[0], skip_special_tokens=False)), ONE[1])
+    task.text, task.adapter = text, identify(folder) if backend == "native" else None
+    tokens, logprobs = greedy(model, qwen_inputs(base, task.prompt, ONE[1]), 8)
+    assert engine.engine.ready.config["backend"] == backend
+    assert answers_of(engine, task) == [(tokens, pytest.approx(logprobs, abs=0.002))]
+
+
+@pytest.mark.slow
+def test_gemma_3_with_its_tower_under_the_older_names(tmp_path):
+    model = families.gemma3(base := tmp_path / "base")[0]
+    model = tuned(model, base, folder := tmp_path / "tuned", target_modules=["q_proj"], modules_to_save=ENDS)
+    towers = {"model.vision_tower": "vision_tower.vision_model", "model.language_model": "language_model.model"}
+    as_in_transformers_4(folder, towers | {"lm_head": "language_model.lm_head"})
+    assert_runs_as_a_model(folder, transformers_scores(model, IDS), backend="auto")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import json
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,13 +15,15 @@ from typing import Any
 import torch
 import transformers
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from nbinfer.config.engine import EngineConfig
 from nbinfer.errors import ModelError
 from nbinfer.model import adapter
 from nbinfer.model.adapter_tensors import read_adapter
 from nbinfer.model.source.config import language_config, read_config
-from nbinfer.model.source.files import TensorInfo
+from nbinfer.model.source.files import TensorInfo, file_tensors
 from nbinfer_engine.backends.interface import Setup
 from nbinfer_engine.backends.transformers.weights import OwnWeights
 from nbinfer_engine.diagnostics.failures import fatal_kind
@@ -37,6 +40,7 @@ _SPELLINGS = (
 )  # of no class
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 _ONLY_FOR_TRAINING = ("output_attentions", "output_hidden_states", "output_router_logits")
+_AFTER_STEM = re.compile(r"\.(?:\d+\.|lora_|base_layer\.|token_adapter\.|weight$|bias$)")
 
 
 def load_with_own_weights(
@@ -125,7 +129,17 @@ def _apply_adapter(model: Any, folder: Path) -> Any:
     with suppress(ModelError):  # it is no LoRA
         if tokens := read_adapter(folder).vocab_size:
             model.resize_token_embeddings(tokens, mean_resizing=False)
-    return peft.PeftModel(model, settings).load_adapter(str(folder), "default", torch_device="cpu")
+    names = _present_names(model, folder)
+    return peft.PeftModel(model, settings).load_adapter(str(folder), "default", torch_device="cpu", key_mapping=names)
+
+
+def _present_names(model: Any, folder: Path) -> dict[str, str]:
+    """Patterns for the adapter's modules that transformers has moved since it was trained, which PEFT would miss."""
+    renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
+    modules, keys = dict(model.named_modules(remove_duplicate=False)), file_tensors(adapter.weights_file(folder))
+    stems = {_AFTER_STEM.split(key.removeprefix("base_model.model."))[0] for key in keys} - modules.keys()
+    moved = {stem: rename_source_key(f"{stem}.", renamings, [])[0] for stem in sorted(stems)}
+    return {rf"^{re.escape(stem)}\.": name for stem, name in moved.items() if name[:-1] in modules}
 
 
 def cannot(action: str, error: Exception) -> ModelError:
