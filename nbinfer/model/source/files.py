@@ -31,7 +31,7 @@ _KINDS = (
     "video_preprocessor",
 )
 CONFIGS = ("config.json", *(f"{kind}_config.json" for kind in _KINDS))
-_NO_WEIGHTS = re.compile(r"\.|adapter_model|training_args|optimizer|scheduler|rng_state|openvino|ggml|.*/")
+_NO_WEIGHTS = re.compile(r"\.|adapter_model|training_args|optimizer|scheduler|scaler|rng_state|openvino|ggml|.*/")
 _NUMBERED = re.compile(r"(.*-)(\d+)(-of-0*(\d{1,4})\.\w+)")
 GGUF_FILES = "gguf_files"  # the key in config.json, where a folder is the view of a GGUF model
 

@@ -127,11 +127,11 @@ class _Download:
         """The model's folder, and the repository of its weights unless they are local."""
         folder, repository = self.small_files(model, revision)
         settings = read_json(folder / adapter.CONFIG)
-        base, is_whole = settings.get("base_model_name_or_path"), (folder / "config.json").exists()
+        base = settings.get("base_model_name_or_path")
         if repository and settings:
             self.adapter_weights(repository)
         # As in transformers: only a local folder's own weights count beside an adapter. On a hub they may be merged.
-        if not base or base == model or (is_whole and not repository):
+        if not base or base == model or (not repository and _is_whole(folder)):
             self._complete(folder, repository)
             return folder, repository
         if repository:
@@ -255,6 +255,11 @@ def _get_modules(repository: Repository, module: str, seen: set[str]) -> None:
 def _has_weights(folder: Path) -> bool:
     weights = weight_files(folder)
     return bool(weights) and all(file.exists() for file in weights)
+
+
+def _is_whole(folder: Path) -> bool:
+    """Some trainers save the base's config.json beside an adapter, without its weights."""
+    return (folder / "config.json").exists() and bool(weight_files(folder))
 
 
 def _no_config(model: str, names: list[str]) -> ModelError:

@@ -276,3 +276,11 @@ def test_gemma_3_with_its_tower_under_the_older_names(tmp_path):
     towers = {"model.vision_tower": "vision_tower.vision_model", "model.language_model": "language_model.model"}
     as_in_transformers_4(folder, towers | {"lm_head": "language_model.lm_head"})
     assert_runs_as_a_model(folder, transformers_scores(model, IDS), backend="auto")
+
+
+def test_a_trainers_config_json_beside_an_adapter_is_no_model(tmp_path):
+    model = tuned(tiny_model(base := tmp_path / "base", "llama"), base, folder := tmp_path / "tuned")
+    shutil.copy(base / "config.json", folder)
+    for name in ("optimizer.pt", "scaler.pt", "training_args.bin"):
+        torch.save({}, folder / name)
+    assert_runs_as_a_model(folder, transformers_scores(model, IDS))
