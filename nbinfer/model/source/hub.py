@@ -283,6 +283,8 @@ def _adapter_over(base: Path, tuned: Path) -> Path:
         links = {name: path for name, path in links.items() if "chat_template" not in name}
     if files(tuned, _VOCABULARIES):  # and its tokenizer.json would overrule another kind of vocabulary
         links.pop("tokenizer.json", None)
+        if (tuned / "tokenizer_config.json").exists():  # as this would the tokens that are named there
+            links.pop("special_tokens_map.json", None)
     links |= files(tuned, [adapter.CONFIG, "adapter_model.*", *_TOKENIZER])
     folder = home() / "adapted" / hashlib.sha256(repr(sorted(links.items())).encode()).hexdigest()[:24]
     try:

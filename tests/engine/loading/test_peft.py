@@ -284,3 +284,12 @@ def test_a_trainers_config_json_beside_an_adapter_is_no_model(tmp_path):
     for name in ("optimizer.pt", "scaler.pt", "training_args.bin"):
         torch.save({}, folder / name)
     assert_runs_as_a_model(folder, transformers_scores(model, IDS))
+
+
+def test_the_bases_older_files_do_not_overrule_an_adapters_end_token(tmp_path):
+    tuned(tiny_model(base := tmp_path / "base", "llama", vocab_size=576), base, folder := tmp_path / "tuned")
+    (base / "special_tokens_map.json").write_text('{"eos_token": "<|im_end|>"}')
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    tokenizer.add_special_tokens({"eos_token": "<end>"})
+    tokenizer.save_pretrained(folder)
+    assert tokenizer.eos_token_id in Tokenizer(fetch(str(folder), None, None)).end_ids
