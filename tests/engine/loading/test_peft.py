@@ -14,6 +14,7 @@ import nbinfer
 from nbinfer import ModelError, Pipeline
 from nbinfer.client.adapters import find_adapter
 from nbinfer.model.adapter import identify
+from nbinfer.model.source import identity
 from nbinfer.model.source.hub import fetch
 from nbinfer.text.tokenizer import Tokenizer
 from nbinfer_engine.backends.native.executor import NativeExecutor
@@ -23,7 +24,7 @@ from tests.engine.models.architectures import save
 from tests.engine.vision import families
 from tests.engine.vision.test_vision import ONE, seeing
 from tests.engine.vision.test_vision import answers as answers_of
-from tests.support import SAMPLED, edit_json, paced, wait_until
+from tests.support import DATA, SAMPLED, edit_json, paced, wait_until
 from tests.vision_models import greedy, qwen_inputs, tiny_qwen
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -293,3 +294,15 @@ def test_the_bases_older_files_do_not_overrule_an_adapters_end_token(tmp_path):
     tokenizer.add_special_tokens({"eos_token": "<end>"})
     tokenizer.save_pretrained(folder)
     assert tokenizer.eos_token_id in Tokenizer(fetch(str(folder), None, None)).end_ids
+
+
+@pytest.mark.slow
+def test_over_a_gguf_file_it_applies_and_makes_another_model(tmp_path):
+    base = DATA / "llama-gguf-q4_k_m" / "model-Q4_K_M.gguf"
+    digests = {identity.digest(fetch(str(base), None, None))}
+    for kind in ("dora", "trainable tokens"):
+        model = transformers.AutoModelForCausalLM.from_pretrained(base.parent, gguf_file=base.name, dtype=torch.float32)
+        model = tuned(model, base, folder := tmp_path / "tuned", **SWITCHABLE[kind])
+        assert_runs_as_a_model(folder, transformers_scores(model, IDS))
+        digests.add(identity.digest(fetch(str(folder), None, None)))
+    assert len(digests) == 3
