@@ -75,6 +75,7 @@ class Adapters:
         self._linears: list[Sequence[Projection]] = []
         self._loaded: WeakValueDictionary[str, LoadedAdapter] = WeakValueDictionary()
         self._latest: deque[LoadedAdapter] = deque(maxlen=_KEPT_UNUSED)
+        self._kept: LoadedAdapter | None = None
         self._selected: Mapping[LoadedAdapter, Tensor | None] = {}  # with its rows or its mask, or None for all
         self._masked: list[LoadedAdapter] = []
 
@@ -126,6 +127,10 @@ class Adapters:
             loaded = self._loaded[adapter.digest] = self._load(adapter)
             self._latest.append(loaded)
         return loaded
+
+    def keep(self, adapter: Adapter) -> None:
+        """The model's own loads with its weights and stays, since training may overwrite or remove its files."""
+        self._kept = self.load(adapter)
 
     def _load(self, adapter: Adapter) -> LoadedAdapter:
         tensors = read_adapter(unchanged_files(adapter, self._copies))

@@ -306,3 +306,10 @@ def test_over_a_gguf_file_it_applies_and_makes_another_model(tmp_path):
         assert_runs_as_a_model(folder, transformers_scores(model, IDS))
         digests.add(identity.digest(fetch(str(folder), None, None)))
     assert len(digests) == 3
+
+
+def test_a_model_keeps_its_adapter_though_the_checkpoint_goes_before_the_first_prompt(tmp_path):
+    model = tuned(tiny_model(base := tmp_path / "base", "llama"), base, folder := tmp_path / "tuned", use_dora=True)
+    engine, adapter = LocalEngine(folder, dtype="float32"), identify(folder)
+    shutil.rmtree(folder)
+    assert engine.score(IDS, adapter=adapter) == pytest.approx(transformers_scores(model, IDS), abs=0.002)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 from pathlib import Path
 
+from nbinfer.model import adapter
 from nbinfer.model.spec import ModelSpec
 from nbinfer.model.stored import StoredModel
 from nbinfer_engine.backends.interface import Backend, Setup
@@ -45,6 +46,8 @@ def start_native(setup: Setup, spec: ModelSpec) -> Backend:
         on_read=setup.note_read,
         wrap=runtime.adapters.wrap,
     )
+    if (setup.folder / adapter.CONFIG).exists():
+        runtime.adapters.keep(adapter.identify(setup.folder))
     runtime.finish_loading(spec)
 
     executor, backend = runtime.serve(model, spec, memory, reserved=images.reserved_bytes if images else 0)
