@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Protocol
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary, ref
 
 import torch
 import torch.nn.functional as F
@@ -26,7 +26,7 @@ from nbinfer_kernels.transfers import upload
 from nbinfer_kernels.weights import FloatWeight
 
 MOST_RECORDED_ROWS = 256
-_KEPT_UNUSED = 8
+_KEPT_UNUSED, _KEPT_WITH_ENDS = 8, 2  # an embedding and a head can take gigabytes
 _RECORDED_TOGETHER = 4  # adapters that a recording keeps applying, so that rows may come and go without a new one
 _RANK_MULTIPLE = 16  # the kernels are at their best with whole vectors
 
@@ -63,6 +63,10 @@ class LoadedAdapter:
         return self.ends.embed(tokens) if self.ends else x
 
 
+RecordedAdapters = tuple[ref[LoadedAdapter], ...] | frozenset[ref[LoadedAdapter]]
+"""One for all rows, or a set with masks. They are weak, so that a recording keeps no adapter loaded."""
+
+
 class Adapters:
     """An adapter stays loaded while someone holds it, and the latest few stay anyway."""
 
@@ -75,9 +79,10 @@ class Adapters:
         self._linears: list[Sequence[Projection]] = []
         self._loaded: WeakValueDictionary[str, LoadedAdapter] = WeakValueDictionary()
         self._latest: deque[LoadedAdapter] = deque(maxlen=_KEPT_UNUSED)
+        self._latest_with_ends: deque[LoadedAdapter] = deque(maxlen=_KEPT_WITH_ENDS)
         self._kept: LoadedAdapter | None = None
         self._selected: Mapping[LoadedAdapter, Tensor | None] = {}  # with its rows or its mask, or None for all
-        self._masked: list[LoadedAdapter] = []
+        self._masked: WeakSet[LoadedAdapter] = WeakSet()
 
     def wrap(self, linear: Linear, projections: Sequence[Projection]) -> Linear:
         number = len(self._linears)
@@ -105,27 +110,28 @@ class Adapters:
             self.load(adapter): None if len(own) == rows else upload(own, self._device) for adapter, own in adapted
         }
 
-    def select_for_recording(self, adapted: AdaptedRows, rows: int) -> Hashable:
+    def select_for_recording(self, adapted: AdaptedRows, rows: int) -> RecordedAdapters:
         """The same through fixed tensors. Steps with equal results can share a recording."""
         wanted = {self.load(adapter): own for adapter, own in adapted}
         if all(len(own) == rows for own in wanted.values()):
             self._selected = dict.fromkeys(wanted)
-            return tuple(wanted)
-        if missing := [loaded for loaded in wanted if loaded not in self._masked]:
-            is_crowded = len(self._masked) + len(missing) > _RECORDED_TOGETHER
-            self._masked = list(wanted) if is_crowded else self._masked + missing
-        for loaded in self._masked:
+            return tuple(map(ref, wanted))
+        masked = {*self._masked, *wanted}
+        if len(masked) > max(len(self._masked), _RECORDED_TOGETHER):
+            masked = set(wanted)
+        self._masked = WeakSet(masked)
+        for loaded in masked:
             own = set(wanted.get(loaded, ()))
             loaded.mask[:rows, 0].copy_(upload([int(row in own) for row in range(rows)], self._device))
-        self._selected = {loaded: loaded.mask for loaded in self._masked}
-        return frozenset(self._masked)
+        self._selected = {loaded: loaded.mask for loaded in masked}
+        return frozenset(map(ref, masked))
 
     def load(self, adapter: Adapter) -> LoadedAdapter:
         """Raises ModelError."""
         loaded = self._loaded.get(adapter.digest)
         if loaded is None:
             loaded = self._loaded[adapter.digest] = self._load(adapter)
-            self._latest.append(loaded)
+            (self._latest_with_ends if loaded.ends else self._latest).append(loaded)
         return loaded
 
     def keep(self, adapter: Adapter) -> None:

@@ -1,5 +1,6 @@
 """Each kind of adapter, saved by PEFT itself, against PEFT's own log-probabilities."""
 
+import gc
 import os
 import shutil
 import signal
@@ -313,3 +314,17 @@ def test_a_model_keeps_its_adapter_though_the_checkpoint_goes_before_the_first_p
     engine, adapter = LocalEngine(folder, dtype="float32"), identify(folder)
     shutil.rmtree(folder)
     assert engine.score(IDS, adapter=adapter) == pytest.approx(transformers_scores(model, IDS), abs=0.002)
+
+
+@pytest.mark.parametrize(("kind", "kept"), [("dora", 8), ("both ends saved", 2)])
+def test_the_checkpoints_of_a_long_run_do_not_pile_up(tmp_path, kind, kept):
+    tuned(tiny_model(base := tmp_path / "base", "qwen2"), base, folder := tmp_path / "tuned", **SWITCHABLE[kind])
+    engine = LocalEngine(base)
+    for alpha in range(1, 13):
+        edit_json(folder / "adapter_config.json", lora_alpha=alpha)
+        tasks = [generation(IDS, tokens, ignore_eos=True) for tokens in (2, 3)]  # with a plain row, and then alone
+        tasks[1].adapter = identify(folder)
+        engine.run(tasks)
+    gc.collect()
+    executor = engine.engine.runner.executor
+    assert len(executor._adapters._loaded) == kept < len(executor.graphs._adapted) <= 2 * kept

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from nbinfer_engine.backends.native.inputs import Inputs, Shape, pack, unpack
 from nbinfer_engine.diagnostics.injector import Injector
 from nbinfer_engine.loading.memory import Cache
-from nbinfer_engine.models.adapters import MOST_RECORDED_ROWS
+from nbinfer_engine.models.adapters import MOST_RECORDED_ROWS, RecordedAdapters
 from nbinfer_engine.scheduling.scheduler import Chunk
 from nbinfer_kernels.cpu.recorded_step import RecordedStep
 from nbinfer_kernels.paging import PAGE
@@ -105,13 +105,13 @@ class DecodeGraphs:
         self._record = record
         # The largest first, so that the others fit in its memory.
         self._plain = {size: self._new_graph(size) for size in reversed(self._sizes)}
-        self._adapted: OrderedDict[tuple[int, Hashable], _Graph] = OrderedDict()
+        self._adapted: OrderedDict[tuple[int, RecordedAdapters], _Graph] = OrderedDict()
 
     def covers(self, chunks: list[Chunk]) -> bool:
         fits = bool(self._sizes) and sum(chunk.tokens for chunk in chunks) <= self._sizes[-1]
         return fits and all(chunk.decodes for chunk in chunks)
 
-    def run(self, chunks: list[Chunk], tokens: Tensor | None = None, adapters: Hashable = ()) -> Tensor:
+    def run(self, chunks: list[Chunk], tokens: Tensor | None = None, adapters: RecordedAdapters = ()) -> Tensor:
         """The result is valid until the next run. `adapters` stands for what the step does beside the plain model."""
         rows = sum(chunk.tokens for chunk in chunks)
         size = self._sizes[bisect_left(self._sizes, rows)]
@@ -136,8 +136,10 @@ class DecodeGraphs:
         replay = self._record(partial(self._step_without_faults, size, launches))
         return _Graph(replay, launches, is_unverified=self._tolerance is not None)
 
-    def _adapted_graph(self, size: int, adapters: Hashable) -> _Graph:
+    def _adapted_graph(self, size: int, adapters: RecordedAdapters) -> _Graph:
         if (size, adapters) not in self._adapted:
+            for key in [key for key in self._adapted if not all(loaded() for loaded in key[1])]:
+                del self._adapted[key]  # one of its adapters has been unloaded
             if len(self._adapted) >= _MOST_ADAPTED:
                 self._adapted.popitem(last=False)
             self._buffer.zero_()
