@@ -5,15 +5,17 @@ from __future__ import annotations
 import difflib
 import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from nbinfer.client.prompts import split_batch
 from nbinfer.config.engine import EngineConfig
-from nbinfer.errors import ConfigError
+from nbinfer.errors import ConfigError, ModelError
 from nbinfer.model import adapter
 from nbinfer.model.adapter_tensors import read_adapter, require_switchable
 from nbinfer.model.source import hub
-from nbinfer.model.source.chat_format import adapter_format
+from nbinfer.model.source.chat_format import adapter_format, named_tokens, read_tokenizer_config
+from nbinfer.model.source.files import read_json
 from nbinfer.protocol.messages import Adapter
 
 
@@ -33,6 +35,30 @@ def find_adapters(config: EngineConfig, notify: Callable[[str], None] = lambda t
     places = config.adapters or {}
     with hub.waiting_once():
         return {name: find_adapter(place, config.download_dir, notify) for name, place in places.items()}
+
+
+def check_added_tokens(folder: Path, model: Path, notify: Callable[[str], None]) -> None:
+    """Its rows get the model's tokenizer. New tokens may fit in a padded embedding, so the weights do not tell."""
+    from nbinfer.text.tokenizer import Tokenizer  # only here, to keep `import nbinfer` quick
+
+    try:
+        config = read_tokenizer_config(folder)
+        added = {each["content"]: each["id"] for each in read_json(folder / "tokenizer.json").get("added_tokens", ())}
+        added |= read_json(folder / "added_tokens.json")
+        added.pop(named_tokens(config).get("pad_token"), None)  # no prompt has it
+        if not added:
+            return
+        tokenizer = Tokenizer(model)
+    except (ModelError, LookupError, TypeError):  # an adapter needs neither tokenizer to be readable here
+        return
+    if unknown := [text for text, number in added.items() if tokenizer.token_id(text) != number]:
+        message = (
+            f"The tokenizer in {folder} has tokens that the model's lacks or numbers otherwise, such as "
+            f"{unknown[0]!r}. To use them, load the adapter as a model of its own, with pipeline({str(folder)!r})."
+        )
+        if read_adapter(folder).edits:  # it has trained their rows
+            raise ModelError(message)
+        notify(message)
 
 
 def choose_adapters(names: Any, loaded: Mapping[str, Adapter], prompts: int) -> list[Adapter | None]:

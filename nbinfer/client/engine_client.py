@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 from typing import Any
 
 from nbinfer.client import eviction
-from nbinfer.client.adapters import choose_adapters, find_adapter, find_adapters
+from nbinfer.client.adapters import check_added_tokens, choose_adapters, find_adapter, find_adapters
 from nbinfer.client.call import Call
 from nbinfer.client.connection import Connection
 from nbinfer.client.event import OneShotEvent
@@ -136,6 +137,8 @@ class EngineClient(Connection):
     def _add_adapters(self, adapters: dict[str, Adapter]) -> None:
         """The engine loads an adapter on first use, so scoring two tokens raises if one does not fit."""
         self._score([[0, 0]] * len(adapters), list(adapters.values()))
+        for adapter in adapters.values():
+            check_added_tokens(Path(adapter.folder), Path(self.model.folder), self.notices.add)
         self.adapters = self.adapters | adapters
 
     def _score(self, prompts: list[Any], adapters: list[Adapter | None]) -> list[list[float]]:

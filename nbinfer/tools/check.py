@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy
 
+from nbinfer.client.adapters import check_added_tokens
 from nbinfer.client.settings import read_arguments
 from nbinfer.config.chat_template import ChatTemplateConfig
 from nbinfer.config.engine import EngineConfig
@@ -144,7 +145,8 @@ def _check_text(folder: Path, config: EngineConfig, opening: Open) -> list[str]:
 def _check_adapters(support: Support, config: EngineConfig, notify: Callable[[str], None]) -> None:
     for place in (config.adapters or {}).values():
         if support.stored:
-            require_adapter_fit(support.stored, fetch_adapter(locate(place), config.download_dir, notify))
+            require_adapter_fit(support.stored, folder := fetch_adapter(locate(place), config.download_dir, notify))
+            check_added_tokens(folder, support.stored.folder, notify)
 
 
 def _place(result: Preflight, support: Support, config: EngineConfig) -> None:

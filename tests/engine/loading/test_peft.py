@@ -328,3 +328,20 @@ def test_the_checkpoints_of_a_long_run_do_not_pile_up(tmp_path, kind, kept):
     gc.collect()
     executor = engine.engine.runner.executor
     assert len(executor._adapters._loaded) == kept < len(executor.graphs._adapted) <= 2 * kept
+
+
+@pytest.mark.slow
+def test_tokens_added_within_a_padded_embedding_are_not_dropped_in_silence(tmp_path):
+    base, lacks = tmp_path / "base", "has tokens that the model's lacks .* such as '<yes>'"
+    for name, saved in (("plain", None), ("trained", ENDS), ("same", ENDS)):
+        tuned(tiny_model(base, "llama", vocab_size=576), base, tmp_path / name, modules_to_save=saved)
+        if name != "same":
+            add_tokens(base, tmp_path / name)
+    transformers.AutoTokenizer.from_pretrained(base, pad_token="<pad>").save_pretrained(tmp_path / "same")
+    assert "'<yes>'" in nbinfer.check(base, adapters={"new": tmp_path / "trained"}).problems[0]
+    with Pipeline(base, device="cpu", adapters={"same": tmp_path / "same"}) as pipe:
+        with pytest.raises(ModelError, match=lacks):
+            pipe.load_adapter("trained", tmp_path / "trained")
+        with pytest.warns(nbinfer.NbinferWarning, match=lacks):
+            pipe.load_adapter("plain", tmp_path / "plain")
+        assert pipe.adapters == ["same", "plain"]
