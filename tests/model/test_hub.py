@@ -169,6 +169,17 @@ def test_code_is_downloaded_only_if_trusted(hub, refused):
         assert {name for name in hub.downloaded if name.endswith(".py")} == code
 
 
+def test_an_adapters_base_is_taken_at_the_revision_that_it_names(hub, home):
+    first = hub.push("lab/tiny", files_of(GPTQ))
+    hub.push("lab/tiny", files_of(AWQ))
+    for revision, base, warnings_due in ((first, GPTQ, 0), ("unsloth", AWQ, 0), ("gone", AWQ, 1)):
+        config, notices = {"base_model_name_or_path": "lab/tiny", "revision": revision}, []
+        hub.push("lab/lora", files_of(QV) | {"adapter_config.json": json.dumps(config).encode()})
+        folder = fetched("lab/lora", notify=notices.append)
+        assert holds(folder, {"model.safetensors": files_of(base)["model.safetensors"]})
+        assert len(notices) == warnings_due
+
+
 def test_an_adapter_is_refreshed_with_its_template(hub):
     hub.push("lab/lora", files_of(QV))
     assert find_adapter("lab/lora", None).digest == find_adapter(QV, None).digest

@@ -137,13 +137,22 @@ class _Download:
         if repository:
             repository.finish()
         try:
-            base_folder, repository = self.small_files(locate(base), None)
+            base_folder, repository = self._base_files(locate(base), settings.get("revision"))
             self._complete(base_folder, repository)
         except ModelError as error:
             raise ModelError(
                 f"{model} holds an adapter for {base}. {error}\nOr load a copy of that model, with adapters=."
             ) from None
         return _adapter_over(base_folder, folder), repository
+
+    def _base_files(self, base: str, revision: object) -> tuple[Path, Repository | None]:
+        """At the revision that an adapter was trained on. Older versions of Unsloth put their own name there."""
+        if revision and revision != "unsloth" and not os.path.isabs(base):
+            try:
+                return self.small_files(base, str(revision))
+            except ModelError:
+                self.notify(f"The adapter's base, {base}, was not found at revision {revision!r}. Its latest is used.")
+        return self.small_files(base, None)
 
     def small_files(self, place: str, revision: str | None) -> tuple[Path, Repository | None]:
         """A GGUF model has no files but its weights, so those come too."""
