@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from nbinfer import ConfigError
+from nbinfer.client.adapters import find_adapter
 from nbinfer.crash.environment import new_report
 from nbinfer.crash.flight_recorder import FlightRecorder
 from nbinfer.faults import Fault
@@ -11,12 +12,14 @@ from nbinfer.model.adapter import digest
 from nbinfer.protocol.messages import Adapter
 from nbinfer.supervisor.recovery.blame import Evidence
 from nbinfer.supervisor.recovery.policy import Recovery
+from nbinfer_engine.backends.native.executor import NativeExecutor
 from nbinfer_engine.backends.native.graphs import DecodeGraphs
 from nbinfer_engine.diagnostics.failures import fatal_kind
 from nbinfer_engine.models.decoder import Decoder
 from tests.engine.backends.test_overlap import SETTINGS
 from tests.engine.harness import LocalEngine, generation, random_ids, tiny_model
 from tests.engine.loading.test_formats import CHECKPOINTS
+from tests.engine.loading.test_peft import ENDS, rewrite, tuned
 from tests.engine.simulated_card import CARD, SimulatedCard
 from tests.engine.vision.test_vision import ONE, answers, seeing
 from tests.support import DATA, GPTQ, expected_cases
@@ -176,3 +179,35 @@ class TestGraphs:
         monkeypatch.setattr(DecodeGraphs, "__init__", forgetful)
         [notice] = self.answer().notices
         assert "another result than the eager step" in notice
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::UserWarning:peft")
+@pytest.mark.parametrize("layers", [["full_attention"], ["conv", "full_attention"]], ids=["plain", "recurrent"])
+def test_graphs_with_adapters_are_captured_between_steps_and_change_no_row(tmp_path, monkeypatch, layers):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}
+    sizes |= {"num_hidden_layers": len(layers), "layer_types": layers, "block_auto_adjust_ff_dim": False}
+    kinds = {"dora": {"use_dora": True}, "ends": {"modules_to_save": ENDS}, "nan": {}}
+    for name, options in kinds.items():
+        model = tiny_model(base := tmp_path / "base", "lfm2", **sizes)
+        tuned(model, base, tmp_path / name, target_modules=["in_proj", "v_proj"], **options)
+    rewrite(tmp_path / "nan" / "adapter_model.safetensors", lambda old: {name: old[name] * torch.nan for name in old})
+    dora, ends, nan = (find_adapter(tmp_path / name, None) for name in kinds)
+
+    def run(engine, *rows):
+        tasks = [generation(PROMPT, tokens, logprobs=1, ignore_eos=True) for _, tokens in rows]
+        for task, (adapter, _) in zip(tasks, rows, strict=True):
+            task.adapter = adapter
+        return [[output.logprobs for output in outputs] for outputs in engine.run(tasks)]
+
+    # The batch shrinks at every step, and once the row with its own head has gone, steps overlap.
+    rows, fields = [(ends, 2), (None, 3), (dora, 5)], {"kernels": "auto", "max_batch_size": 4, "checked": False}
+    with SimulatedCard().installed() as card:
+        eager = on_card(base, eager_mode=True, **fields)
+        expected = [run(eager, row)[0] for row in rows]
+        assert len({str(each[0]) for each in expected}) == 3
+        engine, steps, step = on_card(base, **fields), [], NativeExecutor._step
+        monkeypatch.setattr(NativeExecutor, "_step", lambda *arguments: steps.append(1) or step(*arguments))
+        assert run(engine, *rows) == expected
+        assert run(engine, (nan, 2), *rows[::-1]) == [[None], *expected[::-1]]
+        assert (len(steps), card.replays, engine.notices) == (2, 8, [])  # only the prompts ran eagerly
