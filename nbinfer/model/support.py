@@ -178,6 +178,8 @@ def _adapted(folder: Path, spec: ModelSpec, headers: dict[str, TensorInfo]) -> M
     if beyond and (spec.sees_images or beyond <= keys):
         raise NotNative(f"The adapter in {folder} adapts {min(beyond)}, which only PEFT can do.")
     require_fit(folder, tensors.terms, modules)
+    if beyond:  # transformers may call the module otherwise than the checkpoint does
+        raise NotNative(f"The adapter in {folder} replaces {min(beyond)}, which only PEFT can do.")
     vocab_size, table = tensors.vocab_size or spec.vocab_size, spec.per_layer_embedding
     if table and "embed_tokens_per_layer" in tensors.edits:
         table = replace(table, vocab_size=vocab_size)

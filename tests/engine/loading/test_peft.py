@@ -345,3 +345,10 @@ def test_tokens_added_within_a_padded_embedding_are_not_dropped_in_silence(tmp_p
         with pytest.warns(nbinfer.NbinferWarning, match=lacks):
             pipe.load_adapter("plain", tmp_path / "plain")
         assert pipe.adapters == ["same", "plain"]
+
+
+@pytest.mark.slow
+def test_a_saved_module_that_the_checkpoint_calls_otherwise(tmp_path):
+    model = tiny_model(base := tmp_path / "base", "mixtral")
+    model = tuned(model, base, tmp_path / "tuned", target_modules=["q_proj"], modules_to_save=["gate"])
+    assert_runs_as_a_model(tmp_path / "tuned", transformers_scores(model, IDS), backend="auto")
