@@ -168,11 +168,13 @@ def _own_spec(folder: Path, config: EngineConfig) -> ModelSpec:
 
 def _adapted(folder: Path, spec: ModelSpec, headers: dict[str, TensorInfo]) -> ModelSpec:
     """Raises NotNative for an adapter that belongs to these weights, but that only PEFT can apply."""
+    base = StoredModel(folder, spec, headers, edits={})
+    if (config := folder / adapter.CONFIG).is_symlink() and config.readlink().name == adapter.CONFIG:
+        folder = (folder / config.readlink()).parent  # the one that the user knows
     try:
         tensors = read_adapter(folder)
     except ModelError as error:
         raise NotNative(str(error)) from None
-    base = StoredModel(folder, spec, headers, edits={})
     modules, keys = _adaptable(base), {module_key(name.rpartition(".")[0]) for name in headers}
     beyond = (tensors.terms.keys() - modules.keys()) | (tensors.edits.keys() - base.editable().keys())
     if beyond and (spec.sees_images or beyond <= keys):

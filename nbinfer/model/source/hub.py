@@ -294,7 +294,7 @@ def _adapter_over(base: Path, tuned: Path) -> Path:
         links.pop("tokenizer.json", None)
         if (tuned / "tokenizer_config.json").exists():  # as this would the tokens that are named there
             links.pop("special_tokens_map.json", None)
-    links |= files(tuned, [adapter.CONFIG, "adapter_model.*", *_TOKENIZER])
+    links |= files(tuned, [adapter.CONFIG, "adapter_model.*", "*processor_config.json", *_TOKENIZER])
     folder = home() / "adapted" / hashlib.sha256(repr(sorted(links.items())).encode()).hexdigest()[:24]
     try:
         for name, target in links.items():

@@ -352,3 +352,12 @@ def test_a_saved_module_that_the_checkpoint_calls_otherwise(tmp_path):
     model = tiny_model(base := tmp_path / "base", "mixtral")
     model = tuned(model, base, tmp_path / "tuned", target_modules=["q_proj"], modules_to_save=["gate"])
     assert_runs_as_a_model(tmp_path / "tuned", transformers_scores(model, IDS), backend="auto")
+
+
+def test_an_adapters_image_settings_replace_the_bases_and_a_misfit_names_its_folder(tmp_path):
+    tuned(tiny_model(base := tmp_path / "base", "llama"), base, folder := tmp_path / "tuned")
+    for each in (base, folder):
+        (each / "preprocessor_config.json").write_text(f'{{"from": "{each.name}"}}')
+    assert "tuned" in (fetch(str(folder), None, None) / "preprocessor_config.json").read_text()
+    tiny_model(base, "llama", intermediate_size=96)
+    assert f"The adapter in {folder} is for a" in nbinfer.check(folder).problems[0]
