@@ -266,11 +266,14 @@ def test_interrupts_at_any_line_of_a_wait_leave_the_pipeline_usable(pipe):
         for _ in range(200):
             job = pipe.submit("a", max_new_tokens=2, ignore_eos=True)
             with suppress(KeyboardInterrupt):
-                signal.setitimer(signal.ITIMER_REAL, dice.uniform(1e-5, 2e-3))
+                # It repeats, since Python drops an interrupt that lands in a callback of the garbage collector.
+                signal.setitimer(signal.ITIMER_REAL, dice.uniform(1e-5, 2e-3), 2)
                 while True:
                     job.done(), job.responses, pipe.status()
                     with suppress(TimeoutError):
                         job.result(timeout=1e-6)
+            signal.setitimer(signal.ITIMER_REAL, 0)
             assert job.result(timeout=60).finish_reason == "length"
     finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)

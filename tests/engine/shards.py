@@ -4,11 +4,13 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 import torch
 
 from nbinfer import EngineConfig
+from nbinfer.model.source.hub import fetch
 from nbinfer.model.spec import read_spec
 from nbinfer.model.stored import StoredModel
 from nbinfer_engine.loading.load import load_model
@@ -20,11 +22,12 @@ class Ranks:
 
     def __init__(self, folder, ranks, scratch=None, **settings):
         self._barrier, self._terms, self.held = threading.Barrier(ranks, timeout=60), [None] * ranks, [0] * ranks
-        self._spec, config = read_spec(folder), EngineConfig(session_len=256, **settings)
+        folder = fetch(str(folder), None, None)
+        self.spec, config = read_spec(folder), EngineConfig(session_len=256, **settings)
         options = {"calibration": list(range(3, 100)), "notify": lambda text: None}
         self._models = []
         for rank in range(ranks):
-            stored, scope = StoredModel(folder, self._spec), self._spec.scope(rank, ranks, torch.float32)
+            stored, scope = StoredModel(folder, self.spec), self.spec.scope(rank, ranks, torch.float32)
             options |= {"all_reduce": partial(self._sum, rank), "scratch": Path(f"{scratch or folder}-{rank}")}
             place = self._kernels(rank), torch.device("cpu"), torch.float32
             self._models.append(load_model(stored, scope, config, *place, **options))
@@ -50,11 +53,13 @@ class Ranks:
     def _kernels(self, rank):
         kernels = cpu.kernel_set(exact=True, threads=1)
 
+        numbers = count()
+
         def counted(weight):
             parts = (
                 getattr(weight, field.name) for field in fields(weight) if field.name not in ("centroids", "residuals")
             )
-            if weight.kernel != "float_linear" or weight.shape[0] != self._spec.vocab_size:
+            if next(numbers) or rank:  # the head comes first
                 self.held[rank] += sum(part.nbytes for part in parts if isinstance(part, torch.Tensor))
             return weight
 

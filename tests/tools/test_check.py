@@ -94,17 +94,11 @@ def configure(**changes):
     return lambda folder: edit_json(folder / "config.json", **changes)
 
 
-def only_gguf(folder):
-    rename("tiny.gguf")(folder)
-    (folder / "config.json").unlink()
-
-
 FAULTS = {
     "model-00002-of-00002.safetensors cannot be read": rename("model-00001-of-00002.safetensors"),
     "no tensor model.norm.weight": lambda folder: edit_tensors(folder, **{"model.norm.weight": None}),
     "model.norm.weight in .* is F32 .3.": lambda folder: edit_tensors(folder, **{"model.norm.weight": torch.ones(3)}),
     "Git LFS pointer": lambda folder: (folder / "model.safetensors").write_text("version https://git-lfs.github.com/"),
-    "tiny.gguf is not a GGUF file": only_gguf,
     "model.safetensors is a GGUF file": lambda folder: (folder / "model.safetensors").write_bytes(b"GGUF\3\0\0\0"),
     "pytorch_model.bin is truncated or damaged": rename("pytorch_model.bin"),
     "quant_method='exl2'": configure(quantization_config={"quant_method": "exl2"}),

@@ -13,7 +13,7 @@ from nbinfer_kernels.cuda import tiles
 from nbinfer_kernels.cuda.checks import require
 from nbinfer_kernels.cuda.device import DeviceProperties
 from nbinfer_kernels.cuda.matmul import Matmul, Routes
-from nbinfer_kernels.weights import Weight
+from nbinfer_kernels.weights import BlockWeight, Weight
 
 _AT_ONCE = tl.constexpr(1024)  # choices, tiles or columns
 
@@ -37,6 +37,8 @@ class TritonGrouped:
         tensor_cores = self._matmul.tensor_cores
         usual = tiles.for_any_rows(tiles.tile_table(tensor_cores, deterministic), tensor_cores)
         self._tiles = tiles.spare(tensor_cores) if spare else usual
+        if isinstance(weights[0], BlockWeight):
+            self._tiles = tiles.for_blocks(self._tiles)
         if deterministic:
             self._matmul.fix_segments(self._tiles)
 

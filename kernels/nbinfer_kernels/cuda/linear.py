@@ -15,7 +15,7 @@ from nbinfer_kernels.cuda.matmul import BAND, Matmul
 from nbinfer_kernels.interface import Linear
 from nbinfer_kernels.plain import block_rows
 from nbinfer_kernels.plain import linear as plain_linear
-from nbinfer_kernels.weights import CodebookWeight, FloatWeight, Weight
+from nbinfer_kernels.weights import BlockWeight, CodebookWeight, FloatWeight, Weight
 
 _MOST_ROWS_WITHOUT_TENSOR_CORES = 8  # on a GPU whose tensor cores only cuBLAS can use
 
@@ -50,6 +50,8 @@ class TritonLinear:
         self._tiles = (
             tiles.spare(self._matmul.tensor_cores) if spare else tile_table(gpu, dtype, deterministic, look_ups)
         )
+        if isinstance(weight, BlockWeight):
+            self._tiles = tiles.for_blocks(self._tiles)
         if deterministic and self._tiles:
             self._matmul.fix_segments(self._tiles)
 

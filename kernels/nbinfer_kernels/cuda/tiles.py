@@ -68,6 +68,11 @@ def for_any_rows(tiles: TileTable, tensor_cores: bool) -> TileTable:
     return {_ANY_ROWS: LARGE_TENSOR_CORES if tensor_cores else LARGE_PLAIN_CORES} | tiles
 
 
+def for_blocks(tiles: TileTable) -> TileTable:
+    """Block weights take more registers to unpack, so their large tiles are spread over more threads."""
+    return tiles | {most: replace(tile, rows=64, lanes=64, warps=8) for most, tile in tiles.items() if tile.rows >= 64}
+
+
 def spare(tensor_cores: bool) -> TileTable:
     return {_ANY_ROWS: SPARE_TENSOR_CORES if tensor_cores else SPARE_PLAIN_CORES}
 

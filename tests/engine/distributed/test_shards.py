@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 from nbinfer.model.layers.attention import heads_of
 from nbinfer.model.layers.mlp import channels_of
-from nbinfer.model.spec import read_spec
 from tests.engine.harness import random_ids, tiny_model, transformers_scores
 from tests.engine.loading.test_formats import CHECKPOINTS
 from tests.engine.shards import Ranks
@@ -15,11 +14,14 @@ from tests.support import expected_cases
 
 @pytest.mark.parametrize("folder", CHECKPOINTS, ids=lambda path: path.name)
 def test_real_checkpoints_match_their_references_in_about_equal_shares(folder):
-    case, whole = expected_cases(folder)[2], Ranks(folder, 1).held[0]
-    for count in range(2, min(3, read_spec(folder).attentions[0].heads) + 1):
+    case, whole = expected_cases(folder)[2], Ranks(folder, 1)
+    most = 2 if "qwen3.5" in folder.name else 3  # its recurrent layers have two key heads
+    for count in range(2, min(most, whole.spec.attentions[0].heads) + 1):
         ranks = Ranks(folder, count)
         assert ranks.score(case["input_ids"]) == pytest.approx(case["logprobs"], abs=0.002)
-        assert max(ranks.held) < {2: 0.6, 3: 0.52}[count] * whole  # such small layers cannot be cut in three evenly
+        # Such small layers cannot be cut in three evenly, nor the smallest in two.
+        share = 0.7 if whole.spec.hidden_size == 64 else {2: 0.6, 3: 0.52}[count]
+        assert max(ranks.held) < share * whole.held[0]
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen3"])

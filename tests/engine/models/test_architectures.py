@@ -9,6 +9,7 @@ import torch
 
 from nbinfer import GenerationConfig, Pipeline
 from nbinfer.model.adapter import identify
+from nbinfer.model.parts import Part
 from nbinfer.model.rounding import Rounding
 from nbinfer_engine.loading.on_load import as_part, quantize
 from nbinfer_engine.loading.reader import CheckpointReader
@@ -83,9 +84,9 @@ def test_quantizing_on_load_gives_what_the_rounded_weights_give_in_float(saved, 
         values = reader.floats(projection._replace(columns=range(projection.inputs)))
         if not projection.stays_float:
             values = as_part(quantize(values, Rounding(8)), Rounding(8), range(projection.inputs)).weight.dequantize()
-        return FloatWeight(values[:, projection.columns].contiguous(), reader.bias(projection))
+        return [Part(FloatWeight(values[:, projection.columns].contiguous(), reader.bias(projection)))]
 
-    monkeypatch.setattr(CheckpointReader, "float_weight", rounded)
+    monkeypatch.setattr(CheckpointReader, "parts", rounded)
     assert first == second == pytest.approx(exact_engine(folder).score(IDS), abs=0.002)
     assert first != pytest.approx(transformers_scores(model, IDS), abs=0.002)
 

@@ -82,7 +82,7 @@ def test_every_fp8_value_dequantizes_exactly(isa: str) -> None:
 @pytest.mark.parametrize("width", [0, 90])
 @pytest.mark.parametrize("name", EXPERTS)
 def test_experts(isa: str, name: str, width: int, exact: bool) -> None:
-    limit = INT8_ERROR if name.startswith("int") and not exact else FLOAT32_ERROR
+    limit = INT8_ERROR if name.startswith(("int", "blocks")) and not exact else FLOAT32_ERROR
     assert error(isa, lambda t: t.grouped(EXPERTS[name], 6, (1, 5, 70), 2, width), exact) < limit
 
 

@@ -26,14 +26,16 @@ def is_gguf(path: Path) -> bool:
 
 def listing(folder: Path) -> list[str]:
     """A repository may have a folder for each quantization."""
-    return sorted(str(path.relative_to(folder)) for pattern in ("*", "*/*.gguf") for path in folder.glob(pattern))
+    patterns = ("*", "*/*.gguf", "*/config.json")
+    return sorted(str(path.relative_to(folder)) for pattern in patterns for path in folder.glob(pattern))
 
 
 def holds_only_gguf(names: Collection[str]) -> bool:
     """A release in GGUF may bring the original's config.json along."""
     has_weights = any(name.endswith((".safetensors", ".bin", ".pt", ".pth")) and "/" not in name for name in names)
     has_others = "adapter_config.json" in names or ("config.json" in names and has_weights)
-    return not has_others and any(name.endswith(".gguf") for name in names)
+    holds_models = any(name.endswith("/config.json") for name in names)  # then a subfolder's file is one among them
+    return not has_others and any(name.endswith(".gguf") and not (holds_models and "/" in name) for name in names)
 
 
 def choose(place: str, names: Collection[str], tag: str = "") -> list[str]:
