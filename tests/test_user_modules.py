@@ -108,6 +108,7 @@ def chosen(pipe, processor, **keywords):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.slow
 def test_an_edit_counts_from_its_reload(pipe, write, tmp_path, layout):
     write(layout, 11)
     rules, path = importlib.import_module("rules"), tmp_path / "run.db"

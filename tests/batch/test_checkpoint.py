@@ -59,6 +59,7 @@ def saved_rows(path):
     return 0
 
 
+@pytest.mark.slow
 def test_rows_keep_their_own_samples_wherever_they_move(pipe, path):
     rows = ["same"] * 4 + ROWS
     first = token_ids(pipe.map(rows, checkpoint=path, **UNSEEDED))

@@ -82,6 +82,7 @@ def files(folder, values, arrow_type):
 @pytest.mark.parametrize(("strategy", "arrow_type", "numpy_type", "spec"), KINDS, ids=[str(kind[1]) for kind in KINDS])
 @settings(derandomize=True, database=None, deadline=None, max_examples=8)
 @given(st.data())
+@pytest.mark.slow
 def test_a_value_reads_the_same_from_every_source(tmp_path_factory, strategy, arrow_type, numpy_type, spec, data):
     values = [data.draw(strategy), *data.draw(st.lists(st.none() | strategy, max_size=3))]
     template = Template(f"{{v}}|{{v{spec}}}")

@@ -110,6 +110,7 @@ def test_user_errors(home, capsys, arguments, status, message):
     assert not out
 
 
+@pytest.mark.slow
 def test_run_streams_the_answer_that_json_gives_whole(home):
     answer = nbinfer_json("run", GPTQ, "Hi", *GREEDY, "--logprobs", 2)
     assert len(answer["logprobs"]) == answer["generate_token_len"] > 0
@@ -121,6 +122,7 @@ def test_run_streams_the_answer_that_json_gives_whole(home):
     assert "warning: A greedy choice" in streamed.stderr
 
 
+@pytest.mark.slow
 def test_chat_remembers_until_it_is_cleared_and_outlives_a_bad_turn(home):
     turns = ["Hi", "x y " * 400, "Hi", "/clear", "Hi", "/exit", "never read"]
     sampled = ["--do-sample", "--random-seed", 1, "--temperature", 2, "--session-len", 200, "--stop-words", "\n"]
@@ -143,6 +145,7 @@ def test_an_interrupt_at_a_terminal_stops_only_the_answer(home):
     assert chat.returncode == 0
 
 
+@pytest.mark.slow
 def test_ps_logs_and_stop(home):
     def shout(input_ids, logits):
         print("\x1b]0;owned\x07")

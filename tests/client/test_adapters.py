@@ -52,6 +52,7 @@ def test_adapters_match_their_references(fields, tolerance):
             assert tolerance > 0.5 or [output.token for output in generated] == case["greedy"]
 
 
+@pytest.mark.slow
 def test_a_mixed_batch_gives_each_row_what_it_gets_alone_even_across_a_kill(copy):
     fields = {"max_new_tokens": 30, "logprobs": 1, **SAMPLED}
     with Pipeline(GPTQ, device="cpu", quant_policy=4, enable_prefix_caching=True, adapters={"qv": copy}) as pipe:

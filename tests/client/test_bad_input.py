@@ -41,6 +41,7 @@ def _costs_no_restart(pipe):
 
 
 @pytest.mark.parametrize("name", BAD_PROMPTS)
+@pytest.mark.slow
 def test_a_bad_prompt(pipe, name):
     prompt, message = BAD_PROMPTS[name]
     with pytest.raises(PromptError, match=message):

@@ -18,6 +18,7 @@ from nbinfer import EngineConfig, NbinferError, NbinferWarning, Pipeline, Turbom
 from tests.support import AWQ, GPTQ, SAMPLED, all_gone, processes_of, wait_until
 
 
+@pytest.mark.slow
 def test_pipeline_reuses_an_engine_and_collection_ends_it():
     with pytest.warns(NbinferWarning, match="no effect in nbinfer.*: cache_block_seq_len, log_level") as caught:
         pipe = pipeline(GPTQ, TurbomindEngineConfig(session_len=5000, cache_block_seq_len=128), log_level="INFO")
@@ -39,6 +40,7 @@ def test_pipeline_reuses_an_engine_and_collection_ends_it():
     wait_until(lambda: all_gone(processes) and not folder.exists())
 
 
+@pytest.mark.slow
 def test_close_leaks_nothing_though_the_opening_thread_has_ended():
     def resources():
         return psutil.Process().num_fds(), threading.active_count()

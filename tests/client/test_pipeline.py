@@ -257,6 +257,7 @@ def test_a_setting_without_effect_is_mentioned_once(pipe, fields, notice):
         pipe("Hi", max_new_tokens=1, **fields)
 
 
+@pytest.mark.slow
 def test_interrupts_at_any_line_of_a_wait_leave_the_pipeline_usable(pipe):
     def interrupt(number, frame):
         raise KeyboardInterrupt

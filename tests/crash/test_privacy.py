@@ -42,6 +42,7 @@ def quoting_crash(mark):
     ("policy", "stored"),
     [(None, 1), pytest.param("all", 2, marks=pytest.mark.slow), pytest.param("none", 0, marks=pytest.mark.slow)],
 )
+@pytest.mark.slow
 def test_a_crash_stores_only_the_prompts_that_it_may(home, tmp_path, monkeypatch, policy, stored):
     with Pipeline(GPTQ, device="cpu", **{"store_prompts": policy} if policy else {}) as pipe:
         job = pipe.submit("owner-text", ignore_eos=True, max_new_tokens=2000, logits_processors=[paced(0.02)])
@@ -70,6 +71,7 @@ def test_a_message_that_looks_like_a_traceback_is_left_out_too():
 
 
 @pytest.mark.parametrize("policy", ["own", pytest.param("all", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_what_a_dying_supervisor_printed_is_withheld_once_it_has_served(home, policy):
     with Pipeline(GPTQ, device="cpu", store_prompts=policy) as pipe:
         assert request(pipe.serve(port=0), "/v1/chat/completions", CALLERS)[0] == 200

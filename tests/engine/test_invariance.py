@@ -32,6 +32,7 @@ def layout_of(bits):
 
 @pytest.mark.parametrize("device", DEVICES, ids=lambda fields: "-".join(fields.values()))
 @pytest.mark.parametrize("bits", [0, 8, 4])
+@pytest.mark.slow
 def test_not_on_batch_chunking_prefix_hits_preemption_or_resuming(bits, device):
     engine = LocalEngine(GPTQ, quant_policy=bits, enable_prefix_caching=True, **device)
     expected = [answers(engine, [prompt])[0] for prompt in PROMPTS]

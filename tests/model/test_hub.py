@@ -330,6 +330,7 @@ def test_modelscope_is_asked_from_a_child_and_else_its_cache_serves(tmp_path, mo
         ({"hidden_size": "wide"}, "is not valid"),
     ],
 )
+@pytest.mark.slow
 def test_a_model_that_cannot_run_says_why_before_its_weights_are_downloaded(hub, refused, changes, cause):
     hub.faults[refused] = 404
     hub.push("lab/tiny", FILES | {"config.json": json.dumps(json.loads(FILES["config.json"]) | changes).encode()})

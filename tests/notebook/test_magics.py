@@ -63,6 +63,7 @@ def interrupted(kernel, code, once):
     return kernel.client.execute_interactive(code, timeout=300, output_hook=watch)["content"], messages
 
 
+@pytest.mark.slow
 def test_loading_again_reuses_the_engine(kernel):
     assert "ready" in shown(kernel, f"{LOAD} --as other")
     assert kernel.value("other is pipe")
@@ -280,6 +281,7 @@ def test_the_dashboard_ends_with_its_pipeline_and_does_not_hold_it(kernel):
     assert kernel.value("gone() is None")
 
 
+@pytest.mark.slow
 def test_restart_and_stop(kernel):
     before = kernel.value("pipe.status().engine_pid")
     assert "ready" in shown(kernel, "%nbinfer restart")

@@ -46,6 +46,7 @@ def both_ways(client, **fields):
     return [reply.choices[0].message for reply in (client.chat.completions.create(**asked), streamed)]
 
 
+@pytest.mark.slow
 def test_a_thought_comes_apart_and_is_taken_back(answering):
     client = answering("<think>Let me see.</think>Yes.")
     for message in both_ways(client):

@@ -126,6 +126,7 @@ def client_for(own, monkeypatch, style):
     ("style", "answer", "text", "calls"),
     [("hermes", f"Wait.\n{TAGGED_SKY}\n{TAGGED_TIME}", "Wait.", [SKY, TIME]), ("llama3", BARE_SKY, None, [SKY])],
 )
+@pytest.mark.slow
 def test_tool_calls_whole_and_streamed(own, folder, monkeypatch, style, answer, text, calls):
     client, tokenizer = client_for(own, monkeypatch, style), Tokenizer(folder)
     steer(monkeypatch, own, scripted(tokenizer.encode(answer + "<|im_end|>")))

@@ -84,6 +84,7 @@ def body(key, word):
 
 @seeded
 @given(WORDS, WORDS, st.sampled_from([None, 0, 2, 8, "\t"]), st.sampled_from([(",", ":"), (", ", " : ")]), DICE)
+@pytest.mark.slow
 def test_json_in_any_tokens_escapes_and_layout(model, key, word, indent, separators, dice):
     value = dict(dice.sample([(key, word), ("free", word), ("shaped", [word, key])], 3))
     text = json.dumps(value, indent=indent, separators=separators, ensure_ascii=dice.random() < 0.7)

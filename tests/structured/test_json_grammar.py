@@ -64,6 +64,7 @@ def any_value(dice, depth=3):
         PAIR | {"properties": {"a": {"patternProperties": {"a": {"$ref": "#/properties/b"}}}, "b": INTEGER}},
     ],
 )
+@pytest.mark.slow
 def test_keys_come_in_any_order_and_all_else_holds(body):
     start, dice, verdicts = grammar(body), random.Random(0), set()
     is_valid = jsonschema.Draft202012Validator(body).is_valid
@@ -117,6 +118,7 @@ def test_a_part_that_no_value_meets_is_left_out():
     assert takes(start, '{"a": 1}') and not takes(start, '{"b": "x"}')
 
 
+@pytest.mark.slow
 def test_a_number_is_taken_exactly_where_it_is_in_range():
     dice = random.Random(0)
     sizes = [0, 1, 5, 7.2, 7.25, 9.99, 10, 90, 100, 109.5, 0.1, 0.09, 0.105, 2.5e-7, 1e-12, 6.02e17]

@@ -99,6 +99,7 @@ def test_sampled_answers_validate_or_are_flagged_and_survive_kills(home):
             assert answer.parsed.keys() == {"name", "tags", "home"}
 
 
+@pytest.mark.slow
 def test_a_class_is_parsed_and_its_validators_only_flag(pipe):
     with pytest.warns(NbinferWarning, match=r"of 40 answers have no parsed value.*KeyError"):
         answers = pipe("Pet?", response_format=Owner, n=40, **SAMPLED).samples

@@ -42,6 +42,7 @@ def victim():
     ("how", "bad"),
     [("segfault", (10, 50)), *(pytest.param(how, (10,), marks=pytest.mark.slow) for how in ("hang", "killed"))],
 )
+@pytest.mark.slow
 def test_bad_rows_fail_and_the_others_finish(pipe, victim, how, bad):
     expected, known = pipe(PROMPTS, CONFIG), len(victim.crashes)
     with pytest.warns(NbinferWarning, match=f"{len(bad)} of 64 rows failed") as caught:

@@ -59,6 +59,7 @@ def sharded(request):
         close_and_expect_nothing_left(pipe)
 
 
+@pytest.mark.slow
 def test_two_ranks_match_the_reference_with_and_without_an_adapter(sharded):
     assert_matches_reference(sharded, GPTQ)
     sharded.load_adapter("all", ADAPTER)
@@ -81,6 +82,7 @@ def test_ranks_listen_only_on_loopback_and_sleep_when_idle(sharded):
         pytest.param(1, "SIGSTOP", "hang", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_the_ranks_die_as_one_and_the_first_is_named(sharded, rank, name, kind):
     expected, old = sharded(PROMPTS, CONFIG), sharded.status().engine_pids
     answers, (report,) = disturbed(sharded, old[rank], signal.Signals[name])

@@ -91,6 +91,7 @@ def test_a_fault_within(victim, undisturbed, fault, kind, signal_name, in_stack)
     assert ";" not in victim.status().kernels
 
 
+@pytest.mark.slow
 def test_what_a_report_holds_and_what_it_does_not(home, monkeypatch):
     monkeypatch.setenv("MY_API_KEY", "an-unusual-secret")
 
@@ -140,6 +141,7 @@ def test_a_kill_while_idle(victim, undisturbed):
 
 
 @pytest.mark.parametrize("name", ["SIGKILL", pytest.param("SIGSTOP", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_the_supervisors_own_death(victim, undisturbed, name):
     before = victim.status()
     old = processes_of(before.supervisor_pid)

@@ -117,6 +117,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("message", FAULTS)
+@pytest.mark.slow
 def test_a_fault_is_named_by_check_and_before_a_load(model_copy, message):
     FAULTS[message](model_copy)
     with pytest.raises(ModelError, match=message) as raised:

@@ -8,6 +8,7 @@ from nbinfer.tools import doctor
 from tests.cli.test_cli import nbinfer, nbinfer_json
 
 
+@pytest.mark.slow
 def test_a_sound_machine_passes_even_if_its_home_cannot_be_written(home):
     home.write_text("a file, where the folder should be")
     result = nbinfer_json("check_env")

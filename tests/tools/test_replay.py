@@ -50,6 +50,7 @@ def test_fewest_finds_any_needed_set():
             assert fewest(list(range(9)), set(needed).issubset) == list(needed)
 
 
+@pytest.mark.slow
 def test_a_replay_reproduces_a_crash_and_disturbs_nothing(home):
     with armed(Fault("segfault")), Pipeline(GPTQ, device="cpu", name="mine") as pipe:
         pipe("Hi", max_new_tokens=4, ignore_eos=True)

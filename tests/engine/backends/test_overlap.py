@@ -44,6 +44,7 @@ def answers(local, seed, pool):
 
 
 @pytest.mark.parametrize("bits", [0, 4])
+@pytest.mark.slow
 def test_running_ahead_changes_no_answer_and_loses_no_block(bits, monkeypatch):
     local, ahead = LocalEngine(GPTQ, quant_policy=bits, dtype="float32"), []
     schedule = Scheduler.schedule_ahead

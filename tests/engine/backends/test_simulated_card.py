@@ -73,6 +73,7 @@ def test_the_simulation_notices_what_a_card_would(card):
         for path in CHECKPOINTS
     ],
 )
+@pytest.mark.slow
 def test_each_checkpoint_loads_and_answers(card, folder):
     engine, case = on_card(folder, checked=folder.name == "mixtral-awq"), expected_cases(folder)[1]
     assert engine.score(case["input_ids"]) == pytest.approx(case["logprobs"], abs=0.15)

@@ -195,6 +195,7 @@ def test_no_weight_is_left_random_and_no_tensor_is_dropped_unseen(tmp_path):
     assert LocalEngine(tmp_path, hf_overrides={"num_hidden_layers": 1}).generate([[1]], 1)
 
 
+@pytest.mark.slow
 def test_a_models_own_code_runs_only_if_trusted_and_its_folder_is_not_written(tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.setattr("sys.path", list(sys.path))

@@ -58,6 +58,7 @@ def test_real_checkpoints_match_their_references(folder, fields, largest_error):
 
 @pytest.mark.parametrize("folder", CHECKPOINTS, ids=lambda path: path.name)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_real_checkpoints_run_with_every_cache_width_and_whatever_their_batch(folder, device):
     cases = expected_cases(folder)
     rounding = 0.16 if "qwen3.5" in folder.name else 0.1  # of activations; llama.cpp's own error on that file is 0.16
@@ -135,6 +136,7 @@ def assert_matches(folder, model):
 
 
 @pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.slow
 def test_other_settings_and_sizes_that_nothing_divides(tmp_path, name):
     sizes = {"hidden_size": 192, "intermediate_size": 328, "num_attention_heads": 4, "head_dim": 48}
     tiny_model(tmp_path, "llama", attention_bias=True, **sizes)
@@ -158,6 +160,7 @@ def test_a_quantized_head_and_layers_left_in_float(tmp_path, name):
         ("mixtral", "vptq outliers and groups"),
     ],
 )
+@pytest.mark.slow
 def test_quantized_experts_whose_size_is_no_multiple_of_the_group(tmp_path, model_type, name):
     tiny_model(tmp_path, model_type, **MIXTURES[model_type])
     assert_matches(tmp_path, repack(tmp_path, *FORMATS[name]))

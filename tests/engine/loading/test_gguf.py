@@ -82,6 +82,7 @@ def test_ranks_split_packed_blocks(file):
 
 
 @pytest.mark.parametrize("name", [*PACKED, *RARE, "BF16"])
+@pytest.mark.slow
 def test_each_type_is_what_ggufs_own_dequantization_gives(tmp_path, name):
     kind = gguf.GGMLQuantizationType[name]
     blocks = {each: (random_blocks(kind, each), kind) for each in (UP, "token_embd.weight")}
@@ -128,6 +129,7 @@ def test_the_names_of_local_files(tmp_path):
 
 
 @pytest.mark.parametrize("model", ["lab/tiny:Q4_K_M", "lab/tiny/Q4_K_M/tiny-Q4_K_M.gguf"])
+@pytest.mark.slow
 def test_only_the_named_file_is_downloaded_and_check_reads_only_its_header(hub, model, monkeypatch):
     wanted = "Q4_K_M/tiny-Q4_K_M.gguf"
     hub.push("lab/tiny", {wanted: LLAMA.read_bytes(), "tiny-IQ4_XS.gguf": QWEN.read_bytes(), "config.json": b"{}"})
@@ -182,6 +184,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("message", DAMAGE)
+@pytest.mark.slow
 def test_damage_is_named_before_an_engine_starts(tmp_path, message):
     DAMAGE[message](file := tmp_path / "broken.gguf")
     with pytest.raises(ModelError, match=message) as caught:

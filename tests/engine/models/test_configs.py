@@ -71,6 +71,7 @@ def test_the_config_may_name_its_weights(tmp_path):
         ({"rope_parameters": {"rope_type": "default"}}, {"rope_type": "default", "rope_theta": 500.0}),
     ],
 )
+@pytest.mark.slow
 def test_an_override_holds_however_the_file_spells_its_rope(tmp_path, backend, old, overrides, meant):
     model = tiny_model(tmp_path, "llama", rope_parameters=dict(meant))
     config = json.loads((tmp_path / "config.json").read_text())

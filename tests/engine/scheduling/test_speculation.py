@@ -30,6 +30,7 @@ def answers(engine):
 
 
 @pytest.mark.parametrize("bits", [0, 4])
+@pytest.mark.slow
 def test_right_and_wrong_guesses_give_the_same_tokens(bits, monkeypatch):
     engine = LocalEngine(GPTQ, quant_policy=bits, enable_prefix_caching=True)
     layout, dice, results = CacheLayout(4, 2, 64, torch.float16, bits), random.Random(bits), []

@@ -42,6 +42,7 @@ def answers(engine, *tasks):
 
 @pytest.mark.parametrize("backend", ["native", "transformers"])
 @pytest.mark.parametrize("model_type", TOWERS)
+@pytest.mark.slow
 def test_one_and_two_images_match_transformers(tmp_path, model_type, backend):
     model = tiny_qwen(tmp_path, model_type)
     engine = LocalEngine(tmp_path, dtype="float32", backend=backend, max_prefill_token_num=32)

@@ -99,6 +99,7 @@ def random_steps(lengths: list[int], draw: random.Random) -> list[list[int]]:
 
 @pytest.mark.parametrize(("bits", "exact"), [(0, True), (8, True), (4, True), (4, False)])
 @pytest.mark.parametrize("window", [0, 41])
+@pytest.mark.slow
 def test_attention(isa: str, seed: int, window: int, bits: int, exact: bool) -> None:
     heads, kv_heads, head_size, dtype = [(14, 2, 64, float16), (9, 3, 80, bfloat16), (2, 2, 128, float32)][seed]
     layout = CacheLayout(heads, kv_heads, head_size, dtype, bits)

@@ -104,6 +104,7 @@ def test_a_quantized_page_holds_the_limits_of_float16(target: Target, bits: int)
 @on_both_types
 @pytest.mark.parametrize(("bits", "window"), [(0, 150), (4, 0)])
 @ordered_dots()
+@pytest.mark.slow
 def test_a_row_depends_on_neither_batch_nor_chunks(target: Target, bits: int, window: int) -> None:
     """Two segments, taken in turn by the prefill's tile and by a decode's, and split among programs."""
     harness = target.harness()
