@@ -25,7 +25,7 @@ from nbinfer_kernels.interface import KernelSet, Linear
 from nbinfer_kernels.transfers import upload
 from nbinfer_kernels.weights import FloatWeight
 
-MOST_RECORDED_ROWS = 256
+MOST_RECORDED_ROWS = 256  # beyond this, launches are a small part of a step
 _KEPT_UNUSED, _KEPT_WITH_ENDS = 8, 2  # an embedding and a head can take gigabytes
 _RECORDED_TOGETHER = 4  # adapters that a recording keeps applying, so that rows may come and go without a new one
 _RANK_MULTIPLE = 16  # the kernels are at their best with whole vectors

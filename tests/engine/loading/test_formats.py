@@ -49,8 +49,8 @@ def test_real_checkpoints_match_their_references(folder, fields, largest_error):
         assert engine.score(case["input_ids"]) == pytest.approx(case["logprobs"], abs=largest_error)
     if fields["dtype"] != "bfloat16":
         for case, tokens in zip(cases, engine.generate([case["input_ids"] for case in cases], 16), strict=True):
-            margins = case.get("margins", [1] * 16)
-            sure = len(list(takewhile(lambda margin: margin >= 5 * largest_error, margins)))
+            # Only a near tie may go either way.
+            sure = len(list(takewhile(lambda margin: margin >= min(5 * largest_error, 0.12), case["margins"])))
             assert tokens[:sure] == case["greedy"][:sure]
     rounds_activations = folder.name in ("llama-fp8", "llama-modelopt-nvfp4")
     assert ["quantized activations" in notice for notice in engine.notices] == [True] * rounds_activations
